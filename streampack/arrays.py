@@ -1,0 +1,43 @@
+"""Vectorised operations on ragged data: one flat array, and the starts and lengths of runs in it."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+Columns = dict[str, Array]
+
+_LONG_RUN = 96  # from this mean length on, copying run by run beats building an index
+
+
+def starts_of(lengths: Array) -> Array:
+    """Where runs of these lengths start when laid end to end."""
+    starts: Array = np.cumsum(lengths) - lengths
+    return starts
+
+
+def run_indices(starts: Array, lengths: Array) -> Array:
+    """`arange(start, start + length)` for every run, joined."""
+    indices = np.repeat(starts - starts_of(lengths), lengths)
+    indices += np.arange(len(indices))
+    return indices
+
+
+def gather(values: Array, starts: Array, lengths: Array) -> Array:
+    """`values[start : start + length]` for every run, joined into a new array."""
+    if lengths.sum() <= _LONG_RUN * len(lengths):
+        return values.take(run_indices(starts, lengths), axis=0)
+    # np.concatenate would hand the GIL back and forth for each run, which slows the training thread.
+    view, width = values.data.cast("B"), values.strides[0]
+    edges = zip((starts * width).tolist(), ((starts + lengths) * width).tolist(), strict=True)
+    joined = bytearray().join([view[start:end] for start, end in edges])
+    return np.frombuffer(joined, values.dtype).reshape(-1, *values.shape[1:])
+
+
+def run_sums(values: Array, lengths: Array) -> Array:
+    """The sum of each run; unlike `np.add.reduceat`, right for empty ones."""
+    totals = np.concatenate([[0], np.cumsum(values)])
+    ends = np.cumsum(lengths)
+    sums: Array = totals[ends] - totals[ends - lengths]
+    return sums

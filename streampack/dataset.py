@@ -1,0 +1,233 @@
+"""`PackedDataset`."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from . import cluster, objectives
+from .callers import Callers, find_callers
+from .errors import StateError, StreamPackError, warn_once
+from .inspection.estimate import Estimate, estimate
+from .objectives import Objective
+from .objectives.recipe import EXTRAS, ISOLATIONS, Shape
+from .packing.packers import PACKINGS
+from .ranks import PEER_TIMEOUT, Ranks
+from .sources.iterables import IterableCorpus
+from .sources.opening import sources_of
+from .sources.source import Text, check_choice, check_count
+from .stream.consumer import Seat
+from .stream.definition import Order, Stream
+from .stream.progress import Loop, Progress
+from .tensors import to_batch
+from .tokenization.vocabulary import Vocabulary
+from .workers import Mailbox, hidden_worker
+
+State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a document came from."""
+
+    source: str
+    file: str
+    row: int  # from 0: the line in a JSONL, CSV or text file, and the row in anything else
+    start: int  # the characters before it in its file, for a piece of a long text file; otherwise 0
+
+
+class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
+    """Streams raw text as blocks of `block_size` tokens. An item is one block: a dict of int64 tensors.
+
+    Args:
+        source: A path, glob, folder or URL, or a list of them; a `datasets.Dataset` or `IterableDataset`;
+            a function that returns an iterable; a `Source`; or a list of weighted `Source`s, to mix.
+        tokenizer: A Hub name, a folder, a transformers tokenizer or a `tokenizers.Tokenizer`.
+        block_size: Tokens in a block.
+        text: The column, or a function from a row to its text; None from that drops the row.
+        objective: "clm", "mlm", "mlm-nsp", or a `CausalLM`, `MaskedLM` or `SentencePairs`.
+        packing: "concat", "best-fit" or "none".
+        isolate: Keep a block's documents apart, with "positions", "flash" or "mask".
+        first_position: The position id of a document's first token, when isolating. RoBERTa needs 2.
+        separator: The token, or its id, after each document. By default, the tokenizer's own.
+        shuffle: Whether to shuffle segments of files, documents and blocks.
+        seed: Of the order and the masks. The same on every rank.
+        epochs: How often one `for` loop goes through the corpus. None repeats for ever.
+        buffer_bytes: The text in one window. More shuffles better and takes more memory.
+        extras: Any of "offsets", "word_ids", "special_tokens_mask", "document_ids" and "source_ids".
+        engine: "auto", or "tokenizers" to switch the fast engines off.
+        lanes: How many sequences of blocks are interleaved. By default, one a consumer at the first start.
+        rank: The data-parallel rank. By default, from torch.distributed or the launcher.
+        world_size: The number of data-parallel ranks, given together with `rank`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        tokenizer: Any,
+        block_size: int = 1024,
+        *,
+        text: Text = "text",
+        objective: str | Objective = "clm",
+        packing: str = "concat",
+        isolate: str | None = None,
+        first_position: int = 0,
+        separator: str | int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        epochs: int | None = 1,
+        buffer_bytes: int = 8 << 20,
+        extras: Sequence[str] = (),
+        engine: str = "auto",
+        lanes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        extras = (extras,) if isinstance(extras, str) else tuple(dict.fromkeys(extras))
+        for extra in extras:
+            check_choice("An extra", extra, EXTRAS)
+        if not isinstance(objective, Objective):
+            check_choice("objective", objective, tuple(objectives.BY_NAME))
+            objective = objectives.BY_NAME[objective]()
+        check_choice("packing", packing, PACKINGS)
+        check_choice("isolate", isolate, (None, *ISOLATIONS))
+        check_choice("engine", engine, ("auto", "tokenizers"))
+        check_count("block_size", block_size)
+        check_count("first_position", first_position, least=0)
+        check_count("seed", seed, least=0)
+        check_count("buffer_bytes", buffer_bytes)
+        for name, count in (("epochs", epochs), ("lanes", lanes)):
+            if count is not None:
+                check_count(name, count)
+        if not (isinstance(text, str) and text) and not callable(text):
+            raise ValueError(f"text must be a column name or a function, not {text!r}")
+
+        self._ranks = Ranks(rank, world_size)
+        self._stream = Stream(
+            sources_of(source),
+            text,
+            Vocabulary(tokenizer, separator),
+            objective,
+            Shape(block_size, packing, isolate, first_position, extras),
+            Order(bool(shuffle), seed, epochs, buffer_bytes),
+            allow_fast=engine == "auto",
+        )
+        self._progress = Progress(self._stream, lanes)
+        self._latest = self._progress  # or that of the PackedLoader that last iterated
+        self._followers: weakref.WeakSet[Progress] = weakref.WeakSet()
+        self._mailbox = Mailbox()
+        self._is_read_ahead = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": self._progress, "_followers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _followers=weakref.WeakSet())
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        if self._stream.shape.isolate == "flash":
+            raise StreamPackError(
+                "isolate='flash' describes a whole batch, which a DataLoader cannot. Use PackedLoader."
+            )
+        self._check_callers(find_callers())
+        if (worker := get_worker_info()) is None:
+            self._mailbox.post(self._progress.pass_number)
+            self._begin(self._progress, None, PEER_TIMEOUT)
+            return self._blocks(hide_worker=False)
+        rank, world_size = self._ranks.find(in_worker=True)
+        if world_size > 1 and self._stream.order.epochs is not None and worker.id == 0:
+            warn_once(
+                "with DataLoader workers, ranks can get different numbers of batches, and training then hangs at the "
+                "end of the pass. Use PackedLoader, or epochs=None and a fixed number of steps."
+            )
+        self._mailbox.begin_loop(self._progress, worker.id)
+        seat = Seat(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)
+        self._progress.begin(Loop(seat, cluster.default_threads(worker.num_workers), lambda *_: None))
+        self._latest = self._progress
+        return self._blocks(hide_worker=any(isinstance(corpus, IterableCorpus) for corpus in self._stream.corpora))
+
+    def _blocks(self, hide_worker: bool) -> Iterator[dict[str, torch.Tensor]]:
+        with hidden_worker() if hide_worker else nullcontext():
+            while (batch := self._next_batch(self._progress, None)) is not None:
+                yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
+        check_count("epoch", epoch, least=0)
+        self._check_callers(find_callers())
+        if self._mailbox.workers_have_run:
+            self._progress.restart(self._progress.pass_number)
+        for progress in (self._progress, *self._followers):
+            progress.select(epoch)
+        self._mailbox.post(self._progress.pass_number)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last block handed out, in plain JSON types."""
+        if not self._mailbox.is_in_worker and self._mailbox.workers_have_run:
+            raise StateError(
+                "DataLoader workers read their own copies of this dataset, so it does not know their position. "
+                "Use PackedLoader, or torchdata's StatefulDataLoader and its state_dict()."
+            )
+        if self._is_read_ahead and self._latest is self._progress and not find_callers().is_torchdata:
+            raise StateError(
+                "Accelerate or Lightning reads this dataset's DataLoader one batch ahead, so a resume would skip "
+                "that batch. Use PackedLoader."
+            )
+        return self._latest.state()
+
+    def load_state_dict(self, state: State) -> None:
+        """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
+        for progress in (self._progress, *self._followers):
+            progress.load(state)
+        self._mailbox.post(None)
+
+    def estimate(self, *, full: bool = False) -> Estimate:
+        """The tokens and blocks in one epoch over all ranks, from a sample; with `full`, from reading everything."""
+        return estimate(self._stream, full)
+
+    def locate(self, document_id: int | torch.Tensor) -> Location:
+        """The origin of an entry of the extra `document_ids`. This may read the file up to that row."""
+        if int(document_id) < 0:
+            raise ValueError(f"{int(document_id)} marks padding or a block's frame, which come from no document")
+        index, part, place = self._stream.locate(int(document_id))
+        reader = self._stream.corpora[index].reader(part)
+        return Location(self._stream.names[index], reader.label, *reader.locate(place))
+
+    def _check_callers(self, callers: Callers) -> None:
+        self._is_read_ahead |= callers.looks_ahead
+        if callers.splits and self._ranks.find(get_worker_info() is not None)[1] > 1:
+            raise StreamPackError(
+                "This PackedDataset gives each rank its own share, and Accelerate (or the stock Trainer) would split "
+                "that again and train on a fraction. Use streampack.integrations.trainer.PackedTrainer; with "
+                "Accelerate, prepare a PackedLoader instead of a DataLoader."
+            )
+        if callers.is_lightning and not callers.evaluates:
+            warn_once("Lightning cannot resume a DataLoader over a PackedDataset exactly. Give it a PackedLoader.")
+        elif callers.splits and not callers.is_torchdata:
+            warn_once(
+                "Accelerate and the stock Trainer do not save this dataset's position, so a resume replays or repeats "
+                "data. Use PackedLoader, or streampack.integrations.trainer.PackedTrainer."
+            )
+
+    def _follow(self) -> Progress:
+        """A position for a PackedLoader: it starts as ours, and obeys our `set_epoch` and `load_state_dict`."""
+        progress = self._progress.fork()
+        self._followers.add(progress)
+        return progress
+
+    def _begin(self, progress: Progress, threads: int | None, timeout: float, looks_ahead: bool = False) -> None:
+        seat, meet = self._ranks.take_seat(self._stream, timeout)
+        progress.begin(Loop(seat, threads or cluster.default_threads(), meet, looks_ahead))
+        self._latest = progress
+
+    def _next_batch(self, progress: Progress, size: int | None) -> dict[str, Any] | None:
+        """A batch; with no size, one block."""
+        self._ranks.check_unchanged()
+        if (fields := progress.take(size or 1)) is None:
+            return None
+        stream = self._stream
+        return to_batch(fields, stream.shape, stream.objective.name == "clm", is_single=size is None)

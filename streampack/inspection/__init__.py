@@ -1,0 +1,1 @@
+"""Looking at a corpus without training on it."""

@@ -1,0 +1,140 @@
+"""From a survey to the size of an epoch."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Array, starts_of
+from ..errors import DataError
+from ..stream.definition import Stream
+from ..stream.mixing import Workers
+from ..stream.windows import windows
+from .survey import OnProgress, Sample, Stratum, survey
+
+_MOST_SIMULATED = 1 << 20  # documents
+_UNSEEN_ERROR = 0.02  # allowed for the parts of sequential files that a sample cannot reach
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One epoch of every source, over all ranks."""
+
+    tokens: int  # with each document's BOS and separator
+    error: float  # of `tokens`, relative, at about 95% confidence; 0 if every token was counted
+    blocks: int
+    documents: int
+    bytes: int  # of text, in UTF-8
+
+    def steps(self, global_batch_size: int) -> int:
+        """Optimizer steps in an epoch, for this many blocks a step over all ranks and accumulation."""
+        return -(-self.blocks // global_batch_size)
+
+
+class Packing(NamedTuple):
+    blocks: int
+    padding: float  # the share of positions
+    cut: float  # the share of documents that lie in more than one block
+
+
+@dataclass
+class Findings:
+    estimate: Estimate
+    lengths: Array  # in tokens, of the documents that were read
+    packings: dict[str, Packing]
+    remarks: Counter[str]
+    samples: list[tuple[int, Sample]]  # each with its corpus
+
+
+def estimate(stream: Stream, full: bool) -> Estimate:
+    return examine(stream, full, lambda share: None).estimate
+
+
+def examine(stream: Stream, full: bool, on_progress: OnProgress) -> Findings:
+    totals, variance = np.zeros(3), 0.0
+    samples: list[tuple[int, Sample]] = []
+    for index, corpus in enumerate(stream.corpora):
+        for stratum in survey(stream, index, full, lambda share: on_progress(share / len(stream.corpora))):
+            stratum_totals, stratum_variance = _extrapolate(stream, stratum)
+            totals, variance = totals + stratum_totals, variance + stratum_variance
+            samples += [(index, sample) for sample in stratum.samples]
+        if not any(sample.sizes for owner, sample in samples if owner == index):
+            for part, place, cause in (fault for owner, sample in samples if owner == index for fault in sample.faults):
+                raise DataError(f"{corpus.reader(part).describe(place)}: {cause}.")
+            corpus.check_not_empty()
+    tokens, documents, size = (round(total) for total in totals)
+    pieces = np.concatenate([lengths for _, sample in samples for lengths in sample.lengths])
+    opens = np.concatenate([np.array(sample.opens, bool) for _, sample in samples])
+    opens[:1] = True
+    lengths = np.add.reduceat(pieces, np.flatnonzero(opens)) if len(pieces) else pieces
+    packings = _simulate(stream, lengths, tokens, size)
+    blocks = _pairs(stream, tokens) if stream.objective.name == "mlm-nsp" else packings[stream.shape.packing].blocks
+    found = Estimate(tokens, 2 * math.sqrt(variance) / max(tokens, 1), blocks, documents, size)
+    return Findings(found, lengths, packings, sum((sample.remarks for _, sample in samples), Counter()), samples)
+
+
+def _extrapolate(stream: Stream, stratum: Stratum) -> tuple[Array, float]:
+    """Tokens, documents and bytes, as a ratio to the stored size; and the variance of the tokens."""
+    marks = (stream.recipe.marks.before is not None) + (stream.recipe.marks.after is not None)
+    rows, density_variance = [], 0.0
+    densities = [_densities(stream, sample) for sample in stratum.samples]
+    for sample, density in zip(stratum.samples, densities, strict=True):
+        size, scale = sum(sample.sizes), 1.0 if sample.is_complete else sample.weight / max(sample.stored, 1e-9)
+        if len(density):
+            sample.lengths = [np.rint(np.array(sample.sizes) * density.mean()).astype(np.int64) + marks]
+            tokens = size * density.mean() + marks * sum(sample.opens)
+            density_variance += (size * scale) ** 2 * density.var(ddof=1) / len(density)
+        else:
+            tokens = sum(int(lengths.sum()) for lengths in sample.lengths)
+        rows.append(np.array([tokens, sum(sample.opens), size, sample.stored]) * scale)
+    table, count = np.array(rows), len(rows)
+    sums = table.sum(axis=0)
+    totals = sums[:3] * (1.0 if count == stratum.segments else stratum.weight / max(sums[3], 1e-9))
+    # The samples lie in the corpus's order, so neighbours' differences show the error that is left.
+    residuals = table[:, 0] - table[:, 3] * sums[0] / max(sums[3], 1e-9)
+    between = (1 - count / stratum.segments) * (np.diff(residuals) ** 2).sum() / 2
+    unseen = 0.0 if all(sample.is_complete for sample in stratum.samples) else (_UNSEEN_ERROR * totals[0] / 2) ** 2
+    return totals, (totals[0] / max(sums[0], 1)) ** 2 * (between + density_variance) + unseen
+
+
+def _densities(stream: Stream, sample: Sample) -> Array:
+    """Tokens a byte, in each excerpt."""
+    sizes = np.array([len(excerpt.encode()) for excerpt in sample.excerpts])
+    return stream.recipe.encode(stream.encoder, sample.excerpts)[0].lengths / sizes if len(sizes) else sizes
+
+
+def _simulate(stream: Stream, lengths: Array, tokens: int, size: int) -> dict[str, Packing]:
+    """Run the packers on the lengths that were seen, a window at a time."""
+    recipe, width = stream.recipe, stream.shape.block_size
+    # A frame's separator comes with each run, but lies between the documents when they are concatenated.
+    gap, has_gap = len(recipe.marks.tail), recipe.marks.after is not None
+    lengths = lengths[:_MOST_SIMULATED]
+    scale = tokens / max(1, int(lengths.sum()))
+    bare = lengths - gap * has_gap
+    starts = starts_of(bare + gap)
+    blocks = max(1, math.ceil((int((bare + gap).sum()) * scale - gap - recipe.look_ahead) / recipe.room))
+    is_cut = starts // recipe.room != (starts + bare - 1) // recipe.room
+    padding = max(0.0, 1 - int((bare + gap).sum()) * scale / (blocks * recipe.room)) * recipe.room / width
+    packings = {"concat": Packing(blocks, padding, float(is_cut.mean()))}
+    window = starts // max(width, stream.order.buffer_bytes * tokens // max(1, size))
+    for name in ("best-fit", "none"):
+        blocks = filled = 0
+        for part in np.split(bare, np.flatnonzero(np.diff(window)) + 1):
+            runs = recipe.runs(name, starts_of(part), part)
+            count = int(runs.blocks.max(initial=-1)) + 1
+            blocks, filled = blocks + count, filled + int((runs.lengths + gap).sum()) + count * len(recipe.marks.head)
+        cut = float((bare > recipe.room).mean())
+        packings[name] = Packing(round(blocks * scale), 1 - filled / max(1, blocks * width), cut)
+    return packings
+
+
+def _pairs(stream: Stream, tokens: int) -> int:
+    """Pairs depend on sentences and not just lengths, so go by a real window."""
+    workers = Workers.start(1)
+    try:
+        window = next(windows(stream, 0, 0, 1, None, workers))
+    finally:
+        workers.close()
+    return round(tokens * len(window.order) / sum(source.tokens for source in window.stats.sources.values()))

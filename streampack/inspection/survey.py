@@ -1,0 +1,174 @@
+"""Reading a sample of a corpus, or all of it, for the lengths of its documents."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..arrays import Array
+from ..randomness import below, key_of, permute, uniform
+from ..sources.corpus import Corpus
+from ..sources.files import FileCorpus
+from ..sources.iterables import IterableCorpus
+from ..sources.reader import Segment
+from ..sources.texts import Texts, texts_of
+from ..stream.definition import Stream
+from ..stream.feed import Slice
+from ..stream.mixing import tokenize
+from ..threads import map_concurrently
+from ..tokenization.pieces import Piece, lead_of
+
+# Budgets are in bytes and not in seconds, so that every rank comes to the same estimate.
+_READ_BYTES = 192 << 20
+_COUNTED_IN_FULL = 2 << 20
+_MOST_SEGMENTS, _MOST_LONG_SEGMENTS = 768, 24
+_EXCERPTS, _EXCERPT_CHARACTERS = 2000, 1000
+_LARGEST = 5
+
+OnProgress = Callable[[float], None]
+
+
+@dataclass
+class Sample:
+    """What one segment held. Where it was not read to its end, `stored` is less than its weight."""
+
+    weight: float
+    stored: float = 0.0
+    is_complete: bool = True
+    sizes: list[int] = field(default_factory=list)  # of each text, in bytes
+    opens: list[bool] = field(default_factory=list)
+    lengths: list[Array] = field(default_factory=list)  # in tokens, where they were counted
+    excerpts: list[str] = field(default_factory=list)
+    remarks: Counter[str] = field(default_factory=Counter)
+    faults: list[tuple[int, int, str]] = field(default_factory=list)  # part, place, cause
+    largest: list[tuple[int, int, int]] = field(default_factory=list)  # bytes, part, place
+
+
+@dataclass
+class Stratum:
+    """Segments that are alike enough for a sample of them to speak for all."""
+
+    segments: int
+    weight: float
+    samples: list[Sample]
+
+
+def survey(stream: Stream, index: int, full: bool, on_progress: OnProgress) -> list[Stratum]:
+    """Read one of the stream's corpora. With `full`, or if it is small, every token is counted."""
+    corpus = stream.corpora[index]
+    if full or (isinstance(corpus, FileCorpus) and _is_small(corpus)):
+        total = float(corpus.segments if corpus.weights is None else corpus.weights.sum())
+        samples = [
+            _read(stream, index, segment, weight, None, lambda part, w=weight: on_progress(part * w / total))  # type: ignore[misc]
+            for segment, weight in _segments(corpus, np.arange(corpus.segments))
+        ]
+        return [Stratum(len(samples), sum(sample.weight for sample in samples), samples)]
+    strata = []
+    for segments, weight, chosen in _choose(corpus):
+        budget = max(_READ_BYTES // len(chosen), 4 << 20)
+
+        def read(item: tuple[Segment, float], budget: int = budget, count: int = len(chosen)) -> Sample:
+            return _read(stream, index, *item, (budget, -(-_EXCERPTS // count)), lambda part: on_progress(part / count))
+
+        samples = map_concurrently(read, _segments(corpus, chosen), 32 if corpus.remote else 1)
+        strata.append(Stratum(segments, weight, samples))
+    return strata
+
+
+def _is_small(corpus: FileCorpus) -> bool:
+    return bool(np.where(corpus.has_ranges, corpus.sizes, 4 * corpus.sizes).sum() <= _COUNTED_IN_FULL)
+
+
+def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
+    """For each stratum: its segments, its weight, and the indices of a sample."""
+    key = key_of("estimate")
+    if corpus.weights is None:
+        weight = corpus.sizes.sum() if isinstance(corpus, FileCorpus) else corpus.rows  # type: ignore[attr-defined]
+        yield corpus.segments, float(weight), permute(key, corpus.segments, np.arange(_MOST_SEGMENTS))
+        return
+    is_long = (corpus.weights > 1 << 20) | isinstance(corpus, IterableCorpus)
+    kinds = is_long.astype(np.int64)
+    if isinstance(corpus, FileCorpus):
+        formats = np.unique(corpus.formats, return_inverse=True)[1]
+        kinds += 2 * np.repeat(2 * formats + corpus.is_compressed, corpus.counts)
+    for kind in np.unique(kinds):
+        members = np.flatnonzero(kinds == kind)
+        count = min(len(members), _MOST_LONG_SEGMENTS if kind % 2 else _MOST_SEGMENTS)
+        # One from each of `count` equal stretches, since a corpus is often sorted by origin.
+        edges = np.arange(count + 1) * len(members) // count
+        chosen = members[edges[:-1] + below(key, np.arange(count), np.diff(edges))]
+        yield len(members), float(corpus.weights[members].sum()), chosen
+
+
+def _segments(corpus: Corpus, indices: Array) -> list[tuple[Segment, float]]:
+    parts, numbers = corpus.find(indices)
+    weights = np.ones(len(indices)) if corpus.weights is None else corpus.weights[indices]
+    return [
+        (Segment(*where), weight)
+        for *where, weight in zip(parts.tolist(), numbers.tolist(), weights.tolist(), strict=True)
+    ]
+
+
+def _read(
+    stream: Stream, index: int, segment: Segment, weight: float, limits: tuple[int, int] | None, on_progress: OnProgress
+) -> Sample:
+    """Without limits, tokenize everything. With them, read so many bytes and keep so many excerpts."""
+    corpus, sample = stream.corpora[index], Sample(weight)
+    is_unsized = isinstance(corpus, IterableCorpus)
+    picks: list[tuple[float, str]] = []
+    size, reported = 0, 0.0
+    for batch in corpus.reader(segment.part).read(segment):
+        texts = texts_of(batch, corpus.source.max_row_bytes)
+        _note(sample, segment.part, texts)
+        size, sample.stored = size + sum(texts.sizes), batch.stored
+        if limits is None:
+            slice = Slice(segment.part, texts.texts, list(texts.places))
+            sample.lengths.append(stream.recipe.sizes(tokenize(stream, [(index, slice)])))
+        elif texts.texts:
+            picks = _pick(picks, texts, limits[1], key_of(*segment, size))
+        done = min(1.0, max(batch.stored / weight, size / limits[0] if limits else 0))
+        on_progress(done - reported)
+        reported = done
+        if limits and is_unsized and size > 2 * _READ_BYTES:
+            raise ValueError(f"{corpus.label} has no size to estimate from. Count all of it with full=True.")
+        if limits and not is_unsized and size > limits[0] and batch.stored < weight:
+            sample.is_complete = False
+            break
+    on_progress(1 - reported)
+    sample.stored = 1 if is_unsized else sample.stored
+    sample.excerpts = [excerpt for _, excerpt in picks]
+    return sample
+
+
+def _note(sample: Sample, part: int, texts: Texts) -> None:
+    sample.sizes += texts.sizes
+    sample.opens += [not lead_of(text) for text in texts.texts]
+    sample.remarks.update(remark.kind for remark in texts.remarks)
+    sample.faults += [(part, remark.place, remark.fault.cause) for remark in texts.remarks if remark.fault]
+    rows = zip(texts.sizes, texts.places, texts.texts, strict=True)
+    candidates = [(size, part, place) for size, place, text in rows if not isinstance(text, Piece)]
+    sample.largest = heapq.nlargest(_LARGEST, sample.largest + candidates)
+
+
+def _pick(picks: list[tuple[float, str]], texts: Texts, count: int, key: int) -> list[tuple[float, str]]:
+    """Keep `count` excerpts such that every byte read so far is as likely to be in each as any other."""
+    ends, slots = np.cumsum(texts.sizes), np.arange(count)
+    # The lowest of n exponential draws is one draw divided by n.
+    ranks = (-np.log1p(-uniform(key, slots)) / ends[-1]).tolist()
+    spots = below(key_of(key), slots, int(ends[-1]))
+    picks = picks or [(np.inf, "")] * count
+    for slot, (rank, spot, row) in enumerate(
+        zip(ranks, spots.tolist(), np.searchsorted(ends, spots, "right").tolist(), strict=True)
+    ):
+        if rank < picks[slot][0]:
+            text, size = texts.texts[row], texts.sizes[row]
+            at = (spot - int(ends[row]) + size) * len(text) // size
+            start = at - at % _EXCERPT_CHARACTERS
+            start, end = (
+                max(text.find(" ", edge, edge + 40), edge) if edge else 0
+                for edge in (start, start + _EXCERPT_CHARACTERS)
+            )
+            picks[slot] = rank, text[start:end] or text[at:]
+    return picks

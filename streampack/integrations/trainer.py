@@ -1,0 +1,233 @@
+"""transformers' Trainer on a PackedDataset, with exact resume."""
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import Trainer, TrainerCallback, default_data_collator
+from transformers.data.data_collator import DataCollatorWithPadding
+
+from ..dataset import PackedDataset
+from ..errors import StateError, StreamPackError, logger
+from ..loader import PackedLoader
+from ..objectives.recipe import EXTRAS, IGNORED
+from ..tensors import guard_loss
+from .isolation import check_isolation
+from .preemption import Preemption
+
+STATE_FILE = "streampack_state.json"
+_PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir")
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
+    """Put it before Trainer, or your subclass of it: `class MyTrainer(PackedTrainerMixin, TheirTrainer)`.
+
+    On SIGTERM or SIGUSR1, or ahead of `time_limit`, `train()` saves a checkpoint and returns with `preempted` set.
+
+    Args:
+        time_limit: Seconds from the trainer's creation; see `Preemption`.
+    """
+
+    def __init__(self, *arguments: Any, time_limit: float | None = None, **options: Any) -> None:
+        if missing := [name for name in _PRIVATE_HOOKS if not callable(getattr(super(), name, None))]:
+            raise StreamPackError(
+                f"The Trainer has no {', '.join(missing)}, which saving the data's position relies on. Put "
+                "PackedTrainerMixin before Trainer among the bases; if it is, install transformers 5.27 or upgrade "
+                "streampack."
+            )
+        self._preemption = Preemption(time_limit)
+        super().__init__(*arguments, **options)
+        if getattr(self.args, "enable_jit_checkpoint", False):
+            raise ValueError(
+                "enable_jit_checkpoint can save in the middle of a step, which cannot be resumed exactly. Leave it "
+                "off: this trainer saves on SIGTERM by itself."
+            )
+        self.train_loader: PackedLoader | None = None
+        self.preempted = False
+        self._resumed_state: dict[str, Any] | None = None
+        self._saving_to: Path | None = None
+        self.add_callback(_Hooks(self))
+
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *rest: Any, **options: Any
+    ) -> Any:
+        """As Trainer's. True resumes from the newest complete checkpoint."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
+            if resume_from_checkpoint is None:
+                raise ValueError(f"No complete checkpoint found in the output directory ({self.args.output_dir})")
+        self._resumed_state = None
+        if resume_from_checkpoint:
+            resume_from_checkpoint = os.fspath(resume_from_checkpoint)
+            if not self.args.ignore_data_skip:
+                self._resumed_state = _read_state(Path(resume_from_checkpoint))
+        self.preempted = False
+        try:
+            with self._preemption:
+                return super().train(resume_from_checkpoint or None, *rest, **options)
+        finally:
+            if self.train_loader:
+                self.train_loader.close()
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, PackedDataset):
+            raise TypeError(f"train_dataset must be a PackedDataset, not {type(self.train_dataset).__name__}")
+        self.train_loader = self._loader(self.train_dataset, self._train_batch_size, evaluation=False)
+        if self._resumed_state:
+            self.train_loader.load_state_dict(self._resumed_state)
+        return _Passes(self.train_loader)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        if isinstance(dataset, PackedDataset):
+            return self._loader(dataset, self.args.eval_batch_size, evaluation=True)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, PackedDataset):
+            return self._loader(test_dataset, self.args.eval_batch_size, evaluation=True)
+        return super().get_test_dataloader(test_dataset)
+
+    def _loader(self, dataset: PackedDataset, batch_size: int, evaluation: bool) -> PackedLoader:
+        stream = dataset._stream
+        if stream.recipe.look_ahead:
+            raise ValueError("CausalLM(shift=True) is for hand-written loops. Trainer's models shift by themselves.")
+        if evaluation and stream.order.epochs is None:
+            raise ValueError("An evaluation set with epochs=None would never end.")
+        if self.data_collator is not default_data_collator and not isinstance(
+            self.data_collator, DataCollatorWithPadding
+        ):
+            raise ValueError("A PackedDataset's batches are complete, and data_collator would go unused. Leave it out.")
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        splits_model = (
+            getattr(parallelism, "non_data_parallel_size", 1) > 1 or (getattr(self.model, "tp_size", 1) or 1) > 1
+        )
+        if splits_model and not dataset._ranks.chosen:
+            raise ValueError("With tensor or context parallelism, give the PackedDataset the data rank and world_size.")
+        pins = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
+        return PackedLoader(dataset, batch_size, pin_memory=pins, evaluation=evaluation)
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **options: Any) -> Any:
+        taken = inspect.signature(self.model.forward).parameters
+        kept = {name: value for name, value in inputs.items() if name not in EXTRAS or name in taken}
+        result = super().compute_loss(model, kept, return_outputs=return_outputs, **options)
+        if "labels" not in inputs or inputs["labels"].ndim != 2:
+            return result
+        return (guard_loss(result[0], inputs), result[1]) if return_outputs else guard_loss(result, inputs)
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
+        if not isinstance(dataloader, PackedLoader):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        first = int(dataloader.dataset._stream.objective.name == "clm")
+        totals = torch.zeros(2, dtype=torch.float64)
+        step = self.prediction_step  # type: ignore[has-type]
+
+        def weighed_step(model: Any, inputs: dict[str, Any], *rest: Any, **more: Any) -> Any:
+            targets = (inputs["labels"][:, first:] != IGNORED).sum().item()
+            loss, logits, labels = step(model, inputs, *rest, **more)
+            if loss is not None:
+                totals.add_(torch.tensor([loss.item() * targets, targets], dtype=torch.float64))
+            return loss, logits, labels
+
+        # With this on, a rank's loss is its share of the global one, and not the mean over its own targets.
+        averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
+        self.prediction_step = weighed_step
+        try:
+            with dataloader:
+                output = super().evaluation_loop(dataloader, *arguments, **options)
+        finally:
+            del self.prediction_step
+            self.args.average_tokens_across_devices = averages
+        loss, targets = self.accelerator.reduce(totals.float().to(self.args.device), "sum").tolist()
+        if targets:
+            output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / targets
+        return output
+
+    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
+        self._saving_to = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+        if self.args.should_save:  # a folder that is written again must not look complete meanwhile
+            (self._saving_to / "trainer_state.json").unlink(missing_ok=True)
+        super()._save_checkpoint(model, trial, *arguments, **options)
+        if self._saving_to and not self.args.save_only_model:
+            raise StreamPackError("This transformers release saved no data position. Install transformers 5.27.")
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Each rank's last file. Then come our state, trainer_state.json, and only then the deletion of old ones."""
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save and self.train_loader:
+            Path(output_dir, STATE_FILE).write_text(json.dumps(self.train_loader.state_dict()))
+        self._saving_to = None
+
+
+class PackedTrainer(PackedTrainerMixin, Trainer):  # type: ignore[misc]
+    """Trainer for a `PackedDataset`. Set `max_steps`; `dataset.estimate()` helps to choose it."""
+
+
+def last_complete_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
+    """The newest checkpoint that was written to its end, or None. It suits `train(resume_from_checkpoint=...)`."""
+    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    for folder in sorted(folders, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
+        with suppress(StateError):
+            _read_state(folder)
+            return str(folder)
+        logger.warning("streampack: passing over %s, which is incomplete", folder)
+    return None
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    try:
+        json.loads((folder / "trainer_state.json").read_text())
+        state: dict[str, Any] = json.loads((folder / STATE_FILE).read_text())
+    except (OSError, ValueError) as error:
+        raise StateError(
+            f"{folder} is incomplete, or PackedTrainer did not write it ({error}). To keep its model and optimizer "
+            "and start the data afresh, set ignore_data_skip=True."
+        ) from error
+    return state
+
+
+class _Passes:
+    """The loader without `set_epoch`: a resumed Trainer counts its epochs from 0 again, and the loader knows better."""
+
+    def __init__(self, loader: PackedLoader) -> None:
+        self._loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        batches = iter(self._loader)
+        first = next(batches, None)  # none in a state saved at the very end of a pass
+        for batch in self._loader if first is None else chain([first], batches):
+            if self.dataset._stream.objective.name == "clm":
+                batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
+            yield batch
+
+
+class _Hooks(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, trainer: PackedTrainerMixin) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        trainer = self._trainer
+        check_isolation(trainer.model, trainer.train_dataset, trainer._train_batch_size)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._trainer._preemption.should_stop() and state.global_step < state.max_steps:
+            self._trainer.preempted = control.should_save = control.should_training_stop = True
+            control.should_evaluate = False

@@ -1,0 +1,66 @@
+"""Everything random, as fixed functions of a key and an index.
+
+Their outputs are part of the state format. That is why none comes from NumPy's or Python's generators,
+which may change between releases.
+"""
+
+import hashlib
+
+import numpy as np
+
+from .arrays import Array
+
+_FEISTEL_ROUNDS = 6
+
+
+def key_of(*parts: int | str) -> int:
+    """A 64-bit key for one purpose, such as `key_of(seed, "masks", lane)`."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def hashes(key: int, indices: Array) -> Array:
+    """SplitMix64 at each index. Different indices never collide, so sorting by them has no ties."""
+    mixed = indices.astype(np.uint64)
+    mixed *= np.uint64(0x9E3779B97F4A7C15)
+    mixed += np.uint64(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def uniform(key: int, indices: Array) -> Array:
+    """A float in [0, 1) for each index."""
+    return (hashes(key, indices) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def below(key: int, indices: Array, bound: Array | int) -> Array:
+    """An integer in [0, bound) for each index."""
+    drawn: Array = (hashes(key, indices) >> np.uint64(1)).astype(np.int64) % bound
+    return drawn
+
+
+def ordering(key: int | None, count: int) -> Array:
+    """A permutation of `range(count)`: the identity if there is no key."""
+    indices = np.arange(count)
+    return indices if key is None else np.argsort(hashes(key, indices))
+
+
+def permute(key: int, count: int, indices: Array) -> Array:
+    """Some entries of a permutation of `range(count)`, without holding the rest.
+
+    A Feistel network permutes the next power of four; values that land outside go through it again.
+    """
+    half = np.uint64(max(1, ((count - 1).bit_length() + 1) // 2))
+    mask = np.uint64((1 << int(half)) - 1)
+    values = indices.astype(np.uint64)
+    outside = np.arange(len(values))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (hashes(key_of(key, turn), right) & mask)
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= count]
+    return values.astype(np.int64)

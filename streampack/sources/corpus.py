@@ -1,0 +1,96 @@
+"""A source once it has been looked up: its parts, and their segments."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Array, starts_of
+from ..errors import DataError, warn_once
+from ..threads import cached
+from .formats.base import Reading
+from .reader import Reader, Segment
+from .texts import Remark, texts_of
+
+SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
+_SEGMENTS_WANTED = 1 << 14
+
+
+def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
+    """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones."""
+    wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)
+    return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
+
+
+class Identity(NamedTuple):
+    """What a state remembers of a corpus."""
+
+    digest: str
+    summary: str
+
+
+class Corpus(ABC):
+    """Segments are numbered through all the parts, in reading order."""
+
+    label: str
+    remote = False
+    revision: str | None = None
+
+    def __init__(self, reading: Reading, counts: Array, weights: Array | None) -> None:
+        self.reading, self.source = reading, reading.source
+        self.counts = counts  # segments in each part
+        self.weights = weights  # of each segment; None where they are too many to list, and all alike
+        self.segments = int(counts.sum())
+        self.segment_weight = LARGEST_SEGMENT if weights is None else max(1, int(weights.mean()))
+        self._firsts = starts_of(counts)
+        self._readable: set[int] = set()
+        self._reported: set[int] = set()
+
+    @abstractmethod
+    def reader(self, part: int) -> Reader: ...
+
+    @abstractmethod
+    def _identify(self) -> Identity: ...
+
+    @cached
+    def identity(self) -> Identity:
+        return self._identify()
+
+    def find(self, indices: Array) -> tuple[Array, Array]:
+        """The part of each segment, and its number there."""
+        parts = np.searchsorted(self._firsts, indices, side="right") - 1
+        return parts, indices - self._firsts[parts]
+
+    def segments_of(self, part: int) -> Iterator[Segment]:
+        return (Segment(part, number) for number in range(self.counts[part]))
+
+    def refuse_or_skip(self, part: int, remark: Remark) -> None:
+        """Raise for a bad row, unless the user skips them and the file has other rows that can be read."""
+        assert remark.fault is not None
+        reader, cause = self.reader(part), remark.fault.cause
+        if self.source.on_error == "raise":
+            advice = "Source(..., on_error='skip') skips and counts such rows."
+            raise DataError(f"{reader.describe(remark.place)}: {cause}. {advice}") from remark.fault.error
+        if not self._has_text(part):
+            raise DataError(
+                f"{reader.describe(remark.place)}: {cause}. No row of it can be read, which on_error='skip' "
+                "does not hide."
+            ) from remark.fault.error
+        if part not in self._reported:
+            self._reported.add(part)
+            warn_once(f"skipping bad rows, first seen at {reader.describe(remark.place, quickly=True)}: {cause}.")
+
+    def saw_text(self, part: int) -> None:
+        self._readable.add(part)
+
+    def check_not_empty(self) -> None:
+        if not (self._readable or any(map(self._has_text, range(len(self.counts))))):
+            raise DataError(f"{self.label} holds no text: it has no rows, or all are null or blank. Check text=.")
+
+    def _has_text(self, part: int) -> bool:
+        if part not in self._readable:
+            batches = (batch for segment in self.segments_of(part) for batch in self.reader(part).read(segment))
+            if any(texts_of(batch, self.source.max_row_bytes).texts for batch in batches):
+                self.saw_text(part)
+        return part in self._readable

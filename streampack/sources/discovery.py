@@ -1,0 +1,126 @@
+"""Which files a source names, and the format of each."""
+
+import os
+import re
+from collections import Counter
+
+from ..errors import DataError, warn_once
+from ..threads import map_concurrently
+from .remote import Remote
+from .retries import redact
+from .source import HubDataset, Source
+from .storage import Disk, File, Origin, Storage
+
+_COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
+_FORMAT_OF_EXTENSION = {
+    **dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl"),
+    **dict.fromkeys(["parquet", "pq", "parq"], "parquet"),
+    **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
+    **dict.fromkeys(["txt", "text"], "text"),
+    "json": "json", "csv": "csv", "tsv": "tsv",
+}
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state|metadata|meta|manifest|index|stats|info|schema|config)\.json"
+    r"|.*[._-](meta|metadata|manifest)\.json|(metadata|manifest)\.(csv|tsv|txt|ya?ml)"
+    r"|_(success|metadata|common_metadata|started.*|committed.*)"
+    r"|(md5|sha\d*|check)_?sums?(\.\w+)?|.*\.(md5|sha\d*|sha\d+sum|crc|sig|asc|idx|lock|incomplete)"
+    r"|cache-[0-9a-f]{16}.*\.arrow"  # what Dataset.map leaves in a save_to_disk folder
+)
+_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation)([._-][\w.-]*)?|thumbs\.db|desktop\.ini")
+_BINARY = re.compile(
+    r".*\.(pyc|pyo|so|o|a|dll|exe|dylib|class|jar|whl|zip|tar|tgz|7z|rar|bin|npy|npz|pt|pth|pkl|safetensors|db"
+    r"|sqlite|png|jpe?g|gif|ico|bmp|webp|tiff?|pdf|docx?|xlsx?|pptx?|mp3|mp4|wav|ogg|ttf|otf|woff2?|mo)(\.\w{2,3}z?)?"
+)
+
+
+def extension(label: str) -> tuple[str, bool]:
+    """The extension that tells the format, and whether one for compression follows it."""
+    parts = label.rpartition("/")[2].lower().split(".")[1:]
+    compressed = bool(parts) and parts[-1] in _COMPRESSED
+    return "".join(parts[:-1][-1:] if compressed else parts[-1:]), compressed
+
+
+def common_folder(labels: list[str]) -> str:
+    # commonpath would fold the two slashes of a URL.
+    return os.path.commonprefix(labels).rpartition("/")[0]  # noqa: RUF071
+
+
+def discover(source: Source, revision: str | None) -> tuple[list[File], list[str], str | None]:
+    """The files in reading order, their formats, and the commit if they are a Hub dataset's."""
+    if isinstance(source.data, HubDataset):
+        from . import hub
+
+        options = source.storage_options or {}
+        revision = source.data.revision or revision
+        revision, patterns, exact = hub.resolve(source.data, revision, options, source.retry_seconds)
+        found = _find_all(source, patterns)
+        if not exact:
+            found = {file: found[file] for file in hub.files_of_split(source.data, revision, list(found))}
+    else:
+        paths = source.data if isinstance(source.data, list | tuple) else [source.data]
+        found = _find_all(source, [os.fspath(path) for path in paths])
+    return list(found), [source.format or format for format in found.values()], revision
+
+
+def _find_all(source: Source, patterns: list[str]) -> dict[File, str]:
+    storages = [_storage(source, pattern) for pattern in patterns]
+    if any(storage.remote for storage in storages):
+        listings = map_concurrently(lambda storage: storage.find(), storages)
+    else:
+        listings = [storage.find() for storage in storages]
+    found: dict[File, str] = {}
+    for pattern, (origin, files) in zip(patterns, listings, strict=True):
+        found |= _data_files(redact(pattern) if "://" in pattern else pattern, origin, files, source.format)
+    for path, count in Counter(file.path for file in found).items():
+        if count > 1:
+            raise DataError(
+                f"{redact(path)} is named {count} times, so its text would be repeated. Name it once; "
+                "to see it more often, make it a Source with a weight."
+            )
+    return found
+
+
+def _storage(source: Source, pattern: str) -> Storage:
+    scheme, separator, rest = pattern.partition("://")
+    if not separator or scheme == "file":
+        return Disk(rest if separator else pattern)
+    kind = Remote
+    if scheme in ("http", "https"):
+        from .web import Web as kind
+    elif scheme == "hf":
+        from .hub import Hub as kind
+    return kind(pattern, source.storage_options or {}, source.retry_seconds)
+
+
+def _data_files(pattern: str, origin: Origin, files: list[File], format: str | None) -> dict[File, str]:
+    """The files to train on, with their formats. A file named outright is always one."""
+    if not files:
+        raise DataError(f"No file matches {pattern}. Check the path; in a glob, ** matches folders at any depth.")
+    labels = {file: file.label for file in files}
+    formats = {file: _FORMAT_OF_EXTENSION.get(extension(label)[0]) for file, label in labels.items()}
+    names = {file: label.rpartition("/")[2].lower() for file, label in labels.items()}
+    kept = files if origin == "file" else [file for file in files if not _METADATA.fullmatch(names[file])]
+    if origin == "folder" or (origin == "glob" and pattern.endswith("*")):
+        if "dataset_dict.json" in names.values():
+            raise DataError(f"{pattern} holds several splits. Name the folder of one, such as {pattern}/train.")
+        root = len(common_folder(list(labels.values())))
+        kept = [
+            file
+            for file in kept
+            if "/." not in labels[file][root:]
+            and not (_ABOUT.fullmatch(names[file]) and formats[file] in (None, "text"))
+            and not _BINARY.fullmatch(names[file])
+        ]
+        unknown = [file for file in kept if formats[file] is None]
+        if 2 * sum(file.size for file in unknown) > sum(file.size for file in kept):
+            # Source code or the like: its JSON and CSV files are text, not tables of documents.
+            formats |= {file: "text" for file in kept if formats[file] in ("json", "csv", "tsv")}
+        elif format is None:
+            kept = [file for file in kept if formats[file]]
+    left_out = sorted(labels[file] for file in set(files) - set(kept))
+    listed = ", ".join(left_out[:8]) + (f" and {len(left_out) - 8:,} more" if len(left_out) > 8 else "")
+    if not kept:
+        raise DataError(f"{pattern} holds no data files, only {listed}. To train on those, name them in a list.")
+    if left_out:
+        warn_once(f"left out of {pattern}, as not data (name a file to include it): {listed}")
+    return {file: formats[file] or "text" for file in kept}

@@ -1,0 +1,121 @@
+"""A corpus of files."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..arrays import Array, starts_of
+from ..errors import DataError, warn_once
+from ..threads import map_concurrently
+from .corpus import Corpus, Identity, segment_size
+from .discovery import common_folder, discover, extension
+from .formats.base import FileReader, Reading
+from .formats.delimited import DelimitedReader
+from .formats.json_rows import JsonReader
+from .formats.lines import TextLineReader
+from .formats.paragraphs import ParagraphReader
+from .formats.running_text import PIECE_BYTES, RunningTextReader
+
+_MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
+_MOST_WEIGHED = 1 << 18
+_MOST_READERS = 512
+_TEXT_READERS: dict[str, type[FileReader]] = {
+    "document": RunningTextReader,
+    "paragraph": ParagraphReader,
+    "line": TextLineReader,
+}
+
+
+class FileCorpus(Corpus):
+    def __init__(self, reading: Reading, buffer_bytes: int, revision: str | None = None) -> None:
+        self.reading = reading
+        self.files, self.formats, self.revision = discover(reading.source, revision)
+        self.remote = any(file.storage.remote for file in self.files)
+        labels = [file.label for file in self.files]
+        self.label = labels[0] + (f" (and {len(labels) - 1:,} more files)" if len(labels) > 1 else "")
+        self.sizes = np.array([abs(file.size) for file in self.files], np.int64)
+        self.is_compressed = np.array([extension(label)[1] for label in labels])
+        self._readers: dict[int, FileReader] = {}
+        self._check(labels)
+
+        formats = np.array(self.formats)
+        self._steps = np.full(len(labels), segment_size(int(self.sizes.sum()), buffer_bytes))
+        if reading.sample_by == "document":
+            self._steps[formats == "text"] = max(self._steps[0], PIECE_BYTES)
+        self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
+        self.has_ranges &= not reading.source.sequential
+        self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
+        surveyed = self._survey(formats)
+        for part, weights in surveyed.items():
+            self.counts[part], self.has_ranges[part] = len(weights), False
+            if part in self._readers:
+                self._readers[part].segments = len(weights)
+        super().__init__(reading, self.counts, self._weigh(surveyed))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_readers": {}}
+
+    def _check(self, labels: list[str]) -> None:
+        if not self.sizes.any():
+            raise DataError(f"{self.label} is empty. Check the path, and that the data has been written.")
+        if empty := [labels[part] for part in np.flatnonzero((self.sizes == 0) & (np.array(self.formats) != "text"))]:
+            warn_once(f"{len(empty):,} data file(s) are empty, such as {empty[0]}")
+        if "text" in self.formats and callable(self.reading.text):
+            raise ValueError(
+                f"text= is a function, but {labels[self.formats.index('text')]} is a text file and has no rows to "
+                "give it. Pass a function that yields the texts as the source instead."
+            )
+
+    def _survey(self, formats: Array) -> dict[int, list[int]]:
+        parts = np.flatnonzero(self.sizes).tolist()
+        if len(self.files) > _MOST_SURVEYED:
+            # Only .json leaves the layout open. The first such file speaks for all; a wrong guess costs time alone.
+            doubtful = np.flatnonzero((formats == "json") & (self.counts > 1)).tolist()
+            are_whole = doubtful and self.reader(doubtful[0]).survey()
+            return {part: [int(self.sizes[part])] for part in doubtful} if are_whole else {}
+        found = map_concurrently(lambda part: self.reader(part).survey(), parts, 16 if self.remote else 1)
+        return {part: weights for part, weights in zip(parts, found, strict=True) if weights}
+
+    def _weigh(self, surveyed: dict[int, list[int]]) -> Array | None:
+        if self.counts.sum() > _MOST_WEIGHED and self.has_ranges.all():
+            return None
+        weights = np.repeat(self._steps, self.counts)
+        firsts, filled = starts_of(self.counts), self.counts > 0
+        weights[(firsts + self.counts - 1)[filled]] = (self.sizes - (self.counts - 1) * self._steps)[filled]
+        for part, sizes in surveyed.items():
+            weights[firsts[part] : firsts[part] + len(sizes)] = sizes
+        return weights
+
+    def reader(self, part: int) -> FileReader:
+        """Readers are kept for what they have learnt of their files: a footer, or the first bytes."""
+        if (reader := self._readers.get(part)) is None:
+            if len(self._readers) >= _MOST_READERS:
+                self._readers = {}
+            file, format = self.files[part], self.formats[part]
+            kind = _reader_class(format, self.reading.sample_by)
+            reader = kind(file, format, self.reading, int(self.counts[part]), int(self._steps[part]))
+            self._readers[part] = reader
+        return reader
+
+    def _identify(self) -> Identity:
+        labels = [file.label for file in self.files]
+        root = len(common_folder(labels))
+        digest = xxhash.xxh3_64()
+        for label, size, format in zip(labels, self.sizes.tolist(), self.formats, strict=True):
+            digest.update(f"{label[root:].lstrip('/')}\0{size}\0{format}\0".encode("utf-8", "surrogatepass"))
+        return Identity(digest.hexdigest(), f"{len(labels):,} files of {int(self.sizes.sum()):,} bytes")
+
+
+def _reader_class(format: str, sample_by: str) -> type[FileReader]:
+    if format == "parquet":  # pyarrow is slow to import
+        from .formats.parquet import ParquetReader
+
+        return ParquetReader
+    if format == "arrow":
+        from .formats.arrow import ArrowReader
+
+        return ArrowReader
+    if format == "text":
+        return _TEXT_READERS[sample_by]
+    return DelimitedReader if format in ("csv", "tsv") else JsonReader

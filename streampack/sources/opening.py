@@ -1,0 +1,46 @@
+"""From what the user passed as `source` to corpora."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from .corpus import Corpus
+from .files import FileCorpus
+from .formats.base import Reading
+from .iterables import IterableCorpus, is_from_datasets
+from .source import HubDataset, Source
+from .tables import TableCorpus
+
+
+def sources_of(given: Any) -> list[Source]:
+    """One source, or those of a mixture that have a weight above zero."""
+    if not (isinstance(given, list | tuple) and any(isinstance(item, Source) for item in given)):
+        given = [given if isinstance(given, Source) else Source(given)]
+    if len(given) > 1 and not all(isinstance(item, Source) and item.weight is not None for item in given):
+        raise ValueError(
+            "Every item of a mixture must be a Source with a weight. To read several paths as one corpus, "
+            "list the paths in one Source."
+        )
+    if all(source.weight == 0 for source in given):
+        raise ValueError("Every source has the weight 0. Give at least one a weight above it.")
+    return list(given)
+
+
+def open_corpus(reading: Reading, buffer_bytes: int, revision: str | None = None) -> Corpus:
+    data = reading.source.data
+    paths = data if isinstance(data, list | tuple) else [data]
+    if not paths:
+        raise ValueError("The source is an empty list. Name at least one file.")
+    if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
+        return FileCorpus(reading, buffer_bytes, revision)
+    if is_from_datasets(data, "Dataset"):
+        return TableCorpus(reading, buffer_bytes)
+    if is_from_datasets(data, "IterableDataset") or callable(data):
+        return IterableCorpus(reading)
+    if isinstance(data, Iterator):
+        remedy = "It could be read only once: pass the function that makes it."
+    elif isinstance(data, dict):
+        remedy = "If it holds splits, pass one, such as data['train']."
+    else:
+        remedy = "For rows in memory, pass a function: lambda: rows."
+    raise TypeError(f"A source is a path, URL, list of those, dataset or function, not {type(data).__name__}. {remedy}")

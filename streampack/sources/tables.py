@@ -1,0 +1,79 @@
+"""A `datasets.Dataset` as a corpus: its segments are ranges of rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..errors import DataError
+from .corpus import Corpus, Identity, segment_size
+from .fields import match_name, missing_column, text_of
+from .formats.base import Reading
+from .reader import Batch, Reader
+
+_SAMPLED_ROWS = 32
+_MOST_WEIGHED = 1 << 18
+
+
+def rows_of(columns: dict[str, Any]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+class ObjectReader(Reader):
+    """Reads rows that are Python objects."""
+
+    def __init__(self, label: str, reading: Reading) -> None:
+        self.label, self._text = label, reading.text
+
+    def decode(self, rows: list[Any]) -> list[Any]:
+        return [text_of(row, self._text) for row in rows]
+
+
+class _RowRanges(ObjectReader):
+    def __init__(self, reading: Reading) -> None:
+        super().__init__("the Dataset", reading)
+        self.table, self.step = reading.source.data, 1
+        if self.table.format["type"] == "custom":  # a transform, which may make the text from any column
+            return
+        self.table = self.table.with_format(None)
+        if isinstance(text := reading.text, str):
+            names = self.table.column_names
+            name = match_name(text, names) or match_name(text.partition(".")[0], names)
+            if name is None:
+                raise DataError(f"{self.label}: {missing_column(text, names)}.")
+            self.table = self.table.select_columns([name])
+
+    def batches(self, number: int) -> Iterator[Batch]:
+        places = range(number * self.step, min((number + 1) * self.step, len(self.table)))
+        yield Batch(rows_of(self.table[places.start : places.stop]), self.decode, places, len(places))
+
+
+class TableCorpus(Corpus):
+    """Planned and recognised by a few rows' text, since `datasets` may lay out and hash a table differently."""
+
+    def __init__(self, reading: Reading, buffer_bytes: int) -> None:
+        self._reader = reader = _RowRanges(reading)
+        self.label, self.rows = reader.label, len(reader.table)
+        if not self.rows:
+            raise DataError(f"{self.label} is empty.")
+        digest, sizes = xxhash.xxh3_64(), []
+        for row in sorted({self.rows * index // _SAMPLED_ROWS for index in range(_SAMPLED_ROWS)}):
+            (text,) = reader.decode(rows_of(reader.table[row : row + 1]))
+            data = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else b""
+            digest.update(data + b"\0")
+            sizes.append(len(data))
+        self._digest = digest.hexdigest()
+        row_bytes = sum(sizes) // len(sizes) + 64
+        reader.step = max(1, segment_size(row_bytes * self.rows, buffer_bytes) // row_bytes)
+        count = -(-self.rows // reader.step)
+        weights = (
+            np.minimum(reader.step, self.rows - np.arange(count) * reader.step) if count <= _MOST_WEIGHED else None
+        )
+        super().__init__(reading, np.array([count]), weights)
+
+    def reader(self, part: int) -> Reader:
+        return self._reader
+
+    def _identify(self) -> Identity:
+        return Identity(self._digest, f"a Dataset of {self.rows:,} rows")

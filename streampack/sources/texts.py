@@ -1,0 +1,60 @@
+"""From decoded rows to texts that are safe to tokenize, with a note of every row that was not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ..tokenization.pieces import Piece, lead_of, without_surrogates
+from .reader import NOT_A_ROW, BadRow, Batch, too_long
+
+
+class Remark(NamedTuple):
+    ordinal: int
+    place: int
+    kind: Literal["skipped_rows", "bad_rows", "repaired_rows"]  # the counter that it adds to
+    fault: BadRow | None = None
+
+
+@dataclass
+class Texts:
+    texts: list[str]
+    sizes: list[int]  # in UTF-8 bytes
+    places: Sequence[int]
+    ordinals: Sequence[int]
+    remarks: list[Remark] = field(default_factory=list)
+
+
+def texts_of(batch: Batch, max_row_bytes: int) -> Texts:
+    values = batch.decode(batch.items)
+    if set(map(type, values)) == {str} and not any(map(str.isspace, values)):
+        try:
+            sizes = [len(value) if value.isascii() else len(value.encode()) for value in values]
+            if min(sizes) > 0 and max(sizes) <= max_row_bytes:
+                return Texts(values, sizes, batch.places, batch.ordinals)
+        except UnicodeEncodeError:
+            pass
+    texts, sizes, places, ordinals, remarks = [], [], [], [], []
+    for value, place, ordinal in zip(values, batch.places, batch.ordinals, strict=True):
+        if value is NOT_A_ROW:
+            continue
+        if isinstance(value, BadRow):
+            remarks.append(Remark(ordinal, place, "bad_rows", value))
+            continue
+        lead = lead_of(value)
+        if not isinstance(value, Piece) and (not value or value.isspace()):
+            remarks.append(Remark(ordinal, place, "skipped_rows"))
+            continue
+        try:
+            size = len(value[lead:].encode())
+        except UnicodeEncodeError:
+            value = without_surrogates(value)
+            size = len(value[lead:].encode())
+            remarks.append(Remark(ordinal, place, "repaired_rows"))
+        if size > max_row_bytes and not isinstance(value, Piece):
+            remarks.append(Remark(ordinal, place, "bad_rows", too_long(max_row_bytes)))
+            continue
+        texts.append(value if isinstance(value, Piece) else str(value))
+        sizes.append(size)
+        places.append(place)
+        ordinals.append(ordinal)
+    return Texts(texts, sizes, places, ordinals, remarks)

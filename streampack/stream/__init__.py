@@ -1,0 +1,1 @@
+"""From corpora to one ordered stream of blocks, and positions in it."""

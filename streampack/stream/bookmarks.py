@@ -1,0 +1,73 @@
+"""Bookmarks: how to build one window of a lane again. They save time; the position alone decides the data."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_ALWAYS_KEPT = 6
+
+
+class Cursor(NamedTuple):
+    """Where a lane stands in one source."""
+
+    epoch: int = 0
+    opened: int = 0  # segments of this epoch's share
+    tokens: int = 0  # in this pass, for mixing
+    bytes: int = 0
+    open: tuple[tuple[int, int], ...] = ()  # each open segment's index and next row, in the order of their turns
+
+
+class Bookmark(NamedTuple):
+    lane: int
+    window: int
+    first_block: int
+    leftover: int  # tokens carried over from the window before
+    checksum: int  # of the window's tokens
+    cursors: tuple[Cursor, ...]  # at the window's start; at the start of the one before if that left tokens over
+
+    def to_integers(self) -> list[int]:
+        integers = [self.lane, self.window, self.first_block, self.leftover, self.checksum]
+        for cursor in self.cursors:
+            integers += [*cursor[:4], len(cursor.open), *(number for pair in cursor.open for number in pair)]
+        return integers
+
+    @classmethod
+    def from_integers(cls, integers: list[int]) -> "Bookmark":
+        lane, window, first_block, leftover, checksum, *rest = integers
+        cursors = []
+        while rest:
+            epoch, opened, tokens, size, count, *rest = rest
+            open = tuple(zip(rest[: 2 * count : 2], rest[1 : 2 * count : 2], strict=True))
+            cursors.append(Cursor(epoch, opened, tokens, size, open))
+            rest = rest[2 * count :]
+        return cls(lane, window, first_block, leftover, checksum, tuple(cursors))
+
+
+def next_block(slot: int, lane: int, lanes: int) -> int:
+    """The lane's first block at or after a slot. Slot g is block g // lanes of lane g % lanes."""
+    return (slot - lane + lanes - 1) // lanes
+
+
+class Bookmarks:
+    """Each lane's recent bookmarks, and ever fewer of the older ones, as another rank may lag by any amount."""
+
+    def __init__(self, bookmarks: Iterable[Bookmark] = ()) -> None:
+        self.by_lane: dict[int, list[Bookmark]] = {}
+        for bookmark in bookmarks:
+            self.add(bookmark)
+
+    def add(self, bookmark: Bookmark) -> None:
+        by_window = {other.window: other for other in (*self.by_lane.get(bookmark.lane, ()), bookmark)}
+        oldest, newest = min(by_window), max(by_window)
+        self.by_lane[bookmark.lane] = [
+            by_window[window]
+            for window in sorted(by_window)
+            if window == oldest or newest - window < max(_ALWAYS_KEPT, 2 * (window & -window))
+        ]
+
+    def before(self, slot: int, lane: int, lanes: int) -> Bookmark | None:
+        return newest_before(reversed(self.by_lane.get(lane, ())), slot, lanes)
+
+
+def newest_before(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Bookmark | None:
+    """The newest of a lane's bookmarks whose window was in use before the slot."""
+    return next((mark for mark in newest_first if mark.first_block < next_block(slot, mark.lane, lanes)), None)

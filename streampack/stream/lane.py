@@ -1,0 +1,60 @@
+"""Taking blocks from a lane while its next window is being built."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+
+import numpy as np
+
+from ..errors import logger
+from ..objectives.recipe import Blocks, Recipe
+from ..threads import Ahead, Pool
+from .windows import Window
+
+STALL_SECONDS = 30.0
+_RENDERED_TOKENS = 1 << 16  # at a time: enough to spread NumPy's overhead, few enough to stay in the cache
+
+
+class Lane:
+    def __init__(
+        self, windows: Iterator[Window], builder: Pool, recipe: Recipe, key: int, entered: Callable[[Window], None]
+    ) -> None:
+        self._windows, self._builder = Ahead(windows, builder), builder
+        self._recipe, self._key, self._entered = recipe, key, entered
+        self._window: Window | None = None
+        self._rendered = Blocks({}, [], [])
+        self._rendered_numbers = range(0)
+        self.known_blocks = 0
+        self.is_known_in_full = False
+
+    def has(self, block: int) -> bool:
+        """Whether the lane is that long. It moves on to the block's window, and cannot go back."""
+        while block >= self.known_blocks and not self.is_known_in_full:
+            self._window = None
+            self._wait()
+            self._window = window = next(self._windows)
+            self.known_blocks, self.is_known_in_full = window.end, window.is_last
+            self._entered(window)
+        return block < self.known_blocks
+
+    def take(self, block: int, stride: int, most: int) -> Blocks | None:
+        """Blocks `block`, `block + stride` and so on: at least one and up to `most`, or None past the end."""
+        if block not in self._rendered_numbers:
+            if not self.has(block):
+                return None
+            window = self._window
+            assert window is not None
+            count = most * max(1, _RENDERED_TOKENS // (most * self._recipe.shape.block_size))
+            end = min(window.end, block + count * stride)
+            numbers = np.arange(block, end, stride)
+            rows = window.order[numbers - window.bookmark.first_block]
+            self._rendered = self._recipe.render(window.layout, rows, self._key, numbers)
+            self._rendered_numbers = range(block, end, stride)
+        start = self._rendered_numbers.index(block)
+        return self._rendered.rows(start, start + most)
+
+    def _wait(self) -> None:
+        began = time.monotonic()
+        while not wait([self._windows.coming], STALL_SECONDS).done:
+            waited = time.monotonic() - began
+            logger.warning("streampack: no batch for %.0f s; still %s", waited, self._builder.activity)

@@ -1,0 +1,45 @@
+"""What a loader counts."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class SourceStats:
+    documents: int = 0
+    bytes: int = 0
+    tokens: int = 0
+    passes: int = 0  # how often it has been read to its end, before a resume too
+
+
+@dataclass
+class Stats:
+    """One rank's counts since its loader was made. Those of the ranks, and of a run's jobs, add up to the whole.
+
+    Blocks, tokens, targets and padding count as batches are handed out. What reading finds counts a window at
+    a time, with the window's first block.
+    """
+
+    blocks: int = 0
+    tokens: int = 0  # positions that are not padding
+    targets: int = 0  # terms of the language-modelling loss
+    padding: int = 0  # filler included
+    documents: int = 0
+    bytes: int = 0  # of text, in UTF-8
+    skipped_rows: int = 0  # null or blank
+    bad_rows: int = 0  # skipped under on_error="skip"
+    repaired_rows: int = 0  # had a lone surrogate
+    inexact_cuts: int = 0  # of long documents, where the tokens may differ from those of the whole
+    dropped_tokens: int = 0  # by the recipe for sentence pairs
+    wait_seconds: float = 0.0  # that the training loop spent getting its batches
+    sources: dict[str, SourceStats] = field(default_factory=dict)
+
+    def add(self, other: "Stats") -> None:
+        for name, count in vars(other).items():
+            if name != "sources":
+                setattr(self, name, getattr(self, name) + count)
+        for name, theirs in other.sources.items():
+            ours = self.sources.setdefault(name, SourceStats())
+            ours.documents += theirs.documents
+            ours.bytes += theirs.bytes
+            ours.tokens += theirs.tokens
+            ours.passes = max(ours.passes, theirs.passes)

@@ -1,0 +1,1 @@
+"""From texts to ids: the engines, their verification, and cutting long documents."""

@@ -1,0 +1,38 @@
+"""A piece of a long document."""
+
+import re
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Piece(str):
+    """Some text from a long document, after `lead` characters of what precedes it there.
+
+    The lead is tokenized along and then dropped, so that the tokenizer does not take the piece for the start
+    of a text and add a space. The first piece of a document has none.
+    """
+
+    lead: int
+    is_last: bool
+    is_exact: bool  # whether the cut before it is known to change no token
+
+    @classmethod
+    def of(cls, lead: str, text: str, is_last: bool, is_exact: bool) -> "Piece":
+        piece = cls(lead + text)
+        piece.lead, piece.is_last, piece.is_exact = len(lead), is_last, is_exact
+        return piece
+
+    def with_text(self, text: str) -> "Piece":
+        piece = Piece(text)
+        vars(piece).update(vars(self))
+        return piece
+
+
+def lead_of(text: str) -> int:
+    return text.lead if isinstance(text, Piece) else 0
+
+
+def without_surrogates(text: str) -> str:
+    """Replace lone surrogates, which no tokenizer accepts, with U+FFFD."""
+    repaired = _SURROGATE.sub("\ufffd", text)
+    return text.with_text(repaired) if isinstance(text, Piece) else repaired

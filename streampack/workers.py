@@ -1,0 +1,90 @@
+"""Life inside a DataLoader's worker processes, which hold copies of the dataset."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from .errors import StateError, warn_once
+from .stream.progress import Progress
+
+_VERSION, _PASS, _STARTED = range(3)
+_MOST_WORKERS = 500
+_STATE_LOADED = -1
+
+# The signals that a Preemption in this process is handling, by number. Workers get it with the dataset.
+guarded_signals = torch.zeros(signal.NSIG, dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
+
+
+class Mailbox:
+    """Shared memory through which `set_epoch` reaches persistent workers, and the parent learns that any ran."""
+
+    def __init__(self) -> None:
+        self._shared = torch.zeros(_STARTED + _MOST_WORKERS, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._version = 0
+        self._guarded = guarded_signals
+        self._has_looped = self._has_own_state = False
+        self.post(0)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._shared.share_memory_()
+
+    @property
+    def is_in_worker(self) -> bool:
+        return self._has_looped or torch.utils.data.get_worker_info() is not None
+
+    @property
+    def workers_have_run(self) -> bool:
+        return bool((self._shared[_STARTED:] == self._version).any())
+
+    def post(self, pass_number: int | None) -> None:
+        """Announce the pass that the next loop is to make, or with None that a state was loaded."""
+        if self.is_in_worker:  # torchdata is restoring this worker
+            self._has_own_state = True
+            return
+        self._version += 1
+        self._shared[_VERSION], self._shared[_PASS] = (
+            self._version,
+            _STATE_LOADED if pass_number is None else pass_number,
+        )
+
+    def begin_loop(self, progress: Progress, worker: int) -> None:
+        """In a worker: choose the pass. Its prefetched batches are lost after `break`, so a loop never continues."""
+        started = _STARTED + worker % _MOST_WORKERS
+        if self._has_looped:
+            version, pass_number = self._shared[:_STARTED].tolist()
+            if version != self._version and pass_number == _STATE_LOADED:
+                raise StateError("A loaded state cannot reach running persistent workers. Make a new DataLoader.")
+            progress.restart(pass_number if version != self._version else progress.pass_number + 1)
+            self._version = version
+        elif self._shared[started] == self._version and not self._has_own_state:
+            progress.restart(progress.pass_number)
+            if worker == 0:
+                warn_once("new DataLoader workers are repeating a pass in the same order. Call dataset.set_epoch(n).")
+        self._shared[started], self._has_looped = self._version, True
+        self._outlive_signals()
+
+    def _outlive_signals(self) -> None:
+        """A scheduler signals the whole process group; the parent needs its workers until it has saved."""
+
+        def handle(number: int, frame: object) -> None:
+            if not self._guarded[number]:
+                os._exit(0)
+
+        for number in self._guarded.nonzero().flatten().tolist():
+            signal.signal(number, handle)
+
+
+@contextmanager
+def hidden_worker() -> Iterator[None]:
+    """A user's iterable that sees a worker gives it only a part, and the lanes would then split that again."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info
