@@ -44,12 +44,17 @@ def find_peers(world_size: int) -> Peers | None:
     return _peers[dist.group.WORLD]
 
 
-def default_threads(consumers_a_rank: int = 1) -> int:
-    """The CPUs that this process may use, less those that other ranks on the node need of them."""
+def usable_cpus() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         usable = min(usable, int(quota) // int(period))
+    return usable
+
+
+def default_threads(consumers_a_rank: int = 1) -> int:
+    """The CPUs that this process may use, less those that other ranks on the node need of them."""
+    usable = usable_cpus()
     counts = (re.match(r"\d+", os.environ.get(local, "")) for _, _, local in _LAUNCHERS)
     neighbours = next((int(count[0]) for count in counts if count), dist.get_world_size() if has_group() else 1)
     if "LOCAL_WORLD_SIZE" not in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Array, starts_of
-from ..errors import DataError
 from ..stream.definition import Stream
 from ..stream.mixing import Workers
 from ..stream.windows import windows
@@ -49,7 +48,18 @@ class Findings:
 
 
 def estimate(stream: Stream, full: bool) -> Estimate:
-    return examine(stream, full, lambda share: None).estimate
+    findings = examine(stream, full, lambda share: None)
+    _raise_for_faults(stream, findings.samples)
+    return findings.estimate
+
+
+def _raise_for_faults(stream: Stream, samples: list[tuple[int, Sample]]) -> None:
+    """Raise what training would."""
+    for index, sample in samples:
+        if sample.damage:
+            raise sample.damage
+        for remark in sample.faults:
+            stream.corpora[index].refuse_or_skip(sample.part, remark)
 
 
 def examine(stream: Stream, full: bool, on_progress: OnProgress) -> Findings:
@@ -61,8 +71,7 @@ def examine(stream: Stream, full: bool, on_progress: OnProgress) -> Findings:
             totals, variance = totals + stratum_totals, variance + stratum_variance
             samples += [(index, sample) for sample in stratum.samples]
         if not any(sample.sizes for owner, sample in samples if owner == index):
-            for part, place, cause in (fault for owner, sample in samples if owner == index for fault in sample.faults):
-                raise DataError(f"{corpus.reader(part).describe(place)}: {cause}.")
+            _raise_for_faults(stream, samples)
             corpus.check_not_empty()
     tokens, documents, size = (round(total) for total in totals)
     pieces = np.concatenate([lengths for _, sample in samples for lengths in sample.lengths])

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..arrays import Array
+from ..errors import DataError
 from ..randomness import below, key_of, permute, uniform
 from ..sources.corpus import Corpus
 from ..sources.files import FileCorpus
 from ..sources.iterables import IterableCorpus
-from ..sources.reader import Segment
-from ..sources.texts import Texts, texts_of
+from ..sources.reader import Batch, Segment
+from ..sources.texts import Remark, Texts, texts_of
 from ..stream.definition import Stream
 from ..stream.feed import Slice
 from ..stream.mixing import tokenize
@@ -34,7 +35,9 @@ OnProgress = Callable[[float], None]
 class Sample:
     """What one segment held. Where it was not read to its end, `stored` is less than its weight."""
 
+    part: int
     weight: float
+    damage: DataError | None = None  # what kept it from being read to its end
     stored: float = 0.0
     is_complete: bool = True
     sizes: list[int] = field(default_factory=list)  # of each text, in bytes
@@ -42,7 +45,7 @@ class Sample:
     lengths: list[Array] = field(default_factory=list)  # in tokens, where they were counted
     excerpts: list[str] = field(default_factory=list)
     remarks: Counter[str] = field(default_factory=Counter)
-    faults: list[tuple[int, int, str]] = field(default_factory=list)  # part, place, cause
+    faults: list[Remark] = field(default_factory=list)
     largest: list[tuple[int, int, int]] = field(default_factory=list)  # bytes, part, place
 
 
@@ -115,11 +118,11 @@ def _read(
     stream: Stream, index: int, segment: Segment, weight: float, limits: tuple[int, int] | None, on_progress: OnProgress
 ) -> Sample:
     """Without limits, tokenize everything. With them, read so many bytes and keep so many excerpts."""
-    corpus, sample = stream.corpora[index], Sample(weight)
+    corpus, sample = stream.corpora[index], Sample(segment.part, weight)
     is_unsized = isinstance(corpus, IterableCorpus)
     picks: list[tuple[float, str]] = []
     size, reported = 0, 0.0
-    for batch in corpus.reader(segment.part).read(segment):
+    for batch in _until_damage(corpus, segment, sample):
         texts = texts_of(batch, corpus.source.max_row_bytes)
         _note(sample, segment.part, texts)
         size, sample.stored = size + sum(texts.sizes), batch.stored
@@ -142,11 +145,19 @@ def _read(
     return sample
 
 
+def _until_damage(corpus: Corpus, segment: Segment, sample: Sample) -> Iterator[Batch]:
+    """A check before a long job should list every damaged file, and not just the first."""
+    try:
+        yield from corpus.reader(segment.part).read(segment)
+    except DataError as error:
+        sample.damage = error
+
+
 def _note(sample: Sample, part: int, texts: Texts) -> None:
     sample.sizes += texts.sizes
     sample.opens += [not lead_of(text) for text in texts.texts]
     sample.remarks.update(remark.kind for remark in texts.remarks)
-    sample.faults += [(part, remark.place, remark.fault.cause) for remark in texts.remarks if remark.fault]
+    sample.faults += [remark for remark in texts.remarks if remark.fault]
     rows = zip(texts.sizes, texts.places, texts.texts, strict=True)
     candidates = [(size, part, place) for size, place, text in rows if not isinstance(text, Piece)]
     sample.largest = heapq.nlargest(_LARGEST, sample.largest + candidates)

@@ -18,11 +18,11 @@ from ..dataset import PackedDataset
 from ..errors import StateError, StreamPackError, logger
 from ..loader import PackedLoader
 from ..objectives.recipe import EXTRAS, IGNORED
+from ..stream.state import STATE_FILE
 from ..tensors import guard_loss
 from .isolation import check_isolation
 from .preemption import Preemption
 
-STATE_FILE = "streampack_state.json"
 _PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir")
 
 if TYPE_CHECKING:

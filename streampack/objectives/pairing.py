@@ -61,4 +61,4 @@ def _heads_among(tosses: Array, key: int) -> Array:
     bits = np.unpackbits(hashes(key, np.arange(tosses.size)).astype("<u8").view(np.uint8)).reshape(*tosses.shape, 64)
     heads = (bits & (np.arange(64) < tosses[..., None])).sum(axis=-1, dtype=np.int64)
     scaled = np.rint(tosses / 2 + (heads - 32) * np.sqrt(tosses / 64)).astype(np.int64)
-    return np.where(tosses <= 64, heads, scaled)
+    return np.asarray(np.where(tosses <= 64, heads, scaled))

@@ -11,9 +11,10 @@ from ..errors import DataError, warn_once
 from ..threads import cached
 from .formats.base import Reading
 from .reader import Reader, Segment
-from .texts import Remark, texts_of
+from .texts import Remark, Texts, texts_of
 
 SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
+MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
 _SEGMENTS_WANTED = 1 << 14
 
 
@@ -62,8 +63,10 @@ class Corpus(ABC):
         parts = np.searchsorted(self._firsts, indices, side="right") - 1
         return parts, indices - self._firsts[parts]
 
-    def segments_of(self, part: int) -> Iterator[Segment]:
-        return (Segment(part, number) for number in range(self.counts[part]))
+    def texts_in(self, part: int) -> Iterator[Texts]:
+        for number in range(self.counts[part]):
+            for batch in self.reader(part).read(Segment(part, number)):
+                yield texts_of(batch, self.source.max_row_bytes)
 
     def refuse_or_skip(self, part: int, remark: Remark) -> None:
         """Raise for a bad row, unless the user skips them and the file has other rows that can be read."""
@@ -89,8 +92,6 @@ class Corpus(ABC):
             raise DataError(f"{self.label} holds no text: it has no rows, or all are null or blank. Check text=.")
 
     def _has_text(self, part: int) -> bool:
-        if part not in self._readable:
-            batches = (batch for segment in self.segments_of(part) for batch in self.reader(part).read(segment))
-            if any(texts_of(batch, self.source.max_row_bytes).texts for batch in batches):
-                self.saw_text(part)
+        if part not in self._readable and any(found.texts for found in self.texts_in(part)):
+            self.saw_text(part)
         return part in self._readable

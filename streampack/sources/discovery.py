@@ -17,7 +17,9 @@ _FORMAT_OF_EXTENSION = {
     **dict.fromkeys(["parquet", "pq", "parq"], "parquet"),
     **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
     **dict.fromkeys(["txt", "text"], "text"),
-    "json": "json", "csv": "csv", "tsv": "tsv",
+    "json": "json",
+    "csv": "csv",
+    "tsv": "tsv",
 }
 _METADATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|metadata|meta|manifest|index|stats|info|schema|config)\.json"

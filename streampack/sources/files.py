@@ -8,7 +8,7 @@ import xxhash
 from ..arrays import Array, starts_of
 from ..errors import DataError, warn_once
 from ..threads import map_concurrently
-from .corpus import Corpus, Identity, segment_size
+from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
 from .discovery import common_folder, discover, extension
 from .formats.base import FileReader, Reading
 from .formats.delimited import DelimitedReader
@@ -18,7 +18,6 @@ from .formats.paragraphs import ParagraphReader
 from .formats.running_text import PIECE_BYTES, RunningTextReader
 
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
-_MOST_WEIGHED = 1 << 18
 _MOST_READERS = 512
 _TEXT_READERS: dict[str, type[FileReader]] = {
     "document": RunningTextReader,
@@ -78,7 +77,7 @@ class FileCorpus(Corpus):
         return {part: weights for part, weights in zip(parts, found, strict=True) if weights}
 
     def _weigh(self, surveyed: dict[int, list[int]]) -> Array | None:
-        if self.counts.sum() > _MOST_WEIGHED and self.has_ranges.all():
+        if self.counts.sum() > MOST_WEIGHED and self.has_ranges.all():
             return None
         weights = np.repeat(self._steps, self.counts)
         firsts, filled = starts_of(self.counts), self.counts > 0

@@ -7,13 +7,12 @@ import numpy as np
 import xxhash
 
 from ..errors import DataError
-from .corpus import Corpus, Identity, segment_size
+from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
 from .fields import match_name, missing_column, text_of
 from .formats.base import Reading
 from .reader import Batch, Reader
 
 _SAMPLED_ROWS = 32
-_MOST_WEIGHED = 1 << 18
 
 
 def rows_of(columns: dict[str, Any]) -> list[dict[str, Any]]:
@@ -67,9 +66,7 @@ class TableCorpus(Corpus):
         row_bytes = sum(sizes) // len(sizes) + 64
         reader.step = max(1, segment_size(row_bytes * self.rows, buffer_bytes) // row_bytes)
         count = -(-self.rows // reader.step)
-        weights = (
-            np.minimum(reader.step, self.rows - np.arange(count) * reader.step) if count <= _MOST_WEIGHED else None
-        )
+        weights = np.minimum(reader.step, self.rows - np.arange(count) * reader.step) if count <= MOST_WEIGHED else None
         super().__init__(reading, np.array([count]), weights)
 
     def reader(self, part: int) -> Reader:

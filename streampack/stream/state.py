@@ -16,6 +16,7 @@ from .bookmarks import Bookmark
 from .definition import Stream
 
 FORMAT_VERSION = 1
+STATE_FILE = "streampack_state.json"  # in a checkpoint folder
 _SEALED = ("version", "pass", "slot", "lanes", "worker", "settings", "sources")
 
 

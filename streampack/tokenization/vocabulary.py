@@ -24,7 +24,7 @@ _USUAL_NAMES = {
 class Vocabulary:
     def __init__(self, tokenizer: Any, separator: str | int | None = None) -> None:
         if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = _load(os.fspath(tokenizer))
+            tokenizer = load_tokenizer(os.fspath(tokenizer))
         is_bare = isinstance(tokenizer, tokenizers.Tokenizer)
         if not is_bare and not hasattr(tokenizer, "all_special_ids"):
             raise TypeError(
@@ -100,7 +100,7 @@ class Vocabulary:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
 
-def _load(name: str) -> Any:
+def load_tokenizer(name: str) -> Any:
     if name.endswith(".json") and os.path.isfile(name):
         return tokenizers.Tokenizer.from_file(name)
     from transformers import AutoTokenizer  # what it loads can differ from the tokenizer.json on the Hub

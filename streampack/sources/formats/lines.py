@@ -55,6 +55,8 @@ def split_lines(
 class LineReader(RangedReader):
     """One row a line. A place is a byte offset in a file read in ranges, and a line number in any other."""
 
+    _last_located = (0, 0)
+
     @abstractmethod
     def decode(self, lines: list[Any]) -> list[Any]: ...
 
@@ -94,11 +96,15 @@ class LineReader(RangedReader):
     def locate(self, place: int) -> tuple[int, int]:
         if not self.in_ranges:
             return place, 0
-        starts = range(0, place, _LONGEST_HELD)
-        return sum(self.file.read(start, min(start + _LONGEST_HELD, place)).count(b"\n") for start in starts), 0
+        # From the last count on, so that listing all of a file's bad rows reads it once.
+        counted, row = self._last_located if self._last_located[0] <= place else (0, 0)
+        for start in range(counted, place, _LONGEST_HELD):
+            row += self.file.read(start, min(start + _LONGEST_HELD, place)).count(b"\n")
+        self._last_located = place, row
+        return row, 0
 
     def describe(self, place: int, quickly: bool = False) -> str:
-        if self.in_ranges and (quickly or place > _LONGEST_COUNTED):
+        if self.in_ranges and (quickly or place - self._last_located[0] > _LONGEST_COUNTED):
             return f"{self.label}, the line at byte {place:,}"
         return super().describe(place)
 

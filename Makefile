@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test benchmark
+
+demo: $(VENV)/.package
+	$(BIN)/python examples/train_clm.py
+
+test: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2
+
+# make benchmark CORPUS=folder; benchmarks/make_corpus.py builds one.
+benchmark: $(VENV)/.peers
+	$(BIN)/python benchmarks/speed.py $(CORPUS)
+
+# torch goes first: asked for along with the rest, pip may try a newer build of several GB.
+$(VENV)/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable '.[fast]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.package
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.dev benchmarks/requirements.txt
+	$(PIP) --requirement benchmarks/requirements.txt
+	touch $@

@@ -1,0 +1,25 @@
+"""The `streampack` command."""
+
+import os
+import sys
+
+from ..errors import StreamPackError
+from .arguments import parse
+from .inspect import inspect
+from .peek import peek
+from .terminal import escaped, show_warnings
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
+    show_warnings()
+    try:
+        return inspect(options) if options.command == "inspect" else peek(options)
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (StreamPackError, OSError, ValueError, TypeError) as error:
+        print(f"streampack: error: {escaped(str(error), keep_lines=True)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,146 @@
+"""`streampack inspect`."""
+
+import argparse
+import heapq
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..inspection.estimate import Findings, examine
+from ..inspection.survey import Sample
+from ..sources.discovery import extension
+from ..sources.files import FileCorpus
+from ..stream.definition import Stream
+from .arguments import make_dataset
+from .terminal import console, escaped, in_units, progress_bar
+
+_BAR_WIDTH = 40
+_FAULTS_FROM_A_SAMPLE = 10
+
+
+def inspect(options: argparse.Namespace) -> int:
+    stream = make_dataset(options, {})._stream
+    with progress_bar("Reading" if options.full else "Sampling") as advance:
+        findings = examine(stream, options.full, advance)
+    report = _report(stream, findings, options)
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _show(report)
+    is_broken = any(sample.damage for _, sample in findings.samples)
+    return int(is_broken or (bool(report["bad_rows"]) and options.on_error != "skip"))
+
+
+def _report(stream: Stream, findings: Findings, options: argparse.Namespace) -> dict[str, Any]:
+    corpus, estimate = stream.corpora[0], findings.estimate
+    assert isinstance(corpus, FileCorpus)
+    samples = [sample for _, sample in findings.samples]
+    formats = Counter(
+        f"{format}, compressed" if extension(file.label)[1] else format
+        for file, format in zip(corpus.files, corpus.formats, strict=True)
+    )
+    powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
+    return {
+        "files": len(corpus.files),
+        "file_bytes": int(corpus.sizes.sum()),
+        "formats": dict(formats),
+        "tokens": estimate.tokens,
+        "error": estimate.error,
+        "documents": estimate.documents,
+        "text_bytes": estimate.bytes,
+        "objective": stream.objective.name,
+        "block_size": stream.shape.block_size,
+        "blocks": estimate.blocks,
+        "global_batch": options.global_batch,
+        "steps": estimate.steps(options.global_batch),
+        "lengths": [
+            {"from": 1 << power, "documents": count}
+            for power, count in enumerate(powers.tolist())
+            if powers[: power + 1].any()
+        ],
+        "largest_rows": [
+            {"where": corpus.reader(part).describe(place), "bytes": size}
+            for size, part, place in heapq.nlargest(5, (row for sample in samples for row in sample.largest))
+        ],
+        "packings": {name: packing._asdict() for name, packing in findings.packings.items()},
+        "engine": stream.encoder.engine.name,
+        "tokens_per_second": _engine_speed(stream, findings),
+        "cache_bytes": estimate.tokens * 4,
+        "skipped_rows": findings.remarks["skipped_rows"],
+        "repaired_rows": findings.remarks["repaired_rows"],
+        "bad_row_count": findings.remarks["bad_rows"],
+        "bad_rows": list(islice(_faults(corpus, samples), None if options.full else _FAULTS_FROM_A_SAMPLE)),
+    }
+
+
+def _faults(corpus: FileCorpus, samples: list[Sample]) -> Iterator[str]:
+    yield from dict.fromkeys(str(sample.damage) for sample in samples if sample.damage)
+    for sample in samples:
+        for remark in sample.faults:
+            assert remark.fault is not None
+            yield f"{corpus.reader(sample.part).describe(remark.place)}: {remark.fault.cause}."
+
+
+def _engine_speed(stream: Stream, findings: Findings) -> int:
+    corpus = stream.corpora[0]
+    part = next(sample.part for _, sample in findings.samples if sample.sizes)
+    wanted, texts = 2 * stream.encoder.engine.job_bytes, []
+    with suppress(DataError):  # the report lists it
+        for found in corpus.texts_in(part):
+            texts += [text[:wanted] for text in found.texts]
+            if (wanted := wanted - sum(found.sizes)) <= 0:
+                break
+    began = time.perf_counter()
+    return round(len(stream.encoder.encode(texts).ids) / (time.perf_counter() - began))
+
+
+def _show(report: dict[str, Any]) -> None:
+    out = console()
+    is_exact = report["error"] == 0
+    about, seen = ("", "") if is_exact else ("about ", " in the sample")
+
+    def section(title: str, lines: list[str]) -> None:
+        if lines:
+            out.print(title, style="bold")
+            out.print("\n".join(f"  {escaped(line)}" for line in lines), end="\n\n")
+
+    formats = "; ".join(f"{count:,} {name}" for name, count in report["formats"].items())
+    margin = "exact" if is_exact else f"+/- {report['error']:.1%}"
+    section(
+        "One epoch",
+        [
+            f"Files        {report['files']:,} ({formats}), {in_units(report['file_bytes'])}",
+            f"Documents    {about}{report['documents']:,}, with {in_units(report['text_bytes'])} of text",
+            f"Tokens       {about}{report['tokens']:,} ({margin})",
+            f"Blocks       {about}{report['blocks']:,} of {report['block_size']:,} tokens ({report['objective']})",
+            f"Steps        {about}{report['steps']:,} at a global batch of {report['global_batch']:,}",
+            f"Engine       {report['engine']}, {report['tokens_per_second']:,} tokens a second on one thread",
+            f"Disk saved   {in_units(report['cache_bytes'])}, the size of a token cache at 4 bytes a token",
+        ],
+    )
+    most = max(row["documents"] for row in report["lengths"])
+    section(
+        f"Document lengths in tokens{seen}",
+        [
+            f"{row['from']:>11,} to {2 * row['from'] - 1:<11,} {row['documents']:>11,}  "
+            + "#" * -(-_BAR_WIDTH * row["documents"] // most)
+            for row in report["lengths"]
+        ],
+    )
+    section(f"Largest rows{seen}", [f"{in_units(row['bytes']):>9}  {row['where']}" for row in report["largest_rows"]])
+    section(
+        f"{'Packing':<12}{'blocks':>14}{'padding':>10}{'documents cut':>16}",
+        [
+            f"{name:<10}{row['blocks']:>14,}{row['padding']:>10.2%}{row['cut']:>16.1%}"
+            for name, row in report["packings"].items()
+        ],
+    )
+    counts = f"{report['skipped_rows']:,} null or blank, {report['repaired_rows']:,} repaired"
+    section(f"Rows{seen}", [f"{counts}, {report['bad_row_count']:,} bad", *report["bad_rows"]])

@@ -1,0 +1,103 @@
+"""`streampack peek`."""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.text import Text
+
+from .. import objectives
+from ..dataset import PackedDataset
+from ..errors import StateError
+from ..loader import PackedLoader
+from ..objectives.recipe import IGNORED
+from ..stream.state import STATE_FILE, check_intact
+from .arguments import make_dataset
+from .terminal import console, escaped
+
+
+def peek(options: argparse.Namespace) -> int:
+    settings: dict[str, Any] = {"extras": ("document_ids", "special_tokens_mask")}
+    state = _read_state(Path(options.state)) if options.state else None
+    of_sources = [{"weight": weight} for weight in options.weights or ()]
+    if state:
+        settings |= _settings_of(state["settings"])
+        names = ("name", "weight", "text", "sample_by", "encoding", "sequential", "open_files")
+        columns = zip(*(state["sources"][name] for name in names), strict=True)
+        of_sources = [dict(zip(names, values, strict=True)) for values in columns]
+        if "<function>" in json.dumps([state["settings"], state["sources"]["text"]]):
+            raise StateError("This stream uses a Python function, so only a program with that function can show it.")
+    dataset = make_dataset(options, settings, of_sources)
+    with PackedLoader(dataset, options.batch_size) as loader:
+        if state:
+            loader.load_state_dict(state)
+        batch = next(iter(loader), None) or next(iter(loader))  # a state may stand at the end of a pass
+    out = console()
+    for row in range(len(batch["input_ids"])):
+        block = {name: values[row].tolist() for name, values in batch.items()}
+        pair = {0: ", true next segment", 1: ", random next segment"}.get(block.get("next_sentence_label", -1), "")
+        out.print(f"=== Block {row}{pair} ===", style="bold")
+        out.print(Text.assemble(*_pieces(dataset, block)), end="\n\n")
+    return 0
+
+
+def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Stretches of text, each with its style. Brackets mark the same things where there is no colour."""
+    stream = dataset._stream
+    decode, ids, documents = stream.vocabulary.decode, block["input_ids"], block["document_ids"]
+    labels = block["labels"] if stream.objective.name != "clm" else [IGNORED] * len(ids)
+    filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(stream.recipe.marks.tail)
+
+    def kind(at: int) -> tuple[int, str]:
+        is_target = labels[at] != IGNORED
+        return documents[at], "added" if block["special_tokens_mask"][at] else "target" if is_target else "text"
+
+    current = -1
+    for (document, what), places in groupby(range(filled), kind):
+        run = list(places)
+        if document >= 0 and document != current:
+            index, part, place = stream.locate(document)
+            where = escaped(stream.corpora[index].reader(part).describe(place))
+            yield ("\n" if run[0] else "") + f"--- {where} ---\n", "cyan"
+            current = document
+        shown = escaped(decode([ids[at] for at in run]), keep_lines=True)
+        if what == "target":
+            yield f"[[{shown} -> {escaped(decode([labels[at] for at in run]))}]]", "black on yellow"
+        else:
+            yield shown, "bold magenta" if what == "added" else ""
+    if filled < len(ids):
+        yield f"\n--- {len(ids) - filled:,} tokens of padding ---", "dim"
+
+
+def _settings_of(saved: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: saved[name] for name in ("block_size", "packing", "shuffle", "seed", "epochs", "buffer_bytes")}
+    name, *options = saved["objective"]
+    separator = next(id for id in reversed(saved["separators"]) if id is not None)
+    return settings | {"objective": objectives.BY_NAME[name](**dict(options)), "separator": separator}
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    path = path / STATE_FILE if path.is_dir() else path
+    with path.open("rb") as file:
+        is_torch = file.read(2) == b"PK"
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True) if is_torch else json.loads(path.read_bytes())
+    except Exception as error:  # torch raises many kinds
+        raise StateError(f"{path} is neither JSON nor a checkpoint that loads with weights_only=True.") from error
+    states = list(_states_in(saved))
+    if len(states) != 1:
+        raise StateError(f"{path} holds {len(states)} streampack states. Save the one to show as JSON.")
+    check_intact(states[0])
+    return states[0]
+
+
+def _states_in(saved: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(saved, Mapping) and "bookmarks" in saved:
+        yield dict(saved)
+    elif isinstance(saved, Mapping | list | tuple):
+        for inner in saved.values() if isinstance(saved, Mapping) else saved:
+            yield from _states_in(inner)

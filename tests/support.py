@@ -1,0 +1,207 @@
+"""Real text, writers for every format, and an oracle that shares no code with the package."""
+
+import bz2
+import csv
+import gzip
+import hashlib
+import json
+import lzma
+import os
+import random
+import socket
+import subprocess
+import sys
+import sysconfig
+from collections import Counter
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from streampack import PackedDataset, PackedLoader
+from streampack.sources.content import zstd
+
+ROOT = Path(__file__).parent.parent
+GPT2, ROBERTA, BERT = "openai-community/gpt2", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
+T5, XLMR = "google-t5/t5-small", "FacebookAI/xlm-roberta-base"
+COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
+
+
+@cache
+def pretrained(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+@cache
+def prose():
+    """Lines of Python's language reference."""
+    return [line.strip() for topic in topics.values() for line in topic.splitlines() if len(line.split()) > 5]
+
+
+@cache
+def source_code():
+    return [path.read_text("utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
+
+
+def documents(count, seed=0, lines=6, joiner="\n"):
+    """Different documents of real text, of very uneven length."""
+    rng, pool = random.Random(seed), prose()
+    texts = []
+    for number in range(count):
+        start, length = rng.randrange(len(pool)), 1 + int(rng.expovariate(1 / lines))
+        ending = ["", " naïve café", " 中文。", " \U0001f600"][number % 4]
+        texts.append(f"Text {seed}-{number}: " + joiner.join(pool[start : start + length]) + ending)
+    return texts
+
+
+def write(path, texts):
+    """Write documents in the format that the name implies."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    suffixes = [suffix[1:].lower() for suffix in path.suffixes]
+    compress = COMPRESSORS[suffixes.pop()] if suffixes[-1] in COMPRESSORS else None
+    rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
+    table = pa.table({"id": range(len(texts)), "text": pa.array(texts, pa.string())})
+    match suffixes[-1]:
+        case "jsonl" | "ndjson":
+            path.write_bytes("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+        case "json":
+            path.write_bytes(json.dumps(rows, indent=1).encode())
+        case "csv" | "tsv" as kind:
+            with path.open("w", encoding="utf-8", newline="") as file:
+                writer = csv.DictWriter(file, ["id", "text"], delimiter="," if kind == "csv" else "\t")
+                writer.writeheader()
+                writer.writerows(rows)
+        case "parquet":
+            pq.write_table(table, path, row_group_size=max(7, len(texts) // 9))
+        case "arrow" | "feather" as kind:
+            with (pa.ipc.new_stream if kind == "arrow" else pa.ipc.new_file)(str(path), table.schema) as writer:
+                writer.write_table(table, max_chunksize=11)
+        case "txt":
+            path.write_bytes("".join(text + "\n" for text in texts).encode())
+    if compress:
+        path.write_bytes(compress(path.read_bytes()))
+    return str(path)
+
+
+def write_files(folder, texts, count, suffix="jsonl"):
+    for index in range(count):
+        write(
+            folder / f"part-{index:03}.{suffix}", texts[len(texts) * index // count : len(texts) * (index + 1) // count]
+        )
+    return str(folder)
+
+
+def ids_of(tokenizer, texts):
+    return tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def expected_documents(tokenizer, texts):
+    bos = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
+    return [(*bos, *ids, tokenizer.eos_token_id) for ids in ids_of(tokenizer, texts)]
+
+
+def expected_stream(tokenizer, texts):
+    return [id for document in expected_documents(tokenizer, texts) for id in document]
+
+
+def expected_counts(tokenizer, texts, epochs=1):
+    return Counter(expected_stream(tokenizer, texts) * epochs)
+
+
+def real_tokens(batches):
+    """The tokens of causal batches, without padding."""
+    return [id for batch in batches for id in batch["input_ids"][batch["labels"] != -100].tolist()]
+
+
+def split_after(ids, separator):
+    ends = [index + 1 for index, id in enumerate(ids) if id == separator]
+    return [tuple(ids[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def stream_of(source, tokenizer, block_size=64, **options):
+    """All the tokens, in the order of the files."""
+    return real_tokens(PackedLoader(PackedDataset(source, tokenizer, block_size, shuffle=False, **options), 16))
+
+
+def digest(batch):
+    parts = [(name, value.tolist() if torch.is_tensor(value) else value) for name, value in sorted(batch.items())]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def digests(batches, count=None):
+    return [digest(batch) for batch in islice(batches, count)]
+
+
+def joined(batches):
+    batches = list(batches)
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def assert_resumes(make_loader, every=1, following=None, limit=None):
+    """From every `every`-th batch, a fresh loader goes on as the original did."""
+    loader = make_loader()
+    states, expected = [through_json(loader.state_dict())], []
+    for batch in islice(loader, limit):
+        expected.append(digest(batch))
+        states.append(through_json(loader.state_dict()))
+    assert expected
+    resumed = make_loader()
+    for step in [*range(0, len(expected), every), len(expected)]:
+        resumed.load_state_dict(states[step])
+        count = following if limit is None else min(following or limit, limit - step)
+        assert digests(resumed, count) == expected[step:][:count], f"after batch {step}"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_ranks(world_size, *arguments, env=None, **options):
+    """Python processes with a launcher's variables, on loopback."""
+    port = free_port()
+    processes = []
+    for rank in range(world_size):
+        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+        variables |= {"GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}
+        variables = variables if world_size > 1 else {}
+        variables |= {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT / "tests", **(env or {})}
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env=os.environ | {name: str(value) for name, value in variables.items()},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                **options,
+            )
+        )
+    return processes
+
+
+def finish(processes, code=0, timeout=240):
+    """The outputs. With `code=None`, any exit code is accepted."""
+    try:
+        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert code is None or all(process.returncode == code for process in processes), "\n".join(outputs)
+    return outputs
+
+
+def run_python(program, *arguments, **options):
+    return finish(start_ranks(1, "-c", program, *arguments, **options))[0]

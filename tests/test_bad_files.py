@@ -1,0 +1,224 @@
+"""Files as people save them, and files that are broken."""
+
+import codecs
+import csv
+import gzip
+import json
+import os
+
+import pytest
+from support import COMPRESSORS, assert_resumes, digests, expected_stream, real_tokens, stream_of, write
+
+from streampack import DataError, PackedDataset, PackedLoader, Source
+
+ROWS = [f'Row {n} of café \u2028 \u2029 \x85 text, with "quotes"; more' for n in range(150)] + ["null", "NA", "text"]
+SAVED = {
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
+    "no final newline": lambda text: text.rstrip("\n").encode(),
+    "gzip under a plain name": lambda text: gzip.compress(text.encode()),
+}
+
+
+def fails(source, tokenizer, pattern, **options):
+    with pytest.raises(DataError, match=pattern):
+        stream_of(source, tokenizer, **options)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "CSV", "txt"])
+@pytest.mark.parametrize("way", SAVED)
+def test_ways_of_saving_give_the_same_tokens(tmp_path, small, suffix, way):
+    path = tmp_path / f"my [data].{suffix}"
+    write(path, ROWS)
+    path.write_bytes(SAVED[way](path.read_bytes().decode().replace("\r\n", "\n")))
+    assert stream_of(Source(path, sample_by="line"), small, buffer_bytes=3000) == expected_stream(small, ROWS)
+
+
+def test_other_columns_do_not_matter(tmp_path, small):
+    lines = ['{"text": "a", "x": NaN}', '{"x": [1], "Text": "b"}', '{"x": 1e999, "text": "c"}', '{"text": NaN}']
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines, '\ufeff{"text": "d"}']))
+    assert stream_of(tmp_path, small) == expected_stream(small, "abcd")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id;Text\n1;a, b\n2;"c;d"\n',
+        'Export of 2024\n\nid,text\n1,"a, b"\n2,c;d\n',
+        'Text\nid;text\n1;a, b\n;\n2;"c;d"\n',
+        'Report,,\n,,\nid, text ,\n1,"a, b",\n2,c;d,\n',
+        'sep=;\nid;text\n1;a, b\n2;"c;d"\n',
+        'text\n"a, b"\nc;d\n',
+        "text\tid\na, b\t1\ntext\tid\nc;d\t2\n",
+    ],
+)
+def test_csv_dialects(tmp_path, small, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert stream_of(tmp_path, small) == expected_stream(small, ["a, b", "c;d"])
+
+
+def test_csv_rows_reach_a_text_function(tmp_path, small):
+    (tmp_path / "a.csv").write_text("A title\ntitle;body\né;b\nc;d\n", "utf-8")
+    assert stream_of(tmp_path, small, text=lambda row: row["title"] + row["body"]) == expected_stream(
+        small, ["éb", "cd"]
+    )
+
+
+def test_csv_field_of_ten_megabytes(tmp_path, small):
+    rows = ["before", 'a "quoted" line,\n' * 600_000, *ROWS]
+    path = write(tmp_path / "a.csv", rows)
+    loader = PackedLoader(PackedDataset(path, small, 4096, shuffle=False), 256)
+    assert small.decode(real_tokens(loader)).split(small.eos_token)[:-1] == rows
+    assert_resumes(lambda: PackedLoader(loader.dataset, 256), every=3, following=1)
+    assert csv.field_size_limit() > 10_000_000
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json"])
+def test_lone_surrogate_is_replaced_and_counted(tmp_path, small, suffix):
+    row = '{"text": "a\\ud83db \\ud83d\\ude00"}'
+    (tmp_path / f"a.{suffix}").write_text(row if suffix == "jsonl" else f"[{row}]")
+    loader = PackedLoader(PackedDataset(tmp_path, small), 1)
+    assert real_tokens(loader) == expected_stream(small, ["a\ufffdb \U0001f600"])
+    assert loader.stats.repaired_rows == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "where"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "café"}\n', "line 2"),
+        ("a.csv", "text\na\ncafé\n", "line 3"),
+        ("a.txt", "a\ncafé", "line 2"),
+        ("a.json", '["a", "café"]', "row 0"),
+    ],
+)
+def test_another_encoding_is_named_and_then_read(tmp_path, small, name, content, where):
+    (tmp_path / name).write_bytes(content.encode("cp1252"))
+    fails(tmp_path, small, rf"{name}, {where}.*encoding=")
+    found = stream_of(Source(tmp_path, encoding="cp1252", sample_by="line"), small)
+    assert found == expected_stream(small, ["a", "café"])
+
+
+def test_utf16_without_a_mark_is_not_misread(tmp_path, small):
+    (tmp_path / "a.txt").write_bytes("plain words".encode("utf-16-le"))
+    fails(tmp_path, small, "utf-16-le")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet", "arrow"])
+def test_missing_column_lists_those_present(tmp_path, small, suffix):
+    fails(write(tmp_path / f"a.{suffix}", ROWS), small, rf"a\.{suffix}.*'body'.*'id', 'text'.*text=", text="body")
+
+
+@pytest.mark.parametrize("suffix", [*(f"jsonl.{name}" for name in COMPRESSORS), "parquet", "arrow", "feather", "json"])
+@pytest.mark.parametrize("kept", [0.5, 0.9])
+def test_truncation_is_an_error_even_when_skipping(tmp_path, small, suffix, kept):
+    path = write(tmp_path / f"a.{suffix}", ROWS)
+    os.truncate(path, int(os.path.getsize(path) * kept))
+    fails(Source(path, on_error="skip"), small, rf"a\.{suffix}.*truncated")
+
+
+def test_arrow_cut_between_batches(tmp_path, small):
+    path = write(tmp_path / "a.arrow", ROWS)
+    os.truncate(path, os.path.getsize(path) - 8)
+    fails(path, small, "truncated")
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_damaged_second_member(tmp_path, small, compression):
+    member = COMPRESSORS[compression](b"a line\n")
+    (tmp_path / f"a.txt.{compression}").write_bytes(member + b"\x07" + member[1:] * 3)
+    fails(tmp_path, small, "corrupt")
+
+
+def test_gzip_checksum_is_verified(tmp_path, small):
+    member = bytearray(gzip.compress(b"a line\n", 0))
+    member[-10] ^= 1
+    (tmp_path / "a.txt.gz").write_bytes(member)
+    fails(tmp_path, small, "corrupt")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet", "arrow", "csv", "txt"])
+def test_git_lfs_pointer(tmp_path, small, suffix):
+    (tmp_path / f"a.{suffix}").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 12\n")
+    fails(tmp_path, small, "git lfs pull")
+
+
+def test_nothing_to_read(tmp_path, small):
+    fails(f"{tmp_path}/*.jsonl", small, "No file matches")
+    fails(tmp_path / "absent.jsonl", small, "absent.jsonl: No such file")
+    fails(write(tmp_path / "empty.jsonl", []), small, "is empty", epochs=None)
+    for suffix in ("jsonl", "parquet", "csv"):
+        for options in ({}, {"epochs": None, "lanes": 3}):
+            fails(write(tmp_path / f"blank.{suffix}", [None, " "]), small, "holds no text", **options)
+
+
+def test_file_named_twice_and_several_splits(tmp_path, small):
+    path = write(tmp_path / "a.jsonl", ROWS)
+    fails([path, f"{tmp_path}/*.jsonl"], small, "named 2 times")
+    (tmp_path / "dataset_dict.json").write_text("{}")
+    fails(tmp_path, small, "several splits")
+
+
+def test_file_that_changes_while_being_read(tmp_path, small):
+    path = write(tmp_path / "a.jsonl", ROWS)
+    dataset = PackedDataset(path, small)
+    write(path, ROWS[:-1])
+    with pytest.raises(DataError, match="changed size"):
+        list(dataset)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "json", "csv", "txt", "parquet", "arrow"])
+@pytest.mark.parametrize("sample_by", ["line", "paragraph"])
+def test_row_above_the_limit(tmp_path, small, suffix, sample_by):
+    path = write(tmp_path / f"a.{suffix}", ["a", "x" * 700_000, "b"])
+    fails(Source(path, max_row_bytes=10_000, sample_by=sample_by), small, rf"a\.{suffix}, (line|row) \d.*max_row_bytes")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz"])
+def test_row_above_the_limit_can_be_skipped(tmp_path, small, suffix):
+    source = Source(write(tmp_path / f"a.{suffix}", ["a", "x" * 700_000, "b"]), max_row_bytes=9000, on_error="skip")
+    assert stream_of(source, small) == expected_stream(small, "ab")
+
+
+def test_bomb_is_refused_before_it_is_unpacked(tmp_path, small):
+    # A terabyte, were it unpacked.
+    (tmp_path / "a.jsonl.bz2").write_bytes(COMPRESSORS["bz2"](b"a" * 10_000_000) * 100_000)
+    fails(Source(tmp_path, max_row_bytes=1 << 20), small, "line 1.*max_row_bytes")
+
+
+@pytest.mark.parametrize("content", ['{"text": "a", "x": %s}', '[{"text": "a", "x": %s}]'])
+def test_absurd_nesting(tmp_path, small, content):
+    (tmp_path / "a.json").write_text(content % ("[" * 200_000 + "]" * 200_000))
+    fails(tmp_path, small, "nested too deeply")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("id,text\n1,a\n2,b,c\n", "line 3.*3 fields"), ('id,text\n1,"a\n2,b\n3,c\n', "line 2.*not valid CSV")],
+)
+def test_ambiguous_csv(tmp_path, small, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    fails(tmp_path, small, message)
+
+
+def test_skipping_counts_the_same_after_a_resume(tmp_path, texts, small):
+    bad = [b"{broken", b'{"text": 5}', b'{"other": "a"}', b'{"text": "\xff"}', b'{"text": "a"} {"text": "b"}']
+    lines = [json.dumps({"text": text}).encode() + b"\n" + bad[n % 5] * (n % 3 == 0) for n, text in enumerate(texts)]
+    (tmp_path / "a.jsonl").write_bytes(b"\n".join(lines))
+    source = Source(tmp_path, on_error="skip")
+    assert stream_of(source, small) == expected_stream(small, texts)
+    whole, first, second = (PackedLoader(PackedDataset(source, small, 64, buffer_bytes=6000), 8) for _ in range(3))
+    head = digests(first, 50)
+    second.load_state_dict(first.state_dict())
+    assert head + digests(second) == digests(whole)
+    assert first.stats.bad_rows + second.stats.bad_rows == whole.stats.bad_rows == 100
+
+
+def test_skipping_does_not_hide_an_unreadable_file(tmp_path, texts, small):
+    write(tmp_path / "a.jsonl", texts)
+    (tmp_path / "b.jsonl").write_text('{"content": "a"}\n' * 500)
+    fails(Source(tmp_path, on_error="skip"), small, r"b\.jsonl.*No row of it can be read", buffer_bytes=3000)

@@ -1,0 +1,139 @@
+"""torch's DataLoader and torchdata's StatefulDataLoader."""
+
+import copy
+import pickle
+from collections import Counter
+from itertools import islice
+
+import pytest
+from support import GPT2, digests, expected_counts, real_tokens, run_python, write
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from streampack import PackedDataset, PackedLoader, StateError, StreamPackError
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
+
+
+@pytest.fixture
+def make(corpus, small):
+    return lambda source=corpus, **options: PackedDataset(source, small, 128, buffer_bytes=8000, **options)
+
+
+def test_without_workers_it_matches_packed_loader_and_resumes(make):
+    expected, dataset, resumed = digests(PackedLoader(make(lanes=3), 8)), make(lanes=3), make()
+    assert digests(DataLoader(dataset, 8), 10) == expected[:10]
+    resumed.load_state_dict(dataset.state_dict())
+    assert digests(DataLoader(resumed, 8)) == expected[10:]
+
+
+@pytest.mark.parametrize(("workers", "context"), [(1, "fork"), (3, "fork"), (2, "spawn")])
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz"])
+def test_workers_share_one_file(make, tmp_path, texts, small, workers, context, suffix):
+    dataset = make(write(tmp_path / f"a.{suffix}", texts))
+    found = real_tokens(DataLoader(dataset, 8, num_workers=workers, multiprocessing_context=context))
+    assert Counter(found) == expected_counts(small, texts)
+
+
+def test_workers_of_several_ranks_cover_the_corpus(make, texts, small):
+    loaders = [DataLoader(make(rank=rank, world_size=2), 8, num_workers=2) for rank in range(2)]
+    assert Counter(real_tokens([*loaders[0], *loaders[1]])) == expected_counts(small, texts)
+
+
+def test_parent_never_gives_a_stale_state(make):
+    dataset = make()
+    next(iter(DataLoader(dataset, 8, num_workers=1)))
+    with pytest.raises(StateError, match="StatefulDataLoader"):
+        dataset.state_dict()
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_set_epoch_reaches_persistent_workers(make, context):
+    def fresh(epoch):
+        dataset = make()
+        dataset.set_epoch(epoch)
+        return digests(DataLoader(dataset, 8, num_workers=2))
+
+    dataset = make()
+    loader = DataLoader(dataset, 8, num_workers=2, persistent_workers=True, multiprocessing_context=context)
+    assert digests(loader) == fresh(0)
+    assert digests(loader) == fresh(1) != fresh(0)
+    dataset.set_epoch(5)
+    assert digests(loader, 3) == fresh(5)[:3]
+    dataset.set_epoch(0)
+    assert digests(loader) == fresh(0)
+
+
+def test_a_packed_loaders_state_continues_in_workers_once(make, texts, small):
+    loader, dataset = PackedLoader(make(lanes=2), 8), make()
+    before = list(islice(loader, 10))
+    dataset.load_state_dict(loader.state_dict())
+    workers = DataLoader(dataset, 8, num_workers=2)
+    assert Counter(real_tokens([*before, *workers])) == expected_counts(small, texts)
+    assert Counter(real_tokens(workers)) == expected_counts(small, texts)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (4, False), (2, True)])
+def test_stateful_dataloader_resumes_in_chains_and_then_gives_a_full_epoch(make, workers, persistent):
+    def new():
+        return StatefulDataLoader(make(), 8, num_workers=workers, persistent_workers=persistent)
+
+    reference = new()
+    first = digests(reference)
+    reference.dataset.set_epoch(1)
+    second = digests(reference)
+
+    found, state = [], new().state_dict()
+    for count in (7, 0, 1, 2, 3, len(first) - 15):
+        loader = new()
+        loader.load_state_dict(state)
+        found += digests(iter(loader), count)
+        state = loader.state_dict()
+    loader = new()
+    loader.load_state_dict(state)
+    assert found + digests(loader) == first
+    ended = loader.state_dict()
+    loader.dataset.set_epoch(1)
+    assert digests(loader) == second
+
+    loader = new()
+    loader.load_state_dict(ended)
+    loader.dataset.set_epoch(1)
+    assert digests(loader) == second
+
+
+def test_workers_state_is_refused_on_another_rank(make):
+    saved, other = (StatefulDataLoader(make(rank=rank, world_size=2), 8, num_workers=1) for rank in range(2))
+    digests(saved, 2)
+    other.load_state_dict(saved.state_dict())
+    with pytest.raises(StateError, match="each rank from its own state"):
+        next(iter(other))
+
+
+def test_dataset_can_be_copied_in_the_middle_of_a_pass(make):
+    dataset = make()
+    digests(dataset, 30)
+    assert digests(pickle.loads(pickle.dumps(dataset))) == digests(copy.deepcopy(dataset)) == digests(dataset)
+
+
+def test_flash_needs_whole_batches(make):
+    with pytest.raises(StreamPackError, match="PackedLoader"):
+        next(iter(DataLoader(make(isolate="flash"), 2)))
+
+
+def test_fork_after_the_parent_has_tokenized_in_parallel(corpus):
+    program = """
+import sys, tokenizers, support
+from torch.utils.data import DataLoader
+from streampack import PackedDataset, PackedLoader
+for name, options in ((support.GPT2, {}), (support.BERT, {"objective": "mlm"})):
+    tokenizer = tokenizers.Tokenizer.from_pretrained(name)
+    tokenizer.encode_batch(support.documents(500))
+    for engine in ("auto", "tokenizers"):
+        dataset = PackedDataset(sys.argv[1], tokenizer, 128, engine=engine, **options)
+        running = iter(PackedLoader(dataset, 2))
+        next(running)
+        assert len(list(DataLoader(dataset, 8, num_workers=2, multiprocessing_context="fork", timeout=100))) > 10
+print("no hang with", support.GPT2)
+"""
+    assert f"no hang with {GPT2}" in run_python(program, corpus, env={"TOKENIZERS_PARALLELISM": "true"})

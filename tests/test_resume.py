@@ -1,0 +1,263 @@
+"""States, passes and epochs."""
+
+import json
+import shutil
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    assert_resumes,
+    digests,
+    documents,
+    run_python,
+    through_json,
+    write,
+    write_files,
+)
+
+from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, Source, StateError
+from streampack.sources.storage import Disk
+
+
+@pytest.fixture
+def make(corpus, small):
+    def make(source=corpus, tokenizer=small, batch_size=16, **options):
+        options = {"block_size": 64, "buffer_bytes": 8000, **options}
+        return PackedLoader(PackedDataset(source, tokenizer, **options), batch_size)
+
+    return make
+
+
+def state_after(loader, batches):
+    digests(loader, batches)
+    return through_json(loader.state_dict())
+
+
+def test_resume_is_exact_at_every_batch(make):
+    assert_resumes(lambda: make(epochs=2, batch_size=24))
+
+
+@given(
+    block_size=st.integers(8, 200),
+    buffer_bytes=st.integers(100, 30_000),
+    batch_size=st.integers(1, 9),
+    lanes=st.integers(1, 5),
+    epochs=st.sampled_from([1, 2, None]),
+    shuffle=st.booleans(),
+    form=st.sampled_from(
+        [
+            {},
+            {"objective": CausalLM(shift=True), "isolate": "positions"},
+            {"packing": "best-fit", "isolate": "flash"},
+            {"objective": "mlm", "extras": ["offsets", "word_ids", "document_ids"]},
+            {"objective": MaskedLM(whole_word=True), "packing": "none"},
+            {"objective": "mlm-nsp"},
+        ]
+    ),
+)
+def test_resume_is_exact_with_any_settings(make, form, **options):
+    assert_resumes(lambda: make(**form, **options), every=13, following=6, limit=120)
+
+
+def test_chain_of_resumes_in_new_processes(make, corpus, small_file, tmp_path):
+    program = """
+import os, sys, torch, support
+from streampack import PackedDataset, PackedLoader
+loader = PackedLoader(PackedDataset(sys.argv[1], sys.argv[2], 64, buffer_bytes=8000, objective="mlm"), 16)
+if os.path.exists("state.pt"):
+    loader.load_state_dict(torch.load("state.pt", weights_only=True))
+print(*support.digests(loader, int(sys.argv[3])))
+torch.save(loader.state_dict(), "state.pt")
+"""
+    found = [run_python(program, corpus, small_file, count, cwd=tmp_path).split() for count in (9, 1, 0, 20, 7, 999)]
+    assert [digest for part in found for digest in part] == digests(make(objective="mlm"))
+
+
+def test_states_do_not_depend_on_earlier_resumes(make):
+    resumed = make()
+    resumed.load_state_dict(state_after(make(), 11))
+    assert state_after(resumed, 20) == state_after(make(), 31)
+
+
+def test_stats_of_the_jobs_add_up(make):
+    whole, first, second = make(lanes=2), make(lanes=2), make(lanes=2)
+    list(whole)
+    second.load_state_dict(state_after(first, 17))
+    list(second)
+    for name in ("documents", "bytes", "tokens", "targets", "padding"):
+        assert getattr(first.stats, name) + getattr(second.stats, name) == getattr(whole.stats, name)
+
+
+def test_break_continues_and_the_end_starts_a_new_pass(make):
+    first, second = (digests(loader) for loader in [make()] * 2)
+    assert first != second and len(first) == len(second)
+    loader = make()
+    assert digests(loader, 5) + digests(loader) == first
+    head = digests(loader, 3)
+    loader.close()
+    assert head + digests(loader) == second
+
+
+def test_set_epoch_selects_a_pass(make):
+    passes = [digests(loader) for loader in [make()] * 3]
+    loader = make()
+    loader.set_epoch(2)
+    head = digests(loader, 4)
+    loader.set_epoch(2)
+    assert head + digests(loader) == passes[2]
+    loader.dataset.set_epoch(0)
+    assert digests(loader) == passes[0]
+
+
+def test_epochs_counted_from_zero_again_repeat_nothing(make):
+    passes = [digests(loader) for loader in [make()] * 5]
+    saved = make()
+    saved.set_epoch(2)
+    loader = make()
+    loader.load_state_dict(state_after(saved, 4))
+    found = []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        found.append(digests(loader))
+    assert found == [passes[2][4:], passes[3], passes[4]]
+
+
+def test_saving_just_before_or_after_the_end_loses_no_epoch(make):
+    passes = [digests(loader) for loader in [make()] * 2]
+    before, after = make(), make()
+    before.load_state_dict(state_after(make(), len(passes[0])))
+    after.load_state_dict(state_after(make(), None))
+    assert digests(before) == []
+    assert digests(before) == digests(after) == passes[1]
+
+
+def test_step_budget_and_evaluation(make):
+    dataset, expected = make(objective="mlm").dataset, digests(make(objective="mlm"))
+    limited = PackedLoader(dataset, 16, steps=4)
+    assert digests(limited) + digests(limited) == expected[:8]
+    evaluation = PackedLoader(dataset, 16, evaluation=True)
+    assert digests(evaluation, 3) == expected[:3]
+    assert digests(evaluation) == digests(evaluation) == expected
+
+
+def test_dataset_and_loader_states_are_interchangeable(make):
+    loader, other = make(), make()
+    state = state_after(loader, 5)
+    assert loader.dataset.state_dict() == state
+    other.dataset.load_state_dict(state)
+    assert digests(other) == digests(PackedLoader(other.dataset, 16)) == digests(loader)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "jsonl.gz"])
+def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, suffix):
+    folder = write_files(tmp_path, documents(8000), 200, suffix)
+    total = len(digests(make(folder, batch_size=64)))
+    read, original = [], Disk.read
+    monkeypatch.setattr(Disk, "read", lambda self, file, *span: read.append(file.path) or original(self, file, *span))
+    for share in (0.1, 0.9):
+        with make(folder, batch_size=64) as saved, make(folder, batch_size=1) as loader:
+            loader.load_state_dict(state_after(saved, int(total * share)))
+            saved.close()
+            read.clear()
+            next(iter(loader))
+        assert len(set(read)) < 70
+
+
+def test_lost_bookmarks_cost_time_and_nothing_else(make, caplog):
+    saved, loader = make(lanes=3), make()
+    loader.load_state_dict(state_after(saved, 20) | {"bookmarks": []})
+    assert digests(loader) == digests(saved)
+    assert "replayed" in caplog.text
+
+
+def test_older_bookmarks_give_the_same_batches(make):
+    saved, loader = make(), make()
+    old = state_after(saved, 5)["bookmarks"]
+    loader.load_state_dict(state_after(saved, 30) | {"bookmarks": old})
+    assert digests(loader) == digests(saved)
+
+
+def test_state_is_small_and_plain(make, tmp_path):
+    loader = make(write_files(tmp_path, documents(3000), 40, "jsonl.gz"))
+    for _ in islice(loader, 200):
+        state = loader.state_dict()
+        assert state == through_json(state)
+        assert len(json.dumps(state)) <= 2048
+    torch.save(state, tmp_path / "state.pt")
+    assert torch.load(tmp_path / "state.pt", weights_only=True) == state
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, r"seed \(was 0, is 1\)"),
+        ({"block_size": 32}, "block_size"),
+        ({"objective": "mlm"}, "objective"),
+        ({"objective": CausalLM(shift=True)}, "objective"),
+        ({"packing": "best-fit"}, "packing"),
+        ({"shuffle": False}, "shuffle"),
+        ({"epochs": 2}, "epochs"),
+        ({"buffer_bytes": 9000}, "buffer_bytes"),
+        ({"separator": "<mask>"}, "separators"),
+        ({"text": "id"}, "text"),
+        ({"lanes": 2}, "lanes"),
+    ],
+)
+def test_changed_settings_are_named(make, change, named):
+    with pytest.raises(StateError, match=named):
+        make(**change).load_state_dict(state_after(make(), 3))
+
+
+def test_changed_tokenizer_is_named_but_another_form_of_it_fits(make, gpt2, small_file, small_folder):
+    state = state_after(make(), 3)
+    with pytest.raises(StateError, match="the tokenizer"):
+        make(tokenizer=gpt2).load_state_dict(state)
+    for form in (small_file, small_folder):
+        loader = make(tokenizer=form, engine="tokenizers")
+        loader.load_state_dict(state)
+        assert digests(loader) == digests(make())[3:]
+
+
+def test_moved_corpus_fits_and_changed_files_do_not(make, corpus, tmp_path):
+    state, moved = state_after(make(), 3), shutil.copytree(corpus, tmp_path / "elsewhere")
+    loader = make(moved)
+    loader.load_state_dict(state)
+    assert digests(loader) == digests(make())[3:]
+    (moved / "part-004.jsonl").rename(moved / "part-009.jsonl")
+    with pytest.raises(StateError, match="files"):
+        make(moved).load_state_dict(state)
+    write(moved / "new.jsonl", ["more"])
+    with pytest.raises(StateError, match=r"files \(was 5 files .* is 6 files"):
+        make(moved).load_state_dict(state)
+
+
+def test_edit_that_keeps_the_size_is_caught(make, corpus, tmp_path):
+    state, edited = state_after(make(), 12), shutil.copytree(corpus, tmp_path / "edited")
+    for path in edited.iterdir():
+        path.write_bytes(path.read_bytes().replace(b" the ", b" THE "))
+    loader = make(edited)
+    loader.load_state_dict(state)
+    with pytest.raises(StateError, match="data changed"):
+        next(iter(loader))
+
+
+def test_skipping_can_be_turned_on_to_get_past_a_bad_row(make, corpus):
+    loader = make(Source(corpus, on_error="skip"))
+    loader.load_state_dict(state_after(make(), 3))
+    assert digests(loader) == digests(make())[3:]
+
+
+def test_corrupt_and_newer_states_are_refused(make):
+    state = state_after(make(), 12)
+    damaged_bookmark = [[number + (index == 2) for index, number in enumerate(state["bookmarks"][0])]]
+    broken = [None, [], {}, "state", state | {"slot": 3}, state | {"bookmarks": damaged_bookmark}]
+    broken += [{key: value for key, value in state.items() if key != missing} for missing in state]
+    broken += [state | {key: "x"} for key in state]
+    for candidate in broken:
+        with pytest.raises(StateError):
+            make().load_state_dict(candidate)
+    with pytest.raises(StateError, match="newer streampack"):
+        make().load_state_dict(state | {"version": 2})
