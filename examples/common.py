@@ -22,7 +22,7 @@ def parser(description: str, tokenizer: str = "openai-community/gpt2", block_siz
     add("--tokenizer", default=tokenizer, help="a Hub name or a folder")
     add("--text", default="text", help="the column with the text")
     add("--output", type=Path, default=Path("checkpoints"), help="where to save, and to resume from")
-    add("--steps", type=int, default=60, help="optimizer steps in the whole run")
+    add("--steps", type=int, default=40, help="optimizer steps in the whole run")
     add("--save-every", type=int, default=20, help="steps between checkpoints")
     add("--block-size", type=int, default=block_size, help="tokens in a block")
     add("--batch-size", type=int, default=8, help="blocks in a step, over all ranks")

@@ -100,9 +100,8 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         check_count("first_position", first_position, least=0)
         check_count("seed", seed, least=0)
         check_count("buffer_bytes", buffer_bytes)
-        for name, count in (("epochs", epochs), ("lanes", lanes)):
-            if count is not None:
-                check_count(name, count)
+        check_count("epochs", epochs, optional=True)
+        check_count("lanes", lanes, optional=True)
         if not (isinstance(text, str) and text) and not callable(text):
             raise ValueError(f"text must be a column name or a function, not {text!r}")
 

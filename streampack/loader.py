@@ -46,9 +46,8 @@ class PackedLoader:
         if not isinstance(dataset, PackedDataset):
             raise TypeError(f"PackedLoader takes a PackedDataset, not {type(dataset).__name__}")
         check_count("batch_size", batch_size)
-        for name, count in (("threads", threads), ("steps", steps)):
-            if count is not None:
-                check_count(name, count)
+        check_count("threads", threads, optional=True)
+        check_count("steps", steps, optional=True)
         if pin_memory and not torch.accelerator.is_available():
             warn_once("pin_memory=True has no effect, as there is no accelerator")
             pin_memory = False

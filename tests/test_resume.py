@@ -153,17 +153,18 @@ def test_dataset_and_loader_states_are_interchangeable(make):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "jsonl.gz"])
 def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, suffix):
-    folder = write_files(tmp_path, documents(8000), 200, suffix)
+    folder = write_files(tmp_path, documents(8000), 400, suffix)
     total = len(digests(make(folder, batch_size=64)))
+    states = [state_after(make(folder, batch_size=64), int(total * share)) for share in (0.1, 0.9)]
     read, original = [], Disk.read
-    monkeypatch.setattr(Disk, "read", lambda self, file, *span: read.append(file.path) or original(self, file, *span))
-    for share in (0.1, 0.9):
-        with make(folder, batch_size=64) as saved, make(folder, batch_size=1) as loader:
-            loader.load_state_dict(state_after(saved, int(total * share)))
-            saved.close()
-            read.clear()
+    monkeypatch.setattr(Disk, "read", lambda self, *where: read.append(where[0]) or original(self, *where))
+    opened = []
+    for state in states:
+        with make(folder, batch_size=1) as loader:
+            loader.load_state_dict(state)
             next(iter(loader))
-        assert len(set(read)) < 70
+        opened.append(len(set(read) & set(loader.dataset._stream.corpora[0].files)))
+    assert opened[1] <= 2 * opened[0] and opened[1] < 400 / 2
 
 
 def test_lost_bookmarks_cost_time_and_nothing_else(make, caplog):

@@ -28,7 +28,7 @@ _METADATA = re.compile(
     r"|(md5|sha\d*|check)_?sums?(\.\w+)?|.*\.(md5|sha\d*|sha\d+sum|crc|sig|asc|idx|lock|incomplete)"
     r"|cache-[0-9a-f]{16}.*\.arrow"  # what Dataset.map leaves in a save_to_disk folder
 )
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation)([._-][\w.-]*)?|thumbs\.db|desktop\.ini")
+_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation)([_-][\w-]*)?(\.(md|txt|rst|html|cff))?|desktop\.ini")
 _BINARY = re.compile(
     r".*\.(pyc|pyo|so|o|a|dll|exe|dylib|class|jar|whl|zip|tar|tgz|7z|rar|bin|npy|npz|pt|pth|pkl|safetensors|db"
     r"|sqlite|png|jpe?g|gif|ico|bmp|webp|tiff?|pdf|docx?|xlsx?|pptx?|mp3|mp4|wav|ogg|ttf|otf|woff2?|mo)(\.\w{2,3}z?)?"
@@ -110,7 +110,7 @@ def _data_files(pattern: str, origin: Origin, files: list[File], format: str | N
             file
             for file in kept
             if "/." not in labels[file][root:]
-            and not (_ABOUT.fullmatch(names[file]) and formats[file] in (None, "text"))
+            and not _ABOUT.fullmatch(names[file])
             and not _BINARY.fullmatch(names[file])
         ]
         unknown = [file for file in kept if formats[file] is None]

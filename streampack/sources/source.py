@@ -17,7 +17,9 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
+def check_count(name: str, value: object, least: int = 1, optional: bool = False) -> None:
+    if optional and value is None:
+        return
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
 
@@ -50,7 +52,8 @@ class Source:
         sequential: Read each file from its start only, as a server without range requests needs.
         storage_options: Passed to fsspec.
         max_row_bytes: A longer row is a bad row.
-        open_files: How many files or ranges a lane reads at once when shuffling.
+        open_files: How many files or ranges a lane reads at once when shuffling. By default 16, or 32
+            for a lane that is alone.
         retry_seconds: How long a remote read may go on failing before it is an error.
     """
 
@@ -66,7 +69,7 @@ class Source:
     sequential: bool = False
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     max_row_bytes: int = 256 << 20
-    open_files: int = 16
+    open_files: int | None = None
     retry_seconds: float = 300.0
 
     def __post_init__(self) -> None:
@@ -74,7 +77,7 @@ class Source:
         check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_count("max_row_bytes", self.max_row_bytes)
-        check_count("open_files", self.open_files)
+        check_count("open_files", self.open_files, optional=True)
         if self.weight is not None and not 0 <= self.weight < math.inf:
             raise ValueError(f"weight must be a finite number of at least 0, not {self.weight!r}")
         if not self.retry_seconds > 0:

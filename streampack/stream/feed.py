@@ -16,6 +16,7 @@ from .definition import Order
 from .shares import Share
 
 ROW_OVERHEAD = 16  # so that a window of tiny rows is not far larger in memory than one of ordinary ones
+_OPEN_FILES = 16  # twice as many for a lone lane, whose batches have no other lanes to draw on
 _MOST_FETCHED_AHEAD, _BYTES_FETCHED_AHEAD = 64, 16 << 20
 
 
@@ -86,7 +87,8 @@ class Feed:
     def __init__(self, corpus: Corpus, order: Order, key: int, lane: tuple[int, int], cursor: Cursor, network: Pool):
         self._corpus, self._order, self._key, self._network = corpus, order, key, network
         self._lane, self._lanes = lane
-        self._width = corpus.source.open_files if order.shuffle else 1
+        open_files = corpus.source.open_files or max(_OPEN_FILES, 2 * _OPEN_FILES // self._lanes)
+        self._width = open_files if order.shuffle else 1
         self.epoch, self._opened, self.tokens, self.bytes = cursor.epoch, cursor.opened, cursor.tokens, cursor.bytes
         self._share = self._deal()
         self._open = deque(self._start(index, ordinal) for index, ordinal in cursor.open)

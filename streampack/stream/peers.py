@@ -97,9 +97,7 @@ class Meeting:
             self._opening = f"{self._name}/{slot}"
             if self._opening not in self._peers.openings:
                 self._peers.openings = [*self._peers.openings[-63:], self._opening]
-            if self._rank == 0:
-                self._peers.put("openings", self._peers.openings)
-                self._opening = None
+            self._peers.put(f"openings/{self._rank}", self._peers.openings)
 
     def publish_bookmarks(self, bookmarks: list[Bookmark]) -> None:
         self._peers.put(f"{self._name}/lane/{bookmarks[0].lane}", [bookmark.to_integers() for bookmark in bookmarks])
@@ -165,13 +163,13 @@ class Meeting:
             raise StreamPackError(f"Rank(s) {awaited[:8]} have not reached this step in {now - began:.0f} s.")
 
     def check_agreement(self) -> None:
-        """Raise if rank 0 has started something that we have not, and we something that it has not, for long."""
+        """Raise if the next rank has started something that we have not, and we something that it has not, for long."""
         if self._opening is None or (now := time.monotonic()) < self._next_check:
             return
         self._next_check = now + _HEARTBEAT_SECONDS
-        theirs = []
+        neighbour, theirs = (self._rank + 1) % self._ranks, []
         with suppress(RuntimeError):
-            theirs = self._peers.get(["openings"]).get("openings", [])
+            theirs = next(iter(self._peers.get([f"openings/{neighbour}"]).values()), [])
         if self._opening in theirs:
             self._opening = None
         elif set(theirs) <= set(self._peers.openings):
@@ -180,7 +178,7 @@ class Meeting:
             self._disagreeing_since = now
         elif now - self._disagreeing_since > self._timeout:
             raise StreamPackError(
-                f"Rank {self._rank} and rank 0 are not at the same place in the same stream, so data would be lost "
-                "and repeated. Give every rank the same files, tokenizer, seed and settings, and load the same "
-                "state on all of them."
+                f"Ranks {self._rank} and {neighbour} are not at the same place in the same stream, so data would be "
+                "lost and repeated. Give every rank the same files, tokenizer, seed and settings, and load the "
+                "same state on all of them."
             )

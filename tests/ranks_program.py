@@ -1,0 +1,124 @@
+"""What each process does in test_ranks.py: `ranks_program.py SCENARIO FOLDER TOKENIZER`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support import digests, real_tokens
+from torch.utils.data import DataLoader
+
+from streampack import PackedDataset, PackedLoader, Preemption, StreamPackError
+
+
+def dataset(name="corpus", **options):
+    return PackedDataset(folder / name, tokenizer, 64, **{"buffer_bytes": 6000, **options})
+
+
+def finite_passes():
+    results = {}
+    cases = {name: PackedLoader(dataset(name), 4) for name in ("uneven", "one", "tiny")}
+    cases["more lanes"] = PackedLoader(dataset("uneven", lanes=7), 1)
+    cases["DataLoader"] = DataLoader(dataset("uneven"), 4)
+    for name, loader in cases.items():
+        for number in range(2):
+            batches = []
+            for batch in loader:
+                dist.barrier()
+                batches.append(batch)
+            results[f"{name} {number}"] = {
+                "shapes": [len(batch["labels"]) for batch in batches],
+                "tokens": real_tokens(batches),
+            }
+    return results
+
+
+def uneven_ranks_and_two_loaders():
+    """The loaders look alike, and differ in their text function. Only rank 0 saves, with no collective."""
+    loaders = [
+        PackedLoader(dataset(text=text, epochs=None), 4) for text in (lambda r: r["text"], lambda r: r["text"][:99])
+    ]
+    found = [digests(loader, 40 if rank == 0 else 40 + 25 * rank) for loader in loaders]
+    dist.barrier()
+    states = [loader.state_dict() for loader in loaders] if rank == 0 else None
+    return {"states": states, "after": [found[i][40:] + digests(loader, 10) for i, loader in enumerate(loaders)]}
+
+
+def save_with_dcp():
+    loader = PackedLoader(early, 4)
+    for _ in islice(loader, 30):
+        dist.barrier()
+    dcp.save({"loader": loader}, checkpoint_id=folder / "dcp")
+    return [batch["input_ids"].tolist() for batch in islice(loader, 3)]
+
+
+def load_with_dcp():
+    loader = PackedLoader(early, 6)
+    dcp.load({"loader": loader}, checkpoint_id=folder / "dcp")
+    bookmarks = len(loader.state_dict()["bookmarks"])
+    return {"bookmarks": bookmarks, "batches": [batch["input_ids"].tolist() for batch in islice(loader, 3)]}
+
+
+def tensor_parallel():
+    return digests(PackedLoader(dataset(rank=rank // 2, world_size=2), 4))
+
+
+def error_of(action):
+    try:
+        action()
+    except StreamPackError as error:
+        return str(error)
+
+
+def misuse():
+    errors = {"iterator from before the group": error_of(lambda: next(too_early))}
+    errors["own seed"] = error_of(lambda: list(PackedLoader(dataset(seed=rank), 4, peer_timeout=2)))
+    return errors
+
+
+def peer_dies():
+    def loop():
+        for number, _ in enumerate(PackedLoader(dataset(), 4, peer_timeout=3)):
+            if rank == int(os.environ["VICTIM"]) and number == 3:
+                os._exit(0)
+
+    return error_of(loop)
+
+
+def signals():
+    stops = []
+    for number, whole_group in ((signal.SIGUSR1, False), (signal.SIGTERM, True), (signal.SIGUSR1, True)):
+        with Preemption() as preemption:
+            batches = iter(DataLoader(dataset(epochs=None), 2, num_workers=2))
+            for step, _ in enumerate(batches):
+                if step == 5 and whole_group:
+                    os.killpg(os.getpid(), number)  # this process leads a group of its own
+                    time.sleep(0.5)
+                    digests(batches, 8)
+                elif step == 5 and rank == 1:
+                    os.kill(os.getpid(), number)
+                if preemption.should_stop():
+                    break
+            del batches
+        stops.append(step)
+    with Preemption(time_limit=0.3 if rank else 999) as preemption:
+        steps = next(step for step in range(2000) if time.sleep(0.01) or preemption.should_stop())
+    return {"signalled": stops, "timed": steps, "restored": signal.getsignal(signal.SIGTERM) == signal.SIG_DFL}
+
+
+if __name__ == "__main__":
+    scenarios, folder, tokenizer = sys.argv[1].split(","), Path(sys.argv[2]), sys.argv[3]
+    torch.set_num_threads(1)
+    rank, world_size = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
+    early, too_early = dataset(), iter(PackedLoader(dataset(), 4))
+    dist.init_process_group("gloo", rank=rank, world_size=world_size)
+    results = {scenario: globals()[scenario]() for scenario in scenarios}
+    (folder / f"rank{rank}.json").write_text(json.dumps(results))
+    if "misuse" in scenarios or "signals" in scenarios:
+        dist.barrier()

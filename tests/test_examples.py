@@ -1,0 +1,71 @@
+"""The examples, run as a user runs them."""
+
+import re
+import signal
+import time
+
+import pytest
+import torch
+from support import ROOT, digests, documents, finish, start_ranks, write
+
+from streampack import PackedDataset, PackedLoader
+
+REQUEUE = 75
+
+
+@pytest.fixture
+def start(corpus, small_folder, tmp_path):
+    def start(example, *arguments, world_size=1):
+        common = [corpus, "--tokenizer", small_folder, "--output", tmp_path, "--block-size", 32, "--steps", 12]
+        return start_ranks(world_size, ROOT / "examples" / example, *common, *arguments, cwd=tmp_path)
+
+    return start
+
+
+def test_plain_loop_survives_a_kill_while_saving_and_a_signal_and_fewer_ranks(start, corpus, small, tmp_path):
+    def stop(processes, number, victims):
+        """Once the run has saved again: for a kill, in the middle of a save."""
+        path, unfinished = tmp_path / "checkpoint.pt", tmp_path / "checkpoint.unfinished"
+        before = path.exists() and path.stat().st_mtime_ns
+        while (path.exists() and path.stat().st_mtime_ns) == before or (
+            number == signal.SIGKILL and not unfinished.exists()
+        ):
+            assert all(process.poll() is None for process in processes), finish(processes, None)
+            time.sleep(0.0005)
+        for process in processes[-victims:]:
+            process.send_signal(number)
+        finish(processes, -signal.SIGKILL if number == signal.SIGKILL else REQUEUE)
+        return torch.load(path, weights_only=True)
+
+    endless = ["--steps", 100_000, "--save-every", 1]
+    killed = stop(start("train_clm.py", *endless, world_size=2), signal.SIGKILL, 2)
+    stopped = stop(start("train_clm.py", *endless, world_size=2), signal.SIGTERM, 1)
+    steps = len(stopped["history"]) + 30
+    finish(start("train_clm.py", "--steps", steps))
+    final = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    assert len(killed["history"]) < len(stopped["history"]) < len(final["history"]) == steps
+    reference = PackedLoader(PackedDataset(corpus, small, 32, epochs=None, lanes=2), 8)
+    digests(reference, steps)
+    assert final["loader"] == reference.state_dict()
+    assert final["history"][-1][0] < final["history"][0][0]
+
+
+@pytest.mark.parametrize(
+    ("example", "final"),
+    [("trainer", "checkpoint-12/streampack_state.json"), ("accelerate", "step-12"), ("lightning", "checkpoint.ckpt")],
+)
+def test_framework_examples_stop_and_finish(start, tmp_path, example, final):
+    finish(start(f"train_with_{example}.py", "--time-limit", 0), REQUEUE)
+    assert list(tmp_path.iterdir())
+    finish(start(f"train_with_{example}.py"))
+    assert (tmp_path / final).exists()
+
+
+def test_bert_learns_through_a_stop_and_two_phases(tmp_path, small_folder):
+    path = write(tmp_path / "a.jsonl", documents(400, lines=12))
+    command = [ROOT / "examples" / "pretrain_bert.py", path, "--output", tmp_path, "--tokenizer", small_folder]
+    finish(start_ranks(1, *command, "--stop-at", 15), REQUEUE)
+    (output,) = finish(start_ranks(1, *command))
+    first, last = re.search(r"short, to step 36 of 36: loss (\S+) -> (\S+)", output).groups()
+    assert float(last) < float(first) - 0.3
+    assert "long, to step 4 of 4" in output

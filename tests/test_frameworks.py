@@ -1,0 +1,195 @@
+"""A plain DDP loop, Accelerate, Trainer and Lightning."""
+
+import json
+import math
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from accelerate import Accelerator
+from support import digest, digests, expected_documents, finish, start_ranks, write_files
+from torch.utils.data import DataLoader
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from streampack import CausalLM, PackedDataset, PackedLoader, StateError, StreamPackError
+from streampack.integrations.trainer import PackedTrainer, PackedTrainerMixin, last_complete_checkpoint
+
+FRAMEWORKS = ["plain", "with_accelerate", "with_trainer", "with_lightning"]
+on_ranks = pytest.mark.xdist_group("frameworks on ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, texts, small_folder):
+    """Each rank's results, over all phases."""
+    folder, results = tmp_path_factory.mktemp("frameworks"), [{}, {}]
+    write_files(folder / "corpus", texts[:22], 2)
+    for phase, world_size in (("start", 2), ("resumed", 2), ("alone", 1)):
+        finish(start_ranks(world_size, Path(__file__).with_name("frameworks_program.py"), phase, folder, small_folder))
+        for rank in range(world_size):
+            results[rank] |= torch.load(folder / f"{phase}-{rank}.pt")
+    return results
+
+
+@on_ranks
+@pytest.mark.parametrize("epochs", [None, 1])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_stopped_and_resumed_run_is_bit_identical(ranks, framework, epochs):
+    for results in ranks:
+        whole, stopped, resumed = (results[f"{framework} {epochs} {kind}"] for kind in ("whole", "stopped", "resumed"))
+        assert stopped["inputs"] and resumed["inputs"]
+        assert stopped["inputs"] + resumed["inputs"] == whole["inputs"]
+        torch.testing.assert_close(resumed["weights"], whole["weights"], rtol=0, atol=0)
+        assert len(whole["losses"]) == 16 and all(map(math.isfinite, whole["losses"]))
+    if epochs:
+        assert any(
+            not any(row) for results in ranks for batch in results[f"{framework} 1 whole"]["inputs"] for row in batch
+        )
+
+
+@on_ranks
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_two_ranks_become_one(ranks, framework):
+    def steps(runs):
+        rows = [[row for batch in run["inputs"] for row in batch] for run in runs]
+        share = 8 // len(runs)
+        return [sorted(row for own in rows for row in own[at : at + share]) for at in range(0, len(rows[0]), share)]
+
+    alone, whole = ranks[0][f"{framework} None alone"], [results[f"{framework} None whole"] for results in ranks]
+    assert steps([alone]) == steps(whole)[9:]
+    torch.testing.assert_close(alone["weights"], whole[0]["weights"], rtol=1e-4, atol=1e-5)
+
+
+@on_ranks
+def test_accelerate_and_the_stock_trainer_never_split_again(ranks):
+    assert all(error and "PackedTrainer" in error for results in ranks for error in results["unsafe"])
+
+
+def tiny_model(tokenizer):
+    torch.manual_seed(0)
+    drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=1, **drops))
+
+
+@on_ranks
+def test_evaluation_loss_is_the_mean_over_all_targets(ranks, small, texts):
+    model = tiny_model(small).eval()
+    blocks = [
+        torch.tensor([ids[at : at + 64]])
+        for ids in expected_documents(small, texts[:22])
+        for at in range(0, len(ids), 64)
+    ]
+    losses = [(model(ids, labels=ids).loss.item(), ids.shape[1] - 1) for ids in blocks if ids.shape[1] > 1]
+    expected = sum(loss * count for loss, count in losses) / sum(count for _, count in losses)
+    assert ranks[0]["evaluation"] == ranks[1]["evaluation"] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+@pytest.fixture
+def make(corpus, small, tmp_path):
+    def make(kind=PackedTrainer, data=None, trainer=None, **options):
+        options = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2, **options}
+        args = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **options)
+        dataset = PackedDataset(corpus, small, 32, buffer_bytes=9000, **data or {})
+        return kind(model=tiny_model(small), args=args, train_dataset=dataset, **trainer or {})
+
+    return make
+
+
+def test_incomplete_checkpoints_are_passed_over(make, tmp_path):
+    whole = make()
+    whole.train()
+    (tmp_path / "checkpoint-8").mkdir()
+    (tmp_path / "checkpoint-6" / "trainer_state.json").write_text('{"global_st')
+    (tmp_path / "checkpoint-4" / "streampack_state.json").unlink()
+    assert last_complete_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
+    with pytest.raises(StateError, match="incomplete"):
+        make().train(resume_from_checkpoint=tmp_path / "checkpoint-4")
+    resumed = make()
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.train_loader.stats.blocks == 8
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_accumulation_does_not_change_the_gradient(make):
+    options = {"data": {"packing": "none"}, "max_steps": 2, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
+    trainers = [make(per_device_train_batch_size=n, gradient_accumulation_steps=8 // n, **options) for n in (1, 8)]
+    for trainer in trainers:
+        trainer.train()
+    torch.testing.assert_close(trainers[0].model.state_dict(), trainers[1].model.state_dict())
+
+
+def test_mixin_sees_extras_and_time_limit_saves(make, tmp_path):
+    class Mine(PackedTrainerMixin, Trainer):
+        def compute_loss(self, model, inputs, *arguments, **options):
+            assert "offsets" in inputs
+            return super().compute_loss(model, inputs, *arguments, **options)
+
+    trainer = make(Mine, data={"extras": ["offsets"], "isolate": "positions"}, trainer={"time_limit": 0})
+    trainer.train()
+    assert trainer.preempted
+    assert json.loads((tmp_path / "checkpoint-1" / "streampack_state.json").read_text())["slot"] == 2
+
+
+def test_trainer_refuses_what_it_cannot_get_right(make, monkeypatch):
+    class CacheOn(TrainerCallback):
+        def on_init_end(self, args, state, control, model, **others):
+            model.config.use_cache = True
+
+    with pytest.raises(StreamPackError, match="see each other"):
+        make(data={"isolate": "positions"}, use_cache=True, trainer={"callbacks": [CacheOn()]}).train()
+    with pytest.raises(ValueError, match="hand-written"):
+        make(data={"objective": CausalLM(shift=True)}).train()
+    with pytest.raises(ValueError, match="data_collator"):
+        make(trainer={"data_collator": lambda rows: rows}).train()
+    monkeypatch.delattr(Trainer, "_save_rng_state")
+    with pytest.raises(StreamPackError, match="no _save_rng_state"):
+        make()
+
+
+def test_state_behind_accelerates_look_ahead_is_refused(corpus, small):
+    dataset = PackedDataset(corpus, small, 32)
+    next(iter(Accelerator(cpu=True).prepare(DataLoader(dataset, 2))))
+    with pytest.raises(StateError, match="one batch ahead"):
+        dataset.state_dict()
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.trained, self.validated = torch.nn.Parameter(torch.zeros(1)), [], []
+
+    def training_step(self, batch):
+        self.trained.append(digest(batch))
+        return self.weight.sum()
+
+    def validation_step(self, batch):
+        self.validated.append(digest(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+def test_lightning_resumes_from_every_checkpoint(texts, small, tmp_path, limit):
+    def loader():
+        return PackedLoader(PackedDataset(lambda: texts[:10], small, 64, objective="mlm"), 6)
+
+    def fit(checkpoint=None, callbacks=()):
+        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+        options = {"limit_train_batches": limit, "callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
+        trainer, module = lightning.Trainer(accelerator="cpu", max_steps=14, **options, **quiet), Recorder()
+        trainer.fit(module, loader(), loader(), ckpt_path=checkpoint)
+        return module
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint
+    savers = [
+        saving(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1),
+        saving(tmp_path, "end-{step}", save_top_k=-1),
+    ]
+    whole, passes = fit(callbacks=savers), loader()
+    assert whole.trained == [found for _ in range(5) for found in digests(passes)][:14]
+    first_pass = digests(loader())
+    assert whole.validated[: 2 + 2 * len(first_pass)] == first_pass[:2] + first_pass * 2
+    for path in tmp_path.glob("*.ckpt"):
+        step = int(path.stem.rpartition("=")[2])
+        assert fit(path).trained == whole.trained[step:], path.name

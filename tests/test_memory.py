@@ -1,0 +1,80 @@
+"""Memory is set by the window and the largest row. Each case runs in a new process."""
+
+import json
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import BERT, GPT2, documents, prose, run_python, write, write_files
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+PROGRAM = """
+import json, os, re, sys, tokenizers, pyarrow.parquet
+from streampack import DataError, PackedDataset, PackedLoader
+
+def peak():
+    return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) // 1024
+
+name, options, *paths = sys.argv[1:]
+tokenizer = name if name.endswith(".json") else tokenizers.Tokenizer.from_pretrained(name)
+for path in paths:
+    loader, files = PackedLoader(PackedDataset(path, tokenizer, **json.loads(options)), 64, threads=1), 0
+    try:
+        for batch in loader:
+            files = max(files, len(os.listdir("/proc/self/fd")))
+    except DataError:
+        print("refused", file=sys.stderr)
+    print("measured", peak(), files, loader.stats.bytes)
+"""
+
+
+def measure(tokenizer, *paths, **options):
+    """After each corpus: the peak in MB, the most open files, and the bytes of text."""
+    lines = run_python(PROGRAM, tokenizer, json.dumps(options), *paths).splitlines()
+    return [tuple(map(int, line.split()[1:])) for line in lines if line.startswith("measured")]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "joiner"),
+    [(GPT2, {}, " "), (GPT2, {"engine": "tokenizers"}, " "), (GPT2, {}, ""), (BERT, {"objective": "mlm"}, " ")],
+)
+def test_row_of_fifteen_megabytes(tmp_path, name, options, joiner):
+    words = joiner.join(" ".join(prose()).split())
+    row = "\U0001f600" + (words * 60)[:15_000_000]
+    usual, huge = write(tmp_path / "a.jsonl", documents(300)), write(tmp_path / "b.jsonl", [row])
+    (before, _, _), (after, _, size) = measure(name, usual, huge, **options)
+    assert size >= 15_000_000 and after - before <= 300
+
+
+def test_flat_over_many_shards_of_distinct_long_rows(tmp_path, small_file):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(97, 123, 6000, np.uint8).tobytes().decode() for _ in range(24_000)]
+    # The engine's word cache fills within the first corpus.
+    few = write_files(tmp_path / "a", rows[:8000], 40, "jsonl.zst")
+    many = write_files(tmp_path / "b", rows, 400, "jsonl.zst")
+    (peak, files, _), (later_peak, later_files, _) = measure(small_file, few, many, buffer_bytes=1 << 19)
+    assert later_peak - peak < 40 and later_files <= files + 2
+
+
+def test_row_group_of_a_gigabyte(tmp_path, small_file):
+    line = " ".join(prose())[:10_000]
+    chunk = pa.array([f"{number} {line}" for number in range(1000)])
+    table = pa.table({"text": pa.chunked_array([chunk] * 100)})
+    pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, compression="zstd")
+    assert pq.read_metadata(tmp_path / "a.parquet").row_group(0).total_byte_size > 1e9
+    (before, _, _), (after, _, size) = measure(
+        small_file, write(tmp_path / "b.parquet", documents(300)), tmp_path / "a.parquet"
+    )
+    assert size > 1e9 and after - before < 300
+
+
+def test_row_above_the_limit_is_not_loaded(tmp_path, small_file):
+    with (tmp_path / "a.jsonl").open("wb") as file:
+        file.writelines([b'{"text": "', *[b"a" * 1_000_000] * 280, b'"}\n'])
+    (before, _, _), (after, _, size) = measure(
+        small_file, write(tmp_path / "b.jsonl", documents(300)), tmp_path / "a.jsonl"
+    )
+    assert size == 0 and after - before < 50

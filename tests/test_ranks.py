@@ -1,0 +1,176 @@
+"""Many ranks: simulated in this process, and real ones on gloo."""
+
+import json
+import shutil
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import digests, expected_counts, finish, real_tokens, start_ranks, write, write_files
+
+from streampack import PackedDataset, PackedLoader, StateError, guard_loss
+
+PROGRAM = Path(__file__).with_name("ranks_program.py")
+
+
+def loaders(source, tokenizer, world_size, batch_size, **options):
+    options = {"buffer_bytes": 5000, "world_size": world_size, **options}
+    return [
+        PackedLoader(PackedDataset(source, tokenizer, 32, rank=rank, **options), batch_size)
+        for rank in range(world_size)
+    ]
+
+
+def global_batch(ranks, accumulation):
+    batches = [batch for loader in ranks for batch in islice(loader, accumulation)]
+    return sorted(row for batch in batches for row in torch.cat([batch["input_ids"], batch["labels"]], 1).tolist())
+
+
+@pytest.mark.parametrize("options", [{}, {"objective": "mlm", "packing": "best-fit"}])
+def test_global_batches_survive_changes_of_hardware(corpus, small, options, caplog):
+    reference, states = loaders(corpus, small, 4, 6, epochs=None, **options), None
+    for world_size, batch_size in ((4, 6), (3, 4), (8, 3), (1, 8), (6, 2)):
+        ranks = loaders(corpus, small, world_size, batch_size, epochs=None, **options)
+        for loader in ranks if states else ():
+            loader.load_state_dict(states)
+        for _ in range(25):
+            assert global_batch(ranks, 24 // world_size // batch_size) == global_batch(reference, 1)
+        states = [loader.state_dict() for loader in ranks]
+    assert "replayed" not in caplog.text
+
+
+@given(jobs=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 6), st.integers(0, 12)), min_size=2, max_size=4))
+def test_any_change_of_ranks_and_batch_size_loses_nothing(corpus, texts, small, jobs):
+    found, states = Counter(), None
+    for number, (world_size, batch_size, steps) in enumerate(jobs, 1):
+        ranks = loaders(corpus, small, world_size, 64 if number == len(jobs) else batch_size)
+        for loader in ranks:
+            if states:
+                loader.load_state_dict(states)
+            found.update(real_tokens(loader if number == len(jobs) else islice(loader, steps)))
+        states = [loader.state_dict() for loader in ranks]
+    assert found == expected_counts(small, texts)
+
+
+def test_states_of_different_steps_are_refused(corpus, small):
+    ranks = loaders(corpus, small, 2, 2)
+    digests(ranks[0], 2), digests(ranks[1], 3)
+    with pytest.raises(StateError, match="different steps"):
+        ranks[0].load_state_dict([loader.state_dict() for loader in ranks])
+
+
+def test_warnings_name_the_remedy_once(corpus, small, caplog):
+    for loader in loaders(corpus, small, 5, 2, lanes=4):
+        next(iter(loader))
+    assert caplog.text.count("init_process_group") == caplog.text.count("would suit better: 1, 2, 4") == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank"),
+    [
+        ({"RANK": "1", "WORLD_SIZE": "3"}, (1, 3)),
+        ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3", "SLURM_NTASKS": "3"}, (2, 3)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "3"}, (0, 1)),  # sbatch without srun starts one process
+    ],
+)
+def test_rank_comes_from_the_launcher(corpus, small, monkeypatch, variables, rank):
+    dataset = PackedDataset(corpus, small, 32, buffer_bytes=5000)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert digests(PackedLoader(dataset, 2), 5) == digests(loaders(corpus, small, rank[1], 2)[rank[0]], 5)
+
+
+@pytest.mark.parametrize("objective", ["clm", "mlm", "mlm-nsp"])
+def test_filler_adds_no_gradient_and_no_nan(small, objective):
+    import transformers
+
+    sizes = {"vocab_size": len(small), "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    kind = {"clm": "GPT2LMHeadModel", "mlm": "BertForMaskedLM", "mlm-nsp": "BertForPreTraining"}[objective]
+    model = getattr(transformers, kind)(getattr(transformers, kind).config_class(**sizes))
+    rows = ["one\ntwo\nthree"] * 12
+    (batch,) = loaders(lambda: rows, small, 2, 32, objective=objective)[0]
+    filler = {name: values[-2:] for name, values in batch.items()}
+    loss = model(**filler).loss
+    assert loss.isnan() and guard_loss(loss, filler) == 0
+    guard_loss(loss, filler).backward()
+    assert all(not parameter.grad.any() for parameter in model.parameters() if parameter.grad is not None)
+    assert guard_loss(loss, batch).isnan()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, corpus, texts):
+    folder = tmp_path_factory.mktemp("ranks")
+    shutil.copytree(corpus, folder / "corpus")
+    for name, rows in (("a.jsonl.gz", texts[:100]), ("b.jsonl.gz", texts[100:110]), ("c.jsonl", [])):
+        write(folder / "uneven" / name, rows)
+    write_files(folder / "one", texts[:110], 1)
+    write_files(folder / "tiny", texts[:1], 1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(folder, small_file):
+    def run(world_size, scenarios, **env):
+        for old in folder.glob("rank*.json"):
+            old.unlink()
+        outputs = finish(
+            start_ranks(world_size, PROGRAM, scenarios, folder, small_file, env=env, start_new_session=True)
+        )
+        assert "replayed" not in "".join(outputs)
+        return [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
+
+    return run
+
+
+def test_finite_pass_gives_equal_batches_and_every_token(run, small, texts):
+    results = [result["finite_passes"] for result in run(3, "finite_passes")]
+    for case in results[0]:
+        assert results[0][case]["shapes"] == results[1][case]["shapes"] == results[2][case]["shapes"], case
+        found = Counter(id for result in results for id in result[case]["tokens"])
+        assert found == expected_counts(small, texts[: 1 if "tiny" in case else 110]), case
+
+
+def test_rank_zeros_state_serves_all_and_dcp_changes_the_world_size(run, folder, small):
+    results = run(3, "uneven_ranks_and_two_loaders,save_with_dcp")
+    uneven = [result["uneven_ranks_and_two_loaders"] for result in results]
+    for index, text in enumerate((lambda row: row["text"], lambda row: row["text"][:99])):
+        state = uneven[0]["states"][index]
+        assert len(state["bookmarks"]) == 3
+        for rank in range(3):
+            options = {"text": text, "epochs": None, "buffer_bytes": 6000, "rank": rank, "world_size": 3}
+            loader = PackedLoader(PackedDataset(folder / "corpus", small, 64, **options), 4)
+            loader.load_state_dict(state)
+            assert digests(loader, 10) == uneven[rank]["after"][index][:10]
+
+    resumed = [result["load_with_dcp"] for result in run(2, "load_with_dcp")]
+    assert [result["bookmarks"] for result in resumed] == [3, 3]
+    for step in range(3):
+        expected = sorted(row for result in results for row in result["save_with_dcp"][step])
+        assert sorted(row for result in resumed for row in result["batches"][step]) == expected
+
+
+def test_equal_data_ranks_get_equal_batches(run):
+    first, first_twin, second, second_twin = (result["tensor_parallel"] for result in run(4, "tensor_parallel"))
+    assert first == first_twin != second == second_twin and len(first) == len(second)
+
+
+def test_ranks_that_disagree_get_errors(run):
+    results = [result["misuse"] for result in run(2, "misuse")]
+    assert all("init_process_group" in result["iterator from before the group"] for result in results)
+    assert all("same files, tokenizer, seed" in result["own seed"] for result in results)
+
+
+@pytest.mark.parametrize(("victim", "message"), [(1, "Rank 1 has given no sign of life"), (0, "Lost the other ranks")])
+def test_waiting_for_a_dead_peer_ends_in_an_error(run, victim, message):
+    (survivor,) = run(2, "peer_dies", VICTIM=victim)
+    assert message in survivor["peer_dies"]
+
+
+def test_all_ranks_stop_at_one_step(run):
+    first, second = (result["signals"] for result in run(2, "signals"))
+    assert first == second
+    assert first["signalled"] == [5, 5, 5] and first["restored"]
