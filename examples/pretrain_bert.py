@@ -64,7 +64,9 @@ options = parser.parse_args()
 tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
 torch.manual_seed(0)
 sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 256}
-model = BertForPreTraining(BertConfig(len(tokenizer), **sizes, max_position_embeddings=4 * options.block_size))
+model = BertForPreTraining(
+    BertConfig(vocab_size=len(tokenizer), max_position_embeddings=4 * options.block_size, **sizes)
+)
 
 long_steps = max(1, options.steps // 10)
 is_finished = run_phase(

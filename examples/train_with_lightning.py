@@ -29,7 +29,7 @@ class LanguageModel(lightning.LightningModule):
 
 
 class AtomicIO(TorchCheckpointIO):
-    """Lightning's own moves a file from the temporary folder, which is a plain copy across file systems."""
+    """Writes beside the checkpoint and renames, which is atomic wherever the temporary folder lies."""
 
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         common.save_atomically(checkpoint, options.output / os.path.basename(path))

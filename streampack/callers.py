@@ -1,7 +1,8 @@
 """Recognising the frameworks that would lose data in silence. They give no notice, so the call stack must tell."""
 
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from .errors import StreamPackError
 
 class Callers(NamedTuple):
     splits: bool  # Accelerate wraps the dataset, to deal its blocks to the ranks
-    looks_ahead: bool  # one batch more has been fetched than the model has seen
+    looks_ahead: Callable[[], bool]  # whether one batch more is fetched than the model sees; ask once batches flow
     is_lightning: bool
     evaluates: bool
     is_torchdata: bool
@@ -20,16 +21,18 @@ def find_callers() -> Callers:
     frames = {_module(frame): frame for frame in _frames()}
     splits = "accelerate.data_loader" in frames
     is_lightning = any(module.startswith("lightning.loops") for module in frames)
-    fetcher = frames.get("lightning.loops.fetchers")
-    kind = type(fetcher.f_locals.get("self")).__name__ if fetcher else None
+    fetcher = frames["lightning.loops.fetchers"].f_locals["self"] if "lightning.loops.fetchers" in frames else None
+    kind = None if fetcher is None else type(fetcher).__name__
     if kind not in (None, "_PrefetchDataFetcher", "_DataLoaderIterDataFetcher"):
         raise StreamPackError(
             f"This Lightning release fetches batches through {kind}, and streampack does not know how far that "
             "reads ahead, so a resume could skip data. Use Lightning 2.6, or upgrade streampack."
         )
+    prefetcher = weakref.ref(fetcher) if kind == "_PrefetchDataFetcher" else lambda: None
     return Callers(
         splits,
-        splits or kind == "_PrefetchDataFetcher",
+        # Lightning reads ahead unless it has a length, which limit_train_batches gives it.
+        lambda: splits or getattr(prefetcher(), "length", 0) is None,
         is_lightning,
         "lightning.loops.evaluation_loop" in frames or "lightning.loops.prediction_loop" in frames,
         any(module.startswith("torchdata.") for module in frames),

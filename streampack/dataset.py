@@ -1,7 +1,7 @@
 """`PackedDataset`."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -145,7 +145,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             )
         self._mailbox.begin_loop(self._progress, worker.id)
         seat = Seat(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)
-        self._progress.begin(Loop(seat, cluster.default_threads(worker.num_workers), lambda *_: None))
+        self._progress.begin(Loop(seat, cluster.default_threads(worker.num_workers), lambda *_: None, lambda: False))
         self._latest = self._progress
         return self._blocks(hide_worker=any(isinstance(corpus, IterableCorpus) for corpus in self._stream.corpora))
 
@@ -197,7 +197,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         return Location(self._stream.names[index], reader.label, *reader.locate(place))
 
     def _check_callers(self, callers: Callers) -> None:
-        self._is_read_ahead |= callers.looks_ahead
+        self._is_read_ahead |= callers.splits or callers.is_lightning
         if callers.splits and self._ranks.find(get_worker_info() is not None)[1] > 1:
             raise StreamPackError(
                 "This PackedDataset gives each rank its own share, and Accelerate (or the stock Trainer) would split "
@@ -218,7 +218,9 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         self._followers.add(progress)
         return progress
 
-    def _begin(self, progress: Progress, threads: int | None, timeout: float, looks_ahead: bool = False) -> None:
+    def _begin(
+        self, progress: Progress, threads: int | None, timeout: float, looks_ahead: Callable[[], bool] = lambda: False
+    ) -> None:
         seat, meet = self._ranks.take_seat(self._stream, timeout)
         progress.begin(Loop(seat, threads or cluster.default_threads(), meet, looks_ahead))
         self._latest = progress

@@ -189,7 +189,9 @@ def test_lightning_resumes_from_every_checkpoint(texts, small, tmp_path, limit):
     whole, passes = fit(callbacks=savers), loader()
     assert whole.trained == [found for _ in range(5) for found in digests(passes)][:14]
     first_pass = digests(loader())
-    assert whole.validated[: 2 + 2 * len(first_pass)] == first_pass[:2] + first_pass * 2
+    assert whole.validated[2:] and whole.validated == first_pass[:2] + first_pass * (
+        len(whole.validated) // len(first_pass)
+    )
     for path in tmp_path.glob("*.ckpt"):
         step = int(path.stem.rpartition("=")[2])
         assert fit(path).trained == whole.trained[step:], path.name

@@ -25,7 +25,7 @@ from ..tokenization.pieces import Piece, lead_of
 _READ_BYTES = 192 << 20
 _COUNTED_IN_FULL = 2 << 20
 _MOST_SEGMENTS, _MOST_LONG_SEGMENTS = 768, 24
-_EXCERPTS, _EXCERPT_CHARACTERS = 2000, 1000
+_EXCERPTS, _EXCERPT_CHARACTERS = 1000, 1000
 _LARGEST = 5
 
 OnProgress = Callable[[float], None]
@@ -73,7 +73,7 @@ def survey(stream: Stream, index: int, full: bool, on_progress: OnProgress) -> l
         budget = max(_READ_BYTES // len(chosen), 4 << 20)
 
         def read(item: tuple[Segment, float], budget: int = budget, count: int = len(chosen)) -> Sample:
-            return _read(stream, index, *item, (budget, -(-_EXCERPTS // count)), lambda part: on_progress(part / count))
+            return _read(stream, index, *item, (budget, 2 + _EXCERPTS // count), lambda part: on_progress(part / count))
 
         samples = map_concurrently(read, _segments(corpus, chosen), 32 if corpus.remote else 1)
         strata.append(Stratum(segments, weight, samples))
@@ -87,9 +87,10 @@ def _is_small(corpus: FileCorpus) -> bool:
 def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
     """For each stratum: its segments, its weight, and the indices of a sample."""
     key = key_of("estimate")
+    most = _MOST_SEGMENTS * (1 if isinstance(corpus, FileCorpus) else 4)  # rows tell less of the tokens than bytes do
     if corpus.weights is None:
         weight = corpus.sizes.sum() if isinstance(corpus, FileCorpus) else corpus.rows  # type: ignore[attr-defined]
-        yield corpus.segments, float(weight), permute(key, corpus.segments, np.arange(_MOST_SEGMENTS))
+        yield corpus.segments, float(weight), permute(key, corpus.segments, np.arange(most))
         return
     is_long = (corpus.weights > 1 << 20) | isinstance(corpus, IterableCorpus)
     kinds = is_long.astype(np.int64)
@@ -98,7 +99,7 @@ def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
         kinds += 2 * np.repeat(2 * formats + corpus.is_compressed, corpus.counts)
     for kind in np.unique(kinds):
         members = np.flatnonzero(kinds == kind)
-        count = min(len(members), _MOST_LONG_SEGMENTS if kind % 2 else _MOST_SEGMENTS)
+        count = min(len(members), _MOST_LONG_SEGMENTS if kind % 2 else most)
         # One from each of `count` equal stretches, since a corpus is often sorted by origin.
         edges = np.arange(count + 1) * len(members) // count
         chosen = members[edges[:-1] + below(key, np.arange(count), np.diff(edges))]

@@ -41,7 +41,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     """
 
     def __init__(self, *arguments: Any, time_limit: float | None = None, **options: Any) -> None:
-        if missing := [name for name in _PRIVATE_HOOKS if not callable(getattr(super(), name, None))]:
+        trainer = super()
+        if missing := [name for name in _PRIVATE_HOOKS if not callable(getattr(trainer, name, None))]:
             raise StreamPackError(
                 f"The Trainer has no {', '.join(missing)}, which saving the data's position relies on. Put "
                 "PackedTrainerMixin before Trainer among the bases; if it is, install transformers 5.27 or upgrade "
@@ -135,12 +136,11 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
         if not isinstance(dataloader, PackedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
-        first = int(dataloader.dataset._stream.objective.name == "clm")
         totals = torch.zeros(2, dtype=torch.float64)
         step = self.prediction_step  # type: ignore[has-type]
 
         def weighed_step(model: Any, inputs: dict[str, Any], *rest: Any, **more: Any) -> Any:
-            targets = (inputs["labels"][:, first:] != IGNORED).sum().item()
+            targets = (_with_true_targets(inputs, dataloader.dataset)["labels"] != IGNORED).sum().item()
             loss, logits, labels = step(model, inputs, *rest, **more)
             if loss is not None:
                 totals.add_(torch.tensor([loss.item() * targets, targets], dtype=torch.float64))
@@ -204,6 +204,12 @@ def _read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
+def _with_true_targets(batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
+    if dataset._stream.objective.name == "clm":
+        batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
+    return batch
+
+
 class _Passes:
     """The loader without `set_epoch`: a resumed Trainer counts its epochs from 0 again, and the loader knows better."""
 
@@ -214,9 +220,7 @@ class _Passes:
         batches = iter(self._loader)
         first = next(batches, None)  # none in a state saved at the very end of a pass
         for batch in self._loader if first is None else chain([first], batches):
-            if self.dataset._stream.objective.name == "clm":
-                batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
-            yield batch
+            yield _with_true_targets(batch, self.dataset)
 
 
 class _Hooks(TrainerCallback):  # type: ignore[misc]

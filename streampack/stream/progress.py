@@ -23,7 +23,7 @@ class Loop:
     seat: Seat
     threads: int
     meet: Callable[[int, int, int], Meeting | None]  # from the pass, the slot and the lanes
-    looks_ahead: bool = False  # the caller holds one batch that the model has not seen
+    looks_ahead: Callable[[], bool]  # whether the caller holds one batch that the model has not seen
 
 
 class Progress:
@@ -122,7 +122,7 @@ class Progress:
         except BaseException:
             self.close()  # its lanes may be past the position; another try starts from the bookmarks
             raise
-        self._slot = before if loop.looks_ahead and batch is not None else consumer.slot
+        self._slot = before if batch is not None and loop.looks_ahead() else consumer.slot
         # Workers end one by one, so each stays in its pass until their loader starts another.
         if batch is None and not loop.seat.is_worker:
             self.restart(self.pass_number + 1)
