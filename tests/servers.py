@@ -67,13 +67,15 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, path):
         if not path.is_file():
             return self.answer(404, b"")
-        data, wanted = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        size, wanted = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not (wanted and self.server.has_ranges):
-            return self.answer(200, data)
-        start, end = int(wanted[1]), min(int(wanted[2] or len(data)) + 1, len(data))
-        if start >= len(data):
-            return self.answer(416, b"", {"Content-Range": f"bytes */{len(data)}"})
-        self.answer(206, data[start:end], {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"})
+            return self.answer(200, path.read_bytes())
+        start, end = int(wanted[1]), min(int(wanted[2] or size) + 1, size)
+        if start >= size:
+            return self.answer(416, b"", {"Content-Range": f"bytes */{size}"})
+        with path.open("rb") as file:
+            file.seek(start)
+            self.answer(206, file.read(end - start), {"Content-Range": f"bytes {start}-{end - 1}/{size}"})
 
     def hub_api(self, path):
         match = re.fullmatch(r"/api/datasets/org/data(?:/(revision|tree)/([^/]+)/?(.*))?", path)
