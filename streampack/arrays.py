@@ -8,7 +8,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 Columns = dict[str, Array]
 
-_LONG_RUN = 96  # from this mean length on, copying run by run beats building an index
+_LONG_RUN = 48  # from this mean length on, copying run by run beats building an index
 
 
 def starts_of(lengths: Array) -> Array:

@@ -67,17 +67,21 @@ def line_up(documents: Documents, order: Array, marks: Marks, wanted: set[str], 
     is_new = opens | (ids != next_ids[:-1])
     reserve = [*marks.head, *marks.tail, *[marks.pad] * width]
 
-    # One gather copies a column and leaves room for all that is added, which is then written over it.
-    room = max(len(carry), len(reserve))
-    runs_from = np.concatenate([[0], starts_of(tokens.lengths)[order] + 1 - has_before, [0]])
-    run_lengths = np.concatenate([[len(carry)], lengths, [len(reserve)]])
+    # One gather copies a column. For all that is added it copies the column's start, which is then written over.
+    own_starts, zeros = starts_of(tokens.lengths)[order], np.zeros(len(order), np.int64)
+    run_starts = np.concatenate([[0], np.column_stack([zeros, own_starts, zeros]).ravel(), [0]])
+    run_lengths = np.column_stack([has_before, tokens.lengths[order], has_after]).ravel()
+    run_lengths = np.concatenate([[len(carry)], run_lengths, [len(reserve)]])
+    run_starts, run_lengths = run_starts[run_lengths > 0], run_lengths[run_lengths > 0]
 
     def lined_up(column: Array) -> Array:
-        spare = np.zeros((room, *column.shape[1:]), column.dtype)
-        return gather(np.concatenate([spare[:1], column, spare]), runs_from, run_lengths)
+        if (missing := max(len(carry), len(reserve)) - len(column)) > 0:
+            column = np.concatenate([column, np.zeros((missing, *column.shape[1:]), column.dtype)])
+        return gather(column, run_starts, run_lengths)
 
     def repeated(values: Array) -> Array:
-        return np.repeat(np.concatenate([[0], values, [0]]).astype(values.dtype), run_lengths)
+        counts = np.concatenate([[len(carry)], lengths, [len(reserve)]])
+        return np.repeat(np.concatenate([[0], values, [0]]).astype(values.dtype), counts)
 
     def build(name: str) -> Array:
         if name in ("document_ids", "source_ids"):

@@ -104,11 +104,13 @@ class Disk(Storage):
     def read(self, file: File, start: int, end: int) -> bytes:
         # Opened for each read, so that any number of lanes stays within the limit on open files.
         try:
-            with open(file.path, "rb", buffering=1 << 10) as handle:
+            with open(file.path, "rb", buffering=0) as handle:
                 if os.fstat(handle.fileno()).st_size != file.size:
                     raise changed_size(file)
                 handle.seek(start)
                 data = handle.read(end - start)
+                while len(data) < end - start and (more := handle.read(end - start - len(data))):
+                    data += more
         except OSError as error:
             raise DataError(f"Cannot read {file.label}: {error.strerror}.") from error
         if len(data) != end - start:

@@ -24,6 +24,7 @@ class Lane:
         self._window: Window | None = None
         self._rendered = Blocks({}, [], [])
         self._rendered_numbers = range(0)
+        self._batch_rows = 0
         self.known_blocks = 0
         self.is_known_in_full = False
 
@@ -44,7 +45,9 @@ class Lane:
                 return None
             window = self._window
             assert window is not None
-            count = most * max(1, _RENDERED_TOKENS // (most * self._recipe.shape.block_size))
+            # The rest of this batch and then whole ones, which can be handed out without another copy.
+            self._batch_rows = max(self._batch_rows, most)
+            count = most + _RENDERED_TOKENS // self._recipe.shape.block_size // self._batch_rows * self._batch_rows
             end = min(window.end, block + count * stride)
             numbers = np.arange(block, end, stride)
             rows = window.order[numbers - window.bookmark.first_block]

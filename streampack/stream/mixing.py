@@ -25,13 +25,14 @@ _MOST_GROWTH = 8
 class Workers:
     """One thread reads and packs for all of a process's lanes, so that no user's function runs twice at once."""
 
+    threads: int
     builder: Pool
     tokenizers: Pool
     network: Pool
 
     @classmethod
     def start(cls, threads: int) -> "Workers":
-        return cls(Pool(1), Pool(threads), Pool(64))
+        return cls(threads, Pool(1), Pool(threads), Pool(64))
 
     def close(self) -> None:
         for pool in (self.builder, self.tokenizers, self.network):
@@ -143,7 +144,9 @@ class Mixer:
 
     def _submit(self) -> None:
         slices, self._slices, self._sliced_bytes = self._slices, [], 0
-        if self._workers.tokenizers.size > 1:
+        if (threads := self._workers.threads) > 1:
+            # With a fast engine, reading and packing keep one CPU busy; and each thread warms a cache of its own.
+            self._workers.tokenizers.size = threads - self._stream.encoder.is_fast
             self._jobs.append(self._workers.tokenizers.submit(tokenize, self._stream, slices))
         else:
             report("tokenizing")

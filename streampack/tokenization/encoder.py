@@ -41,6 +41,10 @@ class Encoder:
             self._engines[os.getpid()] = self._fast_engine() or self._reference
         return self._engines[os.getpid()]
 
+    @property
+    def is_fast(self) -> bool:
+        return self.engine is not self._reference
+
     def _fast_engine(self) -> Engine | None:
         reference = self._reference
         if not self._allow_fast or self._in_detail or not isinstance(reference, Tokenizers):
@@ -71,7 +75,7 @@ class Encoder:
 
     def spot_check(self, texts: list[str], encoded: Encoded) -> int | None:
         """Compare one text's ids with the reference's, and give its index if they differ."""
-        if self.engine is self._reference or not texts:
+        if not self.is_fast or not texts:
             return None
         index = (len(encoded.ids) * 0x9E3779B1 >> 8) % len(texts)
         text, start = texts[index], encoded.lengths[:index].sum()
