@@ -80,7 +80,8 @@ def run_case(module, function, *arguments):
     """Call `module.function(*arguments)` in a new process. Adds the bytes that it left in its scratch folder."""
     program = f"import json, sys, {module}; print(json.dumps({module}.{function}(*json.loads(sys.argv[1]))))"
     with tempfile.TemporaryDirectory() as scratch:
-        variables = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", 
+        variables = {
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "TMPDIR": scratch,
             "HF_DATASETS_CACHE": scratch,
             "PYTHONPATH": str(Path(__file__).parent.resolve()),

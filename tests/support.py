@@ -178,7 +178,11 @@ def start_ranks(world_size, *arguments, env=None, **options):
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
         variables |= {"GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}
         variables = variables if world_size > 1 else {}
-        variables |= {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT / "tests", **(env or {})}
+        variables |= {
+            "OMP_NUM_THREADS": 1,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
+            **(env or {}),
+        }
         processes.append(
             subprocess.Popen(
                 [sys.executable, *map(str, arguments)],

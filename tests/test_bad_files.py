@@ -53,6 +53,7 @@ def test_other_columns_do_not_matter(tmp_path, small):
         'Text\nid;text\n1;a, b\n;\n2;"c;d"\n',
         'Report,,\n,,\nid, text ,\n1,"a, b",\n2,c;d,\n',
         'sep=;\nid;text\n1;a, b\n2;"c;d"\n',
+        'id, text\n1, "a, b"\n2, c;d\n',
         'text\n"a, b"\nc;d\n',
         "text\tid\na, b\t1\ntext\tid\nc;d\t2\n",
     ],
@@ -101,6 +102,12 @@ def test_another_encoding_is_named_and_then_read(tmp_path, small, name, content,
     fails(tmp_path, small, rf"{name}, {where}.*encoding=")
     found = stream_of(Source(tmp_path, encoding="cp1252", sample_by="line"), small)
     assert found == expected_stream(small, ["a", "café"])
+
+
+def test_rows_under_an_unknown_extension_are_not_taken_for_text(tmp_path, small):
+    (tmp_path / "part-00000.gz").write_bytes(gzip.compress(b'{"id": 1, "text": "a"}\n{"id": 2, "text": "b"}\n'))
+    fails(tmp_path, small, "format='jsonl'")
+    assert stream_of(Source(tmp_path, format="jsonl"), small) == expected_stream(small, "ab")
 
 
 def test_utf16_without_a_mark_is_not_misread(tmp_path, small):

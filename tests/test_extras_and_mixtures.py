@@ -85,6 +85,16 @@ def test_shares_of_tokens_are_the_weights(unlike, gpt2, weights):
     assert stats["source0"].tokens / stats["source1"].tokens == pytest.approx(weights[0] / weights[1], rel=0.03)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_shares_hold_although_some_documents_are_a_tenth_of_a_window(small, seed):
+    short, long = documents(3000, 1, lines=2), documents(300, 2) + documents(6, 3, lines=600)
+    sources = [Source(lambda: short, weight=1), Source(lambda: sorted(long, key=lambda text: text[-9:]), weight=1)]
+    loader = PackedLoader(PackedDataset(sources, small, 64, epochs=None, buffer_bytes=400_000 + seed * 9000), 256)
+    for _ in islice(loader, 60):
+        first, second = (source.tokens for source in loader.stats.sources.values())
+        assert first / (first + second) == pytest.approx(0.5, abs=0.005)
+
+
 def test_finished_source_drops_out(corpus, texts, small, caplog):
     few = documents(10, 5)
     sources = [Source(lambda: few, weight=5, name="few"), Source("absent", weight=0), Source(corpus, weight=1)]

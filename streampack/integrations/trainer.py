@@ -75,10 +75,12 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             if not self.args.ignore_data_skip:
                 self._resumed_state = _read_state(Path(resume_from_checkpoint))
         self.preempted = False
+        skips, self.args.ignore_data_skip = self.args.ignore_data_skip, True  # the loader seeks, so Trainer must not
         try:
             with self._preemption:
                 return super().train(resume_from_checkpoint or None, *rest, **options)
         finally:
+            self.args.ignore_data_skip = skips
             if self.train_loader:
                 self.train_loader.close()
 
@@ -89,9 +91,6 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if self._resumed_state:
             self.train_loader.load_state_dict(self._resumed_state)
         return _Passes(self.train_loader)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset

@@ -6,6 +6,7 @@ from collections import Counter
 
 from ..errors import DataError, warn_once
 from ..threads import map_concurrently
+from .content import HEAD_BYTES, Content, peek
 from .remote import Remote
 from .retries import redact
 from .source import HubDataset, Source
@@ -61,7 +62,21 @@ def discover(source: Source, revision: str | None) -> tuple[list[File], list[str
     else:
         paths = source.data if isinstance(source.data, list | tuple) else [source.data]
         found = _find_all(source, [os.fspath(path) for path in paths])
+    if source.format is None:
+        _refuse_unnamed_rows(source, found)
     return list(found), [source.format or format for format in found.values()], revision
+
+
+def _refuse_unnamed_rows(source: Source, found: dict[File, str]) -> None:
+    """Text is the default for an unknown extension, and must not become training on JSON's syntax."""
+    unknown = (file for file in found if file.size and extension(file.label)[0] not in _FORMAT_OF_EXTENSION)
+    if file := next(unknown, None):
+        head, _ = peek(Content(file).text(source.encoding), HEAD_BYTES)
+        if re.match(rb'\s*\{ *"[^"\n]*" *:', head):
+            raise DataError(
+                f"{file.label} looks like JSON rows, but its extension does not say so. "
+                "Pass Source(..., format='jsonl'), or format='text' to train on it as it is."
+            )
 
 
 def _find_all(source: Source, patterns: list[str]) -> dict[File, str]:

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from itertools import accumulate
+from math import fsum
 from typing import Any
 
 from ..objectives import Objective
@@ -47,7 +48,7 @@ class Stream:
         self.names = [names[index] for index in self.source_ids]
         sources = [sources[index] for index in self.source_ids]
         weights = [source.weight or 1.0 for source in sources]
-        self.weights = [float(f"{weight / sum(weights):.12g}") for weight in weights]
+        self.weights = [float(f"{weight / fsum(weights):.12g}") for weight in weights]
         sample_by = "paragraph" if objective.name == "mlm-nsp" else "line" if shape.packing == "none" else "document"
         self.corpora: list[Corpus] = [
             open_corpus(Reading(source, source.text or text, source.sample_by or sample_by, cutter), order.buffer_bytes)

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
+from math import fsum
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from .stats import SourceStats, Stats
 _SLICES_A_WINDOW = 128
 _ROUNDS_A_WINDOW = 8  # how often a mixture replaces its estimates with counted tokens
 _MOST_GROWTH = 8
+_TOLERANCE = 0.005  # of a window's tokens, for a source's distance from its share
 
 
 @dataclass
@@ -105,7 +107,7 @@ class Mixer:
             may_close = weight >= goal or ends_epoch or not live
             if may_close or (len(live) > 1 and sum(self._uncounted) * _ROUNDS_A_WINDOW >= buffer):
                 parts += self._count_tokens(stats)
-            if may_close:
+            if may_close and (weight >= 2 * buffer or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts or [tokenize(stream, [])])]
                 has_seen_all = all(self._feeds[index].epoch >= first_epochs[index] + 2 for index in live)
                 could_be_more = not has_seen_all and weight < max(_MOST_GROWTH * buffer, 1 << 20)
@@ -115,6 +117,14 @@ class Mixer:
         for name, feed in zip(stream.names, self._feeds, strict=True):
             stats.sources[name].passes = self._pass_number * (stream.order.epochs or 0) + feed.epoch
         return parts[0], stats
+
+    def _is_balanced(self, live: list[int], stats: Stats) -> bool:
+        """After one long document, a window stays open for the other sources to catch up."""
+        if len(live) < 2:
+            return True
+        weights, tokens = np.array([(self._stream.weights[index], self._feeds[index].tokens) for index in live]).T
+        excess = tokens - weights * (fsum(tokens) / fsum(weights))
+        return bool(np.abs(excess).max() <= _TOLERANCE * sum(source.tokens for source in stats.sources.values()))
 
     def _progress(self, index: int) -> float:
         feed = self._feeds[index]

@@ -27,6 +27,11 @@ class _Header(NamedTuple):
     line: int  # the lines up to and with the header
     names: list[str]
 
+    @property
+    def is_spaced(self) -> bool:
+        """As in `id, text`: the space then belongs to the delimiter, and a quote after it opens a field."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
 
 class DelimitedReader(FileReader):
     """A place is the line on which a row starts."""
@@ -40,7 +45,7 @@ class DelimitedReader(FileReader):
             return
         csv.field_size_limit(max(csv.field_size_limit(), min(self.limit + 1, 2**31 - 1)))
         header = self._find_header(head.decode("utf-8", "replace"))
-        decode = partial(self._decode, header.names)
+        decode = partial(self._decode, [name.lstrip() if header.is_spaced else name for name in header.names])
         size = row_start = batch_start = 0
         line = header.line
 
@@ -53,7 +58,8 @@ class DelimitedReader(FileReader):
                         raise DataError(f"{self.describe(line)}: {too_long(self.limit).cause}; or a quote is open.")
                     yield data.decode("latin-1")  # byte for byte: a bad byte then spoils only its own row
 
-        parser = csv.reader(islice(lines(), header.line, None), delimiter=header.delimiter, strict=True)
+        body = islice(lines(), header.line, None)
+        parser = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
         rows: list[list[str] | BadRow] = []
         places: list[int] = []
         while True:

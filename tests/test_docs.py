@@ -1,0 +1,69 @@
+"""The README's and the docs' code runs. A block marked `py` is a fragment, and is only compiled."""
+
+import inspect
+import re
+import shlex
+
+import pytest
+from support import ROOT, documents, source_code, write
+from torch.utils.data import DataLoader
+
+import streampack
+from streampack.cli import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.name} {number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.M))
+    ]
+
+
+@pytest.fixture(autouse=True)
+def folder_with_corpora(tmp_path, monkeypatch):
+    write(tmp_path / "corpus" / "a.jsonl.zst", documents(120))
+    write(tmp_path / "code" / "a.jsonl", source_code()[:5])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_code_runs(code):
+    names = {}
+    exec(code, names)
+    assert any(
+        isinstance(value, streampack.PackedDataset | streampack.PackedLoader | DataLoader) for value in names.values()
+    )
+
+
+@pytest.mark.parametrize("code", blocks("py"))
+def test_fragments_compile(code):
+    assert compile(code, "fragment", "exec")
+
+
+@pytest.mark.parametrize("code", blocks("console"))
+def test_commands_run(code):
+    for line in code.splitlines():
+        assert main(shlex.split(line.removeprefix("$ streampack "))) == 0
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], (page.name, anchor)
+
+
+def test_api_page_names_everything_public():
+    page = (ROOT / "docs" / "api.md").read_text()
+    for name in streampack.__all__:
+        public = getattr(streampack, name)
+        arguments = [] if name.endswith("Error") else inspect.signature(public).parameters
+        assert not [word for word in (name, *arguments) if not re.search(rf"\b{word}\b", page)]
