@@ -29,7 +29,10 @@ def console() -> Console:
 def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
     """Gives a function that advances the bar by a share of the whole."""
     errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+    if not errors.is_terminal:
+        yield lambda share: None
+        return
+    with Progress(console=errors, transient=True) as progress:
         task = progress.add_task(title, total=1.0)
         yield lambda share: progress.advance(task, share)
 
