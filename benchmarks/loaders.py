@@ -52,6 +52,13 @@ def files(folder):
     return sorted(map(str, Path(folder).glob("*.jsonl")))
 
 
+def load_rows(folder, streaming=False):
+    # With the default chunk size, the corpus's rows of 1 MB stop the parser.
+    return datasets.load_dataset(
+        "json", data_files=files(folder), split="train", streaming=streaming, chunksize=96 << 20
+    )
+
+
 def cut(encode):
     def blocks(rows):
         ids = np.concatenate(encode(list(rows["text"])))
@@ -69,13 +76,13 @@ def streampack(folder, tokenizer, encode, **options):
 
 
 def datasets_streaming(folder, tokenizer, encode):
-    rows = datasets.load_dataset("json", data_files=files(folder), split="train", streaming=True).reshard()
+    rows = load_rows(folder, streaming=True).reshard()
     blocks = rows.map(cut(encode), batched=True, remove_columns=["text"]).shuffle(seed=0, max_buffer_input_shards=1)
     return StatefulDataLoader(blocks, BATCH, num_workers=WORKERS, collate_fn=stack)
 
 
 def ready_table(folder, encode):
-    rows = datasets.load_dataset("json", data_files=files(folder), split="train")
+    rows = load_rows(folder)
     return rows.map(cut(encode), batched=True, remove_columns=["text"], num_proc=WORKERS).with_format("numpy")
 
 
@@ -92,7 +99,7 @@ def run_clm(folder, tokenizer, encode):
         blocks = {name: [values[at : at + BLOCK] for at in starts] for name, values in joined.items()}
         return blocks | {"labels": blocks["input_ids"].copy()}
 
-    rows = datasets.load_dataset("json", data_files=files(folder), split="train")
+    rows = load_rows(folder)
     rows = rows.map(lambda rows: tokenizer(rows["text"]), batched=True, remove_columns=["text"], num_proc=WORKERS)
     blocks = rows.map(group_texts, batched=True, num_proc=WORKERS)
     return StatefulDataLoader(blocks, BATCH, shuffle=True, collate_fn=default_data_collator)

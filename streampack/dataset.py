@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from . import cluster, objectives
 from .callers import Callers, find_callers
@@ -25,7 +25,7 @@ from .stream.definition import Order, Stream
 from .stream.progress import Loop, Progress
 from .tensors import to_batch
 from .tokenization.vocabulary import Vocabulary
-from .workers import Mailbox, hidden_worker
+from .workers import Mailbox, hidden_worker, this_worker
 
 State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -133,7 +133,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
                 "isolate='flash' describes a whole batch, which a DataLoader cannot. Use PackedLoader."
             )
         self._check_callers(find_callers())
-        if (worker := get_worker_info()) is None:
+        if (worker := this_worker()) is None:
             self._mailbox.post(self._progress.pass_number)
             self._begin(self._progress, None, PEER_TIMEOUT)
             return self._blocks(hide_worker=False)
@@ -166,7 +166,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last block handed out, in plain JSON types."""
-        if not self._mailbox.is_in_worker and self._mailbox.workers_have_run:
+        if not this_worker() and self._mailbox.workers_have_run:
             raise StateError(
                 "DataLoader workers read their own copies of this dataset, so it does not know their position. "
                 "Use PackedLoader, or torchdata's StatefulDataLoader and its state_dict()."
@@ -198,7 +198,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
 
     def _check_callers(self, callers: Callers) -> None:
         self._is_read_ahead |= callers.splits or callers.is_lightning
-        if callers.splits and self._ranks.find(get_worker_info() is not None)[1] > 1:
+        if callers.splits and self._ranks.find(this_worker() is not None)[1] > 1:
             raise StreamPackError(
                 "This PackedDataset gives each rank its own share, and Accelerate (or the stock Trainer) would split "
                 "that again and train on a fraction. Use streampack.integrations.trainer.PackedTrainer; with "

@@ -15,6 +15,7 @@ from .stream.progress import Progress
 _VERSION, _PASS, _STARTED = range(3)
 _MOST_WORKERS = 500
 _STATE_LOADED = -1
+_hidden: list[Any] = []
 
 # The signals that a Preemption in this process is handling, by number. Workers get it with the dataset.
 guarded_signals = torch.zeros(signal.NSIG, dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
@@ -35,16 +36,12 @@ class Mailbox:
         self._shared.share_memory_()
 
     @property
-    def is_in_worker(self) -> bool:
-        return self._has_looped or torch.utils.data.get_worker_info() is not None
-
-    @property
     def workers_have_run(self) -> bool:
         return bool((self._shared[_STARTED:] == self._version).any())
 
     def post(self, pass_number: int | None) -> None:
         """Announce the pass that the next loop is to make, or with None that a state was loaded."""
-        if self.is_in_worker:  # torchdata is restoring this worker
+        if this_worker():  # torchdata is restoring this worker
             self._has_own_state = True
             return
         self._version += 1
@@ -80,11 +77,18 @@ class Mailbox:
             signal.signal(number, handle)
 
 
+def this_worker() -> Any:
+    """torch's description of this worker, or None in any other process; also while it is hidden."""
+    return _hidden[0] if _hidden else torch_worker._worker_info
+
+
 @contextmanager
 def hidden_worker() -> Iterator[None]:
     """A user's iterable that sees a worker gives it only a part, and the lanes would then split that again."""
-    info, torch_worker._worker_info = torch_worker._worker_info, None
+    _hidden.append(this_worker())  # a list, since loops can overlap
+    torch_worker._worker_info = None
     try:
         yield
     finally:
-        torch_worker._worker_info = info
+        worker = _hidden.pop()
+        torch_worker._worker_info = None if _hidden else worker

@@ -56,6 +56,13 @@ def test_unshuffled_order_is_the_sources_own(sources, name, texts, small):
     assert stream_of(sources[name], small, buffer_bytes=9000) == expected_stream(small, texts)
 
 
+def test_persistent_workers_still_share_the_rows_after_break(sources, texts, small):
+    dataset = PackedDataset(sources["function around shards"], small, 64, buffer_bytes=9000)
+    loader = DataLoader(dataset, 16, num_workers=2, persistent_workers=True)
+    next(iter(loader))
+    assert Counter(real_tokens(loader)) == expected_counts(small, texts)
+
+
 def test_selections_and_transforms_are_honoured(table, texts, small):
     assert stream_of(table.select([5, 2, 9]), small) == expected_stream(small, [texts[5], texts[2], texts[9]])
     upper = table.with_transform(lambda rows: {"text": [text.upper() for text in rows["text"]]})

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 
 from ..randomness import key_of
 from ..sources.corpus import Corpus
@@ -17,6 +17,7 @@ from .shares import Share
 
 ROW_OVERHEAD = 16  # so that a window of tiny rows is not far larger in memory than one of ordinary ones
 _OPEN_FILES = 16  # twice as many for a lone lane, whose batches have no other lanes to draw on
+_BATCHES_AHEAD = 4
 _MOST_FETCHED_AHEAD, _BYTES_FETCHED_AHEAD = 64, 16 << 20
 
 
@@ -46,7 +47,9 @@ class _OpenSegment:
         self._activity = f"reading {reader.label}"
         self._batches: Iterator[Batch] = reader.read(segment, ordinal)
         if corpus.remote:
-            self._batches = Ahead(self._batches, network)
+            # Several at a time: a range's long last row takes further requests, which must not wait their turn.
+            batches = self._batches
+            self._batches = chain.from_iterable(Ahead(iter(lambda: list(islice(batches, _BATCHES_AHEAD)), []), network))
         self._held = Texts([], [], [], [])
         self._totals = [0]  # the weight of the held texts before each
         self._at = 0
