@@ -122,7 +122,10 @@ def training_cost(source, rounds):
 
     def train(batches, calls):
         began = time.perf_counter()
-        for _ in batches:
+        for batch in batches:
+            # As a move to the GPU would. It also makes each loop pay for tidying the heap after its small calls,
+            # which glibc leaves to the next large allocation.
+            batch["input_ids"].clone()
             for _ in range(calls):
                 weight.mul_(1.0)
         return time.perf_counter() - began

@@ -53,10 +53,7 @@ def files(folder):
 
 
 def load_rows(folder, streaming=False):
-    # With the default chunk size, the corpus's rows of 1 MB stop the parser.
-    return datasets.load_dataset(
-        "json", data_files=files(folder), split="train", streaming=streaming, chunksize=96 << 20
-    )
+    return datasets.load_dataset("json", data_files=files(folder), split="train", streaming=streaming)
 
 
 def cut(encode):

@@ -1,5 +1,6 @@
 """streampack beside its peers: speed, start-up, resume, memory, disk and lost tokens."""
 
+import json
 import random
 import tempfile
 from pathlib import Path
@@ -88,13 +89,14 @@ def draw(results, path):
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--peer-megabytes", type=float, default=10, help="the text that the slow rows get")
+    parser.add_argument("--peer-megabytes", type=float, default=8, help="the text that the slow rows get")
     parser.add_argument(
         "--by-hand", nargs="*", default=["datasets.map", "zephon"], choices=PEERS, help="peers to give fastokens"
     )
     parser.add_argument("--chart", type=Path, help="draw the first table into this file")
     options = parser.parse_args()
-    texts = harness.read_texts(options.corpus)
+    # `datasets` cannot parse a row of 1 MB, so nobody gets one.
+    texts = [text for text in harness.read_texts(options.corpus) if len(json.dumps(text)) < 900_000]
     with tempfile.TemporaryDirectory() as scratch:
         whole, ready = harness.write_jsonl(Path(scratch, "whole"), texts), Path(scratch, "ready")
         part = harness.write_jsonl(Path(scratch, "part"), sample(texts, options.peer_megabytes))
