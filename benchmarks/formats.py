@@ -42,17 +42,18 @@ def case(source, block_size=BLOCK, **options):
     return "formats", "epoch", source, options, block_size
 
 
-def write_formats(scratch, texts):
-    plain = harness.write_jsonl(scratch / "jsonl", texts)
+def write_formats(scratch, texts, files=8):
+    plain = harness.write_jsonl(scratch / "jsonl", texts, files)
     tiny = [text[at : at + 100] for text in texts for at in range(0, len(text), 100)]
     folders = {"JSONL": plain, "JSONL, rows of 100 bytes": harness.write_jsonl(scratch / "tiny", tiny)}
-    for index, path in enumerate(sorted(plain.iterdir())):
-        table, data = pa.table({"text": texts[index::8]}), path.read_bytes()
+    for index in range(files):
+        path = plain / f"{index}.jsonl"
+        table, data = pa.table({"text": texts[index::files]}), path.read_bytes()
         contents = {
             "jsonl.gz": gzip.compress(data, 4),
             "jsonl.zst": zstd.compress(data),
             "json": b"[" + data[:-1].replace(b"\n", b",") + b"]",
-            "txt": "\n\n".join(texts[index::8]).encode(),
+            "txt": "\n\n".join(texts[index::files]).encode(),
         }
         writers = {"parquet": pa.parquet.write_table, "arrow": pa.feather.write_feather, "csv": pa.csv.write_csv}
         for suffix in (*contents, *writers):
@@ -91,8 +92,9 @@ def remote_table(folders):
     print_table(["HTTP with 50 ms of latency", "M tokens a second", "Requests"], rows)
 
 
-def memory_table(scratch, folders, texts):
-    cases = {}
+def memory_table(scratch, texts):
+    # Memory grows with the files that are open, up to 32, so both sizes have that many.
+    cases, folders = {}, write_formats(scratch, texts, files=32)
     for name in ("JSONL", "jsonl.zst", "parquet"):
         tenfold = scratch / f"ten {name}"
         tenfold.mkdir()
@@ -155,13 +157,13 @@ def main():
     options = parser.parse_args()
     texts = harness.read_texts(options.corpus)
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {} if options.only == "training" else write_formats(Path(scratch), texts)
+        folders = {} if options.only in ("training", "memory") else write_formats(Path(scratch), texts)
         if options.only in (None, "speed"):
             speed_table(folders, options.runs)
         if options.only in (None, "remote"):
             remote_table(folders)
         if options.only in (None, "memory"):
-            memory_table(Path(scratch), folders, texts)
+            memory_table(Path(scratch, "memory"), texts)
         if options.only in (None, "training"):
             cost = run_case("formats", "training_cost", options.corpus.resolve(), 2 * options.runs + 1)
             print_table(

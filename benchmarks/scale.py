@@ -39,10 +39,11 @@ def first_batch(source, rank, world_size, state_path=None):
     if state_path:
         batches.load_state_dict(json.loads(Path(state_path).read_text()))
     next(iter(batches))
-    first, state = meter.seconds(), batches.state_dict()
+    first = meter.seconds()
     for _ in islice(batches, 3000):
         pass
     batches.close()
+    state = batches.state_dict()
     result = meter.finish()
     bookmark = max(len(json.dumps(mark)) for mark in state["bookmarks"])
     size = len(json.dumps(state | {"bookmarks": []})) + state["lanes"] * (bookmark + 2)

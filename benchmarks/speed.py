@@ -91,7 +91,11 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--peer-megabytes", type=float, default=8, help="the text that the slow rows get")
     parser.add_argument(
-        "--by-hand", nargs="*", default=["datasets.map", "zephon"], choices=PEERS, help="peers to give fastokens"
+        "--by-hand",
+        nargs="*",
+        default=["datasets.map", "zephon", "Grain"],
+        choices=PEERS,
+        help="peers to give fastokens",
     )
     parser.add_argument("--chart", type=Path, help="draw the first table into this file")
     options = parser.parse_args()

@@ -167,7 +167,8 @@ class Meeting:
         if self._opening is None or (now := time.monotonic()) < self._next_check:
             return
         self._next_check = now + _HEARTBEAT_SECONDS
-        neighbour, theirs = (self._rank + 1) % self._ranks, []
+        neighbour = (self._rank + 1) % self._ranks
+        theirs: list[str] = []
         with suppress(RuntimeError):
             theirs = next(iter(self._peers.get([f"openings/{neighbour}"]).values()), [])
         if self._opening in theirs:
