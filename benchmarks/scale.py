@@ -11,7 +11,7 @@ import tokenizers
 from harness import BATCH, BLOCK, GPT2, Meter, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader
-from streampack.sources.storage import Disk
+from streampack.sources.disk import Disk
 from streampack.stream.state import read_states, write_state
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from . import cluster, objectives
+from .arrays import Columns
 from .callers import Callers, find_callers
 from .errors import StateError, StreamPackError, warn_once
 from .inspection.estimate import Estimate, estimate
@@ -20,9 +21,9 @@ from .ranks import PEER_TIMEOUT, Ranks
 from .sources.iterables import IterableCorpus
 from .sources.opening import sources_of
 from .sources.source import Text, check_choice, check_count
-from .stream.consumer import Seat
+from .stream.consumer import Loop, Seat
 from .stream.definition import Order, Stream
-from .stream.progress import Loop, Progress
+from .stream.progress import Progress
 from .tensors import to_batch
 from .tokenization.vocabulary import Vocabulary
 from .workers import Mailbox, hidden_worker, this_worker
@@ -135,7 +136,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         self._check_callers(find_callers())
         if (worker := this_worker()) is None:
             self._mailbox.post(self._progress.pass_number)
-            self._begin(self._progress, None, PEER_TIMEOUT)
+            self._begin(self._progress, is_single=True)
             return self._blocks(hide_worker=False)
         rank, world_size = self._ranks.find(in_worker=True)
         if world_size > 1 and self._stream.order.epochs is not None and worker.id == 0:
@@ -145,14 +146,14 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             )
         self._mailbox.begin_loop(self._progress, worker.id)
         seat = Seat(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)
-        self._progress.begin(Loop(seat, cluster.default_threads(worker.num_workers), lambda *_: None, lambda: False))
+        self._progress.begin(Loop(seat, cluster.default_threads(worker.num_workers), self._presenter(is_single=True)))
         self._latest = self._progress
         return self._blocks(hide_worker=any(isinstance(corpus, IterableCorpus) for corpus in self._stream.corpora))
 
     def _blocks(self, hide_worker: bool) -> Iterator[dict[str, torch.Tensor]]:
         with hidden_worker() if hide_worker else nullcontext():
-            while (batch := self._next_batch(self._progress, None)) is not None:
-                yield batch
+            while (block := self._progress.take(1)) is not None:
+                yield block
 
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
@@ -219,16 +220,23 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         return progress
 
     def _begin(
-        self, progress: Progress, threads: int | None, timeout: float, looks_ahead: Callable[[], bool] = lambda: False
+        self,
+        progress: Progress,
+        is_single: bool,
+        threads: int | None = None,
+        timeout: float = PEER_TIMEOUT,
+        looks_ahead: Callable[[], bool] = lambda: False,
     ) -> None:
         seat, meet = self._ranks.take_seat(self._stream, timeout)
-        progress.begin(Loop(seat, threads or cluster.default_threads(), meet, looks_ahead))
+        progress.begin(Loop(seat, threads or cluster.default_threads(), self._presenter(is_single), meet, looks_ahead))
         self._latest = progress
 
-    def _next_batch(self, progress: Progress, size: int | None) -> dict[str, Any] | None:
-        """A batch; with no size, one block."""
-        self._ranks.check_unchanged()
-        if (fields := progress.take(size or 1)) is None:
-            return None
-        stream = self._stream
-        return to_batch(fields, stream.shape, stream.objective.name == "clm", is_single=size is None)
+    def _presenter(self, is_single: bool) -> Callable[[Columns], dict[str, Any]]:
+        # Not a method: a cycle through `self` would keep a dropped dataset's threads running.
+        ranks, shape, is_causal = self._ranks, self._stream.shape, self._stream.objective.name == "clm"
+
+        def present(fields: Columns) -> dict[str, Any]:
+            ranks.check_unchanged()
+            return to_batch(fields, shape, is_causal, is_single)
+
+        return present

@@ -60,7 +60,7 @@ class PackedLoader:
         callers = find_callers()
         if self._evaluation or callers.evaluates:
             self._progress.restart(0)
-        self.dataset._begin(self._progress, self._threads, self._peer_timeout, callers.looks_ahead)
+        self.dataset._begin(self._progress, False, self._threads, self._peer_timeout, callers.looks_ahead)
         return _Batches(self)
 
     @property
@@ -91,14 +91,6 @@ class PackedLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _next(self) -> dict[str, Any] | None:
-        began = time.perf_counter()
-        batch = self.dataset._next_batch(self._progress, self.batch_size)
-        if batch is not None and (self._device is not None or self._pin_memory):
-            batch = {name: self._place(value) for name, value in batch.items()}
-        self._progress.stats.wait_seconds += time.perf_counter() - began
-        return batch
-
     def _place(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
@@ -116,10 +108,17 @@ class _Batches:
         return self
 
     def __next__(self) -> dict[str, Any]:
+        loader, began = self._loader, time.perf_counter()
+        progress = loader._progress
         if not self._has_ended:
-            if self._count != self._loader._steps and (batch := self._loader._next()) is not None:
+            is_due = self._count != loader._steps
+            batch: dict[str, Any] | None = progress.take(loader.batch_size) if is_due else None
+            if batch is not None and (loader._device is not None or loader._pin_memory):
+                batch = {name: loader._place(value) for name, value in batch.items()}
+            progress.stats.wait_seconds += time.perf_counter() - began
+            if batch is not None:
                 self._count += 1
                 return batch
             self._has_ended = True
-            self._loader._progress.end_loop()
+            progress.end_loop()
         raise StopIteration

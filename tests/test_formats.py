@@ -29,7 +29,7 @@ from support import (
 )
 
 from streampack import PackedDataset, PackedLoader, Source
-from streampack.sources.storage import Disk
+from streampack.sources.disk import Disk
 
 ROW_FORMATS = ["jsonl", "ndjson.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "json", "json.gz", "csv", "tsv.gz"]
 ROW_FORMATS += ["parquet", "arrow", "arrow.zst", "feather"]

@@ -20,6 +20,14 @@ def peak():
 
 name, options, *paths = sys.argv[1:]
 tokenizer = name if name.endswith(".json") else tokenizers.Tokenizer.from_pretrained(name)
+# Files are also counted as each is opened, since they are closed again before a window's first batch.
+def count_files(event, arguments):
+    global files
+    if event == "open":
+        files = max(files, len(os.listdir("/proc/self/fd")))
+
+files = 0
+sys.addaudithook(count_files)
 for path in paths:
     loader, files = PackedLoader(PackedDataset(path, tokenizer, **json.loads(options)), 64, threads=1), 0
     try:

@@ -19,7 +19,7 @@ from support import (
 )
 
 from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, Source, StateError
-from streampack.sources.storage import Disk
+from streampack.sources.disk import Disk
 
 
 @pytest.fixture

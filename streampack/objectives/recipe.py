@@ -42,10 +42,6 @@ class Blocks(NamedTuple):
     tokens: list[int]
     targets: list[int]
 
-    def rows(self, start: int, end: int) -> "Blocks":
-        fields = {name: values[start:end] for name, values in self.fields.items()}
-        return Blocks(fields, self.tokens[start:end], self.targets[start:end])
-
 
 class Recipe(ABC):
     look_ahead = 0  # tokens that a block needs beyond its own

@@ -7,10 +7,11 @@ from collections import Counter
 from ..errors import DataError, warn_once
 from ..threads import map_concurrently
 from .content import HEAD_BYTES, Content, peek
+from .disk import Disk
 from .remote import Remote
 from .retries import redact
 from .source import HubDataset, Source
-from .storage import Disk, File, Origin, Storage
+from .storage import File, Origin, Storage
 
 _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
 _FORMAT_OF_EXTENSION = {

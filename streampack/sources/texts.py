@@ -1,5 +1,6 @@
 """From decoded rows to texts that are safe to tokenize, with a note of every row that was not."""
 
+from codecs import readbuffer_encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -28,7 +29,8 @@ def texts_of(batch: Batch, max_row_bytes: int) -> Texts:
     values = batch.decode(batch.items)
     if set(map(type, values)) == {str} and not any(map(str.isspace, values)):
         try:
-            sizes = [len(value) if value.isascii() else len(value.encode()) for value in values]
+            # Unlike `encode`, this leaves the UTF-8 cached in the string, where the engine then finds it.
+            sizes = [len(value) if value.isascii() else readbuffer_encode(value)[1] for value in values]
             if min(sizes) > 0 and max(sizes) <= max_row_bytes:
                 return Texts(values, sizes, batch.places, batch.ordinals)
         except UnicodeEncodeError:

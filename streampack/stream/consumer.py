@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,18 @@ from .stats import Stats
 from .windows import Window, windows
 
 _MOST_SHARING = 4
+_RENDERED_VALUES = 1 << 18  # of a batch's largest field, at a time
+
+_Found = list[tuple[range, Blocks]]  # runs of blocks, each with its rows among those that were asked for
+
+
+class _Batch(NamedTuple):
+    presented: Any
+    next_slot: int
+    blocks: int
+    tokens: int
+    targets: int
+    padding: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,17 @@ class Seat:
         return self.count > 1 and not self.is_worker
 
 
+@dataclass
+class Loop:
+    """The circumstances of one `for` loop."""
+
+    seat: Seat
+    threads: int
+    present: Callable[[Columns], Any]  # gives a batch the form in which it is handed out
+    meet: Callable[[int, int, int], Meeting | None] = lambda *_: None  # from the pass, the slot and the lanes
+    looks_ahead: Callable[[], bool] = lambda: False  # whether the caller holds a batch that the model has not seen
+
+
 class Consumer:
     """Makes batches from the slots of one pass, from `slot` on.
 
@@ -49,20 +73,16 @@ class Consumer:
     """
 
     def __init__(
-        self,
-        stream: Stream,
-        position: tuple[int, int],
-        lanes: int,
-        seat: Seat,
-        bookmarks: Bookmarks,
-        stats: Stats,
-        threads: int,
-        meeting: Meeting | None,
+        self, stream: Stream, pass_number: int, slot: int, lanes: int, loop: Loop, bookmarks: Bookmarks, stats: Stats
     ) -> None:
-        pass_number, self.slot = position
-        self._stream, self._lane_count, self._seat, self._stats, self._meeting = stream, lanes, seat, stats, meeting
-        self._bookmarks, self._first_slot = bookmarks, self.slot
+        self.slot = self._first_slot = slot
+        self.meeting = loop.meet(pass_number, slot, lanes)
+        self._seat = seat = loop.seat
+        self._stream, self._lane_count, self._bookmarks, self._stats = stream, lanes, bookmarks, stats
+        self._present = loop.present
         self._filler: Blocks | None = None
+        self._ready: list[_Batch] = []  # the next one is last
+        self._ready_size = 0
         common = gcd(lanes, seat.count)
         self._stride = seat.count // common  # also how many consumers share each lane
         if self._stride > _MOST_SHARING:
@@ -71,7 +91,7 @@ class Consumer:
                 f"{seat.count} ranks or workers share {lanes} lane(s), so the text is tokenized {self._stride} times "
                 f"over. The batches are right, but these numbers would suit better: {suitable}."
             )
-        workers = Workers.start(threads)
+        workers = Workers.start(loop.threads)
         self.close: Callable[[], object] = weakref.finalize(self, workers.close)
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
         self.lanes: dict[int, Lane] = {}
@@ -90,44 +110,68 @@ class Consumer:
                 lambda window: entered()(window),  # type: ignore[misc]
             )
 
-    def take(self, size: int) -> Columns | None:
-        """The next batch, or None at the end of the pass."""
-        if self._meeting:
-            self._meeting.check_agreement()
-        batch = self._take_with_filler(size) if self._seat.keeps_filler else self._take_real(size)
-        if batch is None:
-            return None
-        stats, tokens = self._stats, sum(batch.tokens)
-        stats.blocks += len(batch.tokens)
+    def take(self, size: int) -> Any:
+        """The next batch, or None at the end of the pass.
+
+        After a training step this code is no longer in the CPU's caches, and each call costs microseconds. So
+        whatever can be is done for many batches at once.
+        """
+        if self.meeting:
+            self.meeting.check_agreement()
+        if not self._ready or size != self._ready_size:
+            self._ready, self._ready_size = self._make_batches(size)[::-1], size
+            if not self._ready:
+                return None
+        batch, self.slot, blocks, tokens, targets, padding = self._ready.pop()
+        stats = self._stats
+        stats.blocks += blocks
         stats.tokens += tokens
-        stats.targets += sum(batch.targets)
-        stats.padding += len(batch.tokens) * self._stream.shape.block_size - tokens
-        return batch.fields
+        stats.targets += targets
+        stats.padding += padding
+        return batch
 
-    def _take_with_filler(self, size: int) -> Blocks | None:
-        found = self._find(size)
-        if not found and not self._has_more() and not (self._meeting and self._meeting.has_block_from(self.slot)):
-            return None
-        self.slot += size * self._seat.count
-        if unfilled := set(range(size)).difference(*(rows for rows, _ in found)):
-            self._filler = self._filler or self._stream.recipe.filler(tokenize(self._stream, []))
-            found += [(range(row, row + 1), self._filler) for row in unfilled]
-        return _merge(found)
+    def _make_batches(self, size: int) -> list[_Batch]:
+        """Only the very next batch may move a lane to another window, or meet the end of one."""
+        shape, step = self._stream.shape, size * self._seat.count
+        at_hand = min(lane.known_blocks * self._lane_count + number for number, lane in self.lanes.items())
+        values = size * shape.block_size ** (2 if shape.isolate == "mask" else 1)
+        count = max(1, min((at_hand - self.slot) // step, _RENDERED_VALUES // values))
+        found, end = (self._with_filler if self._seat.keeps_filler else self._without_filler)(size * count)
+        if not found:
+            return []
+        fields, tokens, targets = _merge(found)
+        batches = []
+        for index in range(count):
+            rows, next_slot = slice(index * size, (index + 1) * size), end - (count - 1 - index) * step
+            batch = self._present({name: field[rows] for name, field in fields.items()})
+            blocks, real = len(tokens[rows]), sum(tokens[rows])
+            batches.append(_Batch(batch, next_slot, blocks, real, sum(targets[rows]), blocks * shape.block_size - real))
+        return batches
 
-    def _take_real(self, size: int) -> Blocks | None:
-        found: list[tuple[range, Blocks]] = []
-        passed, missing = 0, size
-        while missing and ((more := self._find(missing)) or self._has_more()):
+    def _with_filler(self, size: int) -> tuple[_Found, int]:
+        """Our next `size` slots, and the slot after them."""
+        slot, found = self.slot, self._find(self.slot, size)
+        if found or self._has_more(slot) or (self.meeting and self.meeting.has_block_from(slot)):
+            for row in set(range(size)).difference(*(rows for rows, _ in found)):
+                self._filler = self._filler or self._stream.recipe.filler(tokenize(self._stream, []))
+                found.append((range(row, row + 1), self._filler))
+        return found, slot + size * self._seat.count
+
+    def _without_filler(self, size: int) -> tuple[_Found, int]:
+        """Our next `size` real blocks, and the slot after them."""
+        found: _Found = []
+        slot, passed, missing = self.slot, 0, size
+        while missing and ((more := self._find(slot, missing)) or self._has_more(slot)):
             found += [(range(rows.start + passed, rows.stop + passed, rows.step), blocks) for rows, blocks in more]
-            self.slot += missing * self._seat.count
+            slot += missing * self._seat.count
             passed += missing
             missing -= sum(len(rows) for rows, _ in more)
-        return _merge(found) if found else None
+        return found, slot
 
-    def _find(self, size: int) -> list[tuple[range, Blocks]]:
-        """The real blocks among our next `size` slots, each run of them with its rows in the batch."""
+    def _find(self, slot: int, size: int) -> _Found:
+        """The real blocks among our `size` slots from `slot` on."""
         seat, period, found = self._seat, len(self.lanes), []
-        first = self.slot + (seat.index - self.slot) % seat.count
+        first = slot + (seat.index - slot) % seat.count
         for offset in range(min(period, size)):
             block, lane = divmod(first + offset * seat.count, self._lane_count)
             rows = range(offset, size, period)
@@ -137,8 +181,8 @@ class Consumer:
                 rows, block = rows[count:], block + count * self._stride
         return found
 
-    def _has_more(self) -> bool:
-        return any(lane.has(next_block(self.slot, number, self._lane_count)) for number, lane in self.lanes.items())
+    def _has_more(self, slot: int) -> bool:
+        return any(lane.has(next_block(slot, number, self._lane_count)) for number, lane in self.lanes.items())
 
     def _entered(self, window: Window) -> None:
         lane, lanes, seat = window.bookmark.lane, self._lane_count, self._seat
@@ -146,20 +190,24 @@ class Consumer:
         first_slot = window.bookmark.first_block * lanes + lane
         if first_slot >= self._first_slot and first_slot % seat.count == seat.index:
             self._stats.add(window.stats)
-        if self._meeting:
+        if self.meeting:
             if lane % seat.count == seat.index:
-                self._meeting.publish_bookmarks(self._bookmarks.by_lane[lane])
+                self.meeting.publish_bookmarks(self._bookmarks.by_lane[lane])
             reach = max((ours.known_blocks - 1) * lanes + number for number, ours in self.lanes.items())
-            self._meeting.publish_reach(reach, all(ours.is_known_in_full for ours in self.lanes.values()))
+            self.meeting.publish_reach(reach, all(ours.is_known_in_full for ours in self.lanes.values()))
 
 
-def _merge(found: list[tuple[range, Blocks]]) -> Blocks:
+def _merge(found: _Found) -> Blocks:
     if len(found) == 1 and found[0][1].tokens[0]:  # the filler is used again, so it is never handed out itself
         return found[0][1]
-    order = np.argsort([row for rows, _ in found for row in rows])
-    parts = [blocks for _, blocks in found]
-    return Blocks(
-        {name: np.concatenate([part.fields[name] for part in parts])[order] for name in parts[0].fields},
-        [count for part in parts for count in part.tokens],
-        [count for part in parts for count in part.targets],
-    )
+    size = sum(len(rows) for rows, _ in found)
+    places = np.empty(size, np.int64)  # rows that were passed over leave no gap
+    places[np.argsort([row for rows, _ in found for row in rows])] = np.arange(size)
+    fields = {name: np.empty((size, *values.shape[1:]), values.dtype) for name, values in found[0][1].fields.items()}
+    tokens, targets = np.empty((2, size), np.int64)
+    for rows, blocks in found:
+        ours, places = places[: len(rows)], places[len(rows) :]
+        tokens[ours], targets[ours] = blocks.tokens, blocks.targets
+        for name, values in blocks.fields.items():
+            fields[name][ours] = values
+    return Blocks(fields, tokens.tolist(), targets.tolist())

@@ -12,7 +12,6 @@ from ..threads import Ahead, Pool
 from .windows import Window
 
 STALL_SECONDS = 30.0
-_RENDERED_TOKENS = 1 << 16  # at a time: enough to spread NumPy's overhead, few enough to stay in the cache
 
 
 class Lane:
@@ -22,9 +21,6 @@ class Lane:
         self._windows, self._builder = Ahead(windows, builder), builder
         self._recipe, self._key, self._entered = recipe, key, entered
         self._window: Window | None = None
-        self._rendered = Blocks({}, [], [])
-        self._rendered_numbers = range(0)
-        self._batch_rows = 0
         self.known_blocks = 0
         self.is_known_in_full = False
 
@@ -40,21 +36,13 @@ class Lane:
 
     def take(self, block: int, stride: int, most: int) -> Blocks | None:
         """Blocks `block`, `block + stride` and so on: at least one and up to `most`, or None past the end."""
-        if block not in self._rendered_numbers:
-            if not self.has(block):
-                return None
-            window = self._window
-            assert window is not None
-            # The rest of this batch and then whole ones, which can be handed out without another copy.
-            self._batch_rows = max(self._batch_rows, most)
-            count = most + _RENDERED_TOKENS // self._recipe.shape.block_size // self._batch_rows * self._batch_rows
-            end = min(window.end, block + count * stride)
-            numbers = np.arange(block, end, stride)
-            rows = window.order[numbers - window.bookmark.first_block]
-            self._rendered = self._recipe.render(window.layout, rows, self._key, numbers)
-            self._rendered_numbers = range(block, end, stride)
-        start = self._rendered_numbers.index(block)
-        return self._rendered.rows(start, start + most)
+        if not self.has(block):
+            return None
+        window = self._window
+        assert window is not None
+        numbers = np.arange(block, min(window.end, block + most * stride), stride)
+        rows = window.order[numbers - window.bookmark.first_block]
+        return self._recipe.render(window.layout, rows, self._key, numbers)
 
     def _wait(self) -> None:
         began = time.monotonic()

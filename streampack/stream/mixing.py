@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import StreamPackError, warn_once
 from ..packing.documents import Documents
 from ..randomness import key_of
+from ..sources.disk import kept_open
 from ..threads import Pool, report
 from ..tokenization.pieces import Piece
 from .bookmarks import Cursor
@@ -91,6 +92,10 @@ class Mixer:
         return all(feed.is_done for feed in self._feeds)
 
     def read_window(self) -> tuple[Documents, Stats]:
+        with kept_open:
+            return self._read_window()
+
+    def _read_window(self) -> tuple[Documents, Stats]:
         stream, buffer = self._stream, self._stream.order.buffer_bytes
         stats = Stats(sources={name: SourceStats() for name in stream.names})
         first_epochs = [feed.epoch for feed in self._feeds]

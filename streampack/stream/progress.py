@@ -2,28 +2,15 @@
 
 import copy
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from ..arrays import Columns
 from ..errors import StateError
 from .bookmarks import Bookmarks, newest_before
-from .consumer import Consumer, Seat
+from .consumer import Consumer, Loop
 from .definition import Stream
 from .peers import Meeting
 from .state import Position, read_states, write_state
 from .stats import Stats
-
-
-@dataclass
-class Loop:
-    """The circumstances of one `for` loop."""
-
-    seat: Seat
-    threads: int
-    meet: Callable[[int, int, int], Meeting | None]  # from the pass, the slot and the lanes
-    looks_ahead: Callable[[], bool]  # whether the caller holds one batch that the model has not seen
 
 
 class Progress:
@@ -110,7 +97,7 @@ class Progress:
             self.close()
         self._loop, self._worker = loop, worker
 
-    def take(self, size: int) -> Columns | None:
+    def take(self, size: int) -> Any:
         """The next batch; or None, at the end of the pass, after which the next pass is due."""
         loop = self._loop
         assert loop is not None
@@ -135,9 +122,6 @@ class Progress:
 
     def _open(self, loop: Loop) -> Consumer:
         self._lanes = lanes = self._lanes or loop.seat.count
-        self._meeting = loop.meet(self.pass_number, self._slot, lanes)
-        position = self.pass_number, self._slot
-        self._consumer = Consumer(
-            self._stream, position, lanes, loop.seat, self._bookmarks, self.stats, loop.threads, self._meeting
-        )
-        return self._consumer
+        consumer = Consumer(self._stream, self.pass_number, self._slot, lanes, loop, self._bookmarks, self.stats)
+        self._consumer, self._meeting = consumer, consumer.meeting
+        return consumer
