@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from . import cluster, objectives
 from .arrays import Columns
 from .callers import Callers, find_callers
+from .checks import check_choice, check_count, check_text
 from .errors import StateError, StreamPackError, warn_once
 from .inspection.estimate import Estimate, estimate
 from .objectives import Objective
@@ -20,9 +21,9 @@ from .packing.packers import PACKINGS
 from .ranks import PEER_TIMEOUT, Ranks
 from .sources.iterables import IterableCorpus
 from .sources.opening import sources_of
-from .sources.source import Text, check_choice, check_count
-from .stream.consumer import Loop, Seat
+from .sources.source import Text
 from .stream.definition import Order, Stream
+from .stream.loop import Loop, Seat
 from .stream.progress import Progress
 from .tensors import to_batch
 from .tokenization.vocabulary import Vocabulary
@@ -103,8 +104,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         check_count("buffer_bytes", buffer_bytes)
         check_count("epochs", epochs, optional=True)
         check_count("lanes", lanes, optional=True)
-        if not (isinstance(text, str) and text) and not callable(text):
-            raise ValueError(f"text must be a column name or a function, not {text!r}")
+        check_text(text)
 
         self._ranks = Ranks(rank, world_size)
         self._stream = Stream(
@@ -233,7 +233,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
 
     def _presenter(self, is_single: bool) -> Callable[[Columns], dict[str, Any]]:
         # Not a method: a cycle through `self` would keep a dropped dataset's threads running.
-        ranks, shape, is_causal = self._ranks, self._stream.shape, self._stream.objective.name == "clm"
+        ranks, shape, is_causal = self._ranks, self._stream.shape, self._stream.is_causal
 
         def present(fields: Columns) -> dict[str, Any]:
             ranks.check_unchanged()

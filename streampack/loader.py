@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from .callers import find_callers
+from .checks import check_count
 from .dataset import PackedDataset, State
 from .errors import warn_once
 from .ranks import PEER_TIMEOUT
-from .sources.source import check_count
 from .stream.stats import Stats
 
 

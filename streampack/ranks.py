@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from . import cluster
+from .checks import check_count
 from .errors import StreamPackError, warn_once
-from .sources.source import check_count
-from .stream.consumer import Seat
 from .stream.definition import Stream
+from .stream.loop import Seat
 from .stream.peers import Meeting, Peers
 from .stream.state import seal
 

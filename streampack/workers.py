@@ -17,15 +17,22 @@ _MOST_WORKERS = 500
 _STATE_LOADED = -1
 _hidden: list[Any] = []
 
+
+def _shared_zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
+    zeros = torch.zeros(size, dtype=dtype, device="cpu")  # whatever the default device is
+    zeros.share_memory_()  # type: ignore[no-untyped-call]
+    return zeros
+
+
 # The signals that a Preemption in this process is handling, by number. Workers get it with the dataset.
-guarded_signals = torch.zeros(signal.NSIG, dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
+guarded_signals = _shared_zeros(signal.NSIG, torch.bool)
 
 
 class Mailbox:
     """Shared memory through which `set_epoch` reaches persistent workers, and the parent learns that any ran."""
 
     def __init__(self) -> None:
-        self._shared = torch.zeros(_STARTED + _MOST_WORKERS, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._shared = _shared_zeros(_STARTED + _MOST_WORKERS, torch.int64)
         self._version = 0
         self._guarded = guarded_signals
         self._has_looped = self._has_own_state = False
@@ -33,7 +40,7 @@ class Mailbox:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._shared.share_memory_()
+        self._shared.share_memory_()  # type: ignore[no-untyped-call]
 
     @property
     def workers_have_run(self) -> bool:

@@ -170,12 +170,14 @@ def test_file_named_twice_and_several_splits(tmp_path, small):
     fails(tmp_path, small, "several splits")
 
 
-def test_file_that_changes_while_being_read(tmp_path, small):
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("rows", [ROWS[:-1], [*ROWS, "appended"], ["put first", *ROWS]], ids=["cut", "grown", "moved"])
+def test_file_that_changes_while_being_read(tmp_path, small, rows, on_error):
     path = write(tmp_path / "a.jsonl", ROWS)
-    dataset = PackedDataset(path, small)
-    write(path, ROWS[:-1])
+    dataset = PackedDataset(Source(path, on_error=on_error), small)
+    write(path, rows)
     with pytest.raises(DataError, match="changed size"):
-        list(dataset)
+        next(iter(dataset))
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "json", "csv", "txt", "parquet", "arrow"])

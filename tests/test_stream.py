@@ -238,6 +238,27 @@ def test_an_error_reaches_the_loop_and_never_looks_like_the_end(tmp_path, texts,
             list(batches)
 
 
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_batch_size_may_change_and_batches_be_overwritten_in_a_loop(corpus, small, lanes):
+    dataset = PackedDataset(corpus, small, 32, buffer_bytes=20_000, lanes=lanes)
+    loader, found = PackedLoader(dataset, 1), []
+    for batch in loader:
+        assert len(batch["labels"]) == loader.batch_size or loader.stats.padding
+        found += batch["input_ids"].tolist()
+        batch["input_ids"].zero_()
+        assert batch["labels"].any()
+        loader.batch_size = 1 + len(found) // 10 % 7
+    assert found == [block["input_ids"].tolist() for block in dataset]
+
+
+def test_another_default_device_changes_nothing(corpus, small):
+    with torch.device("meta"):
+        found = digests(PackedDataset(corpus, small, 64), 5)
+        dataset = PackedDataset(corpus, small, 64)
+        dataset.load_state_dict(dataset.state_dict())
+    assert found == digests(dataset, 5)
+
+
 def test_dropping_a_loader_ends_its_threads(corpus, small):
     loader = PackedLoader(PackedDataset(corpus, small, 64, epochs=None), 4, threads=2)
     next(iter(loader))

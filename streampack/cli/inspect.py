@@ -15,7 +15,6 @@ import numpy as np
 from ..errors import DataError
 from ..inspection.estimate import Findings, examine
 from ..inspection.survey import Sample
-from ..sources.discovery import extension
 from ..sources.files import FileCorpus
 from ..stream.definition import Stream
 from .arguments import make_dataset
@@ -43,8 +42,8 @@ def _report(stream: Stream, findings: Findings, options: argparse.Namespace) -> 
     assert isinstance(corpus, FileCorpus)
     samples = [sample for _, sample in findings.samples]
     formats = Counter(
-        f"{format}, compressed" if extension(file.label)[1] else format
-        for file, format in zip(corpus.files, corpus.formats, strict=True)
+        f"{format}, compressed" if is_compressed else format
+        for format, is_compressed in zip(corpus.formats, corpus.is_compressed, strict=True)
     )
     powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
     return {

@@ -49,7 +49,7 @@ def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str
     """Stretches of text, each with its style. Brackets mark the same things where there is no colour."""
     stream = dataset._stream
     decode, ids, documents = stream.vocabulary.decode, block["input_ids"], block["document_ids"]
-    labels = block["labels"] if stream.objective.name != "clm" else [IGNORED] * len(ids)
+    labels = [IGNORED] * len(ids) if stream.is_causal else block["labels"]
     filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(stream.recipe.marks.tail)
 
     def kind(at: int) -> tuple[int, str]:

@@ -63,7 +63,7 @@ def _second_logits(model: Any, dataset: PackedDataset, batch_size: int, first: i
     rows = min(batch_size, 2), 1  # flash attention reads boundaries from positions only in a batch of one
     fields = {"input_ids": np.tile(ids, rows), "position_ids": np.tile(positions, rows)}
     device = next(model.parameters()).device
-    batch = to_batch(fields, stream.shape, stream.objective.name == "clm")
+    batch = to_batch(fields, stream.shape, stream.is_causal)
     batch = {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
     modes = {module: module.training for module in model.modules()}
     try:

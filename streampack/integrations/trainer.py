@@ -204,7 +204,7 @@ def _read_state(folder: Path) -> dict[str, Any]:
 
 
 def _with_true_targets(batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
-    if dataset._stream.objective.name == "clm":
+    if dataset._stream.is_causal:
         batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
     return batch
 

@@ -13,7 +13,7 @@ from .tables import TableCorpus
 
 
 def sources_of(given: Any) -> list[Source]:
-    """One source, or those of a mixture that have a weight above zero."""
+    """One source, or those of a mixture."""
     if not (isinstance(given, list | tuple) and any(isinstance(item, Source) for item in given)):
         given = [given if isinstance(given, Source) else Source(given)]
     if len(given) > 1 and not all(isinstance(item, Source) and item.weight is not None for item in given):

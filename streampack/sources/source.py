@@ -6,22 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from ..checks import check_choice, check_count, check_text
+
 Text = str | Callable[[Any], str | None]
 
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
 SAMPLE_BY = ("document", "paragraph", "line")
-
-
-def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def check_count(name: str, value: object, least: int = 1, optional: bool = False) -> None:
-    if optional and value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -78,12 +68,11 @@ class Source:
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_count("max_row_bytes", self.max_row_bytes)
         check_count("open_files", self.open_files, optional=True)
+        check_text(self.text, optional=True)
         if self.weight is not None and not 0 <= self.weight < math.inf:
             raise ValueError(f"weight must be a finite number of at least 0, not {self.weight!r}")
         if not self.retry_seconds > 0:
             raise ValueError(f"retry_seconds must be above 0, not {self.retry_seconds!r}")
-        if not (self.text is None or isinstance(self.text, str) or callable(self.text)):
-            raise ValueError(f"text must be a column name or a function, not {self.text!r}")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

@@ -2,21 +2,19 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Columns
 from ..errors import warn_once
 from ..objectives.recipe import Blocks
 from ..randomness import key_of
 from .bookmarks import Bookmarks, next_block
 from .definition import Stream
 from .lane import Lane
+from .loop import Loop
 from .mixing import Workers, tokenize
-from .peers import Meeting
 from .stats import Stats
 from .windows import Window, windows
 
@@ -33,31 +31,6 @@ class _Batch(NamedTuple):
     tokens: int
     targets: int
     padding: int
-
-
-@dataclass(frozen=True)
-class Seat:
-    """One of `count` consumers. It takes the slots g with g % count == index."""
-
-    index: int
-    count: int
-    is_worker: bool = False
-
-    @property
-    def keeps_filler(self) -> bool:
-        """Ranks move through the slots in step. A lone rank and a DataLoader's worker have nobody to match."""
-        return self.count > 1 and not self.is_worker
-
-
-@dataclass
-class Loop:
-    """The circumstances of one `for` loop."""
-
-    seat: Seat
-    threads: int
-    present: Callable[[Columns], Any]  # gives a batch the form in which it is handed out
-    meet: Callable[[int, int, int], Meeting | None] = lambda *_: None  # from the pass, the slot and the lanes
-    looks_ahead: Callable[[], bool] = lambda: False  # whether the caller holds a batch that the model has not seen
 
 
 class Consumer:

@@ -37,6 +37,7 @@ class Stream:
         allow_fast: bool,
     ) -> None:
         self.vocabulary, self.objective, self.shape, self.order = vocabulary, objective, shape, order
+        self.is_causal = objective.name == "clm"
         self.recipe = objective._recipe(vocabulary, shape)
         cutter = Cutter(vocabulary)
         self.encoder = Encoder(vocabulary, cutter, allow_fast, self.recipe.needs_detail)

@@ -6,8 +6,9 @@ from typing import Any
 
 from ..errors import StateError
 from .bookmarks import Bookmarks, newest_before
-from .consumer import Consumer, Loop
+from .consumer import Consumer
 from .definition import Stream
+from .loop import Loop
 from .peers import Meeting
 from .state import Position, read_states, write_state
 from .stats import Stats
