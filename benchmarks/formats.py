@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -120,7 +120,7 @@ def training_cost(source, rounds):
     """A loop of small torch calls at 500,000 tokens a second: on the loader, and on batches held in memory."""
     torch.set_num_threads(1)
     loader = PackedLoader(PackedDataset(source, tokenizers.Tokenizer.from_pretrained(GPT2), BLOCK, epochs=None), BATCH)
-    held, weight = list(islice(loader, 800)), torch.ones(8)
+    held, weight = cycle(list(islice(loader, 800))), torch.ones(8)
 
     def train(batches, calls):
         began = time.perf_counter()
@@ -132,7 +132,7 @@ def training_cost(source, rounds):
                 weight.mul_(1.0)
         return time.perf_counter() - began
 
-    calls = round(10_000 * BATCH * BLOCK / 500_000 / (train(held[:20], 10_000) / 20))
+    calls = round(10_000 * BATCH * BLOCK / 500_000 / (train(islice(held, 20), 10_000) / 20))
     # Short turns cancel the machine's drift. A turn on the loader lasts until its threads are idle, so that all of
     # their work falls into its own time.
     lane, batches, totals = loader._progress._consumer.lanes[0], iter(loader), []
@@ -143,7 +143,7 @@ def training_cost(source, rounds):
             steps = 0
             while not steps or not lane._windows.coming.done():
                 on_loader, steps = on_loader + train(islice(batches, 1), calls), steps + 1
-            in_memory += sum(train(held[:1], calls) for _ in range(steps))
+            in_memory += sum(train(islice(held, 1), calls) for _ in range(steps))
         totals.append(on_loader / in_memory)
     began = time.perf_counter()
     for _ in range(1000):

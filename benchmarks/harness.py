@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ def read_texts(corpus):
     texts = [json.loads(line)["text"] for path in sorted(corpus.glob("*.jsonl")) for line in path.open("rb")]
     if not texts:
         raise SystemExit(f"{corpus} holds no JSONL rows")
+    random.Random(0).shuffle(texts)  # text that comes sorted by kind would flatter the engine's word cache
     return texts
 
 

@@ -197,8 +197,10 @@ def ready_tokens(path):
 
 
 def save_ready_tokens(folder, tokenizer_name, path):
-    ready_table(folder, encoder(AutoTokenizer.from_pretrained(tokenizer_name), "fastokens")).save_to_disk(path)
-    return {}
+    """Also counts the corpus's tokens, separators included, without any loader."""
+    encode = encoder(AutoTokenizer.from_pretrained(tokenizer_name), "fastokens")
+    ready_table(folder, encode).save_to_disk(path)
+    return {"tokens": sum(len(ids) for rows in load_rows(folder).iter(1000) for ids in encode(rows["text"]))}
 
 
 def resume(name, folder, tokenizer_name, batches):
@@ -213,7 +215,7 @@ def resume(name, folder, tokenizer_name, batches):
     for when, state in states.items():
         meter, loader = Meter(), make()
         loader.load_state_dict(state)
-        next(iter(loader))
-        result[when] = meter.finish()["seconds"]
+        has_batch = next(iter(loader), None) is not None  # an inexact resume can lose all that was left
+        result[when] = f"{meter.finish()['seconds']:.2f}" if has_batch else "no batch"
         del loader
     return result

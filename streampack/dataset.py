@@ -1,6 +1,5 @@
 """`PackedDataset`."""
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from .inspection.estimate import Estimate, estimate
 from .objectives import Objective
 from .objectives.recipe import EXTRAS, ISOLATIONS, Shape
 from .packing.packers import PACKINGS
+from .positions import Positions
 from .ranks import PEER_TIMEOUT, Ranks
 from .sources.iterables import IterableCorpus
 from .sources.opening import sources_of
@@ -116,17 +116,9 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             Order(bool(shuffle), seed, epochs, buffer_bytes),
             allow_fast=engine == "auto",
         )
-        self._progress = Progress(self._stream, lanes)
-        self._latest = self._progress  # or that of the PackedLoader that last iterated
-        self._followers: weakref.WeakSet[Progress] = weakref.WeakSet()
+        self._positions = Positions(self._stream, lanes)
         self._mailbox = Mailbox()
         self._is_read_ahead = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": self._progress, "_followers": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _followers=weakref.WeakSet())
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         if self._stream.shape.isolate == "flash":
@@ -135,8 +127,9 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             )
         self._check_callers(find_callers())
         if (worker := this_worker()) is None:
-            self._mailbox.post(self._progress.pass_number)
-            self._begin(self._progress, is_single=True)
+            self._mailbox.post(self._positions.own.pass_number)
+            self._begin(self._positions.own, is_single=True)
+            self._positions.note_training(self._positions.own)
             return self._blocks(hide_worker=False)
         rank, world_size = self._ranks.find(in_worker=True)
         if world_size > 1 and self._stream.order.epochs is not None and worker.id == 0:
@@ -144,46 +137,51 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
                 "with DataLoader workers, ranks can get different numbers of batches, and training then hangs at the "
                 "end of the pass. Use PackedLoader, or epochs=None and a fixed number of steps."
             )
-        self._mailbox.begin_loop(self._progress, worker.id)
+        self._mailbox.begin_loop(self._positions, worker.id)
         seat = Seat(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)
-        self._progress.begin(Loop(seat, cluster.default_threads(worker.num_workers), self._presenter(is_single=True)))
-        self._latest = self._progress
+        self._positions.own.begin(
+            Loop(seat, cluster.default_threads(worker.num_workers), self._presenter(is_single=True))
+        )
         return self._blocks(hide_worker=any(isinstance(corpus, IterableCorpus) for corpus in self._stream.corpora))
 
     def _blocks(self, hide_worker: bool) -> Iterator[dict[str, torch.Tensor]]:
         with hidden_worker() if hide_worker else nullcontext():
-            while (block := self._progress.take(1)) is not None:
+            while (block := self._positions.own.take(1)) is not None:
                 yield block
 
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
         check_count("epoch", epoch, least=0)
         self._check_callers(find_callers())
-        if self._mailbox.workers_have_run:
-            self._progress.restart(self._progress.pass_number)
-        for progress in (self._progress, *self._followers):
+        self._mailbox.catch_up(self._positions)
+        for progress in self._positions.all:
             progress.select(epoch)
-        self._mailbox.post(self._progress.pass_number)
+        self._mailbox.post(self._positions.own.pass_number)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last block handed out, in plain JSON types."""
-        if not this_worker() and self._mailbox.workers_have_run:
+        own = self._positions.own
+        if this_worker():
+            return own.state()
+        if self._mailbox.workers_have_run:
             raise StateError(
                 "DataLoader workers read their own copies of this dataset, so it does not know their position. "
                 "Use PackedLoader, or torchdata's StatefulDataLoader and its state_dict()."
             )
-        if self._is_read_ahead and self._latest is self._progress and not find_callers().is_torchdata:
+        if find_callers().is_torchdata:
+            return own.state()
+        if (progress := self._positions.in_use()) is own and self._is_read_ahead:
             raise StateError(
                 "Accelerate or Lightning reads this dataset's DataLoader one batch ahead, so a resume would skip "
                 "that batch. Use PackedLoader."
             )
-        return self._latest.state()
+        return progress.state()
 
     def load_state_dict(self, state: State) -> None:
         """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
-        for progress in (self._progress, *self._followers):
+        for progress in self._positions.all:
             progress.load(state)
-        self._mailbox.post(None)
+        self._mailbox.post_load(self._positions.own.pass_number)
 
     def estimate(self, *, full: bool = False) -> Estimate:
         """The tokens and blocks in one epoch over all ranks, from a sample; with `full`, from reading everything."""
@@ -213,12 +211,6 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
                 "data. Use PackedLoader, or streampack.integrations.trainer.PackedTrainer."
             )
 
-    def _follow(self) -> Progress:
-        """A position for a PackedLoader: it starts as ours, and obeys our `set_epoch` and `load_state_dict`."""
-        progress = self._progress.fork()
-        self._followers.add(progress)
-        return progress
-
     def _begin(
         self,
         progress: Progress,
@@ -229,7 +221,6 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
     ) -> None:
         seat, meet = self._ranks.take_seat(self._stream, timeout)
         progress.begin(Loop(seat, threads or cluster.default_threads(), self._presenter(is_single), meet, looks_ahead))
-        self._latest = progress
 
     def _presenter(self, is_single: bool) -> Callable[[Columns], dict[str, Any]]:
         # Not a method: a cycle through `self` would keep a dropped dataset's threads running.

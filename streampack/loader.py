@@ -54,12 +54,18 @@ class PackedLoader:
         self.dataset, self.batch_size = dataset, batch_size
         self._threads, self._steps, self._evaluation, self._peer_timeout = threads, steps, evaluation, peer_timeout
         self._device, self._pin_memory = None if device is None else torch.device(device), pin_memory
-        self._progress = dataset._follow()
+        self._progress = dataset._positions.add()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.dataset._positions.add(self._progress)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         callers = find_callers()
         if self._evaluation or callers.evaluates:
             self._progress.restart(0)
+        else:
+            self.dataset._positions.note_training(self._progress)
         self.dataset._begin(self._progress, False, self._threads, self._peer_timeout, callers.looks_ahead)
         return _Batches(self)
 

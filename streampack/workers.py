@@ -10,11 +10,11 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from .errors import StateError, warn_once
-from .stream.progress import Progress
+from .positions import Positions
 
-_VERSION, _PASS, _STARTED = range(3)
+_VERSION, _PASS, _RESUMED, _STARTED = range(4)
 _MOST_WORKERS = 500
-_STATE_LOADED = -1
+_NO_PASS = -1
 _hidden: list[Any] = []
 
 
@@ -46,23 +46,34 @@ class Mailbox:
     def workers_have_run(self) -> bool:
         return bool((self._shared[_STARTED:] == self._version).any())
 
-    def post(self, pass_number: int | None) -> None:
-        """Announce the pass that the next loop is to make, or with None that a state was loaded."""
-        if this_worker():  # torchdata is restoring this worker
-            self._has_own_state = True
-            return
+    def post(self, pass_number: int) -> None:
+        """Announce the pass that the next loop is to make."""
         self._version += 1
-        self._shared[_VERSION], self._shared[_PASS] = (
-            self._version,
-            _STATE_LOADED if pass_number is None else pass_number,
-        )
+        self._shared[_VERSION], self._shared[_PASS], self._shared[_RESUMED] = self._version, pass_number, _NO_PASS
 
-    def begin_loop(self, progress: Progress, worker: int) -> None:
+    def post_load(self, pass_number: int) -> None:
+        """Announce that a state was loaded: to the workers, or, where torchdata restores one, to their parent."""
+        if this_worker():
+            self._has_own_state, self._shared[_RESUMED] = True, pass_number
+        else:
+            self.post(_NO_PASS)
+
+    def catch_up(self, positions: Positions) -> None:
+        """In the parent: take account of what the workers have done since the last announcement."""
+        resumed = int(self._shared[_RESUMED])
+        for progress in (positions.own, positions.start) if self.workers_have_run else ():
+            progress.restart(max(resumed, progress.pass_number))
+            if resumed != _NO_PASS:
+                progress.count_from(resumed)
+
+    def begin_loop(self, positions: Positions, worker: int) -> None:
         """In a worker: choose the pass. Its prefetched batches are lost after `break`, so a loop never continues."""
-        started = _STARTED + worker % _MOST_WORKERS
+        if not self._has_looped:
+            positions.forget_parents_loop()
+        started, progress = _STARTED + worker % _MOST_WORKERS, positions.own
         if self._has_looped:
-            version, pass_number = self._shared[:_STARTED].tolist()
-            if version != self._version and pass_number == _STATE_LOADED:
+            version, pass_number = self._shared[:_RESUMED].tolist()
+            if version != self._version and pass_number == _NO_PASS:
                 raise StateError("A loaded state cannot reach running persistent workers. Make a new DataLoader.")
             progress.restart(pass_number if version != self._version else progress.pass_number + 1)
             self._version = version

@@ -63,6 +63,30 @@ def test_csv_dialects(tmp_path, small, content):
     assert stream_of(tmp_path, small) == expected_stream(small, ["a, b", "c;d"])
 
 
+@pytest.mark.parametrize("text", ["text", lambda row: row["text"]])
+@pytest.mark.parametrize("content", [",text\n0,one\n1,Text\n2,three\n", "text\none\nText\nthree\n"])
+def test_a_cell_that_reads_text_is_no_header(tmp_path, small, content, text):
+    (tmp_path / "a.csv").write_text(content)
+    assert stream_of(tmp_path, small, text=text) == expected_stream(small, ["one", "Text", "three"])
+
+
+def test_rows_above_the_header_are_never_left_out_in_silence(tmp_path, small, caplog):
+    (tmp_path / "a.csv").write_text("id,type,content\n1,text,Hello\n2,html,World\n")
+    fails(tmp_path, small, "no column 'text'.*'content'")
+    (tmp_path / "a.csv").write_text("Report, final\n\nid,text\n1,Hello\n")
+    assert stream_of(tmp_path, small) == expected_stream(small, ["Hello"])
+    assert "line 3 is taken as the header" in caplog.text
+
+
+def test_tsv_without_quoting(tmp_path, small):
+    rows = ['"I will go, he said.', "second", 'It measured 12"', '"Quoted."']
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{n}\t{row}\n" for n, row in enumerate(rows)))
+    fails(Source(tmp_path, on_error="skip"), small, "line 2.*quoted=False")
+    assert stream_of(Source(tmp_path, quoted=False), small) == expected_stream(small, rows)
+    merged = "I will go, he said.\n1\tsecond\n2\tIt measured 12"
+    assert stream_of(Source(tmp_path, quoted=True), small) == expected_stream(small, [merged, "Quoted."])
+
+
 def test_csv_rows_reach_a_text_function(tmp_path, small):
     (tmp_path / "a.csv").write_text("A title\ntitle;body\né;b\nc;d\n", "utf-8")
     assert stream_of(tmp_path, small, text=lambda row: row["title"] + row["body"]) == expected_stream(
@@ -231,3 +255,47 @@ def test_skipping_does_not_hide_an_unreadable_file(tmp_path, texts, small):
     write(tmp_path / "a.jsonl", texts)
     (tmp_path / "b.jsonl").write_text('{"content": "a"}\n' * 500)
     fails(Source(tmp_path, on_error="skip"), small, r"b\.jsonl.*No row of it can be read", buffer_bytes=3000)
+
+
+@pytest.mark.parametrize("lines", [5, 9000])
+def test_skipping_in_running_text_costs_only_the_bad_lines(tmp_path, small, lines):
+    good = [f"Line {n} of the running text\n" for n in range(lines)]
+    data = [line.encode() for line in good]
+    for at in (lines, lines // 2, 0):
+        data.insert(at, b"caf\xe9\n")
+    (tmp_path / "a.txt").write_bytes(b"".join(data))
+    (tmp_path / "b.txt").write_text("second")
+    loader = PackedLoader(PackedDataset(Source(tmp_path, on_error="skip"), small, shuffle=False), 8)
+    assert small.decode(real_tokens(loader)).split(small.eos_token) == ["".join(good), "second", ""]
+    assert loader.stats.bad_rows == 3
+
+
+def test_running_text_keeps_its_end_when_a_whole_piece_is_bad(tmp_path, small):
+    (tmp_path / "a.txt").write_bytes(b"good line\n" * 5000 + b"caf\xe9 " * 30_000)
+    (tmp_path / "b.txt").write_text("second")
+    found = small.decode(stream_of(Source(tmp_path, on_error="skip"), small))
+    assert found.split(small.eos_token) == ["good line\n" * 5000, "second", ""]
+    (tmp_path / "a.txt").write_bytes(b"caf\xe9 " * 60_000)
+    fails(Source(tmp_path, on_error="skip"), small, "No row of it can be read")
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "feather", "arrow.gz"])
+def test_joined_arrow_files_are_refused(tmp_path, small, suffix):
+    path = tmp_path / f"a.{suffix}"
+    write(path, ROWS)
+    path.write_bytes(path.read_bytes() * 2)
+    fails(path, small, "goes on after its end marker")
+
+
+def test_copies_of_a_file_are_pointed_out(tmp_path, small, caplog):
+    (tmp_path / "latest.jsonl").symlink_to(write(tmp_path / "a.jsonl", ROWS))
+    write(tmp_path / "a.jsonl.gz", ROWS)
+    PackedDataset(tmp_path, small)
+    assert "are one file" in caplog.text and "a.jsonl.gz is read beside an unpacked file" in caplog.text
+
+
+@pytest.mark.parametrize("packing", ["best-fit", "none"])
+def test_text_that_gives_no_tokens_never_spins(bert, packing):
+    dataset = PackedDataset(lambda: ["\u200b\x01"], bert, objective="mlm", packing=packing, epochs=None)
+    with pytest.raises(DataError, match="none of it into tokens"):
+        next(iter(dataset))

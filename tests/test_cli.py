@@ -86,11 +86,28 @@ def test_inspect_full_lists_every_bad_row_and_damaged_file(run, tmp_path, texts)
     assert re.search(r"b\.jsonl\.gz.*truncated", output)
 
 
+def test_inspect_fails_where_skipping_would_not_help(run, tmp_path, texts):
+    write(tmp_path / "a.jsonl", texts)
+    (tmp_path / "b.jsonl").write_text("{broken\n")
+    assert "No row of it can be read" in run("inspect", tmp_path, "--full", "--on-error", "skip", code=1).out
+    for name in "cd":
+        os.truncate(write(tmp_path / f"{name}.parquet", texts), 9000)
+    assert re.findall(r"(\w)\.parquet is truncated", run("inspect", tmp_path, code=1).err) == ["c", "d"]
+
+
+def test_estimate_with_a_few_huge_rows(tmp_path, mixed, gpt2, monkeypatch):
+    monkeypatch.setattr(survey, "_MOST_SEGMENTS", 60)
+    rows = [*mixed[:4000], "".join(source_code()) * 2, *mixed[4000:8000], "中文很长。 " * 150_000]
+    dataset = PackedDataset(write(tmp_path / "a.jsonl", rows), gpt2)
+    assert dataset.estimate().tokens == pytest.approx(dataset.estimate(full=True).tokens, rel=0.05)
+
+
 def test_errors_have_no_traceback(run, corpus, tmp_path):
     (tmp_path / "state.json").write_text("{]")
     for result, message in (
         (run("inspect", tmp_path / "absent", code=1), "No such file"),
         (run("inspect", corpus, "--text", "body", code=1), "'id', 'text'"),
+        (run("peek", corpus, "--encoding", "hex", code=1), "no text encoding"),
         (run("peek", corpus, "--state", tmp_path / "state.json", code=1), "neither JSON"),
         (run("peek", corpus, code=1, tokenizer=str(tmp_path)), "Cannot load the tokenizer"),
     ):

@@ -102,6 +102,55 @@ def test_stateful_dataloader_resumes_in_chains_and_then_gives_a_full_epoch(make,
     assert digests(loader) == second
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_stateful_loader_whose_epochs_count_from_zero_again(make, workers, persistent):
+    def new():
+        return StatefulDataLoader(make(), 8, num_workers=workers, persistent_workers=persistent)
+
+    def run(loader, epoch, count=None):
+        loader.dataset.set_epoch(epoch)
+        return digests(loader, count)
+
+    reference, saved, resumed = new(), new(), new()
+    passes = [run(reference, epoch) for epoch in (2, 3, 4)]
+    head = run(saved, 2, 4)
+    resumed.load_state_dict(saved.state_dict())
+    assert [head + run(resumed, 0), run(resumed, 1), run(resumed, 2)] == passes
+
+
+def test_other_loaders_never_lend_the_dataset_their_position(make):
+    expected, dataset = digests(DataLoader(make(), 8)), make()
+    stateful = StatefulDataLoader(dataset, 8)
+    batches = iter(stateful)
+    digests(batches, 5)
+    digests(PackedLoader(dataset, 8, evaluation=True), 2)
+    digests(batches, 5)
+    resumed = make()
+    resumed.load_state_dict(dataset.state_dict())
+    assert digests(DataLoader(resumed, 8)) == expected[10:]
+
+    digests(PackedLoader(dataset, 8), 2)
+    with pytest.raises(StateError, match="Several loops"):
+        dataset.state_dict()
+    resumed = StatefulDataLoader(make(), 8)
+    resumed.load_state_dict(stateful.state_dict())
+    assert digests(resumed) == expected[10:]
+
+
+def test_dataset_gives_the_position_of_its_one_loader(make):
+    dataset, resumed = make(), make()
+    head = digests(PackedLoader(dataset, 8), 7)
+    resumed.load_state_dict(dataset.state_dict())
+    assert head + digests(PackedLoader(resumed, 8)) == digests(PackedLoader(make(), 8))
+
+
+@pytest.mark.parametrize("loader", [PackedLoader, lambda dataset, size: DataLoader(dataset, size, num_workers=2)])
+def test_a_look_at_the_first_block_costs_a_new_loader_nothing(make, loader):
+    dataset = make()
+    next(iter(dataset))
+    assert digests(loader(dataset, 8)) == digests(loader(make(), 8))
+
+
 def test_workers_state_is_refused_on_another_rank(make):
     saved, other = (StatefulDataLoader(make(rank=rank, world_size=2), 8, num_workers=1) for rank in range(2))
     digests(saved, 2)

@@ -237,7 +237,14 @@ def test_folder_of_data_leaves_out_what_is_not(tmp_path, texts, small, caplog):
     assert stream_of(tmp_path / "README.md", small) == expected_stream(small, ["not for training"])
 
 
-def test_folder_of_source_code(tmp_path, texts, small):
+def test_one_large_stray_file_does_not_turn_data_into_text(tmp_path, texts, small, caplog):
+    write(tmp_path / "train.json", texts[:3])
+    (tmp_path / "scrape.log").write_text("fetched a page\n" * 9000)
+    assert stream_of(tmp_path, small) == expected_stream(small, texts[:3])
+    assert "scrape.log" in caplog.text
+
+
+def test_folder_of_source_code(tmp_path, texts, small, caplog):
     names = [f"m{index:03}/{name}" for index in range(100) for name in ("__init__.py", "license.py", "package.json")]
     contents = [text[:20] if name.endswith("json") else text for name, text in zip(names, texts, strict=True)]
     for name, content in zip(names, contents, strict=True):
@@ -246,6 +253,7 @@ def test_folder_of_source_code(tmp_path, texts, small):
     (tmp_path / "m000" / "x.pyc").write_bytes(bytes(100))
     (tmp_path / "m001" / "loop").symlink_to(tmp_path)
     assert stream_of(tmp_path, small) == expected_stream(small, contents)
+    assert "trained on as plain text" in caplog.text
 
 
 def test_glob_under_a_folder_with_brackets(tmp_path, texts, small):

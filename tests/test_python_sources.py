@@ -74,6 +74,11 @@ def test_own_shuffle_is_pointed_out(sources, small, caplog):
     assert ".shuffle()" in caplog.text
 
 
+def test_map_that_drops_its_last_batch_is_not_read_by_shard(table, texts, small):
+    rows = table.to_iterable_dataset(7).map(dict, batched=True, batch_size=10, drop_last_batch=True)
+    assert stream_of(rows, small) == expected_stream(small, texts)
+
+
 def test_dataset_already_split_by_node_is_refused(sources, small):
     with pytest.raises(ValueError, match="split it again"):
         PackedDataset(split_dataset_by_node(sources["shards"], 0, 2), small)

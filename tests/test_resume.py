@@ -1,5 +1,6 @@
 """States, passes and epochs."""
 
+import copy
 import json
 import shutil
 from itertools import islice
@@ -112,17 +113,45 @@ def test_set_epoch_selects_a_pass(make):
     assert digests(loader) == passes[0]
 
 
-def test_epochs_counted_from_zero_again_repeat_nothing(make):
+@pytest.mark.parametrize("habit", ["plain", "calls twice", "loads late", "new loaders"])
+def test_epochs_counted_from_zero_again_repeat_nothing(make, habit):
     passes = [digests(loader) for loader in [make()] * 5]
     saved = make()
     saved.set_epoch(2)
-    loader = make()
-    loader.load_state_dict(state_after(saved, 4))
-    found = []
+    state, loader, found = state_after(saved, 4), make(), []
+    if habit != "loads late":
+        loader.dataset.load_state_dict(state)
     for epoch in range(3):
-        loader.set_epoch(epoch)
+        loader.dataset.set_epoch(epoch)
+        if habit == "calls twice":
+            loader.set_epoch(epoch)
+        if habit == "loads late" and epoch == 0:
+            loader.load_state_dict(state)
+        if habit == "new loaders":
+            loader = PackedLoader(loader.dataset, 16)
         found.append(digests(loader))
     assert found == [passes[2][4:], passes[3], passes[4]]
+    loader.set_epoch(0)
+    assert digests(loader) == passes[0]
+
+
+def test_a_copied_loader_still_obeys_its_dataset(make):
+    loader = make()
+    state, copied = state_after(loader, 20), copy.deepcopy(make())
+    copied.dataset.load_state_dict(state)
+    assert digests(copied) == digests(loader)
+
+
+def test_stats_add_up_wherever_ranks_are_stopped(make, texts):
+    options = {"batch_size": 1, "block_size": 512, "buffer_bytes": 3000, "lanes": 6, "packing": "best-fit"}
+    ranks, stops = [make(rank=rank, world_size=2, **options) for rank in range(2)], []
+    for _ in zip(*ranks, strict=False):
+        stops.append(([rank.state_dict() for rank in ranks], sum(rank.stats.documents for rank in ranks)))
+    for states, documents_before in stops[-25:]:
+        resumed = make(**options)
+        resumed.load_state_dict(states)
+        digests(resumed)
+        assert documents_before + resumed.stats.documents == len(texts)
 
 
 def test_saving_just_before_or_after_the_end_loses_no_epoch(make):

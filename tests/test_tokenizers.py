@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 import random
 
 import numpy as np
@@ -30,6 +31,8 @@ from streampack.tokenization import engines, probes
 
 LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 LLAMA3_SPLIT += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# Unigram scores several splits of these alike, so the last digit of a score decides.
+TIES = [mark * count for mark in "-.=*0" for count in range(2, 30)]
 
 
 def engine_of(dataset):
@@ -85,7 +88,25 @@ def test_ids_are_the_tokenizers_own(family, name, texts):
     tokenizer, rng = family(name), random.Random(0)
     noise = ["".join(chr(rng.choice([32, rng.randrange(0xD7FF)])) for _ in range(60)) for _ in range(100)]
     rows = [*texts[:60], *noise, *filter(str.strip, probes.HARD), f"a{tokenizer.eos_token} b", "  kept as it is \n"]
+    rows += [*TIES, *(code[:3000] for code in source_code()[:20])]
     assert stream_of(lambda: rows, tokenizer) == expected_stream(tokenizer, rows)
+
+
+@pytest.mark.parametrize("name", [T5, "added", "llama2"])
+def test_ids_survive_pickling(tmp_path, family, name):
+    tokenizer, rows = family(name), [*TIES, "one of the class </s> is a"]
+    dataset = PackedDataset(write(tmp_path / "a.jsonl", rows), tokenizer, shuffle=False)
+    assert real_tokens(PackedLoader(pickle.loads(pickle.dumps(dataset)), 4)) == expected_stream(tokenizer, rows)
+
+
+def test_later_changes_to_the_tokenizer_have_no_effect(corpus, texts, small):
+    tokenizer = copy.deepcopy(small)
+    loader = PackedLoader(PackedDataset(corpus, tokenizer, shuffle=False), 4)
+    expected = stream_of(corpus, small)
+    tokenizer.add_tokens(["of the"])
+    tokenizer("a", truncation=True, max_length=2)
+    tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
+    assert real_tokens(loader) == expected
 
 
 @pytest.mark.parametrize(

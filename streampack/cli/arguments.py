@@ -10,7 +10,7 @@ from ..sources.source import FORMATS, SAMPLE_BY, Source
 from ..tokenization.vocabulary import load_tokenizer
 
 _OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine")
-_OF_SOURCE = ("text", "format", "sample_by", "encoding", "on_error", "sequential", "max_row_bytes")
+_OF_SOURCE = ("text", "format", "sample_by", "encoding", "quoted", "on_error", "sequential", "max_row_bytes")
 
 
 def _count(text: str) -> int:
@@ -36,6 +36,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--format", choices=FORMATS, help="default: from each file's extension")
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
     add("--encoding", metavar="NAME", help="default: UTF-8")
+    add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields in CSV and TSV")
     add("--on-error", choices=["raise", "skip"], help="what to do with a bad row (default: raise)")
     add("--sequential", action="store_true", default=None, help="read each file from its start only")
     add("--max-row-bytes", type=_count, metavar="N", help="a longer row is a bad row (default: 256 MiB)")
@@ -87,7 +88,7 @@ def _load(name: str) -> Any:
     try:
         return load_tokenizer(name)
     except Exception as error:  # transformers and the Hub raise many kinds
-        raise ValueError(f"Cannot load the tokenizer {name}: {str(error).splitlines()[0]}") from error
+        raise ValueError(f"Cannot load the tokenizer {name}: {' '.join(str(error).split())}") from error
 
 
 def _is_for_masking(tokenizer: Any) -> bool:

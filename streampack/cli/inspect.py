@@ -55,6 +55,7 @@ def _report(stream: Stream, findings: Findings, options: argparse.Namespace) -> 
         "documents": estimate.documents,
         "text_bytes": estimate.bytes,
         "objective": stream.objective.name,
+        "packing": stream.shape.packing,
         "block_size": stream.shape.block_size,
         "blocks": estimate.blocks,
         "global_batch": options.global_batch,
@@ -105,6 +106,9 @@ def _show(report: dict[str, Any]) -> None:
     is_exact = report["error"] == 0
     about, seen = ("", "") if is_exact else ("about ", " in the sample")
 
+    # Only concatenation's blocks follow from the count of tokens.
+    roughly = about if report["packing"] == "concat" and report["objective"] != "mlm-nsp" else "about "
+
     def section(title: str, lines: list[str]) -> None:
         if lines:
             out.print(title, style="bold")
@@ -118,8 +122,8 @@ def _show(report: dict[str, Any]) -> None:
             f"Files        {report['files']:,} ({formats}), {in_units(report['file_bytes'])}",
             f"Documents    {about}{report['documents']:,}, with {in_units(report['text_bytes'])} of text",
             f"Tokens       {about}{report['tokens']:,} ({margin})",
-            f"Blocks       {about}{report['blocks']:,} of {report['block_size']:,} tokens ({report['objective']})",
-            f"Steps        {about}{report['steps']:,} at a global batch of {report['global_batch']:,}",
+            f"Blocks       {roughly}{report['blocks']:,} of {report['block_size']:,} tokens ({report['objective']})",
+            f"Steps        {roughly}{report['steps']:,} at a global batch of {report['global_batch']:,}",
             f"Engine       {report['engine']}, {report['tokens_per_second']:,} tokens a second on one thread",
             f"Disk saved   {in_units(report['cache_bytes'])}, the size of a token cache at 4 bytes a token",
         ],

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from .. import objectives
 from ..dataset import PackedDataset
-from ..errors import StateError
+from ..errors import DataError, StateError
 from ..loader import PackedLoader
 from ..objectives.recipe import IGNORED
 from ..stream.state import STATE_FILE, check_intact
@@ -26,7 +26,7 @@ def peek(options: argparse.Namespace) -> int:
     of_sources = [{"weight": weight} for weight in options.weights or ()]
     if state:
         settings |= _settings_of(state["settings"])
-        names = ("name", "weight", "text", "sample_by", "encoding", "sequential", "open_files")
+        names = ("name", "weight", "text", "sample_by", "encoding", "quoted", "sequential", "open_files")
         columns = zip(*(state["sources"][name] for name in names), strict=True)
         of_sources = [dict(zip(names, values, strict=True)) for values in columns]
         if "<function>" in json.dumps([state["settings"], state["sources"]["text"]]):
@@ -35,7 +35,9 @@ def peek(options: argparse.Namespace) -> int:
     with PackedLoader(dataset, options.batch_size) as loader:
         if state:
             loader.load_state_dict(state)
-        batch = next(iter(loader), None) or next(iter(loader))  # a state may stand at the end of a pass
+        batch = next(iter(loader), None) or next(iter(loader), None)  # a state may stand at the end of a pass
+    if batch is None:
+        raise DataError("The corpus gives no block: the tokenizer turns none of its text into tokens.")
     out = console()
     for row in range(len(batch["input_ids"])):
         block = {name: values[row].tolist() for name, values in batch.items()}

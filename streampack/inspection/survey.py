@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..arrays import Array
-from ..errors import DataError
+from ..errors import DataError, warn_once
 from ..randomness import below, key_of, permute, uniform
 from ..sources.corpus import Corpus
 from ..sources.files import FileCorpus
@@ -25,7 +25,7 @@ from ..tokenization.pieces import Piece, lead_of
 _READ_BYTES = 192 << 20
 _COUNTED_IN_FULL = 2 << 20
 _MOST_SEGMENTS, _MOST_LONG_SEGMENTS = 768, 24
-_EXCERPTS, _EXCERPT_CHARACTERS = 1000, 1000
+_EXCERPTS, _EXCERPT_CHARACTERS, _BYTES_AN_EXCERPT = 1000, 1000, 64 << 10
 _LARGEST = 5
 
 OnProgress = Callable[[float], None]
@@ -100,6 +100,9 @@ def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
     for kind in np.unique(kinds):
         members = np.flatnonzero(kinds == kind)
         count = min(len(members), _MOST_LONG_SEGMENTS if kind % 2 else most)
+        # A sample would meet a few huge rows only by luck, so what fits the budget is read whole.
+        if isinstance(corpus, FileCorpus) and not kind % 2 and len(members) <= 4 * most:
+            count = len(members) if corpus.weights[members].sum() <= _READ_BYTES else count
         # One from each of `count` equal stretches, since a corpus is often sorted by origin.
         edges = np.arange(count + 1) * len(members) // count
         chosen = members[edges[:-1] + below(key, np.arange(count), np.diff(edges))]
@@ -130,8 +133,10 @@ def _read(
         if limits is None:
             slice = Slice(segment.part, texts.texts, list(texts.places))
             sample.lengths.append(stream.recipe.sizes(tokenize(stream, [(index, slice)])))
-        elif texts.texts:
-            picks = _pick(picks, texts, limits[1], key_of(*segment, size))
+        elif added := sum(texts.sizes):
+            # A huge row weighs heavily in the estimate, so it gets excerpts of its own.
+            count = min(_EXCERPTS, added // _BYTES_AN_EXCERPT) if 10 * added > 9 * size else 0
+            picks = _pick(picks, texts, max(limits[1], len(picks), count), key_of(*segment, size))
         done = min(1.0, max(batch.stored / weight, size / limits[0] if limits else 0))
         on_progress(done - reported)
         reported = done
@@ -139,8 +144,18 @@ def _read(
             raise ValueError(f"{corpus.label} has no size to estimate from. Count all of it with full=True.")
         if limits and not is_unsized and size > limits[0] and batch.stored < weight:
             sample.is_complete = False
+            warn_once(
+                f"the estimate saw only the beginning of large files such as {corpus.reader(segment.part).label}. "
+                "If their text changes further in, it is off by more than its error; a full count is exact.",
+                topic="partial estimate",
+            )
             break
     on_progress(1 - reported)
+    if sample.faults and corpus.source.on_error == "skip":
+        try:
+            corpus.refuse_or_skip(segment.part, sample.faults[0])
+        except DataError as error:
+            sample.damage = error
     sample.stored = 1 if is_unsized else sample.stored
     sample.excerpts = [excerpt for _, excerpt in picks]
     return sample
@@ -170,7 +185,7 @@ def _pick(picks: list[tuple[float, str]], texts: Texts, count: int, key: int) ->
     # The lowest of n exponential draws is one draw divided by n.
     ranks = (-np.log1p(-uniform(key, slots)) / ends[-1]).tolist()
     spots = below(key_of(key), slots, int(ends[-1]))
-    picks = picks or [(np.inf, "")] * count
+    picks = picks + [(np.inf, "")] * (count - len(picks))
     for slot, (rank, spot, row) in enumerate(
         zip(ranks, spots.tolist(), np.searchsorted(ends, spots, "right").tolist(), strict=True)
     ):

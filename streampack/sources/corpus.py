@@ -92,6 +92,6 @@ class Corpus(ABC):
             raise DataError(f"{self.label} holds no text: it has no rows, or all are null or blank. Check text=.")
 
     def _has_text(self, part: int) -> bool:
-        if part not in self._readable and any(found.texts for found in self.texts_in(part)):
+        if part not in self._readable and any(any(found.sizes) for found in self.texts_in(part)):
             self.saw_text(part)
         return part in self._readable

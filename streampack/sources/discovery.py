@@ -95,6 +95,9 @@ def _find_all(source: Source, patterns: list[str]) -> dict[File, str]:
                 f"{redact(path)} is named {count} times, so its text would be repeated. Name it once; "
                 "to see it more often, make it a Source with a weight."
             )
+    labels = {file.label for file in found}
+    if packed := sorted(label for label in labels if extension(label)[1] and label.rpartition(".")[0] in labels):
+        warn_once(f"{packed[0]} is read beside an unpacked file of its name. If that is a copy, its text is repeated.")
     return found
 
 
@@ -130,9 +133,15 @@ def _data_files(pattern: str, origin: Origin, files: list[File], format: str | N
             and not _BINARY.fullmatch(names[file])
         ]
         unknown = [file for file in kept if formats[file] is None]
-        if 2 * sum(file.size for file in unknown) > sum(file.size for file in kept):
+        tables = [file for file in kept if formats[file] not in (None, "text")]
+        if 2 * sum(file.size for file in unknown) > sum(file.size for file in kept) and 2 * len(tables) < len(kept):
             # Source code or the like: its JSON and CSV files are text, not tables of documents.
-            formats |= {file: "text" for file in kept if formats[file] in ("json", "csv", "tsv")}
+            formats |= {file: "text" for file in tables if formats[file] in ("json", "csv", "tsv")}
+            if tables and format is None:
+                warn_once(
+                    f"{pattern} is mostly files of unknown formats, so they are trained on as plain text, as is any "
+                    f"JSON or CSV beside them. If {labels[tables[0]]} and its like are the data, name them in a glob."
+                )
         elif format is None:
             kept = [file for file in kept if formats[file]]
     left_out = sorted(labels[file] for file in set(files) - set(kept))

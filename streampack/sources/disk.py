@@ -7,7 +7,7 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..errors import DataError
+from ..errors import DataError, warn_once
 from .storage import File, Origin, Storage, changed_size
 
 _MOST_OPEN = 32
@@ -79,11 +79,14 @@ class Disk(Storage):
         return _walk(match) if self._pattern.endswith("*") else []
 
     def _files(self, paths: list[str]) -> list[File]:
-        files = []
+        files, first_names = [], dict[tuple[int, int], str]()
         for path in sorted(paths):
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{path} is not a regular file, so it could not be read again on a resume.")
+            first_name = first_names.setdefault((status.st_dev, status.st_ino), path)
+            if first_name != path and status.st_ino and status.st_size:
+                warn_once(f"{path} and {first_name} are one file, so its text is repeated", f"links in {self._pattern}")
             files.append(File(self, path, status.st_size))
         return files
 

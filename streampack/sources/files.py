@@ -73,7 +73,20 @@ class FileCorpus(Corpus):
             doubtful = np.flatnonzero((formats == "json") & (self.counts > 1)).tolist()
             are_whole = doubtful and self.reader(doubtful[0]).survey()
             return {part: [int(self.sizes[part])] for part in doubtful} if are_whole else {}
-        found = map_concurrently(lambda part: self.reader(part).survey(), parts, 16 if self.remote else 1)
+        damage: list[DataError] = []
+
+        def survey(part: int) -> list[int] | None:
+            try:
+                return self.reader(part).survey()
+            except DataError as error:
+                if self.remote:  # each further file could take as long to fail
+                    raise
+                damage.append(error)
+                return None
+
+        found = map_concurrently(survey, parts, 16 if self.remote else 1)
+        if damage:
+            raise DataError("\n".join(map(str, damage))) from damage[0]
         return {part: weights for part, weights in zip(parts, found, strict=True) if weights}
 
     def _weigh(self, surveyed: dict[int, list[int]]) -> Array | None:

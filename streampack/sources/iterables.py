@@ -24,6 +24,7 @@ _ROW_BY_ROW = {  # steps after which a dataset's shards, read one by one, give t
     "FilteredExamplesIterable",
     "FormattedExamplesIterable",
 }
+_SPANNING_OPTIONS = ("with_indices", "drop_last_batch")
 
 
 def is_from_datasets(data: Any, class_name: str) -> bool:
@@ -118,7 +119,7 @@ def _independent_shards(dataset: Any) -> int:
         )
     steps, step = [], getattr(dataset, "_ex_iterable", object())
     while step is not None:
-        steps.append("indices" if getattr(step, "with_indices", False) else type(step).__name__)
+        steps += [type(step).__name__, *(name for name in _SPANNING_OPTIONS if getattr(step, name, False))]
         step = getattr(step, "ex_iterable", None)
     if _ROW_BY_ROW.issuperset(steps):
         return max(1, int(dataset.num_shards))

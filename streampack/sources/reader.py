@@ -31,6 +31,13 @@ class BadRow:
     error: BaseException | None = field(default=None, compare=False)
 
 
+class Salvage(NamedTuple):
+    """A text without its bad lines."""
+
+    text: str
+    faults: list[BadRow]
+
+
 NOT_A_ROW = object()  # a blank line between rows: neither trained on nor counted
 
 
@@ -43,7 +50,7 @@ class Batch:
     """Rows as they were read. Decoding comes later, so that rows for other lanes cost little."""
 
     items: Any  # a list, or Arrow data
-    decode: Callable[[Any], list[Any]]  # gives, for each item, its text, None, a BadRow or NOT_A_ROW
+    decode: Callable[[Any], list[Any]]  # gives, for each item, its text, None, a BadRow, a Salvage or NOT_A_ROW
     places: Sequence[int]  # what `Reader.locate` turns into rows of the file
     stored: float  # how much of the segment's weight has been read, up to and with this batch
     ordinals: Sequence[int] = ()  # each row's number within the segment

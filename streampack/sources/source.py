@@ -1,6 +1,5 @@
 """`Source`: a corpus and how to read it."""
 
-import codecs
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -38,6 +37,8 @@ class Source:
         format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
         sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
         encoding: Of files that have no byte-order mark. By default, UTF-8.
+        quoted: Whether quotes in a CSV or TSV file enclose fields. By default they do, and a TSV file
+            that suggests otherwise is an error.
         on_error: "raise", or "skip" to skip and count bad rows.
         sequential: Read each file from its start only, as a server without range requests needs.
         storage_options: Passed to fsspec.
@@ -55,6 +56,7 @@ class Source:
     format: str | None = None
     sample_by: str | None = None
     encoding: str | None = None
+    quoted: bool | None = None
     on_error: str = "raise"
     sequential: bool = False
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
@@ -65,6 +67,7 @@ class Source:
     def __post_init__(self) -> None:
         check_choice("format", self.format, (None, *FORMATS))
         check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
+        check_choice("quoted", self.quoted, (None, True, False))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_count("max_row_bytes", self.max_row_bytes)
         check_count("open_files", self.open_files, optional=True)
@@ -74,9 +77,9 @@ class Source:
         if not self.retry_seconds > 0:
             raise ValueError(f"retry_seconds must be above 0, not {self.retry_seconds!r}")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "a".encode(self.encoding or "utf-8")
         except LookupError:
-            raise ValueError(f"encoding {self.encoding!r} is not one that Python knows") from None
+            raise ValueError(f"encoding {self.encoding!r} is no text encoding that Python knows") from None
 
     @classmethod
     def from_hub(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..tokenization.pieces import Piece, lead_of, without_surrogates
-from .reader import NOT_A_ROW, BadRow, Batch, too_long
+from .reader import NOT_A_ROW, BadRow, Batch, Salvage, too_long
 
 
 class Remark(NamedTuple):
@@ -42,6 +42,9 @@ def texts_of(batch: Batch, max_row_bytes: int) -> Texts:
         if isinstance(value, BadRow):
             remarks.append(Remark(ordinal, place, "bad_rows", value))
             continue
+        if isinstance(value, Salvage):
+            remarks += [Remark(ordinal, place, "bad_rows", fault) for fault in value.faults]
+            value = value.text
         lead = lead_of(value)
         if not isinstance(value, Piece) and (not value or value.isspace()):
             remarks.append(Remark(ordinal, place, "skipped_rows"))

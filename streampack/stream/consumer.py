@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from math import gcd
+from math import gcd, inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,7 @@ class Consumer:
         self._filler: Blocks | None = None
         self._ready: list[_Batch] = []  # the next one is last
         self._ready_size = 0
+        self._uncounted: dict[int, Stats] = {}  # of the windows entered, by the slot of their first block
         common = gcd(lanes, seat.count)
         self._stride = seat.count // common  # also how many consumers share each lane
         if self._stride > _MOST_SHARING:
@@ -94,8 +95,11 @@ class Consumer:
         if not self._ready or size != self._ready_size:
             self._ready, self._ready_size = self._make_batches(size)[::-1], size
             if not self._ready:
+                self._count_windows(before=inf)
                 return None
         batch, self.slot, blocks, tokens, targets, padding = self._ready.pop()
+        if self._uncounted:
+            self._count_windows(before=self.slot)
         stats = self._stats
         stats.blocks += blocks
         stats.tokens += tokens
@@ -157,12 +161,16 @@ class Consumer:
     def _has_more(self, slot: int) -> bool:
         return any(lane.has(next_block(slot, number, self._lane_count)) for number, lane in self.lanes.items())
 
+    def _count_windows(self, before: float) -> None:
+        for slot in [slot for slot in self._uncounted if slot < before]:
+            self._stats.add(self._uncounted.pop(slot))
+
     def _entered(self, window: Window) -> None:
         lane, lanes, seat = window.bookmark.lane, self._lane_count, self._seat
         self._bookmarks.add(window.bookmark)
         first_slot = window.bookmark.first_block * lanes + lane
         if first_slot >= self._first_slot and first_slot % seat.count == seat.index:
-            self._stats.add(window.stats)
+            self._uncounted.setdefault(first_slot, Stats()).add(window.stats)
         if self.meeting:
             if lane % seat.count == seat.index:
                 self.meeting.publish_bookmarks(self._bookmarks.by_lane[lane])

@@ -100,6 +100,7 @@ class Stream:
                 "text": _plain(corpus.reading.text),
                 "sample_by": corpus.reading.sample_by,
                 "encoding": corpus.source.encoding,
+                "quoted": corpus.source.quoted is not False,
                 "sequential": corpus.source.sequential,
                 "open_files": corpus.source.open_files,
             }

@@ -69,7 +69,8 @@ class _OpenSegment:
                 slice.longest = max(slice.longest, *held.sizes[start:end])
                 held.texts[start:end] = [""] * (end - start)  # a huge row must not outlive its window
                 self.ordinal = held.ordinals[end - 1] + 1
-                self._corpus.saw_text(self._part)
+                if slice.bytes:
+                    self._corpus.saw_text(self._part)
             while held.remarks and (not is_full or held.remarks[-1].ordinal < self.ordinal):
                 remark = held.remarks.pop()
                 if remark.fault:

@@ -3,11 +3,11 @@
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
-from math import fsum
+from math import fsum, inf
 
 import numpy as np
 
-from ..errors import StreamPackError, warn_once
+from ..errors import DataError, StreamPackError, warn_once
 from ..packing.documents import Documents
 from ..randomness import key_of
 from ..sources.disk import kept_open
@@ -72,7 +72,7 @@ class Mixer:
     def __init__(
         self, stream: Stream, pass_number: int, lane: tuple[int, int], cursors: tuple[Cursor, ...], workers: Workers
     ) -> None:
-        self._stream, self._workers, self._pass_number = stream, workers, pass_number
+        self._stream, self._workers, self._pass_number, self._lanes = stream, workers, pass_number, lane[1]
         order = stream.order
         self._feeds = [
             Feed(corpus, order, key_of(order.seed, "segments", pass_number, index), lane, cursor, workers.network)
@@ -114,11 +114,14 @@ class Mixer:
                 parts += self._count_tokens(stats)
             if may_close and (weight >= 2 * buffer or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts or [tokenize(stream, [])])]
-                has_seen_all = all(self._feeds[index].epoch >= first_epochs[index] + 2 for index in live)
-                could_be_more = not has_seen_all and weight < max(_MOST_GROWTH * buffer, 1 << 20)
+                epochs_read = min((self._feeds[index].epoch - first_epochs[index] for index in live), default=inf)
+                could_be_more = epochs_read < 2 and weight < max(_MOST_GROWTH * buffer, 1 << 20)
                 if self.is_done or (len(parts[0]) and stream.recipe.is_enough(parts[0], could_be_more)):
                     break
                 goal = weight + buffer
+                # Shares rotate, so by now this lane has had each of them.
+                if epochs_read > self._lanes + 1 and len(parts[0]) and not stream.recipe.sizes(parts[0]).any():
+                    raise DataError(f"{stream.corpora[live[0]].label}: the tokenizer turns none of it into tokens.")
         for name, feed in zip(stream.names, self._feeds, strict=True):
             stats.sources[name].passes = self._pass_number * (stream.order.epochs or 0) + feed.epoch
         return parts[0], stats

@@ -22,8 +22,10 @@ class Progress:
         self._slot = 0  # after the last batch that was used
         self._bookmarks = Bookmarks()
         self._worker: list[int] | None = None
+        self.has_moved = False  # since it was last put somewhere
         self.is_just_loaded = False
-        self._outdated_label: int | None = None
+        self._epoch: int | None = None  # the last that was selected
+        self._epochs_behind = 0  # how far the caller's count of epochs lags the passes
         self._loop: Loop | None = None
         self._consumer: Consumer | None = None
         self._meeting: Meeting | None = None
@@ -47,19 +49,25 @@ class Progress:
     def restart(self, pass_number: int) -> None:
         self.close()
         self.pass_number, self._slot, self._bookmarks, self._meeting = pass_number, 0, Bookmarks(), None
-        self._worker, self.is_just_loaded = None, False
+        self._worker, self.is_just_loaded, self.has_moved = None, False, False
 
-    def select(self, pass_number: int) -> None:
+    def select(self, epoch: int) -> None:
         """Go to the start of a pass, unless we are in it, or that would undo a resume.
 
-        A resumed loop often counts its epochs from 0 again. Its first call is ignored, and so are the following
-        ones while they count up behind us: obeying them would repeat data.
+        A resumed loop often counts its epochs from 0 again. Its numbers then stand for the passes from the loaded
+        one on, for as long as they count up: taking them literally would repeat data.
         """
-        counts_on = self._outdated_label is not None and pass_number > self._outdated_label
-        is_outdated = pass_number < self.pass_number and (self.is_just_loaded or counts_on)
-        self._outdated_label = pass_number if is_outdated else None
-        if pass_number != self.pass_number and not is_outdated:
-            self.restart(pass_number)
+        last, self._epoch = self._epoch, epoch
+        if self.is_just_loaded:
+            self.count_from(self.pass_number)
+        elif last is None or epoch - last not in (0, 1):
+            self._epochs_behind = 0
+        if epoch + self._epochs_behind != self.pass_number:
+            self.restart(epoch + self._epochs_behind)
+
+    def count_from(self, pass_number: int) -> None:
+        """Let the epoch that was last selected stand for a pass that was resumed."""
+        self._epochs_behind = 0 if self._epoch is None else max(0, pass_number - self._epoch)
 
     def load(self, states: Any) -> None:
         position = read_states(self._stream, states)
@@ -70,7 +78,8 @@ class Progress:
             )
         self.restart(position.pass_number)
         self._slot, self._lanes, self._worker = position.slot, position.lanes or self._chosen_lanes, position.worker
-        self._bookmarks, self.is_just_loaded, self._outdated_label = Bookmarks(position.bookmarks), True, None
+        self._bookmarks, self.is_just_loaded = Bookmarks(position.bookmarks), True
+        self.count_from(self.pass_number)  # torchdata loads only once the loop has begun, after `set_epoch`
 
     def state(self) -> dict[str, Any]:
         lanes = self._lanes or 0
@@ -114,6 +123,7 @@ class Progress:
         # Workers end one by one, so each stays in its pass until their loader starts another.
         if batch is None and not loop.seat.is_worker:
             self.restart(self.pass_number + 1)
+        self.has_moved = True
         return batch
 
     def end_loop(self) -> None:

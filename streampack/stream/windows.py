@@ -62,7 +62,8 @@ def windows(
             raise StateError(
                 "The data changed since this state was saved: the files have the same names and sizes, but the text "
                 f"around the saved position (lane {lane}, window {number}) gives other tokens. A file was edited, "
-                "or a function given as text= or as the source now returns something else."
+                "a function given as text= or as the source now returns something else, other rows are skipped as bad, "
+                "or the tokenizer behaves differently."
             )
         layout, leftover, stats.dropped_tokens = recipe.pack(table, documents, key("pairs", number), mixer.is_done)
         order = ordering(shuffling("blocks", number), len(layout))

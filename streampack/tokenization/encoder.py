@@ -116,7 +116,8 @@ class Encoder:
 
     def _pieces(self, text: str) -> Iterator[tuple[int, Piece]]:
         start, is_exact = (text.lead, text.is_exact) if isinstance(text, Piece) else (0, True)
-        while start < len(text):
+        end = -1
+        while end < len(text):
             end, ends_exactly = len(text), True
             if end - start > _LONGEST_UNCUT:
                 end, ends_exactly = self._cutter.find(text, start + _PIECE_CHARACTERS)

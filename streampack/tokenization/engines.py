@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from ..arrays import Array, starts_of
+from .copying import Blueprint
 from .encoded import Encoded
 
 
@@ -42,12 +43,12 @@ class Tokenizers(Engine):
     name = "tokenizers"
     job_bytes = 64 << 10
 
-    def __init__(self, backend: Any, splits_special_tokens: bool) -> None:
-        self.backend, self.splits_special_tokens = backend, splits_special_tokens
-        backend.encode_special_tokens = splits_special_tokens
+    def __init__(self, blueprint: Blueprint, splits_special_tokens: bool) -> None:
+        self._blueprint, self.backend = blueprint, blueprint.build()
+        self.backend.encode_special_tokens = self.splits_special_tokens = splits_special_tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizers, (self.backend, self.splits_special_tokens)  # the backend's pickle forgets the flag
+        return Tokenizers, (self._blueprint, self.splits_special_tokens)
 
     def encode(self, texts: list[str]) -> Encoded:
         encode = self.backend.encode_batch_fast
@@ -73,11 +74,11 @@ class PythonTokenizer(Engine):
     job_bytes = 16 << 10
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.backend = tokenizer
 
     def encode(self, texts: list[str]) -> Encoded:
         options = {"add_special_tokens": False, "truncation": False, "padding": False, "verbose": False}
-        return _from_lists([self._tokenizer(str(text), **options)["input_ids"] for text in texts])
+        return _from_lists([self.backend(str(text), **options)["input_ids"] for text in texts])
 
 
 class Fastokens(Engine):

@@ -11,7 +11,8 @@ import xxhash
 from ..arrays import Array
 from ..threads import cached
 from . import probes
-from .engines import Engine, PythonTokenizer, Tokenizers
+from .copying import Blueprint
+from .engines import PythonTokenizer, Tokenizers
 
 # A bare `tokenizers.Tokenizer` does not say what its special tokens are for, so they go by their usual names.
 _USUAL_NAMES = {
@@ -32,16 +33,14 @@ class Vocabulary:
                 f"not {type(tokenizer).__name__}"
             )
         backend = tokenizer if is_bare else getattr(tokenizer, "backend_tokenizer", None)
-        self.reference: Engine
+        self.reference: Tokenizers | PythonTokenizer
         if backend is None:
-            self._tokenizer = copy.deepcopy(tokenizer)
-            self.reference = PythonTokenizer(self._tokenizer)
-            framed, added = self._tokenizer("a")["input_ids"], tokenizer.added_tokens_decoder
+            self.reference = PythonTokenizer(copy.deepcopy(tokenizer))
+            framed, added = self.reference.backend("a")["input_ids"], tokenizer.added_tokens_decoder
         else:
-            self._tokenizer = _plain_copy(backend)
             splits = backend.encode_special_tokens if is_bare else getattr(tokenizer, "split_special_tokens", False)
-            self.reference = Tokenizers(self._tokenizer, bool(splits))
-            framed, added = self._tokenizer.encode("a").ids, self._tokenizer.get_added_tokens_decoder()
+            self.reference = Tokenizers(Blueprint(backend), bool(splits))
+            framed, added = self.reference.backend.encode("a").ids, backend.get_added_tokens_decoder()
         self.added_tokens = [added[id].content for id in sorted(added)]
         self.special_ids = {id for id, token in added.items() if token.special}
         self.prefix, self.suffix = self._frame(framed)
@@ -76,7 +75,7 @@ class Vocabulary:
     @cached
     def tokens(self) -> list[str]:
         """By id; empty where an id is unused."""
-        ids = self._tokenizer.get_vocab()
+        ids = self.reference.backend.get_vocab()
         tokens = [""] * (max(ids.values()) + 1)
         for token, id in ids.items():
             tokens[id] = max(token, tokens[id])
@@ -97,7 +96,7 @@ class Vocabulary:
         return digest.hexdigest()
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        return str(self.reference.backend.decode(ids, skip_special_tokens=False))
 
 
 def load_tokenizer(name: str) -> Any:
@@ -106,12 +105,3 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer  # what it loads can differ from the tokenizer.json on the Hub
 
     return AutoTokenizer.from_pretrained(name)
-
-
-def _plain_copy(backend: Any) -> Any:
-    backend = tokenizers.Tokenizer.from_str(backend.to_str())
-    backend.no_truncation()
-    backend.no_padding()
-    if getattr(backend.model, "dropout", None) or getattr(backend.model, "alpha", None):
-        raise ValueError("This tokenizer samples its tokens (BPE dropout), so no resume could be exact. Turn that off.")
-    return backend

@@ -16,6 +16,8 @@ from .tables import BATCH_BYTES, TextColumn, explained
 _FILE_MAGIC = b"ARROW1\0\0"  # the file format is this, then a stream, then an index
 _STREAM_START = b"\xff\xff\xff\xff"
 _STREAM_END = _STREAM_START + bytes(4)
+_TAIL_BYTES = 10  # of the file format: the size of the index, and the magic again
+_MOST_PADDING = 64
 
 
 class ArrowReader(FileReader):
@@ -47,7 +49,8 @@ class ArrowReader(FileReader):
         source.seek(_stream_offset(mapped[:128]))
         for batch in pa.ipc.open_stream(source):
             yield batch, source.tell()
-        self._check_ending(mapped[source.tell() - len(_STREAM_END) : source.tell()])
+        end = source.tell()
+        self._check_ending(mapped[end - len(_STREAM_END) : end], len(mapped) - end, mapped[-_TAIL_BYTES:])
 
     def _streamed(self) -> Iterator[tuple[Any, float]]:
         content = Content(self.file)
@@ -56,11 +59,18 @@ class ArrowReader(FileReader):
         stream.read(_stream_offset(head))
         for batch in pa.ipc.open_stream(stream):
             yield batch, content.stored_bytes
-        self._check_ending(stream.last)
+        ending, rest = stream.last[-len(_STREAM_END) :], 0
+        while data := stream.read(BATCH_BYTES):
+            rest += len(data)
+        self._check_ending(ending, rest, stream.last)
 
-    def _check_ending(self, ending: bytes) -> None:
+    def _check_ending(self, ending: bytes, rest: int, tail: bytes) -> None:
+        """From the last bytes of the stream, how many follow it, and the last of the file."""
         if ending != _STREAM_END:  # pyarrow takes a file cut between two batches as complete
             raise DataError(f"{self.label} is truncated: its end marker is missing. Download or write the file again.")
+        index = int.from_bytes(tail[:4], "little") + _TAIL_BYTES if tail.endswith(b"ARROW1") else 0
+        if rest > index + _MOST_PADDING:
+            raise DataError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
 
 
 def _stream_offset(head: bytes) -> int:
@@ -80,5 +90,5 @@ class _Sequential(io.RawIOBase):
             self._held += chunk
         data = bytes(memoryview(self._held)[:size])
         del self._held[:size]
-        self.last = (self.last + data[-8:])[-8:]
+        self.last = (self.last + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         return data

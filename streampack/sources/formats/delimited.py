@@ -1,36 +1,25 @@
 """CSV and TSV."""
 
 import csv
-import io
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...errors import DataError
+from ...errors import DataError, warn_once
 from ..content import Content, peek
 from ..fields import decode_utf8, match_name, missing_column, text_of
 from ..reader import NOT_A_ROW, BadRow, Batch, too_long
 from .base import FileReader
+from .headers import Header, find_header
 from .lines import split_lines
 
-_DELIMITERS = ",;\t|"
-_HEAD_BYTES, _HEAD_ROWS = 64 << 10, 40
+_HEAD_BYTES = 64 << 10
 _BATCH_BYTES = 256 << 10
-_QUOTING = 'Put a field that holds a delimiter, quote or line break in quotes, and write a quote in it as ""'
-
-
-class _Header(NamedTuple):
-    delimiter: str
-    line: int  # the lines up to and with the header
-    names: list[str]
-
-    @property
-    def is_spaced(self) -> bool:
-        """As in `id, text`: the space then belongs to the delimiter, and a quote after it opens a field."""
-        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+_UNQUOTED = "if quotes in this file are just text, pass Source(..., quoted=False)"
+_QUOTING = (
+    f'Put a field that holds a delimiter, quote or line break in quotes, and write a quote in it as ""; {_UNQUOTED}'
+)
 
 
 class DelimitedReader(FileReader):
@@ -44,7 +33,9 @@ class DelimitedReader(FileReader):
         if not head.strip():
             return
         csv.field_size_limit(max(csv.field_size_limit(), min(self.limit + 1, 2**31 - 1)))
-        header = self._find_header(head.decode("utf-8", "replace"))
+        quoting: Any = csv.QUOTE_NONE if self.reading.source.quoted is False else csv.QUOTE_MINIMAL
+        header = self._find_header(head.decode("utf-8", "replace"), quoting)
+        doubts_quotes = header.delimiter == "\t" and self.reading.source.quoted is None
         decode = partial(self._decode, [name.lstrip() if header.is_spaced else name for name in header.names])
         size = row_start = batch_start = 0
         line = header.line
@@ -59,12 +50,19 @@ class DelimitedReader(FileReader):
                     yield data.decode("latin-1")  # byte for byte: a bad byte then spoils only its own row
 
         body = islice(lines(), header.line, None)
-        parser = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
+        parser = csv.reader(
+            body, delimiter=header.delimiter, skipinitialspace=header.is_spaced, quoting=quoting, strict=True
+        )
         rows: list[list[str] | BadRow] = []
         places: list[int] = []
         while True:
             try:
-                rows.append(next(parser))
+                rows.append(row := next(parser))
+                if doubts_quotes and header.line + parser.line_num > line + 1 and _is_several_rows(row):
+                    raise DataError(
+                        f"{self.describe(line)}: a quoted field spans lines that each look like a row. If it is "
+                        f"meant to, pass Source(..., quoted=True); {_UNQUOTED}."
+                    )
             except StopIteration:
                 break
             except csv.Error as error:
@@ -79,31 +77,19 @@ class DelimitedReader(FileReader):
                 rows, places, batch_start = [], [], size
         yield Batch(rows, decode, places, content.stored_bytes)
 
-    def _find_header(self, head: str) -> _Header:
-        """The first row that names the text column and is as wide as the rows are; a title above it is not."""
-        text = self.reading.text
-        ranked = []
-        for delimiter in sorted(_DELIMITERS, key=lambda found: found != ("\t" if self.format == "tsv" else ",")):
-            parser = csv.reader(io.StringIO(head, newline="\n"), delimiter=delimiter)
-            rows = []
-            with suppress(csv.Error):
-                for names in islice(parser, _HEAD_ROWS):
-                    if any(names) and not names[0].lower().startswith("sep="):
-                        rows.append(_Header(delimiter, parser.line_num, names))
-            widths = Counter(len(row.names) for row in rows)
-            for row in rows:
-                width, filled = len(row.names), sum(map(bool, row.names))
-                is_named = isinstance(text, str) and match_name(text, row.names) is not None
-                is_usual = 2 * widths[width] >= len(rows)
-                ranked.append(((is_named, is_usual and filled > 1, is_named and filled > 1, -row.line), row))
-        if not ranked:
+    def _find_header(self, head: str, quoting: Any) -> Header:
+        column = self.reading.text if isinstance(self.reading.text, str) else None
+        header = find_header(head, "\t" if self.format == "tsv" else ",", quoting, column)
+        if header is None:
             raise DataError(f"{self.label}, line 1: there is no header. The first row must name the columns.")
-        (is_named, *_), header = max(ranked, key=lambda candidate: candidate[0])
-        if isinstance(text, str):
-            if not is_named:
-                raise DataError(f"{self.label}, line {header.line}: {missing_column(text, header.names)}.")
-            if header.names.count(match_name(text, header.names) or "") > 1:
-                raise DataError(f"{self.label}, line {header.line}: two columns are named {text!r}. Rename one.")
+        where = self.describe(header.line - 1)
+        if column is not None:
+            if not header.has(column):
+                raise DataError(f"{where}: {missing_column(column, header.names)}.")
+            if header.names.count(match_name(column, header.names) or "") > 1:
+                raise DataError(f"{where}: two columns are named {column!r}. Rename one.")
+        if header.titles:
+            warn_once(f"{where} is taken as the header, and the {header.titles} row(s) above it as a title", "titles")
         return header
 
     def _decode(self, names: list[str], rows: list[Any]) -> list[Any]:
@@ -126,3 +112,9 @@ class DelimitedReader(FileReader):
                 fault = next((field for field in fields if isinstance(field, BadRow)), None)
                 texts.append(fault or text_of(dict(zip(names, fields, strict=False)), text))
         return texts
+
+
+def _is_several_rows(fields: list[str]) -> bool:
+    """TSV is often written without quoting, and a quote that starts a text then swallows the rows up to the next."""
+    lines = "\t".join(fields).split("\n")
+    return len(fields) > 1 and all(line.count("\t") == len(fields) - 1 and line[0] != "\t" for line in lines)

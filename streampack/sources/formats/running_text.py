@@ -2,13 +2,14 @@
 
 import codecs
 from collections.abc import Iterator
+from io import BytesIO
 from itertools import count
 from typing import Any
 
 from ...tokenization.pieces import Piece, without_surrogates
 from ..content import Content
 from ..fields import decode_utf8
-from ..reader import BadRow, Batch, Segment
+from ..reader import BadRow, Batch, Salvage, Segment
 from .base import RangedReader
 
 PIECE_BYTES = 64 << 10
@@ -76,16 +77,22 @@ class RunningTextReader(RangedReader):
         return start + len(after[: position - len(before)].encode("utf-8", "surrogateescape")), exact
 
     def _decode(self, pieces: list[_Raw]) -> list[Any]:
-        texts: list[Any] = []
-        for before, body, is_last, exact in pieces:
-            text = decode_utf8(body if before else body.removeprefix(codecs.BOM_UTF8))
-            if not isinstance(text, BadRow):
-                text = text.replace("\r\n", "\n") if "\r" in text else text
-                if before or not is_last:
-                    lead = without_surrogates(before.decode("utf-8", "ignore").replace("\r\n", "\n"))
-                    text = Piece.of(lead[-self.reading.cutter.context :], text, is_last, exact)
-            texts.append(text)
-        return texts
+        return [found if found.faults else found.text for found in map(self._salvage, pieces)]
+
+    def _salvage(self, piece: _Raw) -> Salvage:
+        """A bad byte costs its line. The piece stays, even if empty, as it may hold the file's BOS or EOS."""
+        before, body, is_last, exact = piece
+        body, faults = body if before else body.removeprefix(codecs.BOM_UTF8), []
+        if isinstance(text := decode_utf8(body), BadRow):
+            lines = list(map(decode_utf8, BytesIO(body)))
+            faults = [line for line in lines if isinstance(line, BadRow)]
+            text = "".join(line for line in lines if isinstance(line, str))
+            text = "" if text.isspace() else text
+        text = text.replace("\r\n", "\n") if "\r" in text else text
+        if before or not is_last:
+            lead = without_surrogates(before.decode("utf-8", "ignore").replace("\r\n", "\n"))
+            text = Piece.of(lead[-self.reading.cutter.context :], text, is_last, exact)
+        return Salvage(text, faults)
 
     def _pieces_before(self, place: int) -> Iterator[_Raw]:
         for number in range(self.segments):
@@ -95,7 +102,7 @@ class RunningTextReader(RangedReader):
                 yield batch.items[0]
 
     def locate(self, place: int) -> tuple[int, int]:
-        texts = (self._decode([piece])[0] for piece in self._pieces_before(place))
+        texts = (self._salvage(piece).text for piece in self._pieces_before(place))
         return 0, sum(len(text) - text.lead for text in texts if isinstance(text, Piece))
 
     def describe(self, place: int, quickly: bool = False) -> str:
