@@ -52,6 +52,7 @@ def test_other_columns_do_not_matter(tmp_path, small):
         'Export of 2024\n\nid,text\n1,"a, b"\n2,c;d\n',
         'Text\nid;text\n1;a, b\n;\n2;"c;d"\n',
         'Report,,\n,,\nid, text ,\n1,"a, b",\n2,c;d,\n',
+        '# Exported today\n# By: me\ntext\n"a, b"\nc;d\n',
         'sep=;\nid;text\n1;a, b\n2;"c;d"\n',
         'id, text\n1, "a, b"\n2, c;d\n',
         'text\n"a, b"\nc;d\n',

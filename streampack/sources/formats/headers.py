@@ -63,7 +63,7 @@ def _first_below_titles(rows: list[Header], column: str | None) -> Header:
     for row, following in zip(rows[:_MOST_TITLES], [*rows[1:], None], strict=False):
         candidates.append(row)
         is_set_apart = following and following.line - "".join(following.names).count("\n") > row.line + 1
-        if not (row.width < usual or is_set_apart or (usual == 1 and row is rows[0])):
+        if not (row.width < usual or is_set_apart or row.names[0].startswith("#") or (usual == 1 and row is rows[0])):
             break
     if named := [row for row in candidates if row.has(column)]:
         return max(named, key=lambda row: row.width >= usual)
