@@ -97,7 +97,7 @@ def test_inspect_fails_where_skipping_would_not_help(run, tmp_path, texts):
 
 def test_estimate_with_a_few_huge_rows(tmp_path, mixed, gpt2, monkeypatch):
     monkeypatch.setattr(survey, "_MOST_SEGMENTS", 60)
-    rows = [*mixed[:4000], "".join(source_code()) * 2, *mixed[4000:8000], "中文很长。 " * 150_000]
+    rows = [*mixed[:4000], ("".join(source_code()) * 9)[:3_000_000], *mixed[4000:8000], "中文很长。 " * 150_000]
     dataset = PackedDataset(write(tmp_path / "a.jsonl", rows), gpt2)
     assert dataset.estimate().tokens == pytest.approx(dataset.estimate(full=True).tokens, rel=0.05)
 

@@ -65,17 +65,19 @@ def test_masks_differ_by_block_epoch_and_pass(bert):
 
 @pytest.mark.parametrize("name", [BERT, ROBERTA, XLMR])
 def test_whole_words(name, texts):
-    tokenizer = pretrained(name)
+    tokenizer, texts = pretrained(name), [*texts, "an un\U00013000known sign " * 99]
     blocks = blocks_of(texts, tokenizer, 512, objective=MaskedLM(whole_word=True), packing="none", shuffle=False)
     chosen = blocks["is_target"][blocks["attention_mask"].bool() & (blocks["attention_mask"].roll(-1, 1).bool())]
     rows = iter(blocks["is_target"].tolist())
     pieces = Counter()
     for text in texts:
-        words = tokenizer(text, add_special_tokens=False, verbose=False).word_ids()
+        encoding = tokenizer(text, add_special_tokens=False, verbose=False)
+        words, ids = encoding.word_ids(), encoding["input_ids"]
         for start in range(0, len(words), 510):
             fates = {}
-            for word, is_chosen in zip(words[start : start + 510], next(rows)[1:], strict=False):
-                fates.setdefault(word, []).append(is_chosen)
+            for word, id, is_chosen in zip(words[start : start + 510], ids[start:], next(rows)[1:], strict=False):
+                if id != tokenizer.unk_token_id:  # special, so never chosen
+                    fates.setdefault(word, []).append(is_chosen)
             assert all(len(set(fate)) == 1 for fate in fates.values())
             pieces.update(len(fate) for fate in fates.values() if fate[0])
     assert pieces[2] > 20 and pieces[3] > 5

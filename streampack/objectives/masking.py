@@ -22,15 +22,15 @@ def choose_words(ranks: Array, maskable: Array, word_starts: Array, counts: Arra
     Where every word would, the shortest is taken, so that the block has a target; only `limit` cuts a word.
     """
     blocks, width = ranks.shape
-    is_first = word_starts | ~maskable
+    is_first = word_starts.copy()
     is_first[:, 0] = True
-    is_first[:, 1:] |= ~maskable[:, :-1]
-    starts = np.flatnonzero(is_first)
-    sizes = np.diff(starts, append=ranks.size)
-    starts, sizes = starts[maskable.ravel()[starts]], sizes[maskable.ravel()[starts]]
-    order = np.lexsort((ranks.ravel()[starts], starts // width))
+    # Words are runs of these places, so the pieces on both sides of an unknown token stay together.
+    places = np.flatnonzero(maskable)
+    starts = np.flatnonzero(np.diff(np.cumsum(is_first)[places], prepend=0))
+    sizes = np.diff(starts, append=len(places))
+    order = np.lexsort((ranks.ravel()[places[starts]], places[starts] // width))
     starts, sizes = starts[order], sizes[order]
-    block_of = starts // width
+    block_of = places[starts] // width
 
     taken, room = np.zeros(len(starts), bool), counts.copy()
     waiting = np.arange(len(starts))
@@ -46,5 +46,5 @@ def choose_words(ranks: Array, maskable: Array, word_starts: Array, counts: Arra
     spare = spare[np.lexsort((sizes[spare], block_of[spare]))]
     taken[spare[np.unique(block_of[spare], return_index=True)[1]]] = True
     chosen = np.zeros(ranks.size, bool)
-    chosen[run_indices(starts[taken], np.minimum(sizes[taken], limit or width))] = True
+    chosen[places[run_indices(starts[taken], np.minimum(sizes[taken], limit or width))]] = True
     return chosen.reshape(ranks.shape)
