@@ -8,9 +8,9 @@ import harness
 from harness import BATCH, BERT, BLOCK, GPT2, medians, print_table, run_case
 
 PEERS = ["datasets streaming", "datasets.map", "zephon", "Grain"]
-READY = "ready tokens in a datasets table"
+READY, RECIPE = "ready tokens in a datasets table", "run_clm.py recipe"
 FALLBACKS = {"gpt2": GPT2, "T5": "google-t5/t5-small", "XLM-R": "FacebookAI/xlm-roberta-base"}
-FALLBACK_MEGABYTES = 30  # both sides are slow there, so this much hides their start-up
+PART_MEGABYTES = 30  # for the fallback engine and the resumes, where the whole would only take longer
 COLUMNS = {
     "M tokens a CPU second": lambda result: f"{result['per_cpu'] / 1e6:.2f}",
     "M tokens a second": lambda result: f"{result['per_second'] / 1e6:.2f}",
@@ -31,9 +31,10 @@ def epoch(name, folder, tokenizer=GPT2, engine="tokenizers", options=None):
 
 def main_table(folder, ready, runs):
     total = run_case("loaders", "save_ready_tokens", folder, GPT2, ready)["tokens"]
-    cases = {name: epoch(name, folder) for name in ["streampack", *PEERS, "run_clm.py recipe"]}
+    cases = {name: epoch(name, folder) for name in ["streampack", *PEERS]}
     cases |= {f"{name} + fastokens by hand": epoch(name, folder, engine="fastokens") for name in PEERS}
     results = medians(cases | {READY: ("loaders", "ready_tokens", ready)}, runs)
+    results |= medians({RECIPE: epoch(RECIPE, folder)}, 1)  # the slowest by far, and no ratio rests on it
     for result in results.values():
         result["lost"] = max(0, 1 - result["tokens"] / total)  # a peer's padding passes for tokens
     rows = [[name, *(show(result) for show in COLUMNS.values())] for name, result in results.items()]
@@ -72,11 +73,13 @@ def ratio_table(results, others, peer):
     print_table(["M tokens", "streampack", "The other", "Ratio", "Target"], rows)
 
 
-def resume_table(folder, results):
+def resume_table(whole, part, tokens):
+    share = sum(path.stat().st_size for path in part.iterdir()) / sum(path.stat().st_size for path in whole.iterdir())
+    cases = {name: (name, part, share) for name in ("streampack", *PEERS)}
     rows = []
-    for name in ("streampack", *PEERS):
-        found = run_case("loaders", "resume", name, folder, GPT2, results[name]["tokens"] // (BLOCK * BATCH))
-        rows.append([name, found["early"], found["late"]])
+    for label, (name, folder, size) in (cases | {"streampack, whole corpus": ("streampack", whole, 1)}).items():
+        found = run_case("loaders", "resume", name, folder, GPT2, round(tokens * size / (BLOCK * BATCH)))
+        rows.append([label, found["early"], found["late"]])
     print_table(["Seconds to resume", "at 10%", "at 90%"], rows)
 
 
@@ -104,13 +107,13 @@ def main():
     texts = first(texts, options.megabytes) if options.megabytes else texts
     with tempfile.TemporaryDirectory() as scratch:
         whole = harness.write_jsonl(Path(scratch, "whole"), texts)
-        part = harness.write_jsonl(Path(scratch, "part"), first(texts, FALLBACK_MEGABYTES))
+        part = harness.write_jsonl(Path(scratch, "part"), first(texts, PART_MEGABYTES))
         results = main_table(whole, Path(scratch, "ready"), options.runs)
         if options.chart:
             draw(results, options.chart)
         peer = max(PEERS, key=lambda name: results[name]["per_cpu"])
         ratio_table(results, other_tokenizers(whole, part, peer, options.runs), peer)
-        resume_table(whole, results)
+        resume_table(whole, part, results["streampack"]["tokens"])
 
 
 if __name__ == "__main__":
