@@ -62,7 +62,7 @@ def other_tokenizers(whole, part, peer, runs):
 def ratio_table(results, others, peer):
     ours = results["streampack"]
     ratios = {
-        f"gpt2, a CPU second, to {peer}": (ours["per_cpu"], results[peer]["per_cpu"], 25),
+        f"gpt2, a CPU second, to the best peer ({peer})": (ours["per_cpu"], results[peer]["per_cpu"], 25),
         f"gpt2, a CPU second, to {PEERS[0]}": (ours["per_cpu"], results[PEERS[0]]["per_cpu"], 20),
         "gpt2, a second, to ready tokens": (ours["per_second"], results[READY]["per_second"], 0.6),
         **{f"{label}, a CPU second, to {peer}": speeds for label, speeds in others.items()},
