@@ -18,7 +18,8 @@ class Callers(NamedTuple):
 
 
 def find_callers() -> Callers:
-    frames = {_module(frame): frame for frame in _frames()}
+    # Without our own frame: holding that would make a cycle, which keeps every caller's locals alive.
+    frames = {module: frame for frame in _frames() if (module := _module(frame)) != __name__}
     splits = "accelerate.data_loader" in frames
     is_lightning = any(module.startswith("lightning.loops") for module in frames)
     fetcher = frames["lightning.loops.fetchers"].f_locals["self"] if "lightning.loops.fetchers" in frames else None

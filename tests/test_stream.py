@@ -1,5 +1,6 @@
 """Causal blocks: every token, once, in the right order."""
 
+import gc
 import logging
 import random
 import time
@@ -259,7 +260,9 @@ def test_another_default_device_changes_nothing(corpus, small):
     assert found == digests(dataset, 5)
 
 
-def test_dropping_a_loader_ends_its_threads(corpus, small):
+def test_dropping_a_loader_ends_its_threads(corpus, small, request):
+    gc.disable()  # a collection would hide a cycle
+    request.addfinalizer(gc.enable)
     loader = PackedLoader(PackedDataset(corpus, small, 64, epochs=None), 4, threads=2)
     next(iter(loader))
     threads = list(loader._progress._consumer.lanes[0]._builder._threads)
