@@ -12,7 +12,7 @@ from support import digests
 
 from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, Source
 
-FOLDER = Path(__file__).with_name("golden")
+FOLDER = Path(__file__).parent.parent / "golden"
 STATES = FOLDER / "states.json"
 SAVED_AFTER, FOLLOWING = 9, 30
 
@@ -55,12 +55,22 @@ def loader(name):
     return PackedLoader(PackedDataset(source, str(FOLDER / "tokenizer.json"), **options), 4)
 
 
-if __name__ == "__main__":
-    saved = json.loads(STATES.read_text()) if STATES.exists() else {}
-    for name in sorted(cases().keys() - saved.keys()):
-        batches = loader(name)
-        digests(batches, SAVED_AFTER)
-        saved[name] = {"state": batches.state_dict(), "following": digests(batches, FOLLOWING)}
-    STATES.write_text(
+def save(name):
+    batches = loader(name)
+    digests(batches, SAVED_AFTER)
+    return {"state": batches.state_dict(), "following": digests(batches, FOLLOWING)}
+
+
+def add_cases(path, names, save):
+    """Add to a file of states the cases that it lacks."""
+    if (version := loader("jsonl").state_dict().get("version")) != 1:
+        raise SystemExit(f"{path.name} holds states of format 1, and this streampack writes {version}. Use 0.1.0.")
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    saved |= {name: save(name) for name in sorted(names) if name not in saved}
+    path.write_text(
         "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in saved.items()) + "\n}\n"
     )
+
+
+if __name__ == "__main__":
+    add_cases(STATES, cases(), save)
