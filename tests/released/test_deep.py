@@ -111,10 +111,11 @@ def test_state_is_refused_with_other_weights(cases):
         resumed(replace(cases["mixture"], source=even), SAVED["mixture"]["state"])
 
 
-def test_workers_state_is_refused_on_another_rank(cases):
-    loader = resumed(replace(cases["workers on a rank"], resumed_on=(0, 2)), SAVED["workers on a rank"]["state"])
-    with pytest.raises(StateError):
-        next(iter(loader))
+def test_workers_state_is_refused_outside_its_worker(cases):
+    state = SAVED["workers"]["state"]["_snapshot"]["_worker_snapshots"]["worker_0"]["dataset_state"]
+    assert state["worker"] == [0, 2]
+    with pytest.raises(StateError, match="worker"):
+        next(iter(resumed(replace(cases["workers"], workers=None), state)))
 
 
 def test_damaged_state_is_refused(cases):
