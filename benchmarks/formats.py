@@ -20,7 +20,7 @@ import torch
 from harness import BATCH, BLOCK, GPT2, Meter, medians, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader
-from streampack.sources.content import zstd
+from streampack.storage.content import zstd
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from servers import Server
@@ -135,7 +135,7 @@ def training_cost(source, rounds):
     calls = round(10_000 * BATCH * BLOCK / 500_000 / (train(islice(held, 20), 10_000) / 20))
     # Short turns cancel the machine's drift. A turn on the loader lasts until its threads are idle, so that all of
     # their work falls into its own time.
-    lane, batches, totals = loader._progress._consumer.lanes[0], iter(loader), []
+    lane, batches, totals = loader._iterator._consumer.lanes[0], iter(loader), []
     lane._windows.coming.result()
     for _ in range(rounds):
         on_loader, in_memory, window = 0.0, 0.0, lane.known_blocks

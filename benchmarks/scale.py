@@ -11,8 +11,8 @@ import tokenizers
 from harness import BATCH, BLOCK, GPT2, Meter, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader
-from streampack.sources.disk import Disk
-from streampack.stream.state import read_states, write_state
+from streampack.state.saving import save
+from streampack.storage.disk import Disk
 
 
 def loader(source, tokenizer, rank, world_size, **options):
@@ -60,12 +60,12 @@ def save_64_ranks(source, path):
     tokenizer, states = tokenizers.Tokenizer.from_pretrained(GPT2), []
     dataset = loader(source, tokenizer, 0, 64).dataset
     for rank in range(64):
-        dataset._ranks.chosen = rank, 64
+        dataset.runtime.ranks.chosen = rank, 64
         with PackedLoader(dataset, 1000) as batches:
             for _ in islice(batches, 4):
                 pass
             states.append(batches.state_dict())
-    Path(path).write_text(json.dumps(write_state(dataset._stream, read_states(dataset._stream, states))))
+    Path(path).write_text(json.dumps(save(dataset.runtime.restore(states))))
     return {}
 
 

@@ -1,14 +1,19 @@
 """Stream raw text into packed token blocks for PyTorch: no cache, exact resume."""
 
-from .dataset import Location, PackedDataset
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .errors import DataError, StateError, StreamPackError
 from .inspection.estimate import Estimate
-from .integrations.preemption import Preemption
-from .loader import PackedLoader
 from .objectives import CausalLM, MaskedLM, SentencePairs
 from .sources.source import Source
 from .stream.stats import SourceStats, Stats
-from .tensors import guard_loss
+
+if TYPE_CHECKING:
+    from .dataset import Location, PackedDataset
+    from .distributed.preemption import Preemption
+    from .loader import PackedLoader
+    from .runtime.tensors import guard_loss
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,3 +33,23 @@ __all__ = [
     "StreamPackError",
     "guard_loss",
 ]
+
+# These need torch, which takes seconds to import, so each is imported when it is first used.
+_MODULE_OF = {
+    "Location": ".dataset",
+    "PackedDataset": ".dataset",
+    "PackedLoader": ".loader",
+    "Preemption": ".distributed.preemption",
+    "guard_loss": ".runtime.tensors",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_MODULE_OF[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

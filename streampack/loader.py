@@ -1,17 +1,20 @@
 """`PackedLoader`."""
 
 import copy
-import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from .callers import find_callers
-from .checks import check_count
-from .dataset import PackedDataset, State
-from .errors import warn_once
-from .ranks import PEER_TIMEOUT
+from ._util.checks import check_count
+from .dataset import PackedDataset
+from .distributed.ranks import PEER_TIMEOUT
+from .errors import StreamPackError, warn_once
+from .integrations.callers import Callers, find_callers
+from .runtime.iterator import Batches, StreamIterator
+from .state import epochs
+from .state.saving import State
 from .stream.stats import Stats
 
 
@@ -54,42 +57,46 @@ class PackedLoader:
         self.dataset, self.batch_size = dataset, batch_size
         self._threads, self._steps, self._evaluation, self._peer_timeout = threads, steps, evaluation, peer_timeout
         self._device, self._pin_memory = None if device is None else torch.device(device), pin_memory
-        self._progress = dataset._positions.add()
+        self._iterator = dataset.runtime.registry.new_iterator(counts_steps=steps is not None)
+        self._uses_in_fit: set[str] = set()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.dataset._positions.add(self._progress)
+        self.dataset.runtime.registry.add(self._iterator)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        callers = find_callers()
+        callers, iterator, runtime = find_callers(), self._iterator, self.dataset.runtime
+        self._check_one_use(callers)
+        if callers.evaluates and "training" in self._uses_in_fit:
+            iterator = StreamIterator(iterator.standing)  # `trainer.test` after `fit` must not rewind the training
         if self._evaluation or callers.evaluates:
-            self._progress.restart(0)
+            iterator.move(epochs.restart(iterator.standing, 0))
         else:
-            self.dataset._positions.note_training(self._progress)
-        self.dataset._begin(self._progress, False, self._threads, self._peer_timeout, callers.looks_ahead)
-        return _Batches(self)
+            runtime.registry.note_training(iterator)
+        runtime.begin(iterator, False, self._threads, self._peer_timeout, callers.looks_ahead)
+        return Batches(iterator, partial(self._take, iterator), self._steps)
 
     @property
     def stats(self) -> Stats:
         """A copy of this rank's counts so far."""
-        return copy.deepcopy(self._progress.stats)
+        return copy.deepcopy(self._iterator.stats)
 
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
         check_count("epoch", epoch, least=0)
-        self._progress.select(epoch)
+        self._iterator.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, in plain JSON types. One rank's serves all."""
-        return self._progress.state()
+        return self._iterator.state()
 
     def load_state_dict(self, state: State) -> None:
         """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
-        self._progress.load(state)
+        self._iterator.move(epochs.load(self._iterator.standing, self.dataset.runtime.restore(state)))
 
     def close(self) -> None:
         """End the background threads and free their memory. Iterating again starts new ones at the same position."""
-        self._progress.close()
+        self._iterator.close()
 
     def __enter__(self) -> "PackedLoader":
         return self
@@ -97,34 +104,24 @@ class PackedLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_one_use(self, callers: Callers) -> None:
+        if callers.is_fitting and not self._evaluation:
+            self._uses_in_fit.add("validation" if callers.evaluates else "training")
+            if len(self._uses_in_fit) > 1:
+                raise StreamPackError(
+                    "Lightning is using this PackedLoader for both training and validation. Each validation starts it "
+                    "from the beginning, so training would repeat the same batches. Make a second PackedLoader for "
+                    "validation."
+                )
+
+    def _take(self, iterator: StreamIterator) -> Any:
+        batch = iterator.take(self.batch_size)
+        if batch is None or (self._device is None and not self._pin_memory):
+            return batch
+        return {name: self._place(value) for name, value in batch.items()}
+
     def _place(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         value = value.pin_memory() if self._pin_memory else value
         return value if self._device is None else value.to(self._device, non_blocking=self._pin_memory)
-
-
-class _Batches:
-    """One loop. Not a generator: after an error, one of those would pass for a finished epoch."""
-
-    def __init__(self, loader: PackedLoader) -> None:
-        self._loader, self._count, self._has_ended = loader, 0, False
-
-    def __iter__(self) -> "_Batches":
-        return self
-
-    def __next__(self) -> dict[str, Any]:
-        loader, began = self._loader, time.perf_counter()
-        progress = loader._progress
-        if not self._has_ended:
-            is_due = self._count != loader._steps
-            batch: dict[str, Any] | None = progress.take(loader.batch_size) if is_due else None
-            if batch is not None and (loader._device is not None or loader._pin_memory):
-                batch = {name: loader._place(value) for name, value in batch.items()}
-            progress.stats.wait_seconds += time.perf_counter() - began
-            if batch is not None:
-                self._count += 1
-                return batch
-            self._has_ended = True
-            progress.end_loop()
-        raise StopIteration

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 import torch
 
 from streampack import PackedDataset, PackedLoader
-from streampack.sources.content import zstd
+from streampack.storage.content import zstd
 
 ROOT = Path(__file__).parent.parent
 GPT2, ROBERTA, BERT = "openai-community/gpt2", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"

@@ -29,7 +29,7 @@ from support import (
 )
 
 from streampack import PackedDataset, PackedLoader, Source
-from streampack.sources.disk import Disk
+from streampack.storage.disk import Disk
 
 ROW_FORMATS = ["jsonl", "ndjson.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "json", "json.gz", "csv", "tsv.gz"]
 ROW_FORMATS += ["parquet", "arrow", "arrow.zst", "feather"]
@@ -136,7 +136,7 @@ def test_every_member_is_read(tmp_path, texts, small, compression):
 def test_chunks_may_end_anywhere_in_an_archive(tmp_path, small, monkeypatch, compression):
     path, line = tmp_path / f"a.txt.{compression}", b"many words " * 40_000 + b"\n"
     path.write_bytes(COMPRESSORS[compression](line) + COMPRESSORS[compression](b"end"))
-    monkeypatch.setattr("streampack.sources.content._PACKED_CHUNK_BYTES", 1)
+    monkeypatch.setattr("streampack.storage.content._PACKED_CHUNK_BYTES", 1)
     assert stream_of(path, small) == expected_stream(small, [line.decode() + "end"])
 
 

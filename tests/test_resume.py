@@ -20,7 +20,7 @@ from support import (
 )
 
 from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, Source, StateError
-from streampack.sources.disk import Disk
+from streampack.storage.disk import Disk
 
 
 @pytest.fixture
@@ -192,7 +192,7 @@ def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, suffi
         with make(folder, batch_size=1) as loader:
             loader.load_state_dict(state)
             next(iter(loader))
-        opened.append(len(set(read) & set(loader.dataset._stream.corpora[0].files)))
+        opened.append(len(set(read) & set(loader.dataset.runtime.spec.sources[0].corpus.files)))
     assert opened[1] <= 2 * opened[0] and opened[1] < 400 / 2
 
 

@@ -31,8 +31,8 @@ from support import (
 )
 
 from streampack import CausalLM, DataError, PackedDataset, PackedLoader, Source
-from streampack.randomness import hashes, permute
-from streampack.stream import lane
+from streampack._util.randomness import hashes, permute
+from streampack.runtime import lane
 
 
 @pytest.mark.parametrize("name", [GPT2, ROBERTA, T5])
@@ -174,7 +174,7 @@ def test_hashes_are_splitmix64():
 def test_plan_without_a_list_of_segments_covers_the_corpus(corpus, texts, small, monkeypatch):
     monkeypatch.setattr("streampack.sources.files.MOST_WEIGHED", 10)
     dataset = PackedDataset(corpus, small, 2048, buffer_bytes=4000, lanes=3, packing="none")
-    assert dataset._stream.corpora[0].weights is None
+    assert dataset.runtime.spec.sources[0].corpus.weights is None
     found = split_after(real_tokens(PackedLoader(dataset, 8)), small.eos_token_id)
     assert sorted(found) == sorted(expected_documents(small, texts))
 
@@ -265,7 +265,7 @@ def test_dropping_a_loader_ends_its_threads(corpus, small, request):
     request.addfinalizer(gc.enable)
     loader = PackedLoader(PackedDataset(corpus, small, 64, epochs=None), 4, threads=2)
     next(iter(loader))
-    threads = list(loader._progress._consumer.lanes[0]._builder._threads)
+    threads = list(loader._iterator._consumer.lanes[0]._builder._threads)
     del loader
     for thread in threads:
         thread.join(30)

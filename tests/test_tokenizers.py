@@ -36,7 +36,7 @@ TIES = [mark * count for mark in "-.=*0" for count in range(2, 30)]
 
 
 def engine_of(dataset):
-    return dataset._stream.encoder.engine.name
+    return dataset.runtime.spec.encoder.engine.name
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,15 @@ import sys
 
 from ..errors import StreamPackError
 from .arguments import parse
-from .inspect import inspect
-from .peek import peek
 from .terminal import escaped, show_warnings
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
+    # Only now, because these import torch, which takes seconds.
+    from .inspect import inspect
+    from .peek import peek
+
     show_warnings()
     try:
         return inspect(options) if options.command == "inspect" else peek(options)

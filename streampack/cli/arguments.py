@@ -1,16 +1,10 @@
-"""The command line's options, and the dataset that they describe."""
+"""The command line's options. This imports no torch, so that `--help` answers at once."""
 
 import argparse
-from typing import Any
 
 from .. import __version__, objectives
-from ..dataset import PackedDataset
-from ..packing.packers import PACKINGS
-from ..sources.source import FORMATS, SAMPLE_BY, Source
-from ..tokenization.vocabulary import load_tokenizer
-
-_OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine")
-_OF_SOURCE = ("text", "format", "sample_by", "encoding", "quoted", "on_error", "sequential", "max_row_bytes")
+from ..packing.packers import PACKERS
+from ..sources.source import FORMATS, SAMPLE_BY
 
 
 def _count(text: str) -> int:
@@ -26,7 +20,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a tokenizer.json")
     add("--block-size", type=_count, metavar="N", help="tokens in a block (default: 1024)")
     add("--objective", choices=list(objectives.BY_NAME), help="default: clm, or mlm for a tokenizer like BERT's")
-    add("--packing", choices=PACKINGS, help="default: concat")
+    add("--packing", choices=list(PACKERS), help="default: concat")
     add("--separator", metavar="TOKEN", help="the token after each document (default: the tokenizer's own)")
     add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order of the files")
     add("--seed", type=int, metavar="N", help="default: 0")
@@ -62,34 +56,3 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     )
     add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
     return parser.parse_args(arguments)
-
-
-def make_dataset(
-    options: argparse.Namespace, settings: dict[str, Any], of_sources: list[dict[str, Any]] | None = None
-) -> PackedDataset:
-    """`settings` and `of_sources` give what the options leave open. Several of the latter make a mixture."""
-
-    def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(options, name)) is not None}
-
-    of_sources = of_sources or [{}]
-    if len(of_sources) not in (1, len(options.source)):
-        raise ValueError(f"A mixture of {len(of_sources)} sources needs as many paths, in the same order.")
-    paths = [options.source] if len(of_sources) == 1 else options.source
-    sources = [Source(path, **(own | given(_OF_SOURCE))) for path, own in zip(paths, of_sources, strict=True)]
-    tokenizer = _load(options.tokenizer)
-    settings = settings | given(_OF_DATASET)
-    if "objective" not in settings and "separator" not in settings and _is_for_masking(tokenizer):
-        settings["objective"] = "mlm"
-    return PackedDataset(sources, tokenizer, rank=0, world_size=1, **settings)
-
-
-def _load(name: str) -> Any:
-    try:
-        return load_tokenizer(name)
-    except Exception as error:  # transformers and the Hub raise many kinds
-        raise ValueError(f"Cannot load the tokenizer {name}: {' '.join(str(error).split())}") from error
-
-
-def _is_for_masking(tokenizer: Any) -> bool:
-    return getattr(tokenizer, "eos_token", "") is None and tokenizer.mask_token is not None

@@ -15,9 +15,9 @@ import numpy as np
 from ..errors import DataError
 from ..inspection.estimate import Findings, examine
 from ..inspection.survey import Sample
-from ..sources.files import FileCorpus
-from ..stream.definition import Stream
-from .arguments import make_dataset
+from ..sources.corpus import Corpus
+from ..stream.spec import StreamSpec
+from .datasets import make_dataset
 from .terminal import console, escaped, in_units, progress_bar
 
 _BAR_WIDTH = 40
@@ -25,38 +25,33 @@ _FAULTS_FROM_A_SAMPLE = 10
 
 
 def inspect(options: argparse.Namespace) -> int:
-    stream = make_dataset(options, {})._stream
+    spec = make_dataset(options, {}).runtime.spec
     with progress_bar("Reading" if options.full else "Sampling") as advance:
-        findings = examine(stream, options.full, advance)
-    report = _report(stream, findings, options)
+        findings = examine(spec, options.full, advance)
+    report = _report(spec, findings, options)
     if options.json:
         print(json.dumps(report, indent=2))
     else:
-        _show(report)
+        _show(report, spec.stages.packer.wastes_nothing)
     is_broken = any(sample.damage for _, sample in findings.samples)
     return int(is_broken or (bool(report["bad_rows"]) and options.on_error != "skip"))
 
 
-def _report(stream: Stream, findings: Findings, options: argparse.Namespace) -> dict[str, Any]:
-    corpus, estimate = stream.corpora[0], findings.estimate
-    assert isinstance(corpus, FileCorpus)
+def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -> dict[str, Any]:
+    corpus, estimate = spec.sources[0].corpus, findings.estimate
     samples = [sample for _, sample in findings.samples]
-    formats = Counter(
-        f"{format}, compressed" if is_compressed else format
-        for format, is_compressed in zip(corpus.formats, corpus.is_compressed, strict=True)
-    )
     powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
     return {
-        "files": len(corpus.files),
-        "file_bytes": int(corpus.sizes.sum()),
-        "formats": dict(formats),
+        "files": len(corpus.counts),
+        "file_bytes": corpus.stored_bytes,
+        "formats": dict(Counter(corpus.kinds())),
         "tokens": estimate.tokens,
         "error": estimate.error,
         "documents": estimate.documents,
         "text_bytes": estimate.bytes,
-        "objective": stream.objective.name,
-        "packing": stream.shape.packing,
-        "block_size": stream.shape.block_size,
+        "objective": spec.objective.name,
+        "packing": spec.blocks.packing,
+        "block_size": spec.blocks.block_size,
         "blocks": estimate.blocks,
         "global_batch": options.global_batch,
         "steps": estimate.steps(options.global_batch),
@@ -70,44 +65,42 @@ def _report(stream: Stream, findings: Findings, options: argparse.Namespace) -> 
             for size, part, place in heapq.nlargest(5, (row for sample in samples for row in sample.largest))
         ],
         "packings": {name: packing._asdict() for name, packing in findings.packings.items()},
-        "engine": stream.encoder.engine.name,
-        "tokens_per_second": _engine_speed(stream, findings),
+        "engine": spec.encoder.engine.name,
+        "tokens_per_second": _engine_speed(spec, findings),
         "cache_bytes": estimate.tokens * 4,
-        "skipped_rows": findings.remarks["skipped_rows"],
-        "repaired_rows": findings.remarks["repaired_rows"],
-        "bad_row_count": findings.remarks["bad_rows"],
+        "skipped_rows": findings.issues["skipped_rows"],
+        "repaired_rows": findings.issues["repaired_rows"],
+        "bad_row_count": findings.issues["bad_rows"],
         "bad_rows": list(islice(_faults(corpus, samples), None if options.full else _FAULTS_FROM_A_SAMPLE)),
     }
 
 
-def _faults(corpus: FileCorpus, samples: list[Sample]) -> Iterator[str]:
+def _faults(corpus: Corpus, samples: list[Sample]) -> Iterator[str]:
     yield from dict.fromkeys(str(sample.damage) for sample in samples if sample.damage)
     for sample in samples:
-        for remark in sample.faults:
-            assert remark.fault is not None
-            yield f"{corpus.reader(sample.part).describe(remark.place)}: {remark.fault.cause}."
+        for issue in sample.faults:
+            assert issue.fault is not None
+            yield f"{corpus.reader(sample.part).describe(issue.place)}: {issue.fault.cause}."
 
 
-def _engine_speed(stream: Stream, findings: Findings) -> int:
-    corpus = stream.corpora[0]
+def _engine_speed(spec: StreamSpec, findings: Findings) -> int:
+    corpus = spec.sources[0].corpus
     part = next(sample.part for _, sample in findings.samples if sample.sizes)
-    wanted, texts = 2 * stream.encoder.engine.job_bytes, []
+    wanted, texts = 2 * spec.encoder.engine.job_bytes, []
     with suppress(DataError):  # the report lists it
         for found in corpus.texts_in(part):
             texts += [text[:wanted] for text in found.texts]
             if (wanted := wanted - sum(found.sizes)) <= 0:
                 break
     began = time.perf_counter()
-    return round(len(stream.encoder.encode(texts).ids) / (time.perf_counter() - began))
+    return round(len(spec.encoder.encode(texts).ids) / (time.perf_counter() - began))
 
 
-def _show(report: dict[str, Any]) -> None:
+def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
     out = console()
     is_exact = report["error"] == 0
     about, seen = ("", "") if is_exact else ("about ", " in the sample")
-
-    # Only concatenation's blocks follow from the count of tokens.
-    roughly = about if report["packing"] == "concat" and report["objective"] != "mlm-nsp" else "about "
+    roughly = about if blocks_follow_tokens else "about "
 
     def section(title: str, lines: list[str]) -> None:
         if lines:

@@ -14,9 +14,10 @@ from .. import objectives
 from ..dataset import PackedDataset
 from ..errors import DataError, StateError
 from ..loader import PackedLoader
-from ..objectives.recipe import IGNORED
-from ..stream.state import STATE_FILE, check_intact
-from .arguments import make_dataset
+from ..packing.packers import IGNORED
+from ..state.records import FUNCTION, Settings
+from ..state.saving import STATE_FILE, read
+from .datasets import make_dataset
 from .terminal import console, escaped
 
 
@@ -25,12 +26,12 @@ def peek(options: argparse.Namespace) -> int:
     state = _read_state(Path(options.state)) if options.state else None
     of_sources = [{"weight": weight} for weight in options.weights or ()]
     if state:
-        settings |= _settings_of(state["settings"])
+        saved = read(state)
         names = ("name", "weight", "text", "sample_by", "encoding", "quoted", "sequential", "open_files")
-        columns = zip(*(state["sources"][name] for name in names), strict=True)
-        of_sources = [dict(zip(names, values, strict=True)) for values in columns]
-        if "<function>" in json.dumps([state["settings"], state["sources"]["text"]]):
+        of_sources = [{name: getattr(source, name) for name in names} for source in saved.sources]
+        if FUNCTION in [*saved.settings.objective_options.values(), *(source.text for source in saved.sources)]:
             raise StateError("This stream uses a Python function, so only a program with that function can show it.")
+        settings |= _settings_of(saved.settings)
     dataset = make_dataset(options, settings, of_sources)
     with PackedLoader(dataset, options.batch_size) as loader:
         if state:
@@ -49,10 +50,12 @@ def peek(options: argparse.Namespace) -> int:
 
 def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Stretches of text, each with its style. Brackets mark the same things where there is no colour."""
-    stream = dataset._stream
-    decode, ids, documents = stream.vocabulary.decode, block["input_ids"], block["document_ids"]
-    labels = [IGNORED] * len(ids) if stream.is_causal else block["labels"]
-    filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(stream.recipe.marks.tail)
+    spec = dataset.runtime.spec
+    decode, ids, documents = spec.tokenizer.decode, block["input_ids"], block["document_ids"]
+    labels = [IGNORED] * len(ids) if spec.stages.labeler.is_causal else block["labels"]
+    filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(
+        spec.stages.packer.special.tail
+    )
 
     def kind(at: int) -> tuple[int, str]:
         is_target = labels[at] != IGNORED
@@ -62,8 +65,8 @@ def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str
     for (document, what), places in groupby(range(filled), kind):
         run = list(places)
         if document >= 0 and document != current:
-            index, part, place = stream.locate(document)
-            where = escaped(stream.corpora[index].reader(part).describe(place))
+            _, reader, place = spec.locate(document)
+            where = escaped(reader.describe(place))
             yield ("\n" if run[0] else "") + f"--- {where} ---\n", "cyan"
             current = document
         shown = escaped(decode([ids[at] for at in run]), keep_lines=True)
@@ -75,11 +78,12 @@ def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str
         yield f"\n--- {len(ids) - filled:,} tokens of padding ---", "dim"
 
 
-def _settings_of(saved: dict[str, Any]) -> dict[str, Any]:
-    settings = {name: saved[name] for name in ("block_size", "packing", "shuffle", "seed", "epochs", "buffer_bytes")}
-    name, *options = saved["objective"]
-    separator = next(id for id in reversed(saved["separators"]) if id is not None)
-    return settings | {"objective": objectives.BY_NAME[name](**dict(options)), "separator": separator}
+def _settings_of(saved: Settings) -> dict[str, Any]:
+    names = ("block_size", "packing", "shuffle", "seed", "epochs", "buffer_bytes")
+    return {name: getattr(saved, name) for name in names} | {
+        "objective": objectives.BY_NAME[saved.objective](**saved.objective_options),
+        "separator": next(id for id in reversed(saved.separators) if id is not None),
+    }
 
 
 def _read_state(path: Path) -> dict[str, Any]:
@@ -93,7 +97,6 @@ def _read_state(path: Path) -> dict[str, Any]:
     states = list(_states_in(saved))
     if len(states) != 1:
         raise StateError(f"{path} holds {len(states)} streampack states. Save the one to show as JSON.")
-    check_intact(states[0])
     return states[0]
 
 

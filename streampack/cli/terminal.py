@@ -38,6 +38,8 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
 
 
 class _Escaping(logging.Formatter):
+    """Formats log messages so that a file's name or text cannot control the terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
         return escaped(record.getMessage())
 

@@ -2,15 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, starts_of
-from ..stream.definition import Stream
-from ..stream.mixing import Workers
-from ..stream.windows import windows
+from .._util.arrays import Array, starts_of
+from ..packing.runs import Runs, best_fit, one_a_block
+from ..stream.bookmarks import LaneId
+from ..stream.spec import StreamSpec
+from ..stream.windows import build_window
 from .survey import OnProgress, Sample, Stratum, survey
 
 _MOST_SIMULATED = 1 << 20  # documents
@@ -33,6 +36,8 @@ class Estimate:
 
 
 class Packing(NamedTuple):
+    """What one way of packing would make of an epoch."""
+
     blocks: int
     padding: float  # the share of positions
     cut: float  # the share of documents that lie in more than one block
@@ -40,55 +45,57 @@ class Packing(NamedTuple):
 
 @dataclass
 class Findings:
+    """The estimate, and the details behind it that `streampack inspect` shows."""
+
     estimate: Estimate
     lengths: Array  # in tokens, of the documents that were read
     packings: dict[str, Packing]
-    remarks: Counter[str]
+    issues: Counter[str]
     samples: list[tuple[int, Sample]]  # each with its corpus
 
 
-def estimate(stream: Stream, full: bool) -> Estimate:
-    findings = examine(stream, full, lambda share: None)
-    _raise_for_faults(stream, findings.samples)
+def estimate(spec: StreamSpec, full: bool) -> Estimate:
+    findings = examine(spec, full, lambda share: None)
+    _raise_for_faults(spec, findings.samples)
     return findings.estimate
 
 
-def _raise_for_faults(stream: Stream, samples: list[tuple[int, Sample]]) -> None:
+def _raise_for_faults(spec: StreamSpec, samples: list[tuple[int, Sample]]) -> None:
     """Raise what training would."""
     for index, sample in samples:
         if sample.damage:
             raise sample.damage
-        for remark in sample.faults:
-            stream.corpora[index].refuse_or_skip(sample.part, remark)
+        for issue in sample.faults:
+            spec.sources[index].corpus.refuse_or_skip(sample.part, issue)
 
 
-def examine(stream: Stream, full: bool, on_progress: OnProgress) -> Findings:
+def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
     totals, variance = np.zeros(3), 0.0
     samples: list[tuple[int, Sample]] = []
-    for index, corpus in enumerate(stream.corpora):
-        for stratum in survey(stream, index, full, lambda share: on_progress(share / len(stream.corpora))):
-            stratum_totals, stratum_variance = _extrapolate(stream, stratum)
+    for index, source in enumerate(spec.sources):
+        for stratum in survey(spec, index, full, lambda share: on_progress(share / len(spec.sources))):
+            stratum_totals, stratum_variance = _extrapolate(spec, stratum)
             totals, variance = totals + stratum_totals, variance + stratum_variance
             samples += [(index, sample) for sample in stratum.samples]
         if not any(sample.sizes for owner, sample in samples if owner == index):
-            _raise_for_faults(stream, samples)
-            corpus.check_not_empty()
+            _raise_for_faults(spec, samples)
+            source.corpus.check_not_empty()
     tokens, documents, size = (round(total) for total in totals)
     pieces = np.concatenate([lengths for _, sample in samples for lengths in sample.lengths])
     opens = np.concatenate([np.array(sample.opens, bool) for _, sample in samples])
     opens[:1] = True
     lengths = np.add.reduceat(pieces, np.flatnonzero(opens)) if len(pieces) else pieces
-    packings = _simulate(stream, lengths, tokens, size)
-    blocks = _pairs(stream, tokens) if stream.objective.name == "mlm-nsp" else packings[stream.shape.packing].blocks
+    packings = _simulate(spec, lengths, tokens, size)
+    blocks = packings[spec.blocks.packing].blocks if spec.stages.packer.goes_by_lengths else _by_trial(spec, tokens)
     found = Estimate(tokens, 2 * math.sqrt(variance) / max(tokens, 1), blocks, documents, size)
-    return Findings(found, lengths, packings, sum((sample.remarks for _, sample in samples), Counter()), samples)
+    return Findings(found, lengths, packings, sum((sample.issues for _, sample in samples), Counter()), samples)
 
 
-def _extrapolate(stream: Stream, stratum: Stratum) -> tuple[Array, float]:
+def _extrapolate(spec: StreamSpec, stratum: Stratum) -> tuple[Array, float]:
     """Tokens, documents and bytes, as a ratio to the stored size; and the variance of the tokens."""
-    marks = (stream.recipe.marks.before is not None) + (stream.recipe.marks.after is not None)
+    marks = (spec.stages.packer.special.before is not None) + (spec.stages.packer.special.after is not None)
     rows, density_variance = [], 0.0
-    densities = [_densities(stream, sample) for sample in stratum.samples]
+    densities = [_densities(spec, sample) for sample in stratum.samples]
     for sample, density in zip(stratum.samples, densities, strict=True):
         size, scale = sum(sample.sizes), 1.0 if sample.is_complete else sample.weight / max(sample.stored, 1e-9)
         if len(density):
@@ -108,42 +115,47 @@ def _extrapolate(stream: Stream, stratum: Stratum) -> tuple[Array, float]:
     return totals, (totals[0] / max(sums[0], 1)) ** 2 * (between + density_variance) + unseen
 
 
-def _densities(stream: Stream, sample: Sample) -> Array:
+def _densities(spec: StreamSpec, sample: Sample) -> Array:
     """Tokens a byte, in each excerpt."""
     sizes = np.array([len(excerpt.encode()) for excerpt in sample.excerpts])
-    return stream.recipe.encode(stream.encoder, sample.excerpts)[0].lengths / sizes if len(sizes) else sizes
+    processor = spec.stages.processor
+    return (
+        processor.encode(spec.encoder, processor.prepare(sample.excerpts)).tokens.lengths / sizes
+        if len(sizes)
+        else sizes
+    )
 
 
-def _simulate(stream: Stream, lengths: Array, tokens: int, size: int) -> dict[str, Packing]:
+def _simulate(spec: StreamSpec, lengths: Array, tokens: int, size: int) -> dict[str, Packing]:
     """Run the packers on the lengths that were seen, a window at a time."""
-    recipe, width = stream.recipe, stream.shape.block_size
+    packer, width = spec.stages.packer, spec.blocks.block_size
     # A frame's separator comes with each run, but lies between the documents when they are concatenated.
-    gap, has_gap = len(recipe.marks.tail), recipe.marks.after is not None
+    gap, has_gap = len(packer.special.tail), packer.special.after is not None
     lengths = lengths[:_MOST_SIMULATED]
     scale = tokens / max(1, int(lengths.sum()))
     bare = lengths - gap * has_gap
     starts = starts_of(bare + gap)
-    blocks = max(1, math.ceil((int((bare + gap).sum()) * scale - gap - recipe.look_ahead) / recipe.room))
-    is_cut = starts // recipe.room != (starts + bare - 1) // recipe.room
-    padding = max(0.0, 1 - int((bare + gap).sum()) * scale / (blocks * recipe.room)) * recipe.room / width
+    blocks = max(1, math.ceil((int((bare + gap).sum()) * scale - gap - packer.look_ahead) / packer.room))
+    is_cut = starts // packer.room != (starts + bare - 1) // packer.room
+    padding = max(0.0, 1 - int((bare + gap).sum()) * scale / (blocks * packer.room)) * packer.room / width
     packings = {"concat": Packing(blocks, padding, float(is_cut.mean()))}
-    window = starts // max(width, stream.order.buffer_bytes * tokens // max(1, size))
-    for name in ("best-fit", "none"):
+    window = starts // max(width, spec.order.buffer_bytes * tokens // max(1, size))
+    fills: dict[str, Callable[[Array, Array, int], Runs]] = {
+        "best-fit": partial(best_fit, gap=gap),
+        "none": one_a_block,
+    }
+    for name, fill in fills.items():
         blocks = filled = 0
         for part in np.split(bare, np.flatnonzero(np.diff(window)) + 1):
-            runs = recipe.runs(name, starts_of(part), part)
+            runs = fill(starts_of(part), part, packer.room)
             count = int(runs.blocks.max(initial=-1)) + 1
-            blocks, filled = blocks + count, filled + int((runs.lengths + gap).sum()) + count * len(recipe.marks.head)
-        cut = float((bare > recipe.room).mean())
+            blocks, filled = blocks + count, filled + int((runs.lengths + gap).sum()) + count * len(packer.special.head)
+        cut = float((bare > packer.room).mean())
         packings[name] = Packing(round(blocks * scale), 1 - filled / max(1, blocks * width), cut)
     return packings
 
 
-def _pairs(stream: Stream, tokens: int) -> int:
-    """Pairs depend on sentences and not just lengths, so go by a real window."""
-    workers = Workers.start(1)
-    try:
-        window = next(windows(stream, 0, 0, 1, None, workers))
-    finally:
-        workers.close()
+def _by_trial(spec: StreamSpec, tokens: int) -> int:
+    """Where the blocks depend on more than lengths, as sentence pairs do, go by a real window."""
+    window = build_window(spec, LaneId(pass_number=0, number=0, lanes=1))
     return round(tokens * len(window.order) / sum(source.tokens for source in window.stats.sources.values()))

@@ -7,18 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..arrays import Array
+from .._util.arrays import Array
+from .._util.randomness import below, key_of, permute, uniform
+from .._util.threads import map_concurrently
 from ..errors import DataError, warn_once
-from ..randomness import below, key_of, permute, uniform
+from ..formats.reader import RawRows, Segment
+from ..formats.texts import RowIssue, Texts, texts_of
 from ..sources.corpus import Corpus
-from ..sources.files import FileCorpus
-from ..sources.iterables import IterableCorpus
-from ..sources.reader import Batch, Segment
-from ..sources.texts import Remark, Texts, texts_of
-from ..stream.definition import Stream
-from ..stream.feed import Slice
-from ..stream.mixing import tokenize
-from ..threads import map_concurrently
+from ..stream.source_iterator import RowChunk
+from ..stream.spec import StreamSpec
+from ..stream.tokenizing import tokenize
 from ..tokenization.pieces import Piece, lead_of
 
 # Budgets are in bytes and not in seconds, so that every rank comes to the same estimate.
@@ -44,8 +42,8 @@ class Sample:
     opens: list[bool] = field(default_factory=list)
     lengths: list[Array] = field(default_factory=list)  # in tokens, where they were counted
     excerpts: list[str] = field(default_factory=list)
-    remarks: Counter[str] = field(default_factory=Counter)
-    faults: list[Remark] = field(default_factory=list)
+    issues: Counter[str] = field(default_factory=Counter)
+    faults: list[RowIssue] = field(default_factory=list)
     largest: list[tuple[int, int, int]] = field(default_factory=list)  # bytes, part, place
 
 
@@ -58,13 +56,13 @@ class Stratum:
     samples: list[Sample]
 
 
-def survey(stream: Stream, index: int, full: bool, on_progress: OnProgress) -> list[Stratum]:
+def survey(spec: StreamSpec, index: int, full: bool, on_progress: OnProgress) -> list[Stratum]:
     """Read one of the stream's corpora. With `full`, or if it is small, every token is counted."""
-    corpus = stream.corpora[index]
-    if full or (isinstance(corpus, FileCorpus) and _is_small(corpus)):
+    corpus = spec.sources[index].corpus
+    if full or corpus.likely_text_bytes() <= _COUNTED_IN_FULL:
         total = float(corpus.segments if corpus.weights is None else corpus.weights.sum())
         samples = [
-            _read(stream, index, segment, weight, None, lambda part, w=weight: on_progress(part * w / total))  # type: ignore[misc]
+            _read(spec, index, segment, weight, None, lambda part, w=weight: on_progress(part * w / total))  # type: ignore[misc]
             for segment, weight in _segments(corpus, np.arange(corpus.segments))
         ]
         return [Stratum(len(samples), sum(sample.weight for sample in samples), samples)]
@@ -73,35 +71,28 @@ def survey(stream: Stream, index: int, full: bool, on_progress: OnProgress) -> l
         budget = max(_READ_BYTES // len(chosen), 4 << 20)
 
         def read(item: tuple[Segment, float], budget: int = budget, count: int = len(chosen)) -> Sample:
-            return _read(stream, index, *item, (budget, 2 + _EXCERPTS // count), lambda part: on_progress(part / count))
+            return _read(spec, index, *item, (budget, 2 + _EXCERPTS // count), lambda part: on_progress(part / count))
 
         samples = map_concurrently(read, _segments(corpus, chosen), 32 if corpus.remote else 1)
         strata.append(Stratum(segments, weight, samples))
     return strata
 
 
-def _is_small(corpus: FileCorpus) -> bool:
-    return bool(np.where(corpus.has_ranges, corpus.sizes, 4 * corpus.sizes).sum() <= _COUNTED_IN_FULL)
-
-
 def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
     """For each stratum: its segments, its weight, and the indices of a sample."""
     key = key_of("estimate")
-    most = _MOST_SEGMENTS * (1 if isinstance(corpus, FileCorpus) else 4)  # rows tell less of the tokens than bytes do
+    in_bytes = corpus.stored_bytes is not None
+    most = _MOST_SEGMENTS * (1 if in_bytes else 4)  # rows tell less of the tokens than bytes do
     if corpus.weights is None:
-        weight = corpus.sizes.sum() if isinstance(corpus, FileCorpus) else corpus.rows  # type: ignore[attr-defined]
-        yield corpus.segments, float(weight), permute(key, corpus.segments, np.arange(most))
+        yield corpus.segments, float(corpus.total_weight), permute(key, corpus.segments, np.arange(most))
         return
-    is_long = (corpus.weights > 1 << 20) | isinstance(corpus, IterableCorpus)
-    kinds = is_long.astype(np.int64)
-    if isinstance(corpus, FileCorpus):
-        formats = np.unique(corpus.formats, return_inverse=True)[1]
-        kinds += 2 * np.repeat(2 * formats + corpus.is_compressed, corpus.counts)
+    is_long = (corpus.weights > 1 << 20) | (not corpus.is_sized)
+    kinds = is_long + 2 * np.repeat(np.unique(corpus.kinds(), return_inverse=True)[1], corpus.counts)
     for kind in np.unique(kinds):
         members = np.flatnonzero(kinds == kind)
         count = min(len(members), _MOST_LONG_SEGMENTS if kind % 2 else most)
         # A sample would meet a few huge rows only by luck, so what fits the budget is read whole.
-        if isinstance(corpus, FileCorpus) and not kind % 2 and len(members) <= 4 * most:
+        if in_bytes and not kind % 2 and len(members) <= 4 * most:
             count = len(members) if corpus.weights[members].sum() <= _READ_BYTES else count
         # One from each of `count` equal stretches, since a corpus is often sorted by origin.
         edges = np.arange(count + 1) * len(members) // count
@@ -119,11 +110,16 @@ def _segments(corpus: Corpus, indices: Array) -> list[tuple[Segment, float]]:
 
 
 def _read(
-    stream: Stream, index: int, segment: Segment, weight: float, limits: tuple[int, int] | None, on_progress: OnProgress
+    spec: StreamSpec,
+    index: int,
+    segment: Segment,
+    weight: float,
+    limits: tuple[int, int] | None,
+    on_progress: OnProgress,
 ) -> Sample:
     """Without limits, tokenize everything. With them, read so many bytes and keep so many excerpts."""
-    corpus, sample = stream.corpora[index], Sample(segment.part, weight)
-    is_unsized = isinstance(corpus, IterableCorpus)
+    corpus, sample = spec.sources[index].corpus, Sample(segment.part, weight)
+    is_unsized = not corpus.is_sized
     picks: list[tuple[float, str]] = []
     size, reported = 0, 0.0
     for batch in _until_damage(corpus, segment, sample):
@@ -131,8 +127,8 @@ def _read(
         _note(sample, segment.part, texts)
         size, sample.stored = size + sum(texts.sizes), batch.stored
         if limits is None:
-            slice = Slice(segment.part, texts.texts, list(texts.places))
-            sample.lengths.append(stream.recipe.sizes(tokenize(stream, [(index, slice)])))
+            chunk = RowChunk(segment.part, texts.texts, list(texts.places))
+            sample.lengths.append(spec.stages.packer.special.sizes(tokenize(spec, [(index, chunk)])))
         elif added := sum(texts.sizes):
             # A huge row weighs heavily in the estimate, so it gets excerpts of its own.
             count = min(_EXCERPTS, added // _BYTES_AN_EXCERPT) if 10 * added > 9 * size else 0
@@ -161,7 +157,7 @@ def _read(
     return sample
 
 
-def _until_damage(corpus: Corpus, segment: Segment, sample: Sample) -> Iterator[Batch]:
+def _until_damage(corpus: Corpus, segment: Segment, sample: Sample) -> Iterator[RawRows]:
     """A check before a long job should list every damaged file, and not just the first."""
     try:
         yield from corpus.reader(segment.part).read(segment)
@@ -172,8 +168,8 @@ def _until_damage(corpus: Corpus, segment: Segment, sample: Sample) -> Iterator[
 def _note(sample: Sample, part: int, texts: Texts) -> None:
     sample.sizes += texts.sizes
     sample.opens += [not lead_of(text) for text in texts.texts]
-    sample.remarks.update(remark.kind for remark in texts.remarks)
-    sample.faults += [remark for remark in texts.remarks if remark.fault]
+    sample.issues.update(issue.kind for issue in texts.issues)
+    sample.faults += [issue for issue in texts.issues if issue.fault]
     rows = zip(texts.sizes, texts.places, texts.texts, strict=True)
     candidates = [(size, part, place) for size, place, text in rows if not isinstance(text, Piece)]
     sample.largest = heapq.nlargest(_LARGEST, sample.largest + candidates)

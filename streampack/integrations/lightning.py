@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from .preemption import Preemption
+from ..distributed.preemption import Preemption
 
 
 class SaveOnPreemption(Callback):  # type: ignore[misc]

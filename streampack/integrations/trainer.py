@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -15,15 +15,16 @@ from transformers import Trainer, TrainerCallback, default_data_collator
 from transformers.data.data_collator import DataCollatorWithPadding
 
 from ..dataset import PackedDataset
+from ..distributed.preemption import Preemption
 from ..errors import StateError, StreamPackError, logger
 from ..loader import PackedLoader
-from ..objectives.recipe import EXTRAS, IGNORED
-from ..stream.state import STATE_FILE
-from ..tensors import guard_loss
-from .isolation import check_isolation
-from .preemption import Preemption
+from ..objectives.base import EXTRAS
+from ..packing.packers import IGNORED
+from ..runtime.tensors import cast_mask, guard_loss
+from ..state.saving import STATE_FILE
+from .isolation import computing_dtype, refuse_leaks
 
-_PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir")
+_PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir", "_prepare_inputs")
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -59,7 +60,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.preempted = False
         self._resumed_state: dict[str, Any] | None = None
         self._saving_to: Path | None = None
-        self.add_callback(_Hooks(self))
+        self._casts_masks = False
+        self.add_callback(_Hooks(self._check_model, self._should_stop))
 
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *rest: Any, **options: Any
@@ -105,10 +107,10 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         return super().get_test_dataloader(test_dataset)
 
     def _loader(self, dataset: PackedDataset, batch_size: int, evaluation: bool) -> PackedLoader:
-        stream = dataset._stream
-        if stream.recipe.look_ahead:
+        spec = dataset.runtime.spec
+        if spec.stages.packer.look_ahead:
             raise ValueError("CausalLM(shift=True) is for hand-written loops. Trainer's models shift by themselves.")
-        if evaluation and stream.order.epochs is None:
+        if evaluation and not spec.is_finite:
             raise ValueError("An evaluation set with epochs=None would never end.")
         if self.data_collator is not default_data_collator and not isinstance(
             self.data_collator, DataCollatorWithPadding
@@ -118,10 +120,27 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         splits_model = (
             getattr(parallelism, "non_data_parallel_size", 1) > 1 or (getattr(self.model, "tp_size", 1) or 1) > 1
         )
-        if splits_model and not dataset._ranks.chosen:
+        if splits_model and not dataset.runtime.ranks.chosen:
             raise ValueError("With tensor or context parallelism, give the PackedDataset the data rank and world_size.")
+        self._casts_masks |= spec.blocks.isolate == "mask" and dataset.runtime.mask_dtype is None
         pins = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
         return PackedLoader(dataset, batch_size, pin_memory=pins, evaluation=evaluation)
+
+    def _check_model(self) -> None:
+        refuse_leaks(self.model, self.train_dataset, self._train_batch_size)
+
+    def _should_stop(self) -> bool:
+        self.preempted = self._preemption.should_stop() and self.state.global_step < self.state.max_steps
+        return self.preempted
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
+        """Give the mask of isolate="mask" the type that the model computes in, unless the user chose one."""
+        inputs = super()._prepare_inputs(inputs)
+        mask = inputs.get("attention_mask")
+        if self._casts_masks and torch.is_tensor(mask) and mask.ndim == 4 and mask.is_floating_point():
+            mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision)
+            inputs["attention_mask"] = cast_mask(mask, mixed or computing_dtype(self.model))
+        return inputs
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **options: Any) -> Any:
         taken = inspect.signature(self.model.forward).parameters
@@ -204,7 +223,7 @@ def _read_state(folder: Path) -> dict[str, Any]:
 
 
 def _with_true_targets(batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
-    if dataset._stream.is_causal:
+    if dataset.runtime.spec.stages.labeler.is_causal:
         batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
     return batch
 
@@ -223,14 +242,15 @@ class _Passes:
 
 
 class _Hooks(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: PackedTrainerMixin) -> None:
-        self._trainer = trainer
+    """Checks the model before the first step, and asks after each step whether to save and stop."""
+
+    def __init__(self, check_model: Callable[[], None], should_stop: Callable[[], bool]) -> None:
+        self._check_model, self._should_stop = check_model, should_stop
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        trainer = self._trainer
-        check_isolation(trainer.model, trainer.train_dataset, trainer._train_batch_size)
+        self._check_model()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if self._trainer._preemption.should_stop() and state.global_step < state.max_steps:
-            self._trainer.preempted = control.should_save = control.should_training_stop = True
+        if self._should_stop():
+            control.should_save = control.should_training_stop = True
             control.should_evaluate = False

@@ -5,14 +5,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..arrays import Array, Columns
-from ..packing.table import Marks
-from ..tokenization.vocabulary import Vocabulary
-from .recipe import IGNORED, Recipe, Shape
+from .._util.arrays import Array, Columns
+from ..packing.buffer import SpecialTokens
+from ..packing.packers import IGNORED, PACKERS
+from ..processors.text import PlainText
+from ..tokenization.adapter import TokenizerAdapter
+from .base import BlockConfig, Labeler, Objective, Stages
 
 
 @dataclass(frozen=True)
-class CausalLM:
+class CausalLM(Objective):
     """Causal language modelling.
 
     Args:
@@ -22,34 +24,40 @@ class CausalLM:
 
     shift: bool = False
     name: ClassVar[str] = "clm"
+    saved_options: ClassVar[tuple[str, ...]] = ("shift",)
 
-    def _recipe(self, vocabulary: Vocabulary, shape: Shape) -> Recipe:
-        return _Causal(self, vocabulary, shape)
-
-
-class _Causal(Recipe):
-    def __init__(self, objective: CausalLM, vocabulary: Vocabulary, shape: Shape) -> None:
-        separator = vocabulary.eos if vocabulary.separator is None else vocabulary.separator
+    def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
+        separator = tokenizer.eos if tokenizer.separator is None else tokenizer.separator
         if separator is None:
             raise ValueError(
                 "The tokenizer has no EOS token to put after each document. Name one with separator=, "
                 "such as separator='[SEP]'."
             )
-        pad = separator if vocabulary.pad is None else vocabulary.pad
-        super().__init__(shape, Marks(pad, before=vocabulary.bos, after=separator))
-        self.look_ahead = int(objective.shift)
+        special = SpecialTokens(separator if tokenizer.pad is None else tokenizer.pad, tokenizer.bos, separator)
+        packer = PACKERS[config.packing](config.block_size, special, look_ahead=int(self.shift))
+        return Stages(PlainText(), packer, _NextTokenLabeler(config, self.shift))
+
+
+class _NextTokenLabeler(Labeler):
+    """Makes every token a target, except padding and, when isolating, the first token of each document."""
+
+    is_causal = True
+
+    def __init__(self, config: BlockConfig, shifts: bool) -> None:
+        super().__init__(config)
+        self._shifts = shifts
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
         ids, filled = columns["ids"].astype(np.int64), columns["filled"]
         labels = ids.copy()
-        if filled.min() < self.shape.block_size:
+        if filled.min() < self.config.block_size:
             labels[self.is_padding(columns)] = IGNORED
-        if self.shape.isolate:
+        if self.config.isolate:
             np.copyto(labels, IGNORED, where=columns["boundaries"])
             targets = np.maximum(filled - np.count_nonzero(columns["boundaries"], axis=1), 0)
         else:
             targets = np.maximum(filled - 1, 0)
-        if not self.look_ahead:
+        if not self._shifts:
             return {"input_ids": ids, "labels": labels}, targets
         labels[:, :-1] = labels[:, 1:]
         labels[:, -1] = next_ids = columns.get("next_id", IGNORED)  # only a full block's text goes on

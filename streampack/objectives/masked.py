@@ -1,23 +1,24 @@
 """Predicting masked tokens."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..arrays import Array, Columns
-from ..packing.table import Marks
-from ..randomness import below, hashes, key_of, uniform
-from ..tokenization.encoded import Encoded
-from ..tokenization.encoder import Encoder
-from ..tokenization.engines import Tokenizers
-from ..tokenization.vocabulary import Vocabulary
+from .._util.arrays import Array, Columns
+from .._util.randomness import below, hashes, key_of, uniform
+from ..packing.buffer import SpecialTokens
+from ..packing.packers import IGNORED, PACKERS
+from ..processors.base import Processor
+from ..processors.text import PlainText
+from ..processors.words import WithWordStarts
+from ..tokenization.adapter import TokenizerAdapter
+from .base import BlockConfig, Labeler, Objective, Stages
 from .masking import choose_tokens, choose_words
-from .recipe import IGNORED, Recipe, Shape
 
 
 @dataclass(frozen=True)
-class MaskedLM:
+class MaskedLM(Objective):
     """Masked language modelling.
 
     Args:
@@ -35,6 +36,13 @@ class MaskedLM:
     random_share: float = 0.1
     max_predictions: int | None = None
     name: ClassVar[str] = "mlm"
+    saved_options: ClassVar[tuple[str, ...]] = (
+        "probability",
+        "whole_word",
+        "mask_share",
+        "random_share",
+        "max_predictions",
+    )
 
     def __post_init__(self) -> None:
         if not 0 < self.probability <= 1:
@@ -44,39 +52,39 @@ class MaskedLM:
         if self.max_predictions is not None and self.max_predictions < 1:
             raise ValueError(f"max_predictions must be at least 1, or None, not {self.max_predictions!r}")
 
-    def _recipe(self, vocabulary: Vocabulary, shape: Shape) -> Recipe:
-        return Masked(self, vocabulary, shape, separates=shape.packing == "concat")
+    def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
+        labeler = MaskLabeler(self, tokenizer, config)
+        packer = PACKERS[config.packing](config.block_size, frame(tokenizer, separates=config.packing == "concat"))
+        return Stages(self._with_words(PlainText(), tokenizer), packer, labeler)
+
+    def _with_words(self, processor: Processor[Any], tokenizer: TokenizerAdapter) -> Processor[Any]:
+        return WithWordStarts(processor, tokenizer) if self.whole_word else processor
 
 
-class Masked(Recipe):
-    def __init__(self, objective: MaskedLM, vocabulary: Vocabulary, shape: Shape, separates: bool) -> None:
-        if vocabulary.mask is None:
+def frame(tokenizer: TokenizerAdapter, separates: bool) -> SpecialTokens:
+    """The tokenizer's own tokens around a block, such as [CLS] and [SEP], and perhaps one after each document."""
+    choices = (tokenizer.separator, *tokenizer.suffix, tokenizer.eos)
+    if (separator := next((id for id in choices if id is not None), None)) is None:
+        raise ValueError("The tokenizer has no token that ends a text. Name one with separator=.")
+    pad = separator if tokenizer.pad is None else tokenizer.pad
+    return SpecialTokens(pad, after=separator if separates else None, head=tuple(tokenizer.prefix), tail=(separator,))
+
+
+class MaskLabeler(Labeler):
+    """Chooses some of a block's tokens as targets, and hides most of those in the input."""
+
+    def __init__(self, objective: MaskedLM, tokenizer: TokenizerAdapter, config: BlockConfig) -> None:
+        if tokenizer.mask is None:
             raise ValueError("The tokenizer has no mask token. Add one: add_special_tokens({'mask_token': '<mask>'}).")
-        choices = (vocabulary.separator, *vocabulary.suffix, vocabulary.eos)
-        if (separator := next((id for id in choices if id is not None), None)) is None:
-            raise ValueError("The tokenizer has no token that ends a text. Name one with separator=.")
-        pad = separator if vocabulary.pad is None else vocabulary.pad
-        after = separator if separates else None
-        super().__init__(shape, Marks(pad, after=after, head=tuple(vocabulary.prefix), tail=(separator,)))
-        self.objective, self._mask = objective, vocabulary.mask
-        self._is_ordinary = vocabulary.is_ordinary
+        super().__init__(config, head_size=len(tokenizer.prefix))
+        self._objective, self._mask = objective, tokenizer.mask
+        self._is_ordinary = tokenizer.is_ordinary
         self._ordinary_ids = np.flatnonzero(self._is_ordinary)
-        self._starts_word = None
         if objective.whole_word:
             self.columns.add("word_starts")
-            self._starts_word = _word_starts_by_id(vocabulary)
-            self.needs_detail |= self._starts_word is None
-
-    def encode(self, encoder: Encoder, texts: list[str]) -> tuple[Encoded, int | None]:
-        encoded, wrong = super().encode(encoder, texts)
-        if self._starts_word is not None:
-            encoded.columns["word_starts"] = self._starts_word[encoded.ids]
-        elif self.objective.whole_word:
-            encoded.columns["word_starts"] = encoded.columns["word_steps"] > 0
-        return encoded, wrong
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
-        objective, width = self.objective, self.shape.block_size
+        objective, width = self._objective, self.config.block_size
         ids, filled = columns["ids"].astype(np.int64), columns["filled"]
         places = numbers[:, None] * width + np.arange(width)
         ranks, maskable = hashes(key, places), self._is_ordinary[ids]  # padding and the frame are special
@@ -96,25 +104,10 @@ class Masked(Recipe):
         ids.ravel()[at] = np.where(fate < objective.mask_share, self._mask, unmasked)
 
         fields = {"input_ids": ids, "labels": labels}
-        if self.shape.isolate:
+        if self.config.isolate:
             padded = np.flatnonzero(filled < width)
             columns["boundaries"][padded, filled[padded]] = True  # or the last document would see the padding
         else:
             fields["attention_mask"] = (~self.is_padding(columns)).astype(np.int64)
             fields["attention_mask"][:, 0] = 1  # attention over nothing can be NaN, and so the filler's gradient
         return fields, np.bincount(at // width, minlength=len(ids))
-
-
-def _word_starts_by_id(vocabulary: Vocabulary) -> Array | None:
-    """Whether each token starts a word; or None where only the tokenizer's own word ids can tell."""
-    reference = vocabulary.reference
-    if isinstance(reference, Tokenizers):
-        model = reference.backend.model
-        if type(model).__name__ == "WordPiece" and (prefix := model.continuing_subword_prefix):
-            return np.array([not token.startswith(prefix) for token in vocabulary.tokens])
-        if reference.encode_in_detail(["one two three"]).columns["word_steps"].sum() >= 3:
-            return None
-    starts = np.array([token.startswith("\u2581") for token in vocabulary.tokens])
-    if not starts.any():
-        raise ValueError("This tokenizer does not tell where words start, so whole_word=True cannot be right.")
-    return starts

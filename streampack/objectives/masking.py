@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..arrays import Array, run_indices
+from .._util.arrays import Array, run_indices
 
 _NEVER = np.iinfo(np.uint64).max
 

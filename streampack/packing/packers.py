@@ -1,68 +1,104 @@
-"""The three ways to fill blocks. Each gives runs of a table, and the block that each run goes into."""
+"""The ways to fill blocks with documents."""
 
-from bisect import bisect_left, insort
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, run_indices
+from .._util.arrays import Array
+from .buffer import SpecialTokens, TokenBuffer, line_up
+from .documents import Documents
+from .plan import PackingPlan
+from .runs import Runs, best_fit, concat, one_a_block
 
-PACKINGS = ("concat", "best-fit", "none")
-
-
-class Runs(NamedTuple):
-    blocks: Array  # numbered from 0 without gaps; the runs of a block keep their order
-    starts: Array
-    lengths: Array
-    goes_on: Array  # whether the token after the run continues its text
+IGNORED = -100  # the label that a loss passes over
 
 
-def concat(size: int, room: int, unneeded: int, is_last: bool) -> tuple[Runs, int]:
-    """Cut `size` tokens into blocks with `room` each. Also gives how many are left over for the next window.
+class Packed(NamedTuple):
+    """The blocks of one window."""
 
-    No block is started for the last `unneeded` tokens alone.
-    """
-    needed = max(0, size - unneeded)
-    count = -(-needed // room) if is_last else needed // room
-    starts = np.arange(count) * room
-    lengths = np.minimum(room, size - starts)
-    return Runs(np.arange(count), starts, lengths, starts + lengths < size), 0 if is_last else size - count * room
+    plan: PackingPlan
+    leftover: int = 0  # tokens at the buffer's end that wait for the next window
+    dropped_tokens: int = 0
+    ends_padded: bool = False  # whether the last block alone has padding, and so should come last
 
 
-def one_a_block(starts: Array, lengths: Array, room: int) -> Runs:
-    """Give each document its own blocks."""
-    counts = -(-lengths // room)
-    before = run_indices(np.zeros_like(counts), counts) * room
-    remaining = np.repeat(lengths, counts) - before
-    return Runs(
-        np.arange(len(before)), np.repeat(starts, counts) + before, np.minimum(room, remaining), remaining > room
-    )
+class Packer(ABC):
+    """Fills blocks of `block_size` tokens. With `look_ahead=1`, each block also learns the token that follows it."""
+
+    sample_by = "document"  # what a document is in a text file, unless the user says
+    columns: Collection[str] = ()  # that it needs in the buffer
+    goes_by_lengths = True  # whether the documents' lengths alone decide the number of blocks
+    wastes_nothing = False  # whether even the count of tokens alone does
+
+    def __init__(self, block_size: int, special: SpecialTokens, look_ahead: int = 0) -> None:
+        self.block_size, self.special, self.look_ahead = block_size, special, look_ahead
+        self.room = block_size - len(special.head) - len(special.tail)
+        if self.room < 2:
+            raise ValueError(f"block_size={block_size} leaves no room for text")
+
+    @abstractmethod
+    def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
+        """`key` seeds any random choice, and `is_last` says that no window follows."""
+
+    def is_enough(self, documents: Documents, could_be_more: bool) -> bool:
+        """Whether a window may close with these documents."""
+        return bool(self.special.sizes(documents).any())
+
+    def check_first(self, documents: Documents) -> None:  # noqa: B027
+        """Raise if a lane's first window shows that the corpus does not suit this packing."""
+
+    def line_up(self, documents: Documents, order: Array, columns: Collection[str]) -> TokenBuffer:
+        return line_up(documents, order, self.special, {*columns, *self.columns}, self.block_size)
+
+    def filler(self, buffer: TokenBuffer) -> PackingPlan:
+        """One block of padding."""
+        nothing = np.zeros(1, np.int64)
+        return PackingPlan.of(buffer, one_a_block(nothing, nothing, self.room), self.block_size, count=1)
+
+    def _plan(self, buffer: TokenBuffer, runs: Runs) -> PackingPlan:
+        plan, goes_on, ends = PackingPlan.of(buffer, runs, self.block_size), runs.goes_on, runs.starts + runs.lengths
+        if (boundaries := buffer.columns.get("boundaries")) is not None:
+            goes_on = goes_on & ~boundaries[ends]
+            boundaries[runs.starts] = True
+        if self.look_ahead:
+            plan.per_block["next_id"] = np.full(len(plan), IGNORED)
+            plan.per_block["next_id"][runs.blocks[goes_on]] = buffer.columns["ids"][ends[goes_on]]
+        return plan
 
 
-def best_fit(starts: Array, lengths: Array, room: int, gap: int) -> Runs:
-    """Best-fit decreasing: the longest run first, each into the fullest block that it fits.
+class Concat(Packer):
+    """Lays the documents end to end, and cuts wherever a block is full."""
 
-    `gap` tokens go between two runs. Only a document longer than `room` is cut.
-    """
-    runs = one_a_block(starts, lengths, room)
-    blocks = runs.blocks.copy()  # a block is named after its first run
-    longest_first = np.argsort(-runs.lengths, kind="stable")[np.count_nonzero(runs.lengths == room) :]
-    spaces: list[int] = []  # the amounts of free space that some block has, sorted
-    blocks_with: dict[int, list[int]] = {}
-    chosen = []
-    for run, size in zip(longest_first.tolist(), (runs.lengths[longest_first] + gap).tolist(), strict=True):
-        index = bisect_left(spaces, size)
-        if index == len(spaces):
-            block, space = run, room + gap
-        else:
-            space = spaces[index]
-            block = blocks_with[space].pop()
-            if not blocks_with[space]:
-                del blocks_with[space], spaces[index]
-        chosen.append(block)
-        if space > size:
-            if space - size not in blocks_with:
-                insort(spaces, space - size)
-            blocks_with.setdefault(space - size, []).append(block)
-    blocks[longest_first] = chosen
-    return runs._replace(blocks=np.unique(blocks, return_inverse=True)[1])
+    wastes_nothing = True
+
+    def is_enough(self, documents: Documents, could_be_more: bool) -> bool:
+        # With a block of its own, a window's leftover never reaches into an earlier window.
+        return int(self.special.sizes(documents).sum()) >= self.room + self.look_ahead
+
+    def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
+        # The last block's frame ends the last document, so that needs no separator.
+        is_framed = is_last and buffer.size > 0 and buffer.columns["ids"][buffer.size - 1] in self.special.tail
+        runs, leftover = concat(buffer.size - is_framed, self.room, self.look_ahead, is_last)
+        return Packed(self._plan(buffer, runs), leftover, ends_padded=is_last)
+
+
+class BestFit(Packer):
+    """Keeps documents whole where they fit a block, and puts several in one to spare padding."""
+
+    def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
+        runs = best_fit(buffer.starts, buffer.lengths, self.room, gap=len(self.special.tail))
+        return Packed(self._plan(buffer, runs))
+
+
+class OneABlock(Packer):
+    """Gives each document blocks of its own."""
+
+    sample_by = "line"
+
+    def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
+        return Packed(self._plan(buffer, one_a_block(buffer.starts, buffer.lengths, self.room)))
+
+
+PACKERS: dict[str, type[Packer]] = {"concat": Concat, "best-fit": BestFit, "none": OneABlock}

@@ -1,1 +1,1 @@
-"""From what the user names to rows of text: discovery, storage, and one reader a format."""
+"""From what the user names to a corpus: finding its files, and cutting it into segments."""

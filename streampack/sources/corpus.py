@@ -1,17 +1,19 @@
 """A source once it has been looked up: its parts, and their segments."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, starts_of
+from .._util.arrays import Array, starts_of
+from .._util.threads import cached
 from ..errors import DataError, warn_once
-from ..threads import cached
-from .formats.base import Reading
-from .reader import Reader, Segment
-from .texts import Remark, Texts, texts_of
+from ..formats.options import ReadOptions
+from ..formats.reader import Reader, Segment
+from ..formats.texts import RowIssue, Texts, texts_of
+from .source import Source
 
 SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
 MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
@@ -32,14 +34,20 @@ class Identity(NamedTuple):
 
 
 class Corpus(ABC):
-    """Segments are numbered through all the parts, in reading order."""
+    """What a source holds: *parts*, such as files, each cut into *segments* that can be read by themselves.
+
+    Segments are numbered through all the parts, in reading order. A segment's *weight* is its size in the corpus's
+    own unit: stored bytes for files, and rows for a table.
+    """
 
     label: str
     remote = False
+    is_sized = True  # whether the weights tell how large the segments are
+    stored_bytes: int | None = None  # None unless it is made of files
     revision: str | None = None
 
-    def __init__(self, reading: Reading, counts: Array, weights: Array | None) -> None:
-        self.reading, self.source = reading, reading.source
+    def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
+        self.source, self.options = source, options
         self.counts = counts  # segments in each part
         self.weights = weights  # of each segment; None where they are too many to list, and all alike
         self.segments = int(counts.sum())
@@ -58,6 +66,18 @@ class Corpus(ABC):
     def identity(self) -> Identity:
         return self._identify()
 
+    @property
+    def total_weight(self) -> int:
+        return self.segments if self.weights is None else int(self.weights.sum())
+
+    def likely_text_bytes(self) -> float:
+        """A rough upper guess, made without reading."""
+        return math.inf
+
+    def kinds(self) -> list[str]:
+        """How each part is stored, in words. Parts of one kind hold about as much text for each unit of weight."""
+        return ["rows"] * len(self.counts)
+
     def find(self, indices: Array) -> tuple[Array, Array]:
         """The part of each segment, and its number there."""
         parts = np.searchsorted(self._firsts, indices, side="right") - 1
@@ -68,21 +88,21 @@ class Corpus(ABC):
             for batch in self.reader(part).read(Segment(part, number)):
                 yield texts_of(batch, self.source.max_row_bytes)
 
-    def refuse_or_skip(self, part: int, remark: Remark) -> None:
+    def refuse_or_skip(self, part: int, issue: RowIssue) -> None:
         """Raise for a bad row, unless the user skips them and the file has other rows that can be read."""
-        assert remark.fault is not None
-        reader, cause = self.reader(part), remark.fault.cause
+        assert issue.fault is not None
+        reader, cause = self.reader(part), issue.fault.cause
         if self.source.on_error == "raise":
             advice = "Source(..., on_error='skip') skips and counts such rows."
-            raise DataError(f"{reader.describe(remark.place)}: {cause}. {advice}") from remark.fault.error
+            raise DataError(f"{reader.describe(issue.place)}: {cause}. {advice}") from issue.fault.error
         if not self._has_text(part):
             raise DataError(
-                f"{reader.describe(remark.place)}: {cause}. No row of it can be read, which on_error='skip' "
+                f"{reader.describe(issue.place)}: {cause}. No row of it can be read, which on_error='skip' "
                 "does not hide."
-            ) from remark.fault.error
+            ) from issue.fault.error
         if part not in self._reported:
             self._reported.add(part)
-            warn_once(f"skipping bad rows, first seen at {reader.describe(remark.place, quickly=True)}: {cause}.")
+            warn_once(f"skipping bad rows, first seen at {reader.describe(issue.place, quickly=True)}: {cause}.")
 
     def saw_text(self, part: int) -> None:
         self._readable.add(part)

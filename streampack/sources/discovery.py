@@ -4,14 +4,13 @@ import os
 import re
 from collections import Counter
 
+from .._util.threads import map_concurrently
 from ..errors import DataError, warn_once
-from ..threads import map_concurrently
-from .content import HEAD_BYTES, Content, peek
-from .disk import Disk
-from .remote import Remote
-from .retries import redact
+from ..storage.base import File, Origin
+from ..storage.content import HEAD_BYTES, Content, peek
+from ..storage.retries import redact
+from ..storage.schemes import storage_for
 from .source import HubDataset, Source
-from .storage import File, Origin, Storage
 
 _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
 _FORMAT_OF_EXTENSION = {
@@ -81,7 +80,7 @@ def _refuse_unnamed_rows(source: Source, found: dict[File, str]) -> None:
 
 
 def _find_all(source: Source, patterns: list[str]) -> dict[File, str]:
-    storages = [_storage(source, pattern) for pattern in patterns]
+    storages = [storage_for(pattern, source.storage_options or {}, source.retry_seconds) for pattern in patterns]
     if any(storage.remote for storage in storages):
         listings = map_concurrently(lambda storage: storage.find(), storages)
     else:
@@ -99,18 +98,6 @@ def _find_all(source: Source, patterns: list[str]) -> dict[File, str]:
     if packed := sorted(label for label in labels if extension(label)[1] and label.rpartition(".")[0] in labels):
         warn_once(f"{packed[0]} is read beside an unpacked file of its name. If that is a copy, its text is repeated.")
     return found
-
-
-def _storage(source: Source, pattern: str) -> Storage:
-    scheme, separator, rest = pattern.partition("://")
-    if not separator or scheme == "file":
-        return Disk(rest if separator else pattern)
-    kind = Remote
-    if scheme in ("http", "https"):
-        from .web import Web as kind
-    elif scheme == "hf":
-        from .hub import Hub as kind
-    return kind(pattern, source.storage_options or {}, source.retry_seconds)
 
 
 def _data_files(pattern: str, origin: Origin, files: list[File], format: str | None) -> dict[File, str]:

@@ -5,17 +5,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..arrays import Array, starts_of
+from .._util.arrays import Array, starts_of
+from .._util.threads import map_concurrently
 from ..errors import DataError, warn_once
-from ..threads import map_concurrently
+from ..formats.base import FileReader
+from ..formats.delimited import DelimitedReader
+from ..formats.json_rows import JsonReader
+from ..formats.lines import TextLineReader
+from ..formats.options import ReadOptions
+from ..formats.paragraphs import ParagraphReader
+from ..formats.running_text import PIECE_BYTES, RunningTextReader
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
 from .discovery import common_folder, discover, extension
-from .formats.base import FileReader, Reading
-from .formats.delimited import DelimitedReader
-from .formats.json_rows import JsonReader
-from .formats.lines import TextLineReader
-from .formats.paragraphs import ParagraphReader
-from .formats.running_text import PIECE_BYTES, RunningTextReader
+from .source import Source
 
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
 _MOST_READERS = 512
@@ -27,40 +29,54 @@ _TEXT_READERS: dict[str, type[FileReader]] = {
 
 
 class FileCorpus(Corpus):
-    def __init__(self, reading: Reading, buffer_bytes: int, revision: str | None = None) -> None:
-        self.reading = reading
-        self.files, self.formats, self.revision = discover(reading.source, revision)
+    """A corpus whose parts are files. A plain file is cut into ranges of bytes; most others are one segment."""
+
+    def __init__(self, source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None = None) -> None:
+        self.options = options
+        self.files, self.formats, self.revision = discover(source, revision)
         self.remote = any(file.storage.remote for file in self.files)
         labels = [file.label for file in self.files]
         self.label = labels[0] + (f" (and {len(labels) - 1:,} more files)" if len(labels) > 1 else "")
         self.sizes = np.array([abs(file.size) for file in self.files], np.int64)
+        self.stored_bytes = int(self.sizes.sum())
         self.is_compressed = np.array([extension(label)[1] for label in labels])
         self._readers: dict[int, FileReader] = {}
         self._check(labels)
 
         formats = np.array(self.formats)
         self._steps = np.full(len(labels), segment_size(int(self.sizes.sum()), buffer_bytes))
-        if reading.sample_by == "document":
+        if options.sample_by == "document":
             self._steps[formats == "text"] = max(self._steps[0], PIECE_BYTES)
         self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
-        self.has_ranges &= not reading.source.sequential
+        self.has_ranges &= not source.sequential
         self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
         surveyed = self._survey(formats)
         for part, weights in surveyed.items():
             self.counts[part], self.has_ranges[part] = len(weights), False
             if part in self._readers:
                 self._readers[part].segments = len(weights)
-        super().__init__(reading, self.counts, self._weigh(surveyed))
+        super().__init__(source, options, self.counts, self._weigh(surveyed))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}}
+
+    @property
+    def total_weight(self) -> int:
+        return int(self.sizes.sum())
+
+    def likely_text_bytes(self) -> float:
+        return int(np.where(self.has_ranges, self.sizes, 4 * self.sizes).sum())
+
+    def kinds(self) -> list[str]:
+        pairs = zip(self.formats, self.is_compressed.tolist(), strict=True)
+        return [f"{format}, compressed" if is_compressed else format for format, is_compressed in pairs]
 
     def _check(self, labels: list[str]) -> None:
         if not self.sizes.any():
             raise DataError(f"{self.label} is empty. Check the path, and that the data has been written.")
         if empty := [labels[part] for part in np.flatnonzero((self.sizes == 0) & (np.array(self.formats) != "text"))]:
             warn_once(f"{len(empty):,} data file(s) are empty, such as {empty[0]}")
-        if "text" in self.formats and callable(self.reading.text):
+        if "text" in self.formats and callable(self.options.text):
             raise ValueError(
                 f"text= is a function, but {labels[self.formats.index('text')]} is a text file and has no rows to "
                 "give it. Pass a function that yields the texts as the source instead."
@@ -105,8 +121,8 @@ class FileCorpus(Corpus):
             if len(self._readers) >= _MOST_READERS:
                 self._readers = {}
             file, format = self.files[part], self.formats[part]
-            kind = _reader_class(format, self.reading.sample_by)
-            reader = kind(file, format, self.reading, int(self.counts[part]), int(self._steps[part]))
+            kind = _reader_class(format, self.options.sample_by)
+            reader = kind(file, format, self.options, int(self.counts[part]), int(self._steps[part]))
             self._readers[part] = reader
         return reader
 
@@ -121,11 +137,11 @@ class FileCorpus(Corpus):
 
 def _reader_class(format: str, sample_by: str) -> type[FileReader]:
     if format == "parquet":  # pyarrow is slow to import
-        from .formats.parquet import ParquetReader
+        from ..formats.parquet import ParquetReader
 
         return ParquetReader
     if format == "arrow":
-        from .formats.arrow import ArrowReader
+        from ..formats.arrow import ArrowReader
 
         return ArrowReader
     if format == "text":

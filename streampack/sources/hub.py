@@ -1,45 +1,19 @@
-"""Datasets on the Hugging Face Hub. Nothing here touches the Hub's cache on disk."""
+"""Which files a dataset on the Hugging Face Hub consists of. Nothing here touches the Hub's cache on disk."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import DataError
-from .remote import Remote
-from .retries import Retries
+from ..storage.base import File
+from ..storage.retries import Retries
 from .source import HubDataset
-from .storage import File, Origin
-from .web import Web
 
 _SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
 }
-
-
-class _HubFiles(Web):
-    def __init__(self, names: dict[str, str], headers: dict[str, str], retry_seconds: float) -> None:
-        super().__init__(next(iter(names)), {"headers": headers}, retry_seconds)
-        self._names = names
-
-    def label(self, path: str) -> str:
-        return self._names[path]
-
-
-class Hub(Remote):
-    """Lists hf:// paths through the Hub's file system, then reads them as plain URLs, with our retries."""
-
-    def find(self) -> tuple[Origin, list[File]]:
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-        origin, files = super().find()
-        if not files:
-            return origin, []
-        filesystem, _ = self._open()
-        names = {filesystem.url(file.path): file.label for file in files}
-        web = _HubFiles(names, build_hf_headers(token=self._options.get("token")), self._retry_seconds)
-        return origin, [File(web, url, file.size) for url, file in zip(names, files, strict=True)]
 
 
 def resolve(

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from .._util.threads import cached, pause, reading_alone
 from ..errors import DataError, StreamPackError, warn_once
-from ..threads import cached, pause
+from ..formats.options import ReadOptions
+from ..formats.reader import RawRows, Reader
 from .corpus import Corpus, Identity
-from .formats.base import Reading
-from .reader import Batch, Reader
+from .source import Source
 from .tables import ObjectReader, rows_of
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 64, 256 << 10
@@ -32,9 +33,11 @@ def is_from_datasets(data: Any, class_name: str) -> bool:
 
 
 class _Rows(ObjectReader):
-    def __init__(self, label: str, reading: Reading, part: int, parts: int) -> None:
-        super().__init__(label if parts == 1 else f"{label}, shard {part}", reading)
-        self._data, self._part, self._parts = reading.source.data, part, parts
+    """Reads one shard of an iterable, and checks that it starts with the same row each time."""
+
+    def __init__(self, label: str, data: Any, options: ReadOptions, part: int, parts: int) -> None:
+        super().__init__(label if parts == 1 else f"{label}, shard {part}", options)
+        self._data, self._part, self._parts = data, part, parts
         self.first_text: str | None = None
 
     def _rows(self) -> Iterator[Any]:
@@ -51,13 +54,13 @@ class _Rows(ObjectReader):
     def read_first_text(self) -> str:
         return next((self._digest(batch) for batch in self.batches(0, batch_rows=1)), "")
 
-    def _digest(self, batch: Batch) -> str:
+    def _digest(self, batch: RawRows) -> str:
         (text,) = self.decode(batch.items[:1])
         return xxhash.xxh3_64_hexdigest(text.encode("utf-8", "surrogatepass") if isinstance(text, str) else b"")
 
-    def batches(self, number: int, batch_rows: int = _BATCH_ROWS) -> Iterator[Batch]:
+    def batches(self, number: int, batch_rows: int = _BATCH_ROWS) -> Iterator[RawRows]:
         is_first = True
-        for batch in self._unchecked_batches(batch_rows):
+        for batch in reading_alone(self._unchecked_batches(batch_rows)):
             if is_first and self.first_text is not None and self.first_text != (batch.items and self._digest(batch)):
                 raise DataError(
                     f"{self.label} began with another row than before. It must give the same rows in the same "
@@ -68,7 +71,7 @@ class _Rows(ObjectReader):
             if batch.items:
                 yield batch
 
-    def _unchecked_batches(self, batch_rows: int) -> Iterator[Batch]:
+    def _unchecked_batches(self, batch_rows: int) -> Iterator[RawRows]:
         rows: list[Any] = []
         count = size = 0
         try:
@@ -78,34 +81,36 @@ class _Rows(ObjectReader):
                 values = row.values() if isinstance(row, dict) else [row]
                 size += sum(len(value) for value in values if isinstance(value, str | bytes))
                 if len(rows) == batch_rows or size >= _BATCH_CHARACTERS:
-                    yield Batch(rows, self.decode, range(count, count + len(rows)), 0)
+                    yield RawRows(rows, self.decode, range(count, count + len(rows)), 0)
                     rows, count, size = [], count + len(rows), 0
         except StreamPackError:
             raise
         except Exception as error:
             raise DataError(f"{self.describe(count + len(rows))}: reading it raised {error!r}.") from error
-        yield Batch(rows, self.decode, range(count, count + len(rows)), 0)
+        yield RawRows(rows, self.decode, range(count, count + len(rows)), 0)
 
 
 class IterableCorpus(Corpus):
     """One segment a shard where that is known to be safe, and otherwise one for the whole."""
 
-    def __init__(self, reading: Reading) -> None:
-        data = reading.source.data
+    is_sized = False
+
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        data = source.data
         if callable(data):
             self.label, parts = f"the function {getattr(data, '__name__', type(data).__name__)}", 1
         else:
             self.label, parts = "the IterableDataset", _independent_shards(data)
-        super().__init__(reading, np.ones(parts, np.int64), np.ones(parts, np.int64))
+        super().__init__(source, options, np.ones(parts, np.int64), np.ones(parts, np.int64))
 
     @cached
     def _first(self) -> _Rows:
-        reader = _Rows(self.label, self.reading, 0, self.segments)
+        reader = _Rows(self.label, self.source.data, self.options, 0, self.segments)
         reader.first_text = reader.read_first_text() or None
         return reader
 
     def reader(self, part: int) -> Reader:
-        return _Rows(self.label, self.reading, part, self.segments) if part else self._first
+        return _Rows(self.label, self.source.data, self.options, part, self.segments) if part else self._first
 
     def _identify(self) -> Identity:
         return Identity(self._first.first_text or "", f"an iterable of {self.segments:,} shard(s)")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from ..formats.options import ReadOptions
 from .corpus import Corpus
 from .files import FileCorpus
-from .formats.base import Reading
 from .iterables import IterableCorpus, is_from_datasets
 from .source import HubDataset, Source
 from .tables import TableCorpus
@@ -26,17 +26,17 @@ def sources_of(given: Any) -> list[Source]:
     return list(given)
 
 
-def open_corpus(reading: Reading, buffer_bytes: int, revision: str | None = None) -> Corpus:
-    data = reading.source.data
+def open_corpus(source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None = None) -> Corpus:
+    data = source.data
     paths = data if isinstance(data, list | tuple) else [data]
     if not paths:
         raise ValueError("The source is an empty list. Name at least one file.")
     if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
-        return FileCorpus(reading, buffer_bytes, revision)
+        return FileCorpus(source, options, buffer_bytes, revision)
     if is_from_datasets(data, "Dataset"):
-        return TableCorpus(reading, buffer_bytes)
+        return TableCorpus(source, options, buffer_bytes)
     if is_from_datasets(data, "IterableDataset") or callable(data):
-        return IterableCorpus(reading)
+        return IterableCorpus(source, options)
     if isinstance(data, Iterator):
         remedy = "It could be read only once: pass the function that makes it."
     elif isinstance(data, dict):

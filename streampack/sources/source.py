@@ -1,13 +1,12 @@
 """`Source`: a corpus and how to read it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from ..checks import check_choice, check_count, check_text
-
-Text = str | Callable[[Any], str | None]
+from .._util.checks import check_choice, check_count, check_text
+from ..formats.options import Text
 
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
 SAMPLE_BY = ("document", "paragraph", "line")

@@ -7,10 +7,11 @@ import numpy as np
 import xxhash
 
 from ..errors import DataError
+from ..formats.fields import match_name, missing_column, text_of
+from ..formats.options import ReadOptions
+from ..formats.reader import RawRows, Reader
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
-from .fields import match_name, missing_column, text_of
-from .formats.base import Reading
-from .reader import Batch, Reader
+from .source import Source
 
 _SAMPLED_ROWS = 32
 
@@ -22,37 +23,39 @@ def rows_of(columns: dict[str, Any]) -> list[dict[str, Any]]:
 class ObjectReader(Reader):
     """Reads rows that are Python objects."""
 
-    def __init__(self, label: str, reading: Reading) -> None:
-        self.label, self._text = label, reading.text
+    def __init__(self, label: str, options: ReadOptions) -> None:
+        self.label, self._text = label, options.text
 
     def decode(self, rows: list[Any]) -> list[Any]:
         return [text_of(row, self._text) for row in rows]
 
 
 class _RowRanges(ObjectReader):
-    def __init__(self, reading: Reading) -> None:
-        super().__init__("the Dataset", reading)
-        self.table, self.step = reading.source.data, 1
+    """Reads a `datasets.Dataset`, `step` rows to a segment."""
+
+    def __init__(self, table: Any, options: ReadOptions) -> None:
+        super().__init__("the Dataset", options)
+        self.table, self.step = table, 1
         if self.table.format["type"] == "custom":  # a transform, which may make the text from any column
             return
         self.table = self.table.with_format(None)
-        if isinstance(text := reading.text, str):
+        if isinstance(text := options.text, str):
             names = self.table.column_names
             name = match_name(text, names) or match_name(text.partition(".")[0], names)
             if name is None:
                 raise DataError(f"{self.label}: {missing_column(text, names)}.")
             self.table = self.table.select_columns([name])
 
-    def batches(self, number: int) -> Iterator[Batch]:
+    def batches(self, number: int) -> Iterator[RawRows]:
         places = range(number * self.step, min((number + 1) * self.step, len(self.table)))
-        yield Batch(rows_of(self.table[places.start : places.stop]), self.decode, places, len(places))
+        yield RawRows(rows_of(self.table[places.start : places.stop]), self.decode, places, len(places))
 
 
 class TableCorpus(Corpus):
     """Planned and recognised by a few rows' text, since `datasets` may lay out and hash a table differently."""
 
-    def __init__(self, reading: Reading, buffer_bytes: int) -> None:
-        self._reader = reader = _RowRanges(reading)
+    def __init__(self, source: Source, options: ReadOptions, buffer_bytes: int) -> None:
+        self._reader = reader = _RowRanges(source.data, options)
         self.label, self.rows = reader.label, len(reader.table)
         if not self.rows:
             raise DataError(f"{self.label} is empty.")
@@ -67,7 +70,11 @@ class TableCorpus(Corpus):
         reader.step = max(1, segment_size(row_bytes * self.rows, buffer_bytes) // row_bytes)
         count = -(-self.rows // reader.step)
         weights = np.minimum(reader.step, self.rows - np.arange(count) * reader.step) if count <= MOST_WEIGHED else None
-        super().__init__(reading, np.array([count]), weights)
+        super().__init__(source, options, np.array([count]), weights)
+
+    @property
+    def total_weight(self) -> int:
+        return self.rows
 
     def reader(self, part: int) -> Reader:
         return self._reader

@@ -1,1 +1,1 @@
-"""From corpora to one ordered stream of blocks, and positions in it."""
+"""The stream as a pure function: from the corpora and the settings to each lane's windows of blocks."""

@@ -1,45 +1,39 @@
 """Bookmarks: how to build one window of a lane again. They save time; the position alone decides the data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 _ALWAYS_KEPT = 6
+
+
+class LaneId(NamedTuple):
+    """One of the lanes of a pass."""
+
+    pass_number: int
+    number: int
+    lanes: int
 
 
 class Cursor(NamedTuple):
     """Where a lane stands in one source."""
 
     epoch: int = 0
-    opened: int = 0  # segments of this epoch's share
+    opened: int = 0  # segments of this epoch's shard
     tokens: int = 0  # in this pass, for mixing
     bytes: int = 0
     open: tuple[tuple[int, int], ...] = ()  # each open segment's index and next row, in the order of their turns
 
 
 class Bookmark(NamedTuple):
+    """All that is needed to build one window of a lane again, and to check that it came out the same."""
+
     lane: int
     window: int
     first_block: int
     leftover: int  # tokens carried over from the window before
     checksum: int  # of the window's tokens
     cursors: tuple[Cursor, ...]  # at the window's start; at the start of the one before if that left tokens over
-
-    def to_integers(self) -> list[int]:
-        integers = [self.lane, self.window, self.first_block, self.leftover, self.checksum]
-        for cursor in self.cursors:
-            integers += [*cursor[:4], len(cursor.open), *(number for pair in cursor.open for number in pair)]
-        return integers
-
-    @classmethod
-    def from_integers(cls, integers: list[int]) -> "Bookmark":
-        lane, window, first_block, leftover, checksum, *rest = integers
-        cursors = []
-        while rest:
-            epoch, opened, tokens, size, count, *rest = rest
-            open = tuple(zip(rest[: 2 * count : 2], rest[1 : 2 * count : 2], strict=True))
-            cursors.append(Cursor(epoch, opened, tokens, size, open))
-            rest = rest[2 * count :]
-        return cls(lane, window, first_block, leftover, checksum, tuple(cursors))
 
 
 def next_block(slot: int, lane: int, lanes: int) -> int:
@@ -54,6 +48,9 @@ class Bookmarks:
         self.by_lane: dict[int, list[Bookmark]] = {}
         for bookmark in bookmarks:
             self.add(bookmark)
+
+    def __iter__(self) -> Iterator[Bookmark]:
+        return chain.from_iterable(self.by_lane.values())
 
     def add(self, bookmark: Bookmark) -> None:
         by_window = {other.window: other for other in (*self.by_lane.get(bookmark.lane, ()), bookmark)}

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class SourceStats:
+    """What one rank has read of one source."""
+
     documents: int = 0
     bytes: int = 0
     tokens: int = 0

@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 
+from .adapter import TokenizerAdapter
 from .engines import Tokenizers
 from .pieces import without_surrogates
-from .vocabulary import Vocabulary
 
 _HORIZON = 32 << 10
 _TRIES = 12
@@ -23,7 +23,7 @@ _ANYWHERE = re.compile(r"(?<!\r)(?![\udc80-\udcbf])|(?!\n)(?![\udc80-\udcbf])")
 class Cutter:
     """Proposes cuts by pattern, and has the reference tokenizer confirm them. The rule is part of the format."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: TokenizerAdapter) -> None:
         self._reference = vocabulary.reference
         self.context = min(1024, max([40, *(len(token) + 1 for token in vocabulary.added_tokens)]))
 

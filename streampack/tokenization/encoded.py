@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, Columns, run_sums
+from .._util.arrays import Array, Columns, gather, run_sums, starts_of
 
 
 @dataclass
@@ -33,6 +33,26 @@ class Encoded:
             np.concatenate([part.lengths for part in parts]),
             sum(part.inexact_cuts for part in parts),
         )
+
+    def word_ids(self) -> Array:
+        """The number of each token's word in its text."""
+        steps, is_filled = self.columns["word_steps"], self.lengths > 0
+        counts, firsts = np.cumsum(steps, dtype=np.int32), starts_of(self.lengths)[is_filled]
+        words: Array = counts - np.repeat(counts[firsts] - np.maximum(steps[firsts] - 1, 0), self.lengths[is_filled])
+        return words
+
+    def without_first(self, count: int) -> "Encoded":
+        """A view of all but the first `count` texts."""
+        start = int(self.lengths[:count].sum())
+        return Encoded({name: column[start:] for name, column in self.columns.items()}, self.lengths[count:])
+
+    def excerpts(self, texts: Array, starts: Array, lengths: Array) -> "Encoded":
+        """A copy of `lengths[i]` tokens of text `texts[i]`, from its token `starts[i]` on, for each i."""
+        starts = starts_of(self.lengths)[texts] + starts
+        columns = {name: gather(column, starts, lengths) for name, column in self.columns.items()}
+        if "word_steps" in columns:  # so that the words keep their numbers
+            columns["word_steps"][starts_of(lengths)[lengths > 0]] = self.word_ids()[starts[lengths > 0]] + 1
+        return Encoded(columns, lengths)
 
     def joined(self, counts: Array, character_starts: Array) -> "Encoded":
         """Make one text of each `counts[i]` consecutive parts, which start at these characters of it."""

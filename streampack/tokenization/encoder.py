@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from .._util.threads import pause
 from ..errors import logger, warn_once
-from ..threads import pause
 from . import probes
+from .adapter import TokenizerAdapter
 from .cutting import Cutter
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, fast_engine_for
 from .pieces import Piece, lead_of
-from .vocabulary import Vocabulary
 
 _PIECE_CHARACTERS = 64 << 10
 _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for each byte of a text
@@ -24,7 +24,9 @@ Encode = Callable[[list[str]], Encoded]
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, cutter: Cutter, allow_fast: bool, in_detail: bool) -> None:
+    """Turns texts into ids with the fastest engine that gives the tokenizer's own, cutting long texts first."""
+
+    def __init__(self, vocabulary: TokenizerAdapter, cutter: Cutter, allow_fast: bool, in_detail: bool) -> None:
         self._vocabulary, self._cutter, self._reference = vocabulary, cutter, vocabulary.reference
         self._allow_fast, self._in_detail = allow_fast, in_detail
         self._engines: dict[int, Engine] = {}

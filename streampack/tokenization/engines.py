@@ -10,12 +10,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..arrays import Array, starts_of
+from .._util.arrays import Array, starts_of
 from .copying import Blueprint
 from .encoded import Encoded
 
 
 class Engine(ABC):
+    """A library that can run a tokenizer."""
+
     name: str
     job_bytes = 1 << 20  # text for one task: enough to be worth a hand-over, little enough to stop soon
 
@@ -82,6 +84,8 @@ class PythonTokenizer(Engine):
 
 
 class Fastokens(Engine):
+    """The fast engine for byte-level BPE, such as GPT-2's."""
+
     name = "fastokens"
 
     def __init__(self, description: str, splits_special_tokens: bool) -> None:
@@ -100,6 +104,8 @@ class Fastokens(Engine):
 
 
 class Nanotoken(Engine):
+    """The fast engine for WordPiece, such as BERT's."""
+
     name = "nanotoken"
 
     def __init__(self, description: str, splits_special_tokens: bool) -> None:

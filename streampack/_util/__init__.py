@@ -1,0 +1,1 @@
+"""Small tools that know nothing of streams: arrays, checks of arguments, randomness and threads."""

@@ -1,0 +1,161 @@
+"""Background threads that can be cancelled and never keep the process alive.
+
+`ThreadPoolExecutor` joins its threads at exit, so one stuck read would hold a finished job for ever.
+"""
+
+import atexit
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+STALL_SECONDS = 30.0  # a longer wait is logged
+_EXIT_PATIENCE = 2.0
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+_current = threading.local()
+
+
+class Cancelled(BaseException):
+    """Unwinds a task whose pool was closed. Not an Exception, so that no handler mistakes it for bad data."""
+
+
+class Pool:
+    """Up to `size` daemon threads that run tasks in the order given."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.activity = "starting"
+        self.closed = threading.Event()
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
+        self._tasks = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._process = os.getpid()
+        _pools.add(self)
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
+        future: Future[T] = Future()
+        self._tasks.put((future, function, arguments))
+        if self.closed.is_set():
+            raise Cancelled
+        if len(self._threads) < self.size:
+            thread = threading.Thread(target=self._work, name="streampack", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        return future
+
+    def close(self) -> None:
+        if self._process == os.getpid():  # a forked child has the locks but not the threads
+            self.closed.set()
+            self._tasks.put(None)
+
+    def join(self, deadline: float) -> None:
+        """Wait for a closed pool's threads to end, but not past a `time.monotonic()` deadline."""
+        for thread in self._threads if self._process == os.getpid() else ():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        _current.pool = self
+        while task := self._tasks.get():
+            _run(*task)
+            del task  # an idle thread must not keep a window alive
+        self._tasks.put(None)  # for the next thread
+
+
+def _run(future: "Future[T]", function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+    try:
+        pause(0)
+        future.set_result(function(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def pause(seconds: float) -> None:
+    """Sleep; on a pool's thread, raise Cancelled as soon as that pool is closed."""
+    pool: Pool | None = getattr(_current, "pool", None)
+    if pool is None:
+        if seconds:
+            time.sleep(seconds)
+    elif pool.closed.wait(seconds) if seconds else pool.closed.is_set():
+        raise Cancelled
+
+
+def report(activity: str) -> None:
+    """Note what this thread is about to do, for the log of a stall. Also a point of cancellation."""
+    if pool := getattr(_current, "pool", None):
+        pool.activity = activity
+        pause(0)
+
+
+def reading_alone(items: Iterator[T]) -> Iterator[T]:
+    """The items, which are never None. While one is being made, `is_reading_alone()` is true on that thread."""
+    while True:
+        before, _current.is_alone = is_reading_alone(), True
+        try:
+            item = next(items, None)
+        finally:
+            _current.is_alone = before
+        if item is None:
+            return
+        yield item
+
+
+def is_reading_alone() -> bool:
+    """Whether this thread is running a user's iterable, which must give all its rows and not a worker's part."""
+    return getattr(_current, "is_alone", False)
+
+
+def map_concurrently(function: Callable[[T], U], items: Iterable[T], threads: int = 16) -> list[U]:
+    pool = Pool(threads)
+    try:
+        return [future.result() for future in [pool.submit(function, item) for item in items]]
+    finally:
+        pool.close()
+
+
+class Prefetcher(Generic[T]):
+    """An iterator whose next item is always in the making on a pool. Items are never None."""
+
+    def __init__(self, items: Iterator[T], pool: Pool) -> None:
+        self._items, self._pool = items, pool
+        self.coming: Future[T | None] = pool.submit(next, items, None)
+
+    def __iter__(self) -> "Prefetcher[T]":
+        return self
+
+    def __next__(self) -> T:
+        item = self.coming.result()
+        if item is None:
+            raise StopIteration
+        self.coming = self._pool.submit(next, self._items, None)
+        return item
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A thread that returns from native code while the interpreter shuts down can abort the process.
+    pools = list(_pools)
+    for pool in pools:
+        pool.close()
+    deadline = time.monotonic() + _EXIT_PATIENCE
+    for pool in pools:
+        pool.join(deadline)
+
+
+class cached(Generic[T]):
+    """`cached_property` without its lock, which before Python 3.12 all instances share, across a fork too."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value

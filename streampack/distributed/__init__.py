@@ -1,0 +1,1 @@
+"""Several ranks: finding them, agreeing with them, and stopping together."""

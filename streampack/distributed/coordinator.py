@@ -1,0 +1,126 @@
+"""What the ranks of one pass tell each other. None of it is a collective."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from .._util.threads import STALL_SECONDS
+from ..errors import StreamPackError, logger
+from ..state.schema1 import read_bookmark, write_bookmark
+from ..stream.bookmarks import Bookmark
+from .store import HEARTBEAT_SECONDS, PeerStore
+
+_LONGEST_WAIT = 30 * 60.0  # for a rank that is alive; torch.distributed's own default
+
+
+class PassCoordinator:
+    """Lets the ranks of one pass share their bookmarks, and agree on where the pass ends.
+
+    What they publish is a fact of the stream, so it never goes stale.
+    """
+
+    def __init__(self, peers: PeerStore, name: str, rank: int, ranks: int) -> None:
+        self._peers, self._name, self._rank, self._ranks = peers, name, rank, ranks
+        self._timeout = 0.0
+        self._published = (False, -(1 << 62))
+        self._reach = -1  # the highest slot known to be real
+        self._is_final = False
+        self._opening: str | None = None
+        self._next_check = 0.0
+        self._disagreeing_since: float | None = None
+
+    def join(self, slot: int, is_finite: bool, must_agree: bool, timeout: float) -> None:
+        self._timeout = timeout
+        if is_finite:
+            self._peers.beat(f"alive/{self._ranks}/{self._rank}")
+        if must_agree:
+            self._opening = f"{self._name}/{slot}"
+            if self._opening not in self._peers.openings:
+                self._peers.openings = [*self._peers.openings[-63:], self._opening]
+            self._peers.put(f"openings/{self._rank}", self._peers.openings)
+
+    def publish_bookmarks(self, bookmarks: list[Bookmark]) -> None:
+        self._peers.put(f"{self._name}/lane/{bookmarks[0].lane}", list(map(write_bookmark, bookmarks)))
+
+    def bookmarks(self, lanes: Iterable[int]) -> list[Iterable[Bookmark]]:
+        """For each of the lanes that has any: its published bookmarks, the newest first."""
+        with suppress(RuntimeError):  # a state without them is slower to resume, and just as exact
+            found = self._peers.get(f"{self._name}/lane/{lane}" for lane in lanes)
+            return [map(read_bookmark, reversed(history)) for history in found.values()]
+        return []
+
+    def publish_reach(self, slot: int, is_final: bool) -> None:
+        """Tell the highest real slot that we know of, and whether our lanes have no later one."""
+        if (is_final, slot) > self._published:
+            self._published = is_final, slot
+            self._peers.put(f"{self._name}/reach/{self._rank}", self._published)
+
+    def has_block_from(self, slot: int) -> bool:
+        """Whether any lane has a block at or after the slot. Waits until the other ranks have said."""
+        began = logged = time.monotonic()
+        beats: dict[int, tuple[Any, float]] = {}
+        while self._reach < slot and not self._is_final:
+            try:
+                awaited = self._read_reach()
+                if self._reach >= slot or self._is_final:
+                    break
+                self.check_agreement()
+                self._check_alive(awaited, beats, began)
+            except RuntimeError as error:
+                raise StreamPackError(f"Lost the other ranks while waiting for the end of the pass: {error}") from error
+            now = time.monotonic()
+            if now - logged > STALL_SECONDS:
+                logged = now
+                logger.warning("streampack: waited %.0f s for rank(s) %s to reach this step", now - began, awaited[:8])
+            time.sleep(min(0.5, 0.001 + (now - began) / 10))
+        if self._reach < slot:
+            self._peers.put(f"{self._name}/done/{self._rank}", True)
+            self._peers.stay_for([f"{self._name}/done/{rank}" for rank in range(self._ranks)])
+        return self._reach >= slot
+
+    def _read_reach(self) -> list[int]:
+        keys = [f"{self._name}/reach/{rank}" for rank in range(self._ranks)]
+        found = self._peers.get(keys)
+        self._reach = max([self._reach, *(reach for _, reach in found.values())])
+        awaited = [rank for rank, key in enumerate(keys) if key not in found or not found[key][0]]
+        self._is_final = not awaited
+        return awaited
+
+    def _check_alive(self, awaited: list[int], beats: dict[int, tuple[Any, float]], began: float) -> None:
+        keys = {rank: f"alive/{self._ranks}/{rank}" for rank in awaited}
+        found, now = self._peers.get(keys.values()), time.monotonic()
+        for rank, key in keys.items():
+            if rank not in beats or beats[rank][0] != found.get(key):
+                beats[rank] = found.get(key), now
+            # One that has never beaten may still be starting, so it gets longer.
+            if now - beats[rank][1] > self._timeout * (1 if key in found else 4):
+                raise StreamPackError(
+                    f"Rank {rank} has given no sign of life for {now - beats[rank][1]:.0f} s, while this rank waits "
+                    "for it at the end of the pass. It has died, or it does not iterate this loader: for a loader "
+                    "on one rank alone, make the dataset with rank=0, world_size=1."
+                )
+        if now - began > max(_LONGEST_WAIT, self._timeout):
+            raise StreamPackError(f"Rank(s) {awaited[:8]} have not reached this step in {now - began:.0f} s.")
+
+    def check_agreement(self) -> None:
+        """Raise if the next rank has started something that we have not, and we something that it has not, for long."""
+        if self._opening is None or (now := time.monotonic()) < self._next_check:
+            return
+        self._next_check = now + HEARTBEAT_SECONDS
+        neighbour = (self._rank + 1) % self._ranks
+        theirs: list[str] = []
+        with suppress(RuntimeError):
+            theirs = next(iter(self._peers.get([f"openings/{neighbour}"]).values()), [])
+        if self._opening in theirs:
+            self._opening = None
+        elif set(theirs) <= set(self._peers.openings):
+            self._disagreeing_since = None
+        elif self._disagreeing_since is None:
+            self._disagreeing_since = now
+        elif now - self._disagreeing_since > self._timeout:
+            raise StreamPackError(
+                f"Ranks {self._rank} and {neighbour} are not at the same place in the same stream, so data would be "
+                "lost and repeated. Give every rank the same files, tokenizer, seed and settings, and load the "
+                "same state on all of them."
+            )

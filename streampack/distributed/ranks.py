@@ -1,0 +1,82 @@
+"""A dataset's rank, which is looked up whenever a loop begins and never when the dataset is made."""
+
+from typing import Any, NamedTuple
+
+from .._util.checks import check_count
+from ..errors import StreamPackError, warn_once
+from ..state.position import Position
+from ..state.saving import digest
+from . import cluster
+from .coordinator import PassCoordinator
+from .store import PeerStore
+
+PEER_TIMEOUT = 30.0
+
+
+class ConsumerRank(NamedTuple):
+    """One of `size` consumers, which are ranks or DataLoader workers. It takes the slots g with g % size == rank."""
+
+    rank: int
+    size: int
+    is_worker: bool = False
+
+    @property
+    def keeps_filler(self) -> bool:
+        """Ranks move through the slots in step. A lone rank and a DataLoader's worker have nobody to match."""
+        return self.size > 1 and not self.is_worker
+
+
+class Ranks:
+    """Knows which rank this process is for one dataset, and puts it in touch with the others."""
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self.chosen: tuple[int, int] | None = None
+        if rank is not None and world_size is not None:
+            check_count("rank", rank, least=0)
+            check_count("world_size", world_size, least=rank + 1)
+            self.chosen = rank, world_size
+        elif rank is not None or world_size is not None:
+            raise ValueError("Give both rank and world_size, or neither.")
+        self._of_parent: tuple[int, int] | None = None
+        self._began_alone = False
+        self._names: dict[tuple[PeerStore, int], str] = {}
+        self._coordinators: dict[tuple[PeerStore, str, int], PassCoordinator] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        return {**vars(self), "_of_parent": cluster.find_rank(), "_names": {}, "_coordinators": {}}
+
+    def find(self, in_worker: bool = False) -> tuple[int, int]:
+        inherited = self._of_parent if in_worker and not cluster.has_group() else None
+        return self.chosen or inherited or cluster.find_rank()
+
+    def begin_loop(self, is_finite: bool) -> ConsumerRank:
+        rank, world_size = self.find()
+        self._began_alone = world_size == 1 and not self.chosen and not cluster.has_group()
+        if world_size > 1 and is_finite and not cluster.find_peers(world_size):
+            warn_once(
+                "without a process group, ranks cannot agree on where a pass ends, and can get different numbers of "
+                "batches. Call init_process_group before iterating, or use epochs=None and a fixed number of steps."
+            )
+        return ConsumerRank(rank, world_size)
+
+    def join(self, consumer: ConsumerRank, timeout: float, position: Position) -> PassCoordinator | None:
+        """Meet the other ranks at a position, if there is a way to reach them."""
+        rank, world_size, _ = consumer
+        if not (peers := cluster.find_peers(world_size)):
+            return None
+        stream = peers, digest(position.spec)
+        if stream not in self._names:
+            self._names[stream] = peers.name_stream(f"{stream[1]:x}")
+        name = f"{self._names[stream]}/{position.lanes}/{world_size}/{position.pass_number}"
+        coordinator = self._coordinators.setdefault((peers, name, rank), PassCoordinator(peers, name, rank, world_size))
+        # With chosen ranks, the processes may rightly read different datasets.
+        coordinator.join(position.slot, position.spec.is_finite, must_agree=not self.chosen, timeout=timeout)
+        return coordinator
+
+    def check_unchanged(self) -> None:
+        if self._began_alone and cluster.has_group() and cluster.find_rank()[1] > 1:
+            raise StreamPackError(
+                "This loop began as the only rank, and a process group has been made since, so every rank would get "
+                "the same data. Call init_process_group before iterating."
+            )

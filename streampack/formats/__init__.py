@@ -1,0 +1,1 @@
+"""From bytes to rows, with one reader for each file format."""

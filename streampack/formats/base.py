@@ -1,0 +1,43 @@
+"""What the readers of files share."""
+
+from .._util.threads import cached
+from ..storage.base import File
+from ..storage.content import HEAD_BYTES, is_plain_utf8
+from .options import ReadOptions
+from .reader import Reader
+
+
+class FileReader(Reader):
+    """Reads one file, which the plan has cut into `segments` segments."""
+
+    def __init__(self, file: File, format: str, options: ReadOptions, segments: int, segment_bytes: int) -> None:
+        self.file, self.format, self.options = file, format, options
+        self.segments, self.segment_bytes = segments, segment_bytes
+        self.label = file.label
+        self.limit = options.max_row_bytes
+
+    def survey(self) -> list[int] | None:
+        """Look into the file while planning. Gives its segments' weights, if the plan by size does not suit it."""
+        return None
+
+
+class RangedReader(FileReader):
+    """A reader of text that can start in the middle of a file, if the file's first bytes allow.
+
+    A file that was planned as ranges and turns out not to allow it is read whole, as its first segment.
+    """
+
+    counts_lines = True
+
+    @cached
+    def in_ranges(self) -> bool:
+        return self.segments > 1 and self.can_enter(self.file.read(0, HEAD_BYTES))
+
+    def can_enter(self, head: bytes) -> bool:
+        return is_plain_utf8(self.file, head, self.options.encoding)
+
+    def survey(self) -> list[int] | None:
+        return [self.file.size] if self.segments > 1 and not self.in_ranges else None
+
+    def range_of(self, number: int) -> tuple[int, int]:
+        return number * self.segment_bytes, min((number + 1) * self.segment_bytes, self.file.size)

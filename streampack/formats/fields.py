@@ -1,0 +1,66 @@
+"""Finding the text in a row."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..storage.content import ENCODING_REMEDY
+from .options import Text
+from .reader import BadRow
+
+
+def match_name(wanted: str, names: Iterable[Any]) -> str | None:
+    """The name itself, or else the only one that differs from it just in case or surrounding space."""
+    names = list(names)
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if isinstance(name, str) and name.strip().casefold() == wanted.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def missing_column(wanted: str, names: Iterable[Any]) -> str:
+    present = ", ".join(repr(str(name)[:40]) for name in list(names)[:30]) or "none"
+    return f"there is no column {wanted!r}; the columns are: {present}. Pass text= the right one"
+
+
+def text_of(row: Any, text: Text) -> Any:
+    """The row's text, None if it has none, or a BadRow. A row that is a string is its own text."""
+    if isinstance(text, str):
+        value = row if row is None or isinstance(row, str | BadRow) else _follow(row, text)
+    elif isinstance(row, BadRow):
+        return row
+    else:
+        try:
+            value = text(row)
+        except Exception as error:
+            return BadRow(f"the text function raised {error!r}", error)
+    if value is None or isinstance(value, str | BadRow):
+        return value
+    if isinstance(value, bytes):
+        return decode_utf8(value)
+    if isinstance(value, float) and value != value:  # how pandas writes a missing text
+        return None
+    return BadRow(f"the text is {type(value).__name__}, not a string. Pass text= a function that makes one")
+
+
+def _follow(row: Any, path: str) -> Any:
+    first, _, rest = path.partition(".")
+    if isinstance(row, Mapping):
+        if path in row:
+            return row[path]
+        if (name := match_name(path, row)) is not None:
+            return row[name]
+        if not rest or (name := match_name(first, row)) is None:
+            return BadRow(missing_column(path, row))
+        inner = row[name]
+    elif isinstance(row, list) and first.isdecimal() and int(first) < len(row):
+        inner = row[int(first)]
+    else:
+        return BadRow(f"{type(row).__name__} has no column {path!r}. Pass text= a function that finds the text")
+    return _follow(inner, rest) if rest and inner is not None else inner
+
+
+def decode_utf8(data: bytes | bytearray) -> str | BadRow:
+    try:
+        return data.decode("utf-8", "surrogatepass")  # lone surrogates are replaced and counted later
+    except UnicodeDecodeError as error:
+        return BadRow(f"byte 0x{data[error.start]:02x} is not valid UTF-8. {ENCODING_REMEDY}")

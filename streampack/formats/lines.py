@@ -1,0 +1,119 @@
+"""Files whose rows are made of lines. Only LF ends a line; a line belongs to the range with its first byte."""
+
+import codecs
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from io import BytesIO
+from itertools import accumulate, chain
+from typing import Any
+
+from .._util.threads import pause
+from ..storage.content import Content
+from .base import RangedReader
+from .fields import decode_utf8
+from .reader import BadRow, RawRows, too_long
+
+Lines = tuple[list[Any], list[int]]  # bytes or BadRows; where each starts, and then where the next one does
+
+_LONGEST_HELD = 4 << 20
+_LONGEST_COUNTED = 1 << 30
+
+
+def split_lines(
+    chunks: Iterator[bytes], limit: int, start: int = 0, reread: Callable[[int, int], bytes] | None = None
+) -> Iterator[Lines]:
+    """Lines with their ends. One above the limit becomes a BadRow as soon as that shows.
+
+    With `reread`, a long line is measured first and only then loaded.
+    """
+    held: list[bytes] = []
+    size = 0  # of the unfinished line at `start`
+    for chunk in chain(chunks, [b""]):
+        pause(0)
+        lines: list[Any] = BytesIO(chunk).readlines() or [b""]
+        unfinished = lines.pop() if chunk and not chunk.endswith(b"\n") else b""
+        if lines and (chunk or size):
+            offsets = [start, *accumulate(map(len, lines), initial=start + size)]
+            del offsets[1]
+            if size > limit:  # already reported
+                del lines[0], offsets[0]
+            elif size:
+                lines[0] = reread(start, offsets[1]) if reread and not held else b"".join([*held, lines[0]])
+            if size + len(chunk) > limit:
+                lines = [too_long(limit) if len(line) > limit else line for line in lines]
+            held, size, start = [], 0, offsets[-1]
+            yield lines, offsets
+        held.append(unfinished)
+        size += len(unfinished)
+        if size > limit or (reread and size > _LONGEST_HELD):
+            held = []
+        if size > limit >= size - len(unfinished):
+            yield [too_long(limit)], [start, start + size]
+
+
+class LineReader(RangedReader):
+    """One row a line. A place is a byte offset in a file read in ranges, and a line number in any other."""
+
+    _last_located = (0, 0)
+
+    @abstractmethod
+    def decode(self, lines: list[Any]) -> list[Any]: ...
+
+    def batches(self, number: int) -> Iterator[RawRows]:
+        if self.in_ranges:
+            return self.range_batches(*self.range_of(number))
+        content = Content(self.file)
+        return self.whole_batches(content, content.text(self.options.encoding)) if number == 0 else iter(())
+
+    def whole_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
+        count = 0
+        for lines, _ in split_lines(chunks, self.limit):
+            yield RawRows(lines, self.decode, range(count, count + len(lines)), content.stored_bytes)
+            count += len(lines)
+
+    def range_batches(self, start: int, end: int) -> Iterator[RawRows]:
+        stored = 0
+        for lines, offsets in self.lines_from(start, end):
+            count = bisect_left(offsets, end, hi=len(lines))
+            stored += offsets[count] - offsets[0]
+            yield RawRows(lines[:count], self.decode, offsets[:count], stored)
+            if offsets[-1] >= end:
+                return
+
+    def lines_from(self, start: int, end: int) -> Iterator[Lines]:
+        """The lines to the end of the file, from the first that starts in the range; none if none does."""
+        chunks = self.file.chunks(max(0, start - 1), end)
+        first = next(chunks)
+        if start == 0:
+            start = skipped = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)
+        elif skipped := first.find(b"\n", 0, end - start) + 1:
+            start += skipped - 1
+        else:
+            return iter(())
+        return split_lines(chain([first[skipped:]], chunks), self.limit, start, self.file.read)
+
+    def locate(self, place: int) -> tuple[int, int]:
+        if not self.in_ranges:
+            return place, 0
+        # From the last count on, so that listing all of a file's bad rows reads it once.
+        counted, row = self._last_located if self._last_located[0] <= place else (0, 0)
+        for start in range(counted, place, _LONGEST_HELD):
+            row += self.file.read(start, min(start + _LONGEST_HELD, place)).count(b"\n")
+        self._last_located = place, row
+        return row, 0
+
+    def describe(self, place: int, quickly: bool = False) -> str:
+        if self.in_ranges and (quickly or place - self._last_located[0] > _LONGEST_COUNTED):
+            return f"{self.label}, the line at byte {place:,}"
+        return super().describe(place)
+
+
+class TextLineReader(LineReader):
+    """Reads a text file in which every line is a document."""
+
+    def decode(self, lines: list[Any]) -> list[Any]:
+        return [
+            line if isinstance(line, BadRow) else decode_utf8(line.removesuffix(b"\n").removesuffix(b"\r"))
+            for line in lines
+        ]

@@ -1,0 +1,100 @@
+"""What every reader does: turn a segment into batches of rows, the same rows however it is batched."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+WHOLE = 1 << 32
+_GOLDEN = 0x9E3779B9
+
+
+class Segment(NamedTuple):
+    """A run of rows that can be opened by itself, and the share [low, high) of WHOLE that one lane reads of it."""
+
+    part: int  # the file, or the shard of a dataset
+    number: int
+    low: int = 0
+    high: int = WHOLE
+
+    def stripe(self, ordinals: Sequence[int]) -> list[int]:
+        """Which of these rows lie in the share. Golden-ratio steps spread any share evenly over the rows."""
+        low, high = self.low, self.high
+        return [index for index, ordinal in enumerate(ordinals) if low <= ordinal * _GOLDEN % WHOLE < high]
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """Stands in for a row that cannot be read. The cause ends with the remedy, where there is one."""
+
+    cause: str
+    error: BaseException | None = field(default=None, compare=False)
+
+
+class Salvage(NamedTuple):
+    """A text without its bad lines."""
+
+    text: str
+    faults: list[BadRow]
+
+
+NOT_A_ROW = object()  # a blank line between rows: neither trained on nor counted
+
+
+def too_long(limit: int) -> BadRow:
+    return BadRow(f"the row is longer than {limit:,} bytes. If it is meant to be, raise Source(max_row_bytes=...)")
+
+
+@dataclass
+class RawRows:
+    """Rows as they were read. Decoding comes later, so that rows for other lanes cost little."""
+
+    items: Any  # a list, or Arrow data
+    decode: Callable[[Any], list[Any]]  # gives, for each item, its text, None, a BadRow, a Salvage or NOT_A_ROW
+    places: Sequence[int]  # what `Reader.locate` turns into rows of the file
+    stored: float  # how much of the segment's weight has been read, up to and with this batch
+    ordinals: Sequence[int] = ()  # each row's number within the segment
+
+    def select(self, indices: list[int]) -> "RawRows":
+        items = self.items
+        return replace(
+            self,
+            items=[items[index] for index in indices] if isinstance(items, list) else items.take(indices),
+            places=[self.places[index] for index in indices],
+            ordinals=[self.ordinals[index] for index in indices],
+        )
+
+
+class Reader(ABC):
+    """Reads one part of a corpus."""
+
+    label: str
+    counts_lines = False  # messages count lines from 1, as editors do, and rows from 0, as tables do
+
+    @abstractmethod
+    def batches(self, number: int) -> Iterator[RawRows]:
+        """All the rows of one segment."""
+
+    def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
+        """The lane's share of a segment, from the row with the ordinal `skip` on."""
+        end = 0
+        for batch in self.batches(segment.number):
+            start, end = end, end + len(batch.places)
+            batch.ordinals = range(start, end)
+            if end <= skip or end == start:
+                continue
+            if start < skip:
+                batch = batch.select(list(range(skip - start, end - start)))
+            if segment.high - segment.low == WHOLE:
+                yield batch
+            elif indices := segment.stripe(batch.ordinals):
+                yield batch.select(indices)
+
+    def locate(self, place: int) -> tuple[int, int]:
+        """The row of a place, counted from 0, and the characters of that row that come before it."""
+        return place, 0
+
+    def describe(self, place: int, quickly: bool = False) -> str:
+        """The file and row, for a message. `quickly` forbids reading the file to count its lines."""
+        row = self.locate(place)[0]
+        return f"{self.label}, line {row + 1}" if self.counts_lines else f"{self.label}, row {row}"

@@ -1,0 +1,118 @@
+"""Text files that are one document each, of any size."""
+
+import codecs
+from collections.abc import Iterator
+from io import BytesIO
+from itertools import count
+from typing import Any
+
+from ..storage.content import Content
+from ..tokenization.pieces import Piece, without_surrogates
+from .base import RangedReader
+from .fields import decode_utf8
+from .reader import BadRow, RawRows, Salvage, Segment
+
+PIECE_BYTES = 64 << 10
+_HORIZON = PIECE_BYTES // 2
+
+_Raw = tuple[bytes, bytes, bool, bool]  # the text before a piece, the piece, whether it is last, and cut exactly
+
+
+class RunningTextReader(RangedReader):
+    """Piece k starts at the first good cut after byte k * PIECE_BYTES, which its neighbours both find alike.
+
+    There is no cut where less than _HORIZON bytes remain, so a small file is one piece. A place is k.
+    """
+
+    def batches(self, number: int) -> Iterator[RawRows]:
+        content, stored = Content(self.file), 0
+        if self.in_ranges:
+            start, end = self.range_of(number)
+            offset = max(0, start - self._margin)
+            chunks = self.file.chunks(offset, end + _HORIZON)
+        elif number == 0:
+            start, end, offset, chunks = 0, None, 0, content.text(self.options.encoding)
+        else:
+            return
+        for place, piece in self._pieces(chunks, offset, start // PIECE_BYTES):
+            stored += len(piece[1])
+            yield RawRows([piece], self._decode, [place], stored if self.in_ranges else content.stored_bytes)
+            if end is not None and (place + 1) * PIECE_BYTES >= end:
+                return
+
+    @property
+    def _margin(self) -> int:
+        return 4 * self.options.cutter.context + 8
+
+    def _pieces(self, chunks: Iterator[bytes], offset: int, first: int) -> Iterator[tuple[int, _Raw]]:
+        held = b""  # the text from byte `offset` on
+
+        def cut(place: int) -> tuple[int, bool] | None:
+            nonlocal held
+            while offset + len(held) < place * PIECE_BYTES + _HORIZON:
+                if (chunk := next(chunks, None)) is None:
+                    return None
+                held += chunk
+            position, exact = self._cut(held, place * PIECE_BYTES - offset)
+            return offset + position, exact
+
+        start = cut(first) if first else (0, True)
+        for place in count(first):
+            if start is None:
+                return
+            end = cut(place + 1)
+            at = start[0] - offset
+            body = held[at : end[0] - offset if end else None]
+            yield place, (held[max(0, at - self._margin) : at], body, end is None, start[1])
+            passed = max(0, (place + 1) * PIECE_BYTES - self._margin - offset)
+            held, offset, start = held[passed:], offset + passed, end
+
+    def _cut(self, data: bytes, mark: int) -> tuple[int, bool]:
+        start = mark
+        while start < mark + 3 and data[start] & 0xC0 == 0x80:  # inside a character
+            start += 1
+        before = data[mark - self._margin : start].decode("utf-8", "surrogateescape")
+        after = data[start : mark + _HORIZON].decode("utf-8", "surrogateescape")
+        position, exact = self.options.cutter.find(before + after, len(before))
+        return start + len(after[: position - len(before)].encode("utf-8", "surrogateescape")), exact
+
+    def _decode(self, pieces: list[_Raw]) -> list[Any]:
+        return [found if found.faults else found.text for found in map(self._salvage, pieces)]
+
+    def _salvage(self, piece: _Raw) -> Salvage:
+        """A bad byte costs its line. The piece stays, even if empty, as it may hold the file's BOS or EOS."""
+        before, body, is_last, exact = piece
+        body, faults = body if before else body.removeprefix(codecs.BOM_UTF8), []
+        if isinstance(text := decode_utf8(body), BadRow):
+            lines = list(map(decode_utf8, BytesIO(body)))
+            faults = [line for line in lines if isinstance(line, BadRow)]
+            text = "".join(line for line in lines if isinstance(line, str))
+            text = "" if text.isspace() else text
+        text = text.replace("\r\n", "\n") if "\r" in text else text
+        if before or not is_last:
+            lead = without_surrogates(before.decode("utf-8", "ignore").replace("\r\n", "\n"))
+            text = Piece.of(lead[-self.options.cutter.context :], text, is_last, exact)
+        return Salvage(text, faults)
+
+    def _pieces_before(self, place: int) -> Iterator[_Raw]:
+        for number in range(self.segments):
+            for batch in self.read(Segment(0, number)):
+                if batch.places[0] >= place:
+                    return
+                yield batch.items[0]
+
+    def locate(self, place: int) -> tuple[int, int]:
+        texts = (self._salvage(piece).text for piece in self._pieces_before(place))
+        return 0, sum(len(text) - text.lead for text in texts if isinstance(text, Piece))
+
+    def describe(self, place: int, quickly: bool = False) -> str:
+        if quickly or place > 1024:
+            return f"{self.label}, after byte {place * PIECE_BYTES:,}"
+        line = 1
+        for _, body, _, _ in self._pieces_before(place + 1):
+            start, line = line, line + body.count(b"\n")
+        try:
+            body.decode("utf-8", "surrogatepass")
+        except UnicodeDecodeError as error:
+            start += body.count(b"\n", 0, error.start)
+        return f"{self.label}, line {start}"

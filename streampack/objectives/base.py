@@ -1,0 +1,90 @@
+"""What the objectives share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from .._util.arrays import Array, Columns
+from ..packing.packers import Packer
+from ..packing.plan import PackingPlan
+from ..processors.base import Processor
+from ..tokenization.adapter import TokenizerAdapter
+
+EXTRAS = ("offsets", "word_ids", "special_tokens_mask", "document_ids", "source_ids")
+ISOLATIONS = ("positions", "flash", "mask")
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    """The arguments of `PackedDataset` that say what a block looks like."""
+
+    block_size: int
+    packing: str
+    isolate: str | None
+    first_position: int
+    extras: tuple[str, ...]
+
+
+class Blocks(NamedTuple):
+    """Rows for the model, and each one's count of real tokens and of terms in the loss."""
+
+    fields: Columns
+    tokens: list[int]
+    targets: list[int]
+
+
+class Labeler(ABC):
+    """Turns packed blocks into a model's inputs. A subclass makes the labels; isolation and extras are added here."""
+
+    is_causal = False  # whether a token may see only those before it
+
+    def __init__(self, config: BlockConfig, head_size: int = 0) -> None:
+        self.config, self._head_size = config, head_size
+        self.columns = {*config.extras, *(["boundaries"] if config.isolate else [])}  # that it needs beside the ids
+
+    @abstractmethod
+    def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
+        """The model's fields and the count of targets, for blocks that have these numbers in their lane."""
+
+    def render(self, plan: PackingPlan, blocks: Array, key: int, numbers: Array) -> Blocks:
+        columns = plan.fill(blocks)
+        if self.config.isolate:
+            columns["boundaries"][:, : self._head_size + 1] = False
+            columns["boundaries"][:, 0] = True
+        fields, targets = self.label(columns, key, numbers)
+        if self.config.isolate:
+            fields["position_ids"] = self._positions(columns["boundaries"])
+        fields |= {name: columns[name].astype(np.int64) for name in self.config.extras}
+        return Blocks(fields, columns["filled"].tolist(), targets.tolist())
+
+    def is_padding(self, columns: Columns) -> Array:
+        padding: Array = np.arange(self.config.block_size) >= columns["filled"][:, None]
+        return padding
+
+    def _positions(self, boundaries: Array) -> Array:
+        starts = np.flatnonzero(boundaries)
+        positions = np.arange(boundaries.size)
+        positions -= np.repeat(starts - self.config.first_position, np.diff(starts, append=boundaries.size))
+        return positions.reshape(boundaries.shape)
+
+
+class Stages(NamedTuple):
+    """The three steps from text to a model's inputs."""
+
+    processor: Processor[Any]  # documents to tokens
+    packer: Packer  # tokens to blocks
+    labeler: Labeler  # blocks to inputs and labels
+
+
+class Objective(ABC):
+    """The options of an objective, as a user gives them. A subclass is a frozen dataclass."""
+
+    name: ClassVar[str]
+    # The options that a state remembers. A state from before an option existed stands for the option's default.
+    saved_options: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
+        """Choose the steps for this tokenizer and kind of block, or raise ValueError if they do not suit."""

@@ -1,0 +1,1 @@
+"""Running a stream in a process: reading ahead, making batches, and living in DataLoader workers."""

@@ -1,0 +1,198 @@
+"""The global order, as one rank or worker sees it."""
+
+import weakref
+from collections.abc import Callable
+from math import gcd, inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._util.randomness import key_of
+from ..errors import warn_once
+from ..objectives.base import Blocks
+from ..state.position import Position
+from ..stream.bookmarks import Bookmarks, LaneId, next_block
+from ..stream.stats import Stats
+from ..stream.tokenizing import ThreadPools
+from ..stream.windows import Window, WindowBuilder, filler
+from .lane import Lane
+from .loop import Loop
+
+_MOST_SHARING = 4
+_RENDERED_VALUES = 1 << 18  # of a batch's largest field, at a time
+
+_Found = list[tuple[range, Blocks]]  # runs of blocks, each with its rows among those that were asked for
+
+
+class _Batch(NamedTuple):
+    """A batch that is ready, with what handing it out adds to the position and the statistics."""
+
+    presented: Any
+    next_slot: int
+    blocks: int
+    tokens: int
+    targets: int
+    padding: int
+
+
+class Consumer:
+    """Makes batches from the slots of one pass, from `slot` on.
+
+    With 3 lanes a, b, c and 2 ranks:
+
+        slot    0   1   2   3   4   5   6  ...
+        block   a0  b0  c0  a1  b1  c1  a2
+        rank    0   1   0   1   0   1   0
+
+    A step covers consecutive slots, so its blocks are the same however they are dealt to ranks.
+    """
+
+    def __init__(self, position: Position, loop: Loop, bookmarks: Bookmarks, stats: Stats) -> None:
+        spec, pass_number, lanes = position.spec, position.pass_number, position.lanes
+        assert lanes is not None
+        self.slot = self._first_slot = position.slot
+        self.coordinator = loop.join(position)
+        self._consumer = consumer = loop.consumer
+        self._spec, self._lane_count, self._bookmarks, self._stats = spec, lanes, bookmarks, stats
+        self._present = loop.present
+        self._filler: Blocks | None = None
+        self._ready: list[_Batch] = []  # the next one is last
+        self._ready_size = 0
+        self._uncounted: dict[int, Stats] = {}  # of the windows entered, by the slot of their first block
+        common = gcd(lanes, consumer.size)
+        self._stride = consumer.size // common  # also how many consumers share each lane
+        if self._stride > _MOST_SHARING:
+            suitable = ", ".join(str(count) for count in range(1, lanes + 1) if lanes % count == 0)
+            warn_once(
+                f"{consumer.size} ranks or workers share {lanes} lane(s), so the text is tokenized {self._stride} times "
+                f"over. The batches are right, but these numbers would suit better: {suitable}."
+            )
+        pools = ThreadPools.start(loop.threads)
+        self.close: Callable[[], object] = weakref.finalize(self, pools.close)
+        entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
+        self.lanes: dict[int, Lane] = {}
+        for lane in range(consumer.rank % common, lanes, common):
+            start = bookmarks.before(self.slot, lane, lanes)
+            if start is None and next_block(self.slot, lane, lanes):
+                warn_once(
+                    "the state has no bookmark for some lanes, so they are replayed from the start of the pass. "
+                    "That is exact, but slow. Without a process group, give load_state_dict all the ranks' states."
+                )
+            self.lanes[lane] = Lane(
+                WindowBuilder(spec, LaneId(pass_number, lane, lanes), start, pools),
+                pools.builder,
+                spec.stages.labeler,
+                key_of(spec.order.seed, "masks", pass_number, lane),
+                lambda window: entered()(window),  # type: ignore[misc]
+            )
+
+    def take(self, size: int) -> Any:
+        """The next batch, or None at the end of the pass.
+
+        After a training step this code is no longer in the CPU's caches, and each call costs microseconds. So
+        whatever can be is done for many batches at once.
+        """
+        if self.coordinator:
+            self.coordinator.check_agreement()
+        if not self._ready or size != self._ready_size:
+            self._ready, self._ready_size = self._make_batches(size)[::-1], size
+            if not self._ready:
+                self._count_windows(before=inf)
+                return None
+        batch, self.slot, blocks, tokens, targets, padding = self._ready.pop()
+        if self._uncounted:
+            self._count_windows(before=self.slot)
+        stats = self._stats
+        stats.blocks += blocks
+        stats.tokens += tokens
+        stats.targets += targets
+        stats.padding += padding
+        return batch
+
+    def _make_batches(self, size: int) -> list[_Batch]:
+        """Only the very next batch may move a lane to another window, or meet the end of one."""
+        config, step = self._spec.blocks, size * self._consumer.size
+        at_hand = min(lane.known_blocks * self._lane_count + number for number, lane in self.lanes.items())
+        values = size * config.block_size ** (2 if config.isolate == "mask" else 1)
+        count = max(1, min((at_hand - self.slot) // step, _RENDERED_VALUES // values))
+        found, end = (self._with_filler if self._consumer.keeps_filler else self._without_filler)(size * count)
+        if not found:
+            return []
+        fields, tokens, targets = _merge(found)
+        batches = []
+        for index in range(count):
+            rows, next_slot = slice(index * size, (index + 1) * size), end - (count - 1 - index) * step
+            batch = self._present({name: field[rows] for name, field in fields.items()})
+            blocks, real = len(tokens[rows]), sum(tokens[rows])
+            batches.append(
+                _Batch(batch, next_slot, blocks, real, sum(targets[rows]), blocks * config.block_size - real)
+            )
+        return batches
+
+    def _with_filler(self, size: int) -> tuple[_Found, int]:
+        """Our next `size` slots, and the slot after them."""
+        slot, found = self.slot, self._find(self.slot, size)
+        if found or self._has_more(slot) or (self.coordinator and self.coordinator.has_block_from(slot)):
+            for row in set(range(size)).difference(*(rows for rows, _ in found)):
+                self._filler = self._filler or filler(self._spec)
+                found.append((range(row, row + 1), self._filler))
+        return found, slot + size * self._consumer.size
+
+    def _without_filler(self, size: int) -> tuple[_Found, int]:
+        """Our next `size` real blocks, and the slot after them."""
+        found: _Found = []
+        slot, passed, missing = self.slot, 0, size
+        while missing and ((more := self._find(slot, missing)) or self._has_more(slot)):
+            found += [(range(rows.start + passed, rows.stop + passed, rows.step), blocks) for rows, blocks in more]
+            slot += missing * self._consumer.size
+            passed += missing
+            missing -= sum(len(rows) for rows, _ in more)
+        return found, slot
+
+    def _find(self, slot: int, size: int) -> _Found:
+        """The real blocks among our `size` slots from `slot` on."""
+        consumer, period, found = self._consumer, len(self.lanes), []
+        first = slot + (consumer.rank - slot) % consumer.size
+        for offset in range(min(period, size)):
+            block, lane = divmod(first + offset * consumer.size, self._lane_count)
+            rows = range(offset, size, period)
+            while rows and (blocks := self.lanes[lane].take(block, self._stride, len(rows))):
+                count = len(blocks.tokens)
+                found.append((rows[:count], blocks))
+                rows, block = rows[count:], block + count * self._stride
+        return found
+
+    def _has_more(self, slot: int) -> bool:
+        return any(lane.has(next_block(slot, number, self._lane_count)) for number, lane in self.lanes.items())
+
+    def _count_windows(self, before: float) -> None:
+        for slot in [slot for slot in self._uncounted if slot < before]:
+            self._stats.add(self._uncounted.pop(slot))
+
+    def _entered(self, window: Window) -> None:
+        lane, lanes, consumer = window.bookmark.lane, self._lane_count, self._consumer
+        self._bookmarks.add(window.bookmark)
+        first_slot = window.bookmark.first_block * lanes + lane
+        if first_slot >= self._first_slot and first_slot % consumer.size == consumer.rank:
+            self._uncounted.setdefault(first_slot, Stats()).add(window.stats)
+        if self.coordinator:
+            if lane % consumer.size == consumer.rank:
+                self.coordinator.publish_bookmarks(self._bookmarks.by_lane[lane])
+            reach = max((ours.known_blocks - 1) * lanes + number for number, ours in self.lanes.items())
+            self.coordinator.publish_reach(reach, all(ours.is_known_in_full for ours in self.lanes.values()))
+
+
+def _merge(found: _Found) -> Blocks:
+    if len(found) == 1 and found[0][1].tokens[0]:  # the filler is used again, so it is never handed out itself
+        return found[0][1]
+    size = sum(len(rows) for rows, _ in found)
+    places = np.empty(size, np.int64)  # rows that were passed over leave no gap
+    places[np.argsort([row for rows, _ in found for row in rows])] = np.arange(size)
+    fields = {name: np.empty((size, *values.shape[1:]), values.dtype) for name, values in found[0][1].fields.items()}
+    tokens, targets = np.empty((2, size), np.int64)
+    for rows, blocks in found:
+        ours, places = places[: len(rows)], places[len(rows) :]
+        tokens[ours], targets[ours] = blocks.tokens, blocks.targets
+        for name, values in blocks.fields.items():
+            fields[name][ours] = values
+    return Blocks(fields, tokens.tolist(), targets.tolist())

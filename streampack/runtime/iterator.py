@@ -1,0 +1,136 @@
+"""A position that moves."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..distributed.coordinator import PassCoordinator
+from ..errors import StateError
+from ..state import epochs
+from ..state.epochs import Standing
+from ..state.saving import save
+from ..stream.bookmarks import Bookmarks, newest_before
+from ..stream.stats import Stats
+from .consumer import Consumer
+from .loop import Loop
+
+
+class StreamIterator:
+    """Hands out the batches from a position on. Where it goes between passes is decided in `state.epochs`."""
+
+    def __init__(self, standing: Standing, counts_steps: bool = False) -> None:
+        self.stats, self._counts_steps = Stats(), counts_steps
+        self._standing = standing  # its slot and bookmarks lag behind the two below
+        self._slot = standing.position.slot  # after the last batch that was used
+        self._bookmarks = Bookmarks(standing.position.bookmarks)
+        self._loop: Loop | None = None
+        self._consumer: Consumer | None = None
+        self._coordinator: PassCoordinator | None = None
+        self._process = os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loop": None, "_consumer": None, "_coordinator": None}
+
+    @property
+    def standing(self) -> Standing:
+        if self._slot != self._standing.position.slot:
+            self._update(slot=self._slot, bookmarks=tuple(self._bookmarks))
+        return self._standing
+
+    def move(self, standing: Standing) -> None:
+        """Take on the result of an epoch rule."""
+        if standing.position is not self._standing.position:
+            self.close()
+            self._slot, self._bookmarks = standing.position.slot, Bookmarks(standing.position.bookmarks)
+            self._coordinator = None
+        self._standing = standing
+
+    def set_epoch(self, epoch: int) -> None:
+        self.move(epochs.select(self.standing, epoch, self._counts_steps))
+
+    def state(self) -> dict[str, Any]:
+        position = self._standing.position
+        lanes = position.lanes or 0
+        if self._coordinator and self._process == os.getpid():
+            held = self._consumer.lanes if self._consumer else ()
+            for history in self._coordinator.bookmarks(lane for lane in range(lanes) if lane not in held):
+                if bookmark := newest_before(history, self._slot, lanes):
+                    self._bookmarks.add(bookmark)
+        found = (self._bookmarks.before(self._slot, lane, lanes) for lane in sorted(self._bookmarks.by_lane))
+        return save(replace(position, slot=self._slot, bookmarks=tuple(filter(None, found))))
+
+    def close(self) -> None:
+        """Stop reading ahead. The position stays."""
+        if self._consumer:
+            self._consumer.close()
+        self._consumer = None
+
+    def begin(self, loop: Loop) -> None:
+        consumer, saved_by = loop.consumer, self._standing.position.worker
+        worker = (consumer.rank, consumer.size) if consumer.is_worker else None
+        if saved_by and saved_by != worker:
+            raise StateError(
+                f"This state is that of DataLoader worker {saved_by[0]} of {saved_by[1]} over all ranks, "
+                "and fits only that one. Resume with the same ranks and workers, each rank from its own state. "
+                "PackedLoader's state fits any."
+            )
+        if self._process != os.getpid():
+            self._process, self._consumer, self._coordinator = os.getpid(), None, None
+        if self._consumer and self._loop and (self._loop.consumer != consumer or self._consumer.slot != self._slot):
+            self.close()
+        self._loop = loop
+        self._update(worker=worker)
+
+    def take(self, size: int) -> Any:
+        """The next batch; or None, at the end of the pass, after which the next pass is due."""
+        loop = self._loop
+        assert loop is not None
+        if not self._standing.has_moved:
+            self._standing = epochs.take_batch(self._standing)
+        try:
+            consumer = self._consumer or self._open(loop)
+            before = consumer.slot
+            batch = consumer.take(size)
+        except BaseException:
+            self.close()  # its lanes may be past the position; another try starts from the bookmarks
+            raise
+        self._slot = before if batch is not None and loop.looks_ahead() else consumer.slot
+        if batch is None:
+            self.move(epochs.end_pass(self.standing))
+        return batch
+
+    def end_loop(self) -> None:
+        """The loop has been told that it is over, so it will use the batch that it holds."""
+        if self._consumer:
+            self._slot = self._consumer.slot
+
+    def _open(self, loop: Loop) -> Consumer:
+        self._update(lanes=self._standing.position.lanes or loop.consumer.size)
+        self._consumer = consumer = Consumer(self.standing.position, loop, self._bookmarks, self.stats)
+        self._coordinator = consumer.coordinator
+        return consumer
+
+    def _update(self, **changes: Any) -> None:
+        self._standing = self._standing._replace(position=replace(self._standing.position, **changes))
+
+
+class Batches(Iterator[dict[str, Any]]):
+    """One `for` loop. Not a generator: after an error, one of those would pass for a finished epoch."""
+
+    def __init__(self, iterator: StreamIterator, take: Callable[[], Any], most: int | None = None) -> None:
+        self._iterator, self._take, self._most = iterator, take, most
+        self._count, self._has_ended = 0, False
+
+    def __next__(self) -> dict[str, Any]:
+        if not self._has_ended:
+            began = time.perf_counter()
+            batch: dict[str, Any] | None = None if self._count == self._most else self._take()
+            self._iterator.stats.wait_seconds += time.perf_counter() - began
+            if batch is not None:
+                self._count += 1
+                return batch
+            self._has_ended = True
+            self._iterator.end_loop()
+        raise StopIteration

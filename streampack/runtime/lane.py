@@ -1,0 +1,51 @@
+"""Taking blocks from a lane while its next window is being built."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+
+import numpy as np
+
+from .._util.threads import STALL_SECONDS, Pool, Prefetcher
+from ..errors import logger
+from ..objectives.base import Blocks, Labeler
+from ..stream.windows import Window
+
+
+class Lane:
+    """Holds one lane's current window, renders blocks from it, and moves on to the next when it is used up."""
+
+    def __init__(
+        self, windows: Iterator[Window], builder: Pool, labeler: Labeler, key: int, entered: Callable[[Window], None]
+    ) -> None:
+        self._windows, self._builder = Prefetcher(windows, builder), builder
+        self._labeler, self._key, self._entered = labeler, key, entered
+        self._window: Window | None = None
+        self.known_blocks = 0
+        self.is_known_in_full = False
+
+    def has(self, block: int) -> bool:
+        """Whether the lane is that long. It moves on to the block's window, and cannot go back."""
+        while block >= self.known_blocks and not self.is_known_in_full:
+            self._window = None
+            self._wait()
+            self._window = window = next(self._windows)
+            self.known_blocks, self.is_known_in_full = window.end, window.is_last
+            self._entered(window)
+        return block < self.known_blocks
+
+    def take(self, block: int, stride: int, most: int) -> Blocks | None:
+        """Blocks `block`, `block + stride` and so on: at least one and up to `most`, or None past the end."""
+        if not self.has(block):
+            return None
+        window = self._window
+        assert window is not None
+        numbers = np.arange(block, min(window.end, block + most * stride), stride)
+        rows = window.order[numbers - window.bookmark.first_block]
+        return self._labeler.render(window.plan, rows, self._key, numbers)
+
+    def _wait(self) -> None:
+        began = time.monotonic()
+        while not wait([self._windows.coming], STALL_SECONDS).done:
+            waited = time.monotonic() - began
+            logger.warning("streampack: no batch for %.0f s; still %s", waited, self._builder.activity)

@@ -1,0 +1,21 @@
+"""What the stream needs to know of the loop that takes its batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .._util.arrays import Columns
+from ..distributed.coordinator import PassCoordinator
+from ..distributed.ranks import ConsumerRank
+from ..state.position import Position
+
+
+@dataclass
+class Loop:
+    """The circumstances of one `for` loop."""
+
+    consumer: ConsumerRank
+    threads: int
+    present: Callable[[Columns], Any]  # gives a batch the form in which it is handed out
+    join: Callable[[Position], PassCoordinator | None] = lambda position: None
+    looks_ahead: Callable[[], bool] = lambda: False  # whether the caller holds a batch that the model has not seen

@@ -1,0 +1,57 @@
+"""From blocks to what a model takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._util.arrays import Array, Columns
+from ..objectives.base import Labeler
+from ..packing.packers import IGNORED
+
+
+def to_batch(fields: Columns, labeler: Labeler, mask_dtype: torch.dtype, is_single: bool = False) -> dict[str, Any]:
+    """Tensors, with the form of isolation that was asked for. A single block loses its batch dimension."""
+    config = labeler.config
+    batch: dict[str, Any] = {
+        name: torch.from_numpy(values[0, ...] if is_single else values) for name, values in fields.items()
+    }
+    if config.isolate == "mask":
+        mask = _attention_mask(fields["position_ids"] == config.first_position, labeler.is_causal, mask_dtype)
+        batch["attention_mask"] = mask[0] if is_single else mask
+    elif config.isolate == "flash":
+        is_start = fields["position_ids"] == config.first_position
+        edges = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
+        batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(edges)
+        batch["max_length_q"] = batch["max_length_k"] = int(np.diff(edges).max())
+    return batch
+
+
+def _attention_mask(is_start: Array, is_causal: bool, dtype: torch.dtype) -> torch.Tensor:
+    """Additive, since eager attention misreads a boolean one."""
+    documents = np.cumsum(is_start, axis=1, dtype=np.int32)
+    is_seen = documents[:, None, :, None] == documents[:, None, None, :]
+    if is_causal:  # transformers uses a 4D mask as it is
+        is_seen &= np.tri(is_start.shape[1], dtype=bool)
+    # NumPy has no bfloat16, so it fills in the bits. torch would start its own threads for a tensor of this size.
+    lowest = torch.tensor([torch.finfo(dtype).min], dtype=dtype, device="cpu")
+    bits = lowest.view(torch.uint8).numpy().view(f"i{dtype.itemsize}")
+    return torch.from_numpy(~is_seen * bits).view(dtype)
+
+
+def cast_mask(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An additive mask in another type. A plain cast would turn its lowest number into minus infinity."""
+    return mask if mask.dtype == dtype else (mask != 0).to(dtype) * torch.finfo(dtype).min + 0.0
+
+
+def guard_loss(loss: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
+    """The loss, or zero if the batch has no target.
+
+    At the end of a pass a rank can get filler alone, and a mean over no targets is NaN. Unlike `nan_to_num`, this
+    leaves a real NaN visible. It keeps the graph, so the rank still takes part in the backward pass.
+    """
+    is_target = batch["shift_labels" if "shift_labels" in batch else "labels"].to(loss.device) != IGNORED
+    # A label in position 0 alone is a target only if the model does not shift, and then the loss is a number.
+    has_target = is_target[..., 1:].any() | (is_target.any() & ~loss.isnan())
+    return torch.where(has_target, loss, 0.0)

@@ -1,0 +1,70 @@
+"""From a position to a state and back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import StateError
+from ..stream.spec import StreamSpec
+from . import schema1
+from .fitting import fit
+from .position import Position
+from .records import SavedState, record_of, seal, settings_of
+
+State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+STATE_FILE = "streampack_state.json"  # in a checkpoint folder
+_SCHEMAS = {schema1.VERSION: schema1}
+
+
+def save(position: Position) -> dict[str, Any]:
+    settings, sources = settings_of(position.spec), list(map(record_of, position.spec.sources))
+    where = position.lanes, position.pass_number, position.slot, position.worker, position.bookmarks
+    return schema1.write(SavedState(settings, sources, *where))
+
+
+def digest(spec: StreamSpec) -> int:
+    """Equal on ranks that read the same stream."""
+    return seal(save(Position(spec)))
+
+
+def restore(spec: StreamSpec, lanes: int | None, states: State) -> Position:
+    """The position in one state, or in those that all ranks saved at the same step."""
+    saved = _merge(list(map(read, states if isinstance(states, list | tuple) and states else [states])))
+    if None not in (saved.lanes, lanes) and saved.lanes != lanes:
+        raise StateError(
+            f"This state belongs to another stream. What changed: lanes (was {saved.lanes}, is {lanes}). "
+            "Leave lanes= out: the state keeps it."
+        )
+    return Position(
+        fit(spec, saved), saved.lanes or lanes, saved.pass_number, saved.slot, saved.worker, saved.bookmarks
+    )
+
+
+def read(state: Any) -> SavedState:
+    if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+        raise StateError("This is not a streampack state. Pass what state_dict() returned.")
+    if state["version"] > max(_SCHEMAS):
+        raise StateError(
+            f"This state has format {state['version']}, from a newer streampack; this one reads up to "
+            f"{max(_SCHEMAS)}. Upgrade streampack."
+        )
+    try:
+        is_intact = _SCHEMAS[state["version"]].is_intact(state)
+    except (LookupError, TypeError, ValueError):
+        is_intact = False
+    if not is_intact:
+        raise StateError("This state is corrupt: it does not match its checksum. Use an earlier checkpoint.")
+    saved: SavedState = _SCHEMAS[state["version"]].read(state)
+    return saved
+
+
+def _merge(states: list[SavedState]) -> SavedState:
+    earliest = min(states, key=lambda state: (state.pass_number, state.slot))
+    for other in states:
+        # Without a process group, a rank whose lanes have ended is already in the next pass.
+        has_ended = (other.pass_number, other.slot) == (earliest.pass_number + 1, 0)
+        if any(getattr(other, name) != getattr(earliest, name) for name in ("settings", "sources", "lanes", "worker")):
+            raise StateError("These states are not those of the ranks of one run.")
+        if not has_ended and (other.pass_number, other.slot) != (earliest.pass_number, earliest.slot):
+            raise StateError("These states were saved at different steps. Save after the same batch on every rank.")
+    return replace(earliest, bookmarks=tuple(bookmark for state in states for bookmark in state.bookmarks))

@@ -1,0 +1,66 @@
+"""Files as names, sizes and ranges of bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ..errors import DataError
+
+Origin = Literal["file", "glob", "folder"]
+
+
+class File(NamedTuple):
+    """One file, with the size that it had when it was listed."""
+
+    storage: "Storage"
+    path: str
+    size: int  # UNKNOWN_SIZE where a server does not tell
+
+    @property
+    def label(self) -> str:
+        """The name for messages: never with credentials."""
+        return self.storage.label(self.path)
+
+    def read(self, start: int, end: int) -> bytes:
+        end = end if self.size == UNKNOWN_SIZE else min(end, self.size)
+        return self.storage.read(self, start, end) if start < end else b""
+
+    def chunks(self, start: int, end: int) -> Iterator[bytes]:
+        """The bytes from `start` on. The first request covers up to `end` and a little more, for the last row."""
+        size, later = end - start + self.storage.overshoot, self.storage.overshoot
+        while start < self.size:
+            yield self.read(start, start + size)
+            start += size
+            size = later = min(later * 4, self.storage.largest_read)
+
+
+UNKNOWN_SIZE = -1
+
+
+class Storage(ABC):
+    """Where some files lie. It holds no open handle, so it can be pickled and forked."""
+
+    remote = False
+    overshoot = 8 << 10
+    largest_read = 128 << 10
+
+    @abstractmethod
+    def find(self) -> tuple[Origin, list[File]]:
+        """The files under the path, glob or folder that this storage was made for, sorted by name."""
+
+    @abstractmethod
+    def read(self, file: File, start: int, end: int) -> bytes:
+        """Exactly these bytes, or a DataError."""
+
+    def stream(self, file: File) -> Iterator[bytes]:
+        return file.chunks(0, 128 << 10)
+
+    def label(self, path: str) -> str:
+        return path
+
+
+def changed_size(file: File) -> DataError:
+    return DataError(
+        f"{file.label} changed size while it was being read (it had {file.size:,} bytes). "
+        "Train on files that nothing writes to."
+    )

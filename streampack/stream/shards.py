@@ -1,0 +1,63 @@
+"""The shard of a corpus that one lane reads in one epoch."""
+
+import numpy as np
+
+from .._util.arrays import Array
+from .._util.randomness import ordering, permute
+from ..formats.reader import WHOLE, Segment
+from ..sources.corpus import Corpus
+
+_PAGE = 256
+_NEAR = 100  # an edge within 1/_NEAR of a share from a segment's own moves there, to spare a file a second reader
+
+
+class LaneShard:
+    """The segments are shuffled and laid end to end, and each lane takes an equal stretch of their bytes.
+
+        segments  |  7  | 2 |      5      |  0  | ...
+        lanes     |    lane 0    |    lane 1    | ...
+
+    A segment under an edge, 5 here, is shared by rows. So one big file feeds every lane.
+    """
+
+    def __init__(self, corpus: Corpus, key: int | None, index: int, lanes: int) -> None:
+        self._corpus, self._key = corpus, key
+        self._order: Array | None = None
+        self._page: tuple[int, list[int], list[int]] = (-1, [], [])
+        if corpus.weights is None:
+            start, end = (corpus.segments * edge // lanes * WHOLE for edge in (index, index + 1))
+        else:
+            self._order = ordering(key, corpus.segments)
+            ends = np.cumsum(corpus.weights[self._order])
+            start, end = (_edge(ends, edge, lanes) for edge in (index, index + 1))
+        self._start, self._end = start, end  # in segments, times WHOLE
+
+    def __len__(self) -> int:
+        return -(-self._end // WHOLE) - self._start // WHOLE if self._start < self._end else 0
+
+    def __getitem__(self, index: int) -> Segment:
+        position = self._start // WHOLE + index
+        page, offset = divmod(position, _PAGE)
+        if self._page[0] != page:
+            parts, numbers = self._corpus.find(self._shuffled(page))
+            self._page = page, parts.tolist(), numbers.tolist()
+        low, high = max(0, self._start - position * WHOLE), min(WHOLE, self._end - position * WHOLE)
+        return Segment(self._page[1][offset], self._page[2][offset], low, high)
+
+    def _shuffled(self, page: int) -> Array:
+        positions = np.arange(page * _PAGE, min((page + 1) * _PAGE, self._corpus.segments))
+        if self._order is not None:
+            return self._order.take(positions)
+        return positions if self._key is None else permute(self._key, self._corpus.segments, positions)
+
+
+def _edge(ends: Array, index: int, lanes: int) -> int:
+    if index == lanes:
+        return len(ends) * WHOLE
+    total = int(ends[-1])
+    segment = int(np.searchsorted(ends, total * index // lanes, side="right"))
+    start = int(ends[segment - 1]) if segment else 0
+    before, after = total * index - start * lanes, int(ends[segment]) * lanes - total * index  # times lanes
+    if min(before, after) * _NEAR < total:
+        return (segment + (after < before)) * WHOLE
+    return segment * WHOLE + before * WHOLE // (before + after)

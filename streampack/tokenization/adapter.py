@@ -1,0 +1,109 @@
+"""A private copy of the user's tokenizer, and what its special tokens are."""
+
+import copy
+import os
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+
+from .._util.arrays import Array
+from .._util.threads import cached
+from . import probes
+from .copying import Blueprint
+from .engines import PythonTokenizer, Tokenizers
+
+# A bare `tokenizers.Tokenizer` does not say what its special tokens are for, so they go by their usual names.
+_USUAL_NAMES = {
+    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"),
+    "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
+    "mask": ("<mask>", "[MASK]"),
+}
+
+
+class TokenizerAdapter:
+    """Gives every kind of tokenizer one interface: its ids, its special tokens and its fingerprint."""
+
+    def __init__(self, tokenizer: Any, separator: str | int | None = None) -> None:
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(os.fspath(tokenizer))
+        is_bare = isinstance(tokenizer, tokenizers.Tokenizer)
+        if not is_bare and not hasattr(tokenizer, "all_special_ids"):
+            raise TypeError(
+                "tokenizer must be a Hub name, a folder, a transformers tokenizer or a tokenizers.Tokenizer, "
+                f"not {type(tokenizer).__name__}"
+            )
+        backend = tokenizer if is_bare else getattr(tokenizer, "backend_tokenizer", None)
+        self.reference: Tokenizers | PythonTokenizer
+        if backend is None:
+            self.reference = PythonTokenizer(copy.deepcopy(tokenizer))
+            framed, added = self.reference.backend("a")["input_ids"], tokenizer.added_tokens_decoder
+        else:
+            splits = backend.encode_special_tokens if is_bare else getattr(tokenizer, "split_special_tokens", False)
+            self.reference = Tokenizers(Blueprint(backend), bool(splits))
+            framed, added = self.reference.backend.encode("a").ids, backend.get_added_tokens_decoder()
+        self.added_tokens = [added[id].content for id in sorted(added)]
+        self.special_ids = {id for id, token in added.items() if token.special}
+        self.prefix, self.suffix = self._frame(framed)
+
+        if is_bare:
+            special = {added[id].content: id for id in self.special_ids}
+            found = {role: [special[n] for n in names if n in special] for role, names in _USUAL_NAMES.items()}
+            roles = {role: ids[0] if len(ids) == 1 else None for role, ids in found.items()}
+        else:
+            roles = {role: getattr(tokenizer, f"{role}_token_id") for role in _USUAL_NAMES}
+            self.special_ids |= set(tokenizer.all_special_ids)
+        self.eos, self.pad, self.mask = roles["eos"], roles["pad"], roles["mask"]
+        self.bos = self.prefix[0] if self.prefix and (is_bare or self.prefix[0] == tokenizer.bos_token_id) else None
+        self.separator = None if separator is None else self._id_of(separator)
+        self.special_ids |= {*self.prefix, *self.suffix, self.separator} - {None}
+
+    def _frame(self, framed: list[int]) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a text."""
+        plain = self.reference.encode(["a"]).ids.tolist()
+        start = next((i for i in range(len(framed)) if framed[i : i + len(plain)] == plain), 0)
+        return framed[:start], framed[start + len(plain) :]
+
+    def _id_of(self, token: str | int) -> int:
+        if isinstance(token, int) and 0 <= token < len(self.tokens):
+            return token
+        if isinstance(token, str) and token:
+            ids = [self.tokens.index(token)] if token in self.tokens else self.reference.encode([token]).ids.tolist()
+            if len(ids) == 1:
+                return int(ids[0])
+        raise ValueError(f"separator must be one token of the tokenizer, or its id; {token!r} is neither")
+
+    @cached
+    def tokens(self) -> list[str]:
+        """By id; empty where an id is unused."""
+        ids = self.reference.backend.get_vocab()
+        tokens = [""] * (max(ids.values()) + 1)
+        for token, id in ids.items():
+            tokens[id] = max(token, tokens[id])
+        return tokens
+
+    @cached
+    def is_ordinary(self) -> Array:
+        """By id: whether a token may be masked, or drawn as a replacement."""
+        ordinary = np.array(list(map(bool, self.tokens)))
+        ordinary[list(self.special_ids)] = False
+        return ordinary
+
+    @cached
+    def digest(self) -> str:
+        """Of what the tokenizer does, so that another way to save or load it makes no difference."""
+        digest = xxhash.xxh3_64("\0".join(self.tokens).encode("utf-8", "surrogatepass"))
+        digest.update(self.reference.encode(list(probes.FINGERPRINT)).ids.astype("<i4").tobytes())
+        return digest.hexdigest()
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.reference.backend.decode(ids, skip_special_tokens=False))
+
+
+def load_tokenizer(name: str) -> Any:
+    if name.endswith(".json") and os.path.isfile(name):
+        return tokenizers.Tokenizer.from_file(name)
+    from transformers import AutoTokenizer  # what it loads can differ from the tokenizer.json on the Hub
+
+    return AutoTokenizer.from_pretrained(name)
