@@ -3,15 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test benchmark
+.PHONY: demo lint check test benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_clm.py
 
-test: $(VENV)/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The quick tests, for use while you work.
+check: lint
+	$(BIN)/pytest -q -n 2 -m 'not slow'
+
+test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 # make benchmark CORPUS=folder; benchmarks/make_corpus.py builds one.

@@ -64,8 +64,8 @@ class Consumer:
         if self._stride > _MOST_SHARING:
             suitable = ", ".join(str(count) for count in range(1, lanes + 1) if lanes % count == 0)
             warn_once(
-                f"{consumer.size} ranks or workers share {lanes} lane(s), so the text is tokenized {self._stride} times "
-                f"over. The batches are right, but these numbers would suit better: {suitable}."
+                f"{consumer.size} ranks or workers share {lanes} lane(s), so the text is tokenized {self._stride} "
+                f"times over. The batches are right, but these numbers would suit better: {suitable}."
             )
         pools = ThreadPools.start(loop.threads)
         self.close: Callable[[], object] = weakref.finalize(self, pools.close)

@@ -167,6 +167,22 @@ def test_forms_that_would_leak_are_refused(small, kind, config, options, message
         check_isolation(model_of(kind, small, **config), PackedDataset(lambda: SHORT, small, 256, **options))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_mask_takes_the_models_type(small, caplog, dtype):
+    def make(**options):
+        return PackedDataset(lambda: SHORT[:12], small, 40, objective="mlm", isolate="mask", **options)
+
+    model = model_of("bert", small, "eager").to(dtype)
+    check_isolation(model, make(mask_dtype=dtype))
+    assert not caplog.text
+    check_isolation(model, make())
+    assert f"mask_dtype={dtype}" in caplog.text
+    usual, batch = (next(iter(DataLoader(dataset, 64))) for dataset in (make(), make(mask_dtype=dtype)))
+    mask = batch["attention_mask"]
+    assert mask.dtype == dtype and mask.unique().tolist() == [torch.finfo(dtype).min, 0]
+    assert torch.equal(mask == 0, usual["attention_mask"] == 0) and model(**batch).loss.isfinite()
+
+
 def test_line_by_line_masked_blocks_are_what_the_tokenizer_makes(bert):
     dataset = PackedDataset(lambda: SHORT, bert, 32, objective="mlm", packing="none", shuffle=False)
     blocks, expected = joined(PackedLoader(dataset, 8)), bert(SHORT, padding="max_length", max_length=32)

@@ -173,4 +173,4 @@ def test_waiting_for_a_dead_peer_ends_in_an_error(run, victim, message):
 def test_all_ranks_stop_at_one_step(run):
     first, second = (result["signals"] for result in run(2, "signals"))
     assert first == second
-    assert first["signalled"] == [5, 5, 5] and first["restored"]
+    assert first["signalled"] == [5, 5, 5, 5] and first["restored"]

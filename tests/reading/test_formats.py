@@ -259,3 +259,25 @@ def test_folder_of_source_code(tmp_path, texts, small, caplog):
 def test_glob_under_a_folder_with_brackets(tmp_path, texts, small):
     write_files(tmp_path / "run [a] b", texts, 3)
     assert stream_of(f"{tmp_path}/run [a] b/part-00[01].jsonl", small) == expected_stream(small, texts[:200])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.gz"])
+@pytest.mark.parametrize(("first_bytes", "count"), [(20, 111), (8188, 111), (9000, 111), (700_000, 111), (9000, 1)])
+def test_rows_that_are_arrays_are_rows_however_long_the_first_is(tmp_path, texts, small, name, first_bytes, count):
+    rows = [(" ".join(prose()) * 3)[:first_bytes], *texts][:count]
+    data = "".join(json.dumps([text, "a label"]) + "\r\n\n" for text in rows).encode()
+    (tmp_path / name).write_bytes(COMPRESSORS["gz"](data) if name.endswith("gz") else data)
+    assert stream_of(tmp_path / name, small, text="0") == expected_stream(small, rows)
+    if count > 1:
+        assert stream_of(tmp_path / name, small, text=lambda row: row[0]) == expected_stream(small, rows)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_one_array_on_one_long_line_is_still_an_array_of_rows(tmp_path, texts, small, name):
+    for rows, text in (
+        ([{"text": text} for text in texts], "text"),
+        ([[text] for text in texts], "0"),
+        (texts, "text"),
+    ):
+        (tmp_path / name).write_text(json.dumps(rows) + "\n")
+        assert stream_of(tmp_path / name, small, text=text) == expected_stream(small, texts)

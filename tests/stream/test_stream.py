@@ -229,11 +229,12 @@ def test_a_stall_is_logged_with_its_cause(small, monkeypatch, caplog):
     assert "still reading the function slow_rows" in caplog.text
 
 
-def test_an_error_reaches_the_loop_and_never_looks_like_the_end(tmp_path, texts, small):
+@pytest.mark.parametrize("wrap", [lambda dataset: PackedLoader(dataset, 4), lambda dataset: dataset])
+def test_an_error_reaches_the_loop_and_never_looks_like_the_end(tmp_path, texts, small, wrap):
     path = tmp_path / "a.jsonl"
     write(path, texts)
     path.write_bytes(path.read_bytes() + b"{broken\n")
-    batches = iter(PackedLoader(PackedDataset(path, small, 64, shuffle=False, buffer_bytes=4000), 4))
+    batches = iter(wrap(PackedDataset(path, small, 64, shuffle=False, buffer_bytes=4000)))
     for _ in range(2):
         with pytest.raises(DataError, match=r"a\.jsonl, line 301: not valid JSON"):
             list(batches)

@@ -1,7 +1,9 @@
 """Masked language modelling and sentence pairs."""
 
 import random
+import threading
 from collections import Counter
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -175,6 +177,17 @@ def test_raw_prose_needs_a_splitter(bert):
         "next_sentence_label"
     ]
     assert 0.3 < labels.float().mean() < 0.85
+
+
+def test_the_users_functions_run_on_one_thread(bert, corpus):
+    threads = set()
+
+    def noting(function):
+        return lambda value: threads.add(threading.get_ident()) or function(value)
+
+    objective = SentencePairs(sentences=noting(str.splitlines))
+    dataset = PackedDataset(corpus, bert, 64, objective=objective, text=noting(itemgetter("text")), engine="tokenizers")
+    assert len(list(PackedLoader(dataset, 64, threads=4))) > 2 and len(threads) == 1
 
 
 @pytest.mark.parametrize("epochs", [1, None])

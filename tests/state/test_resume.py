@@ -172,6 +172,18 @@ def test_step_budget_and_evaluation(make):
     assert digests(evaluation) == digests(evaluation) == expected
 
 
+def test_step_budget_goes_on_through_set_epoch_and_a_resume(make):
+    passes = [digest for loader in [make(batch_size=64)] * 2 for digest in digests(loader)]
+    loader, found = PackedLoader(make().dataset, 64, steps=4), []
+    for epoch in range(8):
+        if epoch in (2, 6):
+            state, loader = loader.state_dict(), PackedLoader(make().dataset, 64, steps=4)
+            loader.load_state_dict(state)
+        (loader if epoch % 2 else loader.dataset).set_epoch(epoch)
+        found += digests(loader)
+    assert len(found) > len(passes) / 2 and found == passes[: len(found)]
+
+
 def test_dataset_and_loader_states_are_interchangeable(make):
     loader, other = make(), make()
     state = state_after(loader, 5)

@@ -6,7 +6,7 @@ import datasets
 import pytest
 from datasets.distributed import split_dataset_by_node
 from support import assert_resumes, expected_counts, expected_stream, real_tokens, stream_of
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streampack import DataError, PackedDataset, PackedLoader, StateError
 
@@ -61,6 +61,24 @@ def test_persistent_workers_still_share_the_rows_after_break(sources, texts, sma
     loader = DataLoader(dataset, 16, num_workers=2, persistent_workers=True)
     next(iter(loader))
     assert Counter(real_tokens(loader)) == expected_counts(small, texts)
+
+
+class Beside(IterableDataset):
+    """Numbers, which it shares out among the workers, each beside a block."""
+
+    def __init__(self, blocks):
+        self.blocks = blocks
+
+    def __iter__(self):
+        for number, _ in zip(range(60), self.blocks, strict=False):
+            worker = get_worker_info()
+            if worker is None or number % worker.num_workers == worker.id:
+                yield number
+
+
+def test_another_dataset_in_the_worker_still_sees_the_worker(sources, small):
+    dataset = Beside(PackedDataset(sources["function around shards"], small, 64, buffer_bytes=2000))
+    assert sorted(DataLoader(dataset, batch_size=None, num_workers=2)) == list(range(60))
 
 
 def test_selections_and_transforms_are_honoured(table, texts, small):

@@ -1,5 +1,6 @@
 """What each process does in test_ranks.py: `ranks_program.py SCENARIO FOLDER TOKENIZER`."""
 
+import copy
 import json
 import os
 import signal
@@ -93,9 +94,11 @@ def peer_dies():
 
 def signals():
     stops = []
-    for number, whole_group in ((signal.SIGUSR1, False), (signal.SIGTERM, True), (signal.SIGUSR1, True)):
+    plain, copied = dataset(epochs=None), copy.deepcopy(dataset(epochs=None))
+    cases = [(signal.SIGUSR1, False, plain), (signal.SIGTERM, True, plain), (signal.SIGUSR1, True, plain)]
+    for number, whole_group, blocks in [*cases, (signal.SIGTERM, True, copied)]:
         with Preemption() as preemption:
-            batches = iter(DataLoader(dataset(epochs=None), 2, num_workers=2))
+            batches = iter(DataLoader(blocks, 2, num_workers=2))
             for step, _ in enumerate(batches):
                 if step == 5 and whole_group:
                     os.killpg(os.getpid(), number)  # this process leads a group of its own

@@ -8,15 +8,31 @@ import lightning
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from support import digest, digests, expected_documents, finish, start_ranks, write_files
 from torch.utils.data import DataLoader
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from streampack import CausalLM, PackedDataset, PackedLoader, StateError, StreamPackError
 from streampack.integrations.trainer import PackedTrainer, PackedTrainerMixin, last_complete_checkpoint
 
 FRAMEWORKS = ["plain", "with_accelerate", "with_trainer", "with_lightning"]
 on_ranks = pytest.mark.xdist_group("frameworks on ranks")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate remembers the mixed precision for the whole process."""
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +146,27 @@ def test_mixin_sees_extras_and_time_limit_saves(make, tmp_path):
     assert json.loads((tmp_path / "checkpoint-1" / "streampack_state.json").read_text())["slot"] == 2
 
 
+@pytest.mark.parametrize(
+    ("weights", "bf16", "chosen", "expected"),
+    [
+        (torch.bfloat16, False, None, torch.bfloat16),
+        (torch.float32, True, None, torch.bfloat16),
+        (torch.float32, True, torch.float32, torch.float32),
+        (torch.float32, False, None, torch.float32),
+    ],
+)
+def test_trainer_gives_the_mask_the_type_that_the_model_computes_in(
+    corpus, small, tmp_path, weights, bf16, chosen, expected
+):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    model, masks = BertForMaskedLM(BertConfig(len(small), attn_implementation="eager", **sizes)).to(weights), []
+    model.register_forward_pre_hook(lambda _, args, options: masks.append(options["attention_mask"]), with_kwargs=True)
+    dataset = PackedDataset(corpus, small, 32, objective="mlm", isolate="mask", mask_dtype=chosen)
+    args = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, max_steps=2, bf16=bf16, save_strategy="no")
+    assert math.isfinite(PackedTrainer(model=model, args=args, train_dataset=dataset).train().training_loss)
+    assert masks[-1].dtype == expected and masks[-1].isfinite().all()
+
+
 def test_trainer_refuses_what_it_cannot_get_right(make, monkeypatch):
     class CacheOn(TrainerCallback):
         def on_init_end(self, args, state, control, model, **others):
@@ -195,3 +232,23 @@ def test_lightning_resumes_from_every_checkpoint(texts, small, tmp_path, limit):
     for path in tmp_path.glob("*.ckpt"):
         step = int(path.stem.rpartition("=")[2])
         assert fit(path).trained == whole.trained[step:], path.name
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_lightning_refuses_one_loader_for_training_and_validation(texts, small, sanity_steps):
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
+    dataset = PackedDataset(lambda: texts[:40], small, 64)
+
+    def fit(training, validation):
+        options = {"max_steps": 12, "val_check_interval": 6, "num_sanity_val_steps": sanity_steps}
+        trainer, module = lightning.Trainer(accelerator="cpu", **options, **quiet), Recorder()
+        trainer.fit(module, training, validation)
+        return trainer, module
+
+    with pytest.raises(StreamPackError, match="second PackedLoader"):
+        fit(*[PackedLoader(dataset, 4)] * 2)
+    trainer, module = fit(loader := PackedLoader(dataset, 4), PackedLoader(dataset, 4))
+    assert module.trained == digests(PackedLoader(dataset, 4), 12)
+    state = loader.state_dict()
+    trainer.validate(module, loader, verbose=False)
+    assert loader.state_dict() == state
