@@ -136,12 +136,12 @@ def training_cost(source, rounds):
     # Short turns cancel the machine's drift. A turn on the loader lasts until its threads are idle, so that all of
     # their work falls into its own time.
     lane, batches, totals = loader._iterator._consumer.lanes[0], iter(loader), []
-    lane._windows.coming.result()
+    lane.coming.result()
     for _ in range(rounds):
         on_loader, in_memory, window = 0.0, 0.0, lane.known_blocks
         while lane.known_blocks == window:
             steps = 0
-            while not steps or not lane._windows.coming.done():
+            while not steps or not lane.coming.done():
                 on_loader, steps = on_loader + train(islice(batches, 1), calls), steps + 1
             in_memory += sum(train(islice(held, 1), calls) for _ in range(steps))
         totals.append(on_loader / in_memory)

@@ -64,3 +64,16 @@ def permute(key: int, count: int, indices: Array) -> Array:
         values[outside] = (left << half) | right
         outside = outside[values[outside] >= count]
     return values.astype(np.int64)
+
+
+def spread(key: int, count: int) -> Array:
+    """A random permutation of `range(count)` that keeps neighbours apart, so that any stretch of it is an even sample.
+
+    The two numbers of each pair (0 and 1, 2 and 3, ...) land in different halves, the four of each quadruple in
+    different quarters, and so on. Which lands where is random. This is a scrambled van der Corput sequence.
+    """
+    indices, ranks = np.arange(count), np.zeros(count, np.uint64)
+    for bit in range((count - 1).bit_length() if count else 0):
+        flips = hashes(key, (indices >> (bit + 1) << 6) + bit) >> np.uint64(63)
+        ranks = ranks << np.uint64(1) | ((indices >> bit & 1).astype(np.uint64) ^ flips)
+    return np.lexsort((hashes(key_of(key), indices), ranks >> np.uint64(1)))

@@ -3,15 +3,18 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 from .._util.threads import STALL_SECONDS
-from ..errors import StreamPackError, logger
-from ..state.schema1 import read_bookmark, write_bookmark
+from ..errors import StreamPackError, logger, warn_once
+from ..state.schema2 import read_bookmark, write_bookmark
 from ..stream.bookmarks import Bookmark
 from .store import HEARTBEAT_SECONDS, PeerStore
 
 _LONGEST_WAIT = 30 * 60.0  # for a rank that is alive; torch.distributed's own default
+_MOST_FILLER = 0.05
+_LEAST_STEPS = 20  # in a shorter pass, the last step alone makes much filler
 
 
 class PassCoordinator:
@@ -50,11 +53,14 @@ class PassCoordinator:
             return [map(read_bookmark, reversed(history)) for history in found.values()]
         return []
 
-    def publish_reach(self, slot: int, is_final: bool) -> None:
-        """Tell the highest real slot that we know of, and whether our lanes have no later one."""
+    def publish_reach(self, slot: int, is_final: bool, real_slots: int) -> None:
+        """Tell the highest real slot that we know of, and whether our lanes have no later one.
+
+        `real_slots` is how many slots would be real if all lanes were as long as ours.
+        """
         if (is_final, slot) > self._published:
             self._published = is_final, slot
-            self._peers.put(f"{self._name}/reach/{self._rank}", self._published)
+            self._peers.put(f"{self._name}/reach/{self._rank}", [is_final, slot, real_slots])
 
     def has_block_from(self, slot: int) -> bool:
         """Whether any lane has a block at or after the slot. Waits until the other ranks have said."""
@@ -82,9 +88,11 @@ class PassCoordinator:
     def _read_reach(self) -> list[int]:
         keys = [f"{self._name}/reach/{rank}" for rank in range(self._ranks)]
         found = self._peers.get(keys)
-        self._reach = max([self._reach, *(reach for _, reach in found.values())])
+        self._reach = max([self._reach, *(reach for _, reach, _ in found.values())])
         awaited = [rank for rank, key in enumerate(keys) if key not in found or not found[key][0]]
         self._is_final = not awaited
+        if self._is_final and self._reach >= _LEAST_STEPS * self._ranks:
+            _warn_of_filler(1 - fmean(real_slots for _, _, real_slots in found.values()) / (self._reach + 1))
         return awaited
 
     def _check_alive(self, awaited: list[int], beats: dict[int, tuple[Any, float]], began: float) -> None:
@@ -124,3 +132,13 @@ class PassCoordinator:
                 "lost and repeated. Give every rank the same files, tokenizer, seed and settings, and load the "
                 "same state on all of them."
             )
+
+
+def _warn_of_filler(share: float) -> None:
+    if share > _MOST_FILLER:
+        warn_once(
+            f"{share:.0%} of the blocks in this pass are filler, which is padding that teaches the model nothing. Some "
+            "ranks ran out of text before the others, as happens when each gets only a few files. To avoid that, pass "
+            "epochs=None and train for a fixed number of steps, or write the corpus as more and smaller files.",
+            topic="filler",
+        )

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ..errors import DataError
 from ..storage.content import Content, peek
 from .base import FileReader
-from .reader import RawRows
+from .reader import RawRows, Stretch
 from .tables import BATCH_BYTES, TextColumn, explained
 
 _FILE_MAGIC = b"ARROW1\0\0"  # the file format is this, then a stream, then an index
@@ -31,10 +31,12 @@ class ArrowReader(FileReader):
                 column = TextColumn(self.label, batch.schema, self.options.text)
                 data = column.of(batch)
                 step = max(1, len(data) * BATCH_BYTES // max(1, data.nbytes))
+                stretch = Stretch(range(row, row + len(data)), stored, reached)
                 for start in range(0, len(data), step):
                     end = min(start + step, len(data))
                     so_far = stored + (reached - stored) * end / len(data)
-                    yield RawRows(data.slice(start, step), column.decode, range(row + start, row + end), so_far)
+                    places = range(row + start, row + end)
+                    yield RawRows(data.slice(start, step), column.decode, places, so_far, stretch=stretch)
                     if mapped is not None and hasattr(mmap, "MADV_DONTNEED"):
                         mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
                 row, stored = row + len(data), reached
@@ -60,7 +62,7 @@ class ArrowReader(FileReader):
         stream = _Sequential(chunks)
         stream.read(_stream_offset(head))
         for batch in pa.ipc.open_stream(stream):
-            yield batch, content.stored_bytes
+            yield batch, content.stored_before(stream.position)
         ending, rest = stream.last[-len(_STREAM_END) :], 0
         while data := stream.read(BATCH_BYTES):
             rest += len(data)
@@ -84,7 +86,7 @@ class _Sequential(io.RawIOBase):
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._held = chunks, bytearray()
-        self.last = b""
+        self.last, self.position = b"", 0
 
     def readable(self) -> bool:
         return True
@@ -94,5 +96,6 @@ class _Sequential(io.RawIOBase):
             self._held += chunk
         data = bytes(memoryview(self._held)[:size])
         del self._held[:size]
+        self.position += len(data)
         self.last = (self.last + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         return data

@@ -4,7 +4,7 @@ from .._util.threads import cached
 from ..storage.base import File
 from ..storage.content import HEAD_BYTES, is_plain_utf8
 from .options import ReadOptions
-from .reader import Reader
+from .reader import Reader, Segment, Stretch
 
 
 class FileReader(Reader):
@@ -38,6 +38,15 @@ class RangedReader(FileReader):
 
     def survey(self) -> list[int] | None:
         return [self.file.size] if self.segments > 1 and not self.in_ranges else None
+
+    def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
+        if not self.in_ranges:
+            return super().progress(segment, weight, stretch, ordinal, place)
+        return min(1.0, (self.offset_of(place) - self.range_of(segment.number)[0]) / weight)
+
+    def offset_of(self, place: int) -> int:
+        """About where in the file reading stands at the row with this place."""
+        return place
 
     def range_of(self, number: int) -> tuple[int, int]:
         return number * self.segment_bytes, min((number + 1) * self.segment_bytes, self.file.size)

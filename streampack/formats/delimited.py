@@ -73,7 +73,7 @@ class DelimitedReader(FileReader):
             places.append(line)
             line, row_start = header.line + parser.line_num, size
             if size - batch_start >= _BATCH_BYTES:
-                yield RawRows(rows, decode, places, content.stored_bytes)
+                yield RawRows(rows, decode, places, content.stored_before(size))
                 rows, places, batch_start = [], [], size
         yield RawRows(rows, decode, places, content.stored_bytes)
 

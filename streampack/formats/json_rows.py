@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from .._util.threads import cached
-from ..errors import DataError
+from ..errors import DataError, warn_once
 from ..storage.content import ENCODING_REMEDY, HEAD_BYTES, Content, peek
 from .fields import decode_utf8, text_of
 from .lines import LineReader
@@ -70,7 +70,18 @@ class JsonReader(LineReader):
         most = self.limit if self.format == "jsonl" else _LONGEST_DOUBTFUL_LINE if may_be_arrays else HEAD_BYTES
         following = _after_array_line(chunks, most)
         # A lone line is a row only if text= picks one of its items, and the items are no rows themselves.
-        return following == b"[" or (following == b"" and by_index and opening not in (b"[{", b"[["))
+        has_array_a_line = following == b"[" or (following == b"" and by_index and opening not in (b"[{", b"[["))
+        if (
+            has_array_a_line
+            and not self.options.reads_whole_first_line
+            and _after_array_line(iter([head]), most) != b"["
+        ):
+            warn_once(
+                f"the rows of {self.label} are arrays, but this run began with a release that took each of their items "
+                "for a row. It goes on that way, so that its batches stay the same. A new run reads the file rightly."
+            )
+            return False
+        return has_array_a_line
 
     @cached
     def _is_lines(self) -> bool:
@@ -90,8 +101,8 @@ class JsonReader(LineReader):
             for row in values:
                 rows.append(row)
                 if content.stored_bytes != stored or len(rows) == 256 or values.was_long:
-                    stored = content.stored_bytes
-                    yield RawRows(rows, self._texts, range(count, count + len(rows)), stored)
+                    stored, places = content.stored_bytes, range(count, count + len(rows))
+                    yield RawRows(rows, self._texts, places, content.stored_before(values.bytes_passed()))
                     count, rows = count + len(rows), []
         except ValueError as error:
             # Where a broken value ends is anyone's guess, so it cannot be skipped.
@@ -144,7 +155,12 @@ class _Values:
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
         self._parse = json.JSONDecoder().raw_decode
         self._text, self._at = "", 0
+        self._bytes_held = self._bytes_dropped = 0
         self.was_long = False
+
+    def bytes_passed(self) -> float:
+        """About how many bytes the values so far took."""
+        return self._bytes_dropped + self._bytes_held * self._at / len(self._text)
 
     def __iter__(self) -> Iterator[Any]:
         while mark := self._next_mark():
@@ -188,13 +204,15 @@ class _Values:
     def _refill(self) -> bool:
         """Double what is held, so that a long value is parsed again only a few times."""
         parts = [self._text[self._at :]]
-        size, wanted = len(parts[0]), min(2 * len(parts[0]), self._limit)
+        added, size, wanted = 0, len(parts[0]), min(2 * len(parts[0]), self._limit)
         try:
             while (size <= wanted or len(parts) == 1) and (chunk := next(self._chunks, None)) is not None:
                 parts.append(self._decoder.decode(chunk))
-                size += len(parts[-1])
+                added, size = added + len(chunk), size + len(parts[-1])
         except UnicodeDecodeError:
             raise ValueError(f"this row or one soon after is not valid UTF-8. {ENCODING_REMEDY}") from None
         if len(parts) > 1:
+            dropped = self._bytes_held * self._at // max(1, len(self._text))
+            self._bytes_dropped, self._bytes_held = self._bytes_dropped + dropped, self._bytes_held - dropped + added
             self._text, self._at = "".join(parts), 0
         return len(parts) > 1

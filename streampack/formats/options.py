@@ -19,3 +19,4 @@ class ReadOptions:
     quoted: bool | None
     max_row_bytes: int
     cutter: Cutter
+    reads_whole_first_line: bool = True  # of a JSON file, to see whether it is one row; an order rule

@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from .._util.randomness import spread
 from .._util.threads import cached
 from ..errors import DataError
 from .base import FileReader
-from .reader import WHOLE, RawRows, Segment, too_long
+from .reader import WHOLE, RawRows, Segment, Stretch, too_long
 from .tables import BATCH_BYTES, RandomAccess, TextColumn, explained
 
 _MOST_BATCH_ROWS = 2048
@@ -17,6 +18,8 @@ _MOST_BATCH_ROWS = 2048
 
 class ParquetReader(FileReader):
     """A segment is one row group of a file that was surveyed, and otherwise the whole file."""
+
+    is_worth_closing = True
 
     @cached
     def _footer(self) -> Any:
@@ -47,26 +50,45 @@ class ParquetReader(FileReader):
 
     def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
         """The footer tells the rows, so a share is one run of them, and other row groups are never fetched."""
-        edges = self._edges
-        groups = range(len(edges) - 1) if self.segments == 1 else range(segment.number, segment.number + 1)
-        first, rows = edges[groups.start], edges[groups.stop] - edges[groups.start]
-        start, end = first + max(skip, rows * segment.low // WHOLE), first + rows * segment.high // WHOLE
-        stored = 0.0
-        for group in groups:
-            row = edges[group]
-            if max(row, start) >= min(edges[group + 1], end):
-                continue
-            for batch in self._record_batches(group):
-                low, high = max(row, start), min(row + len(batch), end)
-                stored += self._weights[group] * len(batch) / (edges[group + 1] - edges[group])
-                if low < high:
-                    items = self._column.of(batch.slice(low - row, high - low))
-                    yield RawRows(
-                        items, self._column.decode, range(low, high), stored, range(low - first, high - first)
-                    )
-                row += len(batch)
-                if row >= end:
-                    return
+        ordinal, stored = self._share(segment).start, 0.0
+        for group, wanted in self._runs(segment):
+            row, start = self._edges[group], wanted.start + max(0, skip - ordinal)
+            for batch in self._record_batches(group) if start < wanted.stop else ():
+                places = range(max(row, start), min(row + len(batch), wanted.stop))
+                stored += self._weights[group] * len(batch) / (self._edges[group + 1] - self._edges[group])
+                if places:
+                    items, first = self._column.of(batch.slice(places.start - row, len(places))), places.start
+                    first += ordinal - wanted.start
+                    yield RawRows(items, self._column.decode, places, stored, range(first, first + len(places)))
+                if (row := row + len(batch)) >= wanted.stop:
+                    break
+            ordinal += len(wanted)
+
+    def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
+        share = self._share(segment)
+        return (ordinal + 1 - share.start) / len(share)
+
+    def _groups(self, segment: Segment) -> range:
+        return range(len(self._edges) - 1) if self.segments == 1 else range(segment.number, segment.number + 1)
+
+    def _share(self, segment: Segment) -> range:
+        """The ordinals of the lane's rows."""
+        groups = self._groups(segment)
+        rows = self._edges[groups.stop] - self._edges[groups.start]
+        return range(rows * segment.low // WHOLE, rows * segment.high // WHOLE)
+
+    def _runs(self, segment: Segment) -> list[tuple[int, range]]:
+        """The row groups that the lane visits, in order, each with the rows of the file that it takes from it."""
+        groups, share = self._groups(segment), self._share(segment)
+        order = range(len(groups)) if segment.key is None else spread(segment.key, len(groups)).tolist()
+        runs, passed = [], 0
+        for group in (groups[index] for index in order):
+            rows = range(self._edges[group], self._edges[group + 1])
+            if wanted := rows[max(0, share.start - passed) : max(0, share.stop - passed)]:
+                runs.append((group, wanted))
+            passed += len(rows)
+        first = int(segment.turn * len(runs))
+        return runs[first:] + runs[:first]
 
     def _record_batches(self, group: int) -> Iterator[Any]:
         description, path = self._footer.row_group(group), ".".join(self._column.path)

@@ -16,6 +16,8 @@ class Segment(NamedTuple):
     number: int
     low: int = 0
     high: int = WHOLE
+    key: int | None = None  # shuffles its pieces, if its format lets them be read in any order
+    turn: float = 0.0  # the share of those shuffled pieces that is moved from the front to the back
 
     def stripe(self, ordinals: Sequence[int]) -> list[int]:
         """Which of these rows lie in the share. Golden-ratio steps spread any share evenly over the rows."""
@@ -45,6 +47,14 @@ def too_long(limit: int) -> BadRow:
     return BadRow(f"the row is longer than {limit:,} bytes. If it is meant to be, raise Source(max_row_bytes=...)")
 
 
+class Stretch(NamedTuple):
+    """Some rows of a segment, and how much of the segment's weight has been read before and after them."""
+
+    ordinals: range
+    before: float
+    after: float
+
+
 @dataclass
 class RawRows:
     """Rows as they were read. Decoding comes later, so that rows for other lanes cost little."""
@@ -54,6 +64,7 @@ class RawRows:
     places: Sequence[int]  # what `Reader.locate` turns into rows of the file
     stored: float  # how much of the segment's weight has been read, up to and with this batch
     ordinals: Sequence[int] = ()  # each row's number within the segment
+    stretch: Stretch | None = None  # that these rows lie in
 
     def select(self, indices: list[int]) -> "RawRows":
         items = self.items
@@ -70,6 +81,7 @@ class Reader(ABC):
 
     label: str
     counts_lines = False  # messages count lines from 1, as editors do, and rows from 0, as tables do
+    is_worth_closing = False  # whether an open segment holds much memory, and can be opened again cheaply
 
     @abstractmethod
     def batches(self, number: int) -> Iterator[RawRows]:
@@ -77,11 +89,14 @@ class Reader(ABC):
 
     def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
         """The lane's share of a segment, from the row with the ordinal `skip` on."""
-        end = 0
+        end, stored = 0, 0.0
         for batch in self.batches(segment.number):
             start, end = end, end + len(batch.places)
             batch.ordinals = range(start, end)
-            if end <= skip or end == start:
+            if end == start:
+                continue
+            batch.stretch, stored = batch.stretch or Stretch(batch.ordinals, stored, batch.stored), batch.stored
+            if end <= skip:
                 continue
             if start < skip:
                 batch = batch.select(list(range(skip - start, end - start)))
@@ -89,6 +104,16 @@ class Reader(ABC):
                 yield batch
             elif indices := segment.stripe(batch.ordinals):
                 yield batch.select(indices)
+
+    def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
+        """The share of a segment that is behind us after one of its rows.
+
+        It sets the pace at which files are read, so it is part of the order. It must depend on the file's bytes
+        alone, and never on where the file is stored.
+        """
+        assert stretch is not None
+        share = (ordinal + 1 - stretch.ordinals.start) / len(stretch.ordinals)
+        return (stretch.before + (stretch.after - stretch.before) * share) / weight
 
     def locate(self, place: int) -> tuple[int, int]:
         """The row of a place, counted from 0, and the characters of that row that come before it."""

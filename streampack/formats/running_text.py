@@ -40,6 +40,9 @@ class RunningTextReader(RangedReader):
             if end is not None and (place + 1) * PIECE_BYTES >= end:
                 return
 
+    def offset_of(self, place: int) -> int:
+        return (place + 1) * PIECE_BYTES
+
     @property
     def _margin(self) -> int:
         return 4 * self.options.cutter.context + 8

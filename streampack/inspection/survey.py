@@ -14,7 +14,7 @@ from ..errors import DataError, warn_once
 from ..formats.reader import RawRows, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
 from ..sources.corpus import Corpus
-from ..stream.source_iterator import RowChunk
+from ..stream.segments import RowChunk
 from ..stream.spec import StreamSpec
 from ..stream.tokenizing import tokenize
 from ..tokenization.pieces import Piece, lead_of
@@ -132,7 +132,12 @@ def _read(
         elif added := sum(texts.sizes):
             # A huge row weighs heavily in the estimate, so it gets excerpts of its own.
             count = min(_EXCERPTS, added // _BYTES_AN_EXCERPT) if 10 * added > 9 * size else 0
-            picks = _pick(picks, texts, max(limits[1], len(picks), count), key_of(*segment, size))
+            picks = _pick(
+                picks,
+                texts,
+                max(limits[1], len(picks), count),
+                key_of(segment.part, segment.number, segment.low, segment.high, size),
+            )
         done = min(1.0, max(batch.stored / weight, size / limits[0] if limits else 0))
         on_progress(done - reported)
         reported = done

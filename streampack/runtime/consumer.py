@@ -12,13 +12,14 @@ from ..errors import warn_once
 from ..objectives.base import Blocks
 from ..state.position import Position
 from ..stream.bookmarks import Bookmarks, LaneId, next_block
+from ..stream.resources import Resources
 from ..stream.stats import Stats
-from ..stream.tokenizing import ThreadPools
 from ..stream.windows import Window, WindowBuilder, filler
 from .lane import Lane
 from .loop import Loop
 
 _MOST_SHARING = 4
+_MOST_WINDOWS_AHEAD = 8
 _RENDERED_VALUES = 1 << 18  # of a batch's largest field, at a time
 
 _Found = list[tuple[range, Blocks]]  # runs of blocks, each with its rows among those that were asked for
@@ -67,8 +68,8 @@ class Consumer:
                 f"{consumer.size} ranks or workers share {lanes} lane(s), so the text is tokenized {self._stride} "
                 f"times over. The batches are right, but these numbers would suit better: {suitable}."
             )
-        pools = ThreadPools.start(loop.threads)
-        self.close: Callable[[], object] = weakref.finalize(self, pools.close)
+        resources = Resources(loop.threads, lanes_held=lanes // common)
+        self.close: Callable[[], object] = weakref.finalize(self, resources.close)
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
         self.lanes: dict[int, Lane] = {}
         for lane in range(consumer.rank % common, lanes, common):
@@ -79,12 +80,13 @@ class Consumer:
                     "That is exact, but slow. Without a process group, give load_state_dict all the ranks' states."
                 )
             self.lanes[lane] = Lane(
-                WindowBuilder(spec, LaneId(pass_number, lane, lanes), start, pools),
-                pools.builder,
+                WindowBuilder(spec, LaneId(pass_number, lane, lanes), start, resources),
+                resources.builder,
                 spec.stages.labeler,
                 key_of(spec.order.seed, "masks", pass_number, lane),
                 lambda window: entered()(window),  # type: ignore[misc]
             )
+        self._prefetch()
 
     def take(self, size: int) -> Any:
         """The next batch, or None at the end of the pass.
@@ -169,7 +171,15 @@ class Consumer:
         for slot in [slot for slot in self._uncounted if slot < before]:
             self._stats.add(self._uncounted.pop(slot))
 
+    def _prefetch(self) -> None:
+        """Build ahead for the lanes that will run out first. Doing so for many lanes would double their memory."""
+        idle = [lane for lane in self.lanes.values() if not (lane.coming or lane.is_known_in_full)]
+        room = _MOST_WINDOWS_AHEAD - sum(lane.coming is not None for lane in self.lanes.values())
+        for lane in sorted(idle, key=lambda lane: lane.known_blocks)[: max(0, room)]:
+            lane.prefetch()
+
     def _entered(self, window: Window) -> None:
+        self._prefetch()
         lane, lanes, consumer = window.bookmark.lane, self._lane_count, self._consumer
         self._bookmarks.add(window.bookmark)
         first_slot = window.bookmark.first_block * lanes + lane
@@ -179,7 +189,8 @@ class Consumer:
             if lane % consumer.size == consumer.rank:
                 self.coordinator.publish_bookmarks(self._bookmarks.by_lane[lane])
             reach = max((ours.known_blocks - 1) * lanes + number for number, ours in self.lanes.items())
-            self.coordinator.publish_reach(reach, all(ours.is_known_in_full for ours in self.lanes.values()))
+            slots = sum(ours.known_blocks for ours in self.lanes.values()) * lanes // len(self.lanes)
+            self.coordinator.publish_reach(reach, all(ours.is_known_in_full for ours in self.lanes.values()), slots)
 
 
 def _merge(found: _Found) -> Blocks:

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 
 import numpy as np
 
-from .._util.threads import STALL_SECONDS, Pool, Prefetcher
+from .._util.threads import STALL_SECONDS, Pool
 from ..errors import logger
 from ..objectives.base import Blocks, Labeler
 from ..stream.windows import Window
@@ -18,18 +18,23 @@ class Lane:
     def __init__(
         self, windows: Iterator[Window], builder: Pool, labeler: Labeler, key: int, entered: Callable[[Window], None]
     ) -> None:
-        self._windows, self._builder = Prefetcher(windows, builder), builder
+        self._windows, self._builder = windows, builder
+        self.coming: Future[Window] | None = None
         self._labeler, self._key, self._entered = labeler, key, entered
         self._window: Window | None = None
         self.known_blocks = 0
         self.is_known_in_full = False
 
+    def prefetch(self) -> Future[Window]:
+        """Begin to build the next window, unless that has begun."""
+        self.coming = self.coming or self._builder.submit(next, self._windows)
+        return self.coming
+
     def has(self, block: int) -> bool:
         """Whether the lane is that long. It moves on to the block's window, and cannot go back."""
         while block >= self.known_blocks and not self.is_known_in_full:
             self._window = None
-            self._wait()
-            self._window = window = next(self._windows)
+            self._window = window = self._wait()
             self.known_blocks, self.is_known_in_full = window.end, window.is_last
             self._entered(window)
         return block < self.known_blocks
@@ -44,8 +49,10 @@ class Lane:
         rows = window.order[numbers - window.bookmark.first_block]
         return self._labeler.render(window.plan, rows, self._key, numbers)
 
-    def _wait(self) -> None:
-        began = time.monotonic()
-        while not wait([self._windows.coming], STALL_SECONDS).done:
+    def _wait(self) -> Window:
+        began, coming = time.monotonic(), self.prefetch()
+        while not wait([coming], STALL_SECONDS).done:
             waited = time.monotonic() - began
             logger.warning("streampack: no batch for %.0f s; still %s", waited, self._builder.activity)
+        window, self.coming = coming.result(), None
+        return window

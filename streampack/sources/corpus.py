@@ -14,6 +14,7 @@ from ..formats.options import ReadOptions
 from ..formats.reader import Reader, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
 from .source import Source
+from .strata import Stratum, find_strata
 
 SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
 MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
@@ -77,6 +78,29 @@ class Corpus(ABC):
     def kinds(self) -> list[str]:
         """How each part is stored, in words. Parts of one kind hold about as much text for each unit of weight."""
         return ["rows"] * len(self.counts)
+
+    @cached
+    def strata(self) -> list[Stratum]:
+        """Empty if the segments' sizes are unknown, or too many to list."""
+        if self.weights is None or not self.is_sized:
+            return []
+        kinds = np.unique(self.kinds(), return_inverse=True)[1]
+        return find_strata(self.weights, *(np.repeat(of_parts, self.counts) for of_parts in (kinds, *self._access())))
+
+    def _access(self) -> tuple[Array, Array]:
+        """For each part: whether it is cut into ranges, and whether it can only be read from its start."""
+        return np.ones(len(self.counts), bool), np.zeros(len(self.counts), bool)
+
+    def with_options(self, options: ReadOptions) -> "Corpus":
+        """The same rows as other order rules read them."""
+        return self
+
+    def weight_of(self, segment: Segment) -> int:
+        return (
+            self.segment_weight
+            if self.weights is None
+            else int(self.weights[self._firsts[segment.part] + segment.number])
+        )
 
     def find(self, indices: Array) -> tuple[Array, Array]:
         """The part of each segment, and its number there."""

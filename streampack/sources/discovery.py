@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from typing import NamedTuple
 
 from .._util.threads import map_concurrently
 from ..errors import DataError, warn_once
@@ -48,8 +49,15 @@ def common_folder(labels: list[str]) -> str:
     return os.path.commonprefix(labels).rpartition("/")[0]  # noqa: RUF071
 
 
-def discover(source: Source, revision: str | None) -> tuple[list[File], list[str], str | None]:
-    """The files in reading order, their formats, and the commit if they are a Hub dataset's."""
+class Listing(NamedTuple):
+    """The files of a source, in reading order."""
+
+    files: list[File]
+    formats: list[str]
+    revision: str | None  # the commit, if they are a Hub dataset's
+
+
+def discover(source: Source, revision: str | None) -> Listing:
     if isinstance(source.data, HubDataset):
         from . import hub
 
@@ -64,7 +72,7 @@ def discover(source: Source, revision: str | None) -> tuple[list[File], list[str
         found = _find_all(source, [os.fspath(path) for path in paths])
     if source.format is None:
         _refuse_unnamed_rows(source, found)
-    return list(found), [source.format or format for format in found.values()], revision
+    return Listing(list(found), [source.format or format for format in found.values()], revision)
 
 
 def _refuse_unnamed_rows(source: Source, found: dict[File, str]) -> None:

@@ -15,8 +15,9 @@ from ..formats.lines import TextLineReader
 from ..formats.options import ReadOptions
 from ..formats.paragraphs import ParagraphReader
 from ..formats.running_text import PIECE_BYTES, RunningTextReader
+from ..storage.base import UNKNOWN_SIZE
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
-from .discovery import common_folder, discover, extension
+from .discovery import Listing, common_folder, extension
 from .source import Source
 
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
@@ -31,13 +32,14 @@ _TEXT_READERS: dict[str, type[FileReader]] = {
 class FileCorpus(Corpus):
     """A corpus whose parts are files. A plain file is cut into ranges of bytes; most others are one segment."""
 
-    def __init__(self, source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None = None) -> None:
-        self.options = options
-        self.files, self.formats, self.revision = discover(source, revision)
+    def __init__(self, source: Source, options: ReadOptions, buffer_bytes: int, listing: Listing) -> None:
+        self.options, self._buffer_bytes, self._listing = options, buffer_bytes, listing
+        self.files, self.formats, self.revision = listing
         self.remote = any(file.storage.remote for file in self.files)
         labels = [file.label for file in self.files]
         self.label = labels[0] + (f" (and {len(labels) - 1:,} more files)" if len(labels) > 1 else "")
         self.sizes = np.array([abs(file.size) for file in self.files], np.int64)
+        self.is_sized = all(file.size != UNKNOWN_SIZE for file in self.files)
         self.stored_bytes = int(self.sizes.sum())
         self.is_compressed = np.array([extension(label)[1] for label in labels])
         self._readers: dict[int, FileReader] = {}
@@ -70,6 +72,13 @@ class FileCorpus(Corpus):
     def kinds(self) -> list[str]:
         pairs = zip(self.formats, self.is_compressed.tolist(), strict=True)
         return [f"{format}, compressed" if is_compressed else format for format, is_compressed in pairs]
+
+    def with_options(self, options: ReadOptions) -> Corpus:
+        is_same = options == self.options or not {"json", "jsonl"} & set(self.formats)
+        return self if is_same else FileCorpus(self.source, options, self._buffer_bytes, self._listing)
+
+    def _access(self) -> tuple[Array, Array]:
+        return self.has_ranges, ~self.has_ranges & (np.array(self.formats) != "parquet")
 
     def _check(self, labels: list[str]) -> None:
         if not self.sizes.any():

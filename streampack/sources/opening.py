@@ -6,6 +6,7 @@ from typing import Any
 
 from ..formats.options import ReadOptions
 from .corpus import Corpus
+from .discovery import discover
 from .files import FileCorpus
 from .iterables import IterableCorpus, is_from_datasets
 from .source import HubDataset, Source
@@ -32,7 +33,7 @@ def open_corpus(source: Source, options: ReadOptions, buffer_bytes: int, revisio
     if not paths:
         raise ValueError("The source is an empty list. Name at least one file.")
     if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
-        return FileCorpus(source, options, buffer_bytes, revision)
+        return FileCorpus(source, options, buffer_bytes, discover(source, revision))
     if is_from_datasets(data, "Dataset"):
         return TableCorpus(source, options, buffer_bytes)
     if is_from_datasets(data, "IterableDataset") or callable(data):

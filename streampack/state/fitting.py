@@ -5,12 +5,14 @@ from dataclasses import replace
 from ..errors import StateError
 from ..sources.opening import open_corpus
 from ..sources.source import HubDataset
+from ..stream.rules import RULES, OrderRules
 from ..stream.spec import SourceSpec, StreamSpec
 from .records import SavedState, Settings, SourceRecord, plain, record_of, settings_of
 
 
 def fit(spec: StreamSpec, saved: SavedState) -> StreamSpec:
     """The stream that the state belongs to. Raises StateError if the dataset gives another."""
+    spec = _under_rules(spec, RULES[saved.settings.rules])
     if len(spec.sources) == len(saved.sources):
         pairs = zip(spec.sources, saved.sources, strict=True)
         spec = replace(spec, sources=tuple(_at_revision(spec, source, record.revision) for source, record in pairs))
@@ -21,6 +23,14 @@ def fit(spec: StreamSpec, saved: SavedState) -> StreamSpec:
             "new stream without the state."
         )
     return spec
+
+
+def _under_rules(spec: StreamSpec, rules: OrderRules) -> StreamSpec:
+    sources = []
+    for source in spec.sources:
+        options = replace(source.corpus.options, reads_whole_first_line=rules.reads_whole_first_line)
+        sources.append(replace(source, corpus=source.corpus.with_options(options)))
+    return replace(spec, sources=tuple(sources), order=replace(spec.order, rules=rules))
 
 
 def _at_revision(spec: StreamSpec, source: SourceSpec, revision: str | None) -> SourceSpec:

@@ -26,6 +26,7 @@ class Settings:
     seed: int
     epochs: int | None
     buffer_bytes: int
+    rules: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def settings_of(spec: StreamSpec) -> Settings:
         order.seed,
         order.epochs,
         order.buffer_bytes,
+        order.rules.number,
     )
 
 

@@ -6,20 +6,20 @@ from typing import Any
 
 from ..errors import StateError
 from ..stream.spec import StreamSpec
-from . import schema1
+from . import schema1, schema2
 from .fitting import fit
 from .position import Position
 from .records import SavedState, record_of, seal, settings_of
 
 State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 STATE_FILE = "streampack_state.json"  # in a checkpoint folder
-_SCHEMAS = {schema1.VERSION: schema1}
+_SCHEMAS = {schema1.VERSION: schema1, schema2.VERSION: schema2}
 
 
 def save(position: Position) -> dict[str, Any]:
     settings, sources = settings_of(position.spec), list(map(record_of, position.spec.sources))
     where = position.lanes, position.pass_number, position.slot, position.worker, position.bookmarks
-    return schema1.write(SavedState(settings, sources, *where))
+    return schema2.write(SavedState(settings, sources, *where))
 
 
 def digest(spec: StreamSpec) -> int:

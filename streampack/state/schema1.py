@@ -1,13 +1,9 @@
-"""The keys of a state of format 1. This format is released, so nothing here may change its meaning.
-
-The keys are always the same and lists hold no dicts, because torch.distributed.checkpoint loads into the keys
-of a fresh state. It may also take each key from another rank, so each bookmark has a seal of its own.
-"""
+"""Reading a state of format 1. This format is released, so nothing here may change its meaning."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..stream.bookmarks import Bookmark, Cursor
+from ..stream.bookmarks import Bookmark, Cursor, SegmentCursor
 from .records import SavedState, Settings, SourceRecord, seal
 
 VERSION = 1
@@ -30,7 +26,7 @@ def read(state: Mapping[str, Any]) -> SavedState:
     settings = {key: state["settings"][key] for key in SETTING_KEYS}
     rows = zip(*(state["sources"][key] for key in SOURCE_KEYS), strict=True)
     return SavedState(
-        Settings(objective=objective, objective_options=dict(options), **settings),
+        Settings(objective=objective, objective_options=dict(options), rules=1, **settings),
         [SourceRecord(**dict(zip(SOURCE_KEYS, row, strict=True))) for row in rows],
         state["lanes"],
         state["pass"],
@@ -40,38 +36,12 @@ def read(state: Mapping[str, Any]) -> SavedState:
     )
 
 
-def write(saved: SavedState) -> dict[str, Any]:
-    settings = {key: getattr(saved.settings, key) for key in SETTING_KEYS}
-    settings["objective"] = [saved.settings.objective, *map(list, saved.settings.objective_options.items())]
-    state: dict[str, Any] = {
-        "version": VERSION,
-        "pass": saved.pass_number,
-        "slot": saved.slot,
-        "lanes": saved.lanes,
-        "worker": saved.worker and list(saved.worker),
-        "settings": settings,
-        "sources": {key: [getattr(source, key) for source in saved.sources] for key in SOURCE_KEYS},
-    }
-    state["seal"] = seal([state[key] for key in SEALED_KEYS])
-    marks = map(write_bookmark, saved.bookmarks)
-    state["bookmarks"] = [[*mark, seal(saved.pass_number, saved.lanes, mark)] for mark in marks]
-    return state
-
-
 def read_bookmark(integers: Sequence[int]) -> Bookmark:
     lane, window, first_block, leftover, checksum, *rest = integers
     cursors = []
     while rest:
         epoch, opened, tokens, size, count, *rest = rest
-        open = tuple(zip(rest[: 2 * count : 2], rest[1 : 2 * count : 2], strict=True))
+        open = tuple(SegmentCursor(*rest[at : at + 2]) for at in range(0, 2 * count, 2))
         cursors.append(Cursor(epoch, opened, tokens, size, open))
         rest = rest[2 * count :]
     return Bookmark(lane, window, first_block, leftover, checksum, tuple(cursors))
-
-
-def write_bookmark(bookmark: Bookmark) -> list[int]:
-    integers = [bookmark.lane, bookmark.window, bookmark.first_block, bookmark.leftover, bookmark.checksum]
-    for cursor in bookmark.cursors:
-        integers += [cursor.epoch, cursor.opened, cursor.tokens, cursor.bytes, len(cursor.open)]
-        integers += [number for pair in cursor.open for number in pair]
-    return integers

@@ -13,7 +13,7 @@ from isal import igzip_lib
 
 from .._util.threads import pause
 from ..errors import DataError, warn_once
-from .base import File
+from .base import UNKNOWN_SIZE, File
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -25,6 +25,8 @@ ENCODING_REMEDY = "If the file has another encoding, name it, such as Source(...
 
 _CHUNK_BYTES = 256 << 10
 _PACKED_CHUNK_BYTES = 64 << 10
+_STEPS, _LEAST_STEP = 32, 2 << 10
+_LEAST_CHUNK_BYTES = 64 << 10
 _CORRUPT: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
@@ -52,33 +54,56 @@ def is_plain_utf8(file: File, head: bytes, encoding: str | None) -> bool:
 
 
 class Content:
-    """Iterates once over chunks of bounded size, so that a decompression bomb is never unpacked whole."""
+    """Iterates once over chunks of bounded size, so that a decompression bomb is never unpacked whole.
+
+    The chunks, and `stored_bytes` at each, are the same wherever the file is stored: they set the pace of reading.
+    """
 
     def __init__(self, file: File) -> None:
         self._file = file
         self.stored_bytes = 0  # how much of the stored file the chunks so far came from
+        self._given_bytes = 0  # in those chunks
+
+    def stored_before(self, offset: float) -> float:
+        """For a reader that lags behind the chunks: about how much of the stored file its first `offset` bytes took."""
+        return offset * (self.stored_bytes / self._given_bytes)
 
     def unpacked(self) -> Iterator[bytes]:
+        return self._given(self._unpacked())
+
+    def _unpacked(self) -> Iterator[bytes]:
         head, chunks = peek(self._file.storage.stream(self._file), HEAD_BYTES)
-        compression = _compression(head)
-        chunks = self._counted(chunks, _PACKED_CHUNK_BYTES if compression else _CHUNK_BYTES)
+        if not (compression := _compression(head)):
+            return self._counted(chunks, _CHUNK_BYTES)
         if compression == "zstd":
             self._warn_of_long_window(head)
-        return self._decompress(chunks, compression) if compression else chunks
+        # A decompressor does not say how much of its input it has used, so a small file goes in by small steps.
+        step = _PACKED_CHUNK_BYTES if self._file.size == UNKNOWN_SIZE else max(_LEAST_STEP, self._file.size // _STEPS)
+        return _joined(self._decompress(self._counted(chunks, min(step, _PACKED_CHUNK_BYTES)), compression))
 
     def text(self, encoding: str | None) -> Iterator[bytes]:
-        head, chunks = peek(self.unpacked(), HEAD_BYTES)
+        head, chunks = peek(self._unpacked(), HEAD_BYTES)
         encoding = _encoding(self._file, head, encoding)
         if encoding != "utf-8":
             head, chunks = peek(self._transcode(chunks, encoding), HEAD_BYTES)
         chunks = filter(None, chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks))
-        return _with_line_feeds(chunks) if _ends_lines_with_cr(head) else chunks
+        return self._given(_with_line_feeds(chunks) if _ends_lines_with_cr(head) else chunks)
 
-    def _counted(self, chunks: Iterator[bytes], most: int) -> Iterator[bytes]:
+    def _counted(self, chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
+        """The same bytes in chunks of exactly `size`, but for the last."""
+        held = b""
+        for chunk in chain(chunks, [b""]):
+            held += chunk
+            end = len(held) - len(held) % size if chunk else len(held)
+            for start in range(0, end, size):
+                self.stored_bytes += min(size, end - start)
+                yield held[start : start + size]
+            held = held[end:]
+
+    def _given(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
-            for start in range(0, len(chunk), most):
-                self.stored_bytes += min(most, len(chunk) - start)
-                yield chunk[start : start + most]
+            self._given_bytes += len(chunk)
+            yield chunk
 
     def _decompress(self, chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
         # The file classes of bz2 and lzma end in silence at a damaged second member, hence this loop.
@@ -130,6 +155,17 @@ def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     while len(first) < size and (chunk := next(chunks, None)) is not None:
         first += chunk
     return first[:size], chain([first] if first else [], chunks)
+
+
+def _joined(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Small chunks joined, since each costs its reader a round of calls."""
+    held = b""
+    for chunk in chunks:
+        if len(held := held + chunk) >= _LEAST_CHUNK_BYTES:
+            yield held
+            held = b""
+    if held:
+        yield held
 
 
 def _compression(head: bytes) -> str | None:

@@ -15,14 +15,22 @@ class LaneId(NamedTuple):
     lanes: int
 
 
+class SegmentCursor(NamedTuple):
+    """Where a lane stands in a segment that it has open."""
+
+    position: int  # of the segment, in the lane's list
+    ordinal: int = 0  # of the next row
+    progress: int = 0  # the share that has been read, in 65,536ths
+
+
 class Cursor(NamedTuple):
-    """Where a lane stands in one source."""
+    """Where a lane stands in one source. Its schedule says what `opened` and the segments' indices mean."""
 
     epoch: int = 0
-    opened: int = 0  # segments of this epoch's shard
+    opened: int = 0
     tokens: int = 0  # in this pass, for mixing
     bytes: int = 0
-    open: tuple[tuple[int, int], ...] = ()  # each open segment's index and next row, in the order of their turns
+    open: tuple[SegmentCursor, ...] = ()
 
 
 class Bookmark(NamedTuple):

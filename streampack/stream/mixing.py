@@ -4,34 +4,46 @@ from math import fsum, inf
 
 import numpy as np
 
-from .._util.randomness import key_of
+from .._util.randomness import key_of, spread
 from ..errors import DataError, warn_once
 from ..packing.documents import Documents
 from ..storage.disk import kept_open
 from ..tokenization.pieces import Piece
 from .bookmarks import Cursor, LaneId
+from .resources import Resources
 from .source_iterator import SourceIterator
 from .spec import StreamSpec
 from .stats import SourceStats, Stats
-from .tokenizing import ThreadPools, TokenizingQueue
+from .tokenizing import TokenizingQueue
 
-_CHUNKS_A_WINDOW = 128
 _ROUNDS_A_WINDOW = 8  # how often a mixture replaces its estimates with counted tokens
 _MOST_GROWTH, _LEAST_GROWN_BYTES = 8, 1 << 20  # how far a window may grow in search of what its packer needs
+_BYTES_A_TOKEN = 3  # roughly, where no count is at hand
 _TOLERANCE = 0.005  # of a window's tokens, for a source's distance from its share
 
 
 class Mixer:
     """Reads one lane's windows. It always takes the next chunk from the source that is furthest behind its share."""
 
-    def __init__(self, spec: StreamSpec, lane: LaneId, cursors: tuple[Cursor, ...], pools: ThreadPools) -> None:
-        self._spec, self._lane, self._queue = spec, lane, TokenizingQueue(spec, pools)
-        keys = [key_of(spec.order.seed, "segments", lane.pass_number, index) for index in range(len(cursors))]
+    def __init__(self, spec: StreamSpec, lane: LaneId, cursors: tuple[Cursor, ...], resources: Resources) -> None:
+        self._spec, self._lane, self._resources, self._queue = spec, lane, resources, TokenizingQueue(spec, resources)
         self._iterators = [
-            SourceIterator(source.corpus, spec.order, key, lane, cursor, pools.network)
-            for source, key, cursor in zip(spec.sources, keys, cursors, strict=True)
+            self._iterator(index, self._staggered(index, cursor)) for index, cursor in enumerate(cursors)
         ]
         self._uncounted = [0] * len(cursors)  # bytes whose tokens the iterators' counts still lack
+
+    def _iterator(self, index: int, cursor: Cursor) -> SourceIterator:
+        key = key_of(self._spec.order.seed, "segments", self._lane.pass_number, index)
+        return SourceIterator(self._spec.sources[index], self._spec.order, key, self._lane, cursor, self._resources)
+
+    def _staggered(self, index: int, cursor: Cursor) -> Cursor:
+        """Credit a rare source with a part of its first chunk, which differs by lane, or all lanes take it at once."""
+        order, lane = self._spec.order, self._lane
+        if cursor.bytes or self._spec.sources[index].weight >= order.rules.staggers_below or lane.lanes == 1:
+            return cursor
+        turn = int(spread(key_of(order.seed, "turns", lane.pass_number, index), lane.lanes)[lane.number])
+        size = 1 + self._iterator(index, cursor).take().bytes * turn // lane.lanes
+        return cursor._replace(tokens=size // _BYTES_A_TOKEN, bytes=size)
 
     @property
     def cursors(self) -> tuple[Cursor, ...]:
@@ -94,7 +106,7 @@ class Mixer:
 
     def _take(self, index: int, stats: Stats) -> int:
         order, source, iterator = self._spec.order, self._spec.sources[index], self._iterators[index]
-        chunk = iterator.take(max(1, order.buffer_bytes // _CHUNKS_A_WINDOW))
+        chunk = iterator.take()
         for kind, count in chunk.issues.items():
             setattr(stats, kind, getattr(stats, kind) + count)
         if chunk.longest > order.buffer_bytes and order.shuffle and Piece not in map(type, chunk.texts):

@@ -28,8 +28,7 @@ class LaneShard:
             start, end = (corpus.segments * edge // lanes * WHOLE for edge in (index, index + 1))
         else:
             self._order = ordering(key, corpus.segments)
-            ends = np.cumsum(corpus.weights[self._order])
-            start, end = (_edge(ends, edge, lanes) for edge in (index, index + 1))
+            start, end = stretch_of(np.cumsum(corpus.weights[self._order]), index, lanes)
         self._start, self._end = start, end  # in segments, times WHOLE
 
     def __len__(self) -> int:
@@ -49,6 +48,11 @@ class LaneShard:
         if self._order is not None:
             return self._order.take(positions)
         return positions if self._key is None else permute(self._key, self._corpus.segments, positions)
+
+
+def stretch_of(ends: Array, index: int, lanes: int) -> tuple[int, int]:
+    """Where a lane's stretch starts and ends, in segments times WHOLE. `ends` are the segments' summed weights."""
+    return _edge(ends, index, lanes), _edge(ends, index + 1, lanes)
 
 
 def _edge(ends: Array, index: int, lanes: int) -> int:

@@ -13,6 +13,7 @@ from ..sources.source import Source
 from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.cutting import Cutter
 from ..tokenization.encoder import Encoder
+from .rules import NEWEST_RULES, OrderRules
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class OrderConfig:
     seed: int
     epochs: int | None
     buffer_bytes: int
+    rules: OrderRules = NEWEST_RULES
 
 
 @dataclass(frozen=True)

@@ -1,45 +1,27 @@
 """From chunks of rows to tokenized documents, on the tokenizer threads."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from .._util.threads import Pool, report
+from .._util.threads import report
 from ..errors import StreamPackError
 from ..packing.documents import Documents
 from ..tokenization.pieces import Piece
-from .source_iterator import RowChunk
+from .resources import Resources
+from .segments import RowChunk
 from .spec import StreamSpec
 
 Chunks = list[tuple[int, RowChunk]]  # each with the number of its source
 
 
-@dataclass
-class ThreadPools:
-    """One thread reads and packs for all of a process's lanes, so that no user's function runs twice at once."""
-
-    threads: int
-    builder: Pool
-    tokenizers: Pool
-    network: Pool
-
-    @classmethod
-    def start(cls, threads: int) -> "ThreadPools":
-        return cls(threads, Pool(1), Pool(threads), Pool(64))
-
-    def close(self) -> None:
-        for pool in (self.builder, self.tokenizers, self.network):
-            pool.close()
-
-
 class TokenizingQueue:
     """Gathers chunks into jobs of a size that suits the engine, and tokenizes those while reading goes on."""
 
-    def __init__(self, spec: StreamSpec, pools: ThreadPools) -> None:
-        self._spec, self._pools = spec, pools
+    def __init__(self, spec: StreamSpec, resources: Resources) -> None:
+        self._spec, self._resources = spec, resources
         self._chunks: Chunks = []  # not yet part of a job
         self._weight = 0
         self._jobs: list[Future[Documents]] = []
@@ -60,10 +42,12 @@ class TokenizingQueue:
 
     def _submit(self) -> None:
         chunks, self._chunks, self._weight = self._chunks, [], 0
-        if (threads := self._pools.threads) > 1:
+        if (threads := self._resources.threads) > 1:
             # With a fast engine, reading and packing keep one CPU busy; and each thread warms a cache of its own.
-            self._pools.tokenizers.size = threads - self._spec.encoder.is_fast
-            self._jobs.append(self._pools.tokenizers.submit(_encode, self._spec, chunks, _prepare(self._spec, chunks)))
+            self._resources.tokenizers.size = threads - self._spec.encoder.is_fast
+            self._jobs.append(
+                self._resources.tokenizers.submit(_encode, self._spec, chunks, _prepare(self._spec, chunks))
+            )
         else:
             report("tokenizing")
             self._jobs.append(Future())

@@ -17,9 +17,10 @@ from ..packing.documents import Documents
 from ..packing.plan import PackingPlan
 from .bookmarks import Bookmark, Cursor, LaneId
 from .mixing import Mixer
+from .resources import Resources
 from .spec import StreamSpec
 from .stats import Stats
-from .tokenizing import ThreadPools, tokenize
+from .tokenizing import tokenize
 
 
 @dataclass
@@ -39,8 +40,8 @@ class Window:
 
 def build_window(spec: StreamSpec, lane: LaneId, bookmark: Bookmark | None = None) -> Window:
     """The window of a bookmark, or the lane's first. It needs nothing else, so any process can build it."""
-    with closing(ThreadPools.start(1)) as pools:
-        return next(WindowBuilder(spec, lane, bookmark, pools))
+    with closing(Resources(threads=1)) as resources:
+        return next(WindowBuilder(spec, lane, bookmark, resources))
 
 
 def filler(spec: StreamSpec) -> Blocks:
@@ -53,8 +54,8 @@ def filler(spec: StreamSpec) -> Blocks:
 class WindowBuilder(Iterator[Window]):
     """Builds a lane's windows one after another, from that of `start` on, and keeps the files open between them."""
 
-    def __init__(self, spec: StreamSpec, lane: LaneId, start: Bookmark | None, pools: ThreadPools) -> None:
-        self._spec, self._lane, self._start, self._pools = spec, lane, start, pools
+    def __init__(self, spec: StreamSpec, lane: LaneId, start: Bookmark | None, resources: Resources) -> None:
+        self._spec, self._lane, self._start, self._resources = spec, lane, start, resources
         self._number, self._first_block = (start.window, start.first_block) if start else (0, 0)
         self._cursors = start.cursors if start else (Cursor(),) * len(spec.sources)
         self._mixer: Mixer | None = None  # made on the thread that builds, as that may take a while
@@ -71,7 +72,8 @@ class WindowBuilder(Iterator[Window]):
         checksum = xxhash.xxh3_64_intdigest(buffer.columns["ids"][: buffer.size].astype("<i4", copy=False).data) >> 16
         cursors = self._cursors if leftover else own_cursors
         bookmark = Bookmark(self._lane.number, number, self._first_block, leftover, checksum, cursors)
-        if self._start and number == self._start.window and bookmark != self._start:
+        start = self._start
+        if start and number == start.window and (leftover, checksum) != (start.leftover, start.checksum):
             raise StateError(
                 "The data changed since this state was saved: the files have the same names and sizes, but the text "
                 f"around the saved position (lane {bookmark.lane}, window {number}) gives other tokens. A file was "
@@ -88,7 +90,7 @@ class WindowBuilder(Iterator[Window]):
         return Window(bookmark, packed.plan, order, stats, mixer.is_done)
 
     def _seek(self) -> Mixer:
-        self._mixer = mixer = Mixer(self._spec, self._lane, self._cursors, self._pools)
+        self._mixer = mixer = Mixer(self._spec, self._lane, self._cursors, self._resources)
         self._remainder = tokenize(self._spec, [])
         if self._start and self._start.leftover:
             self._remainder = self._read(mixer, self._number - 1)[0].last(self._start.leftover)
