@@ -21,7 +21,7 @@ class Packed(NamedTuple):
     plan: PackingPlan
     leftover: int = 0  # tokens at the buffer's end that wait for the next window
     dropped_tokens: int = 0
-    ends_padded: bool = False  # whether the last block alone has padding, and so should come last
+    keeps_last: bool = False  # whether the last block, which may be the one with padding, is not to be shuffled
 
 
 class Packer(ABC):
@@ -81,7 +81,7 @@ class Concat(Packer):
         # The last block's frame ends the last document, so that needs no separator.
         is_framed = is_last and buffer.size > 0 and buffer.columns["ids"][buffer.size - 1] in self.special.tail
         runs, leftover = concat(buffer.size - is_framed, self.room, self.look_ahead, is_last)
-        return Packed(self._plan(buffer, runs), leftover, ends_padded=is_last)
+        return Packed(self._plan(buffer, runs), leftover, keeps_last=is_last)
 
 
 class BestFit(Packer):

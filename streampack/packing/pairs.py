@@ -47,7 +47,7 @@ class PairPacker(Packer):
         runs = Runs(np.repeat(np.arange(len(starts)), 2), starts.ravel(), lengths.ravel(), np.zeros(starts.size, bool))
         plan = PackingPlan.of(buffer, runs, self.block_size)
         plan.per_block |= {"second": len(self.special.head) + lengths[:, 0] + 1, "is_random": is_random}
-        return Packed(plan, dropped_tokens=dropped)
+        return Packed(plan, dropped_tokens=dropped, keeps_last=is_last)
 
 
 def _lack(documents: Documents) -> str | None:

@@ -163,4 +163,5 @@ def _in_whole_lanes(weights: Array, lanes: int) -> Array:
     """
     total, ends = int(weights.sum()), np.cumsum(weights) * lanes
     is_large = weights * lanes >= _WHOLE_LANES * total
-    return np.where(is_large & np.append(is_large[1:], False), (ends + total // 2) // total * total, ends)
+    moved: Array = np.where(is_large & np.append(is_large[1:], False), (ends + total // 2) // total * total, ends)
+    return moved

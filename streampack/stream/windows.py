@@ -83,7 +83,7 @@ class WindowBuilder(Iterator[Window]):
         packed = packer.pack(buffer, self._key("pairs", number), mixer.is_done)
         stats.dropped_tokens = packed.dropped_tokens
         order = self._shuffled("blocks", number, len(packed.plan))
-        if packed.ends_padded:
+        if packed.keeps_last:
             order = order[np.argsort(order == len(order) - 1, kind="stable")]
         self._remainder, self._cursors = buffer.last(packed.leftover), own_cursors
         self._number, self._first_block = number + 1, self._first_block + len(order)
