@@ -135,7 +135,7 @@ def training_cost(source, rounds):
     calls = round(10_000 * BATCH * BLOCK / 500_000 / (train(islice(held, 20), 10_000) / 20))
     # Short turns cancel the machine's drift. A turn on the loader lasts until its threads are idle, so that all of
     # their work falls into its own time.
-    lane, batches, totals = loader._iterator._consumer.lanes[0], iter(loader), []
+    lane, batches, totals = loader._position._consumer.lanes[0], iter(loader), []
     lane.coming.result()
     for _ in range(rounds):
         on_loader, in_memory, window = 0.0, 0.0, lane.known_blocks

@@ -1,6 +1,6 @@
 """`PackedDataset`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,8 +21,10 @@ from .runtime.dataset_runtime import DatasetRuntime
 from .runtime.iterator import Batches
 from .runtime.workers import hide_workers_from_sources
 from .sources.opening import sources_of
+from .state.changes import KINDS
 from .state.saving import State
-from .stream.spec import OrderConfig, make_spec
+from .stream.request import Request
+from .stream.spec import OrderConfig
 from .tokenization.adapter import TokenizerAdapter
 
 _MASK_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -60,6 +62,8 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         buffer_bytes: The text in one window. More shuffles better and takes more memory.
         extras: Any of "offsets", "word_ids", "special_tokens_mask", "document_ids" and "source_ids".
         engine: "auto", or "tokenizers" to switch the fast engines off.
+        allow_changes: What may differ from the dataset of a loaded state. True, or any of "weights", "sources",
+            "files", "block_size", "packing", "epochs" and "objective". The run then goes on with the change.
         lanes: How many sequences of blocks are interleaved. By default, one a consumer at the first start.
         rank: The data-parallel rank. By default, from torch.distributed or the launcher.
         world_size: The number of data-parallel ranks, given together with `rank`.
@@ -84,6 +88,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         buffer_bytes: int = 8 << 20,
         extras: Sequence[str] = (),
         engine: str = "auto",
+        allow_changes: bool | str | Collection[str] = False,
         lanes: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -91,6 +96,11 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         extras = (extras,) if isinstance(extras, str) else tuple(dict.fromkeys(extras))
         for extra in extras:
             check_choice("An extra", extra, EXTRAS)
+        allowed = (
+            KINDS if allow_changes is True else [allow_changes] if isinstance(allow_changes, str) else allow_changes
+        )
+        for kind in (allowed := tuple(allowed or ())):
+            check_choice("An entry of allow_changes", kind, KINDS)
         if not isinstance(objective, Objective):
             check_choice("objective", objective, tuple(objectives.BY_NAME))
             objective = objectives.BY_NAME[objective]()
@@ -107,7 +117,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         check_text(text)
 
         ranks = Ranks(rank, world_size)
-        spec = make_spec(
+        request = Request(
             sources_of(source),
             text,
             TokenizerAdapter(tokenizer, separator),
@@ -116,7 +126,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             OrderConfig(bool(shuffle), seed, epochs, buffer_bytes),
             allow_fast=engine == "auto",
         )
-        self.runtime = DatasetRuntime(spec, lanes, ranks, mask_dtype)
+        self.runtime = DatasetRuntime(request, lanes, allowed, ranks, mask_dtype)
         self._is_read_ahead = False
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
@@ -165,7 +175,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
 
     def estimate(self, *, full: bool = False) -> Estimate:
         """The tokens and blocks in one epoch over all ranks, from a sample; with `full`, from reading everything."""
-        return estimate(self.runtime.spec, full)
+        return estimate(self.runtime.run.as_new, full)
 
     def locate(self, document_id: int | torch.Tensor) -> Location:
         """The origin of an entry of the extra `document_ids`. This may read the file up to that row."""

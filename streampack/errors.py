@@ -14,8 +14,20 @@ class DataError(StreamPackError):
     """The corpus cannot be read as it is."""
 
 
+class BadRowError(DataError):
+    """One row cannot be read, but those after it can."""
+
+
+class DamagedFileError(DataError):
+    """A file's own bytes are broken, so reading it again would stop at the same place."""
+
+
 class StateError(StreamPackError):
     """A saved state is corrupt or belongs to another stream, or no exact state can be given."""
+
+
+class ChangedDataError(StateError):
+    """A window came out with other tokens than when its bookmark was made."""
 
 
 def warn_once(message: str, topic: str | None = None) -> None:

@@ -57,15 +57,16 @@ class PackedLoader:
         self.dataset, self.batch_size = dataset, batch_size
         self._threads, self._steps, self._evaluation, self._peer_timeout = threads, steps, evaluation, peer_timeout
         self._device, self._pin_memory = None if device is None else torch.device(device), pin_memory
-        self._iterator = dataset.runtime.registry.new_iterator(counts_steps=steps is not None)
+        # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
+        self._position = dataset.runtime.registry.new_iterator(counts_steps=steps is not None)
         self._uses_in_fit: set[str] = set()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.dataset.runtime.registry.add(self._iterator)
+        self.dataset.runtime.registry.add(self._position)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        callers, iterator, runtime = find_callers(), self._iterator, self.dataset.runtime
+        callers, iterator, runtime = find_callers(), self._position, self.dataset.runtime
         self._check_one_use(callers)
         if callers.evaluates and "training" in self._uses_in_fit:
             iterator = StreamIterator(iterator.standing)  # `trainer.test` after `fit` must not rewind the training
@@ -79,24 +80,24 @@ class PackedLoader:
     @property
     def stats(self) -> Stats:
         """A copy of this rank's counts so far."""
-        return copy.deepcopy(self._iterator.stats)
+        return copy.deepcopy(self._position.stats)
 
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
         check_count("epoch", epoch, least=0)
-        self._iterator.set_epoch(epoch)
+        self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, in plain JSON types. One rank's serves all."""
-        return self._iterator.state()
+        return self._position.state()
 
     def load_state_dict(self, state: State) -> None:
         """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
-        self._iterator.move(epochs.load(self._iterator.standing, self.dataset.runtime.restore(state)))
+        self._position.move(epochs.load(self._position.standing, self.dataset.runtime.restore(state)))
 
     def close(self) -> None:
         """End the background threads and free their memory. Iterating again starts new ones at the same position."""
-        self._iterator.close()
+        self._position.close()
 
     def __enter__(self) -> "PackedLoader":
         return self

@@ -4,7 +4,7 @@ import argparse
 
 from .. import __version__, objectives
 from ..packing.packers import PACKERS
-from ..sources.source import FORMATS, SAMPLE_BY
+from ..sources.source import FORMATS, ON_ERROR, SAMPLE_BY
 
 
 def _count(text: str) -> int:
@@ -31,7 +31,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
     add("--encoding", metavar="NAME", help="default: UTF-8")
     add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields in CSV and TSV")
-    add("--on-error", choices=["raise", "skip"], help="what to do with a bad row (default: raise)")
+    add("--on-error", choices=ON_ERROR, help="what to do with a bad row or a damaged file (default: raise)")
+    add("--exclude", action="append", metavar="GLOB", help="files to leave out; can be given several times")
     add("--sequential", action="store_true", default=None, help="read each file from its start only")
     add("--max-row-bytes", type=_count, metavar="N", help="a longer row is a bad row (default: 256 MiB)")
 

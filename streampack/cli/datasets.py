@@ -8,7 +8,7 @@ from ..sources.source import Source
 from ..tokenization.adapter import load_tokenizer
 
 _OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine")
-_OF_SOURCE = ("text", "format", "sample_by", "encoding", "quoted", "on_error", "sequential", "max_row_bytes")
+_OF_SOURCE = ("text", "format", "sample_by", "encoding", "quoted", "on_error", "sequential", "max_row_bytes", "exclude")
 
 
 def make_dataset(

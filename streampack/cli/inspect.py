@@ -33,8 +33,10 @@ def inspect(options: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         _show(report, spec.stages.packer.wastes_nothing)
-    is_broken = any(sample.damage for _, sample in findings.samples)
-    return int(is_broken or (bool(report["bad_rows"]) and options.on_error != "skip"))
+    is_broken = any(
+        sample.damage and not spec.sources[0].corpus.passes_over(sample.damage) for _, sample in findings.samples
+    )
+    return int(is_broken or (bool(report["bad_rows"]) and options.on_error in (None, "raise")))
 
 
 def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -> dict[str, Any]:

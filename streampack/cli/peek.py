@@ -15,7 +15,7 @@ from ..dataset import PackedDataset
 from ..errors import DataError, StateError
 from ..loader import PackedLoader
 from ..packing.packers import IGNORED
-from ..state.records import FUNCTION, Settings
+from ..state.records import FUNCTION, Settings, SourceRecord
 from ..state.saving import STATE_FILE, read
 from .datasets import make_dataset
 from .terminal import console, escaped
@@ -24,12 +24,11 @@ from .terminal import console, escaped
 def peek(options: argparse.Namespace) -> int:
     settings: dict[str, Any] = {"extras": ("document_ids", "special_tokens_mask")}
     state = _read_state(Path(options.state)) if options.state else None
-    of_sources = [{"weight": weight} for weight in options.weights or ()]
+    of_sources: list[dict[str, Any]] = [{"weight": weight} for weight in options.weights or ()]
     if state:
-        saved = read(state)
-        names = ("name", "weight", "text", "sample_by", "encoding", "quoted", "sequential", "open_files")
-        of_sources = [{name: getattr(source, name) for name in names} for source in saved.sources]
-        if FUNCTION in [*saved.settings.objective_options.values(), *(source.text for source in saved.sources)]:
+        saved = read(state).run.phases[-1]
+        of_sources = [_options_of(source, saved.thresholds) for source in saved.sources if source.is_active]
+        if FUNCTION in [*saved.settings.objective_options.values(), *(source["text"] for source in of_sources)]:
             raise StateError("This stream uses a Python function, so only a program with that function can show it.")
         settings |= _settings_of(saved.settings)
     dataset = make_dataset(options, settings, of_sources)
@@ -76,6 +75,12 @@ def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str
             yield shown, "bold magenta" if what == "added" else ""
     if filled < len(ids):
         yield f"\n--- {len(ids) - filled:,} tokens of padding ---", "dim"
+
+
+def _options_of(source: SourceRecord, thresholds: tuple[int, ...]) -> dict[str, Any]:
+    names = ("name", "text", "sample_by", "encoding", "quoted", "sequential", "open_files")
+    weight = dict(zip(thresholds, source.weights, strict=True))
+    return {name: getattr(source, name) for name in names} | {"weight": weight, "epochs": source.most_epochs}
 
 
 def _settings_of(saved: Settings) -> dict[str, Any]:

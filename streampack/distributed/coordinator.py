@@ -85,6 +85,11 @@ class PassCoordinator:
             self._peers.stay_for([f"{self._name}/done/{rank}" for rank in range(self._ranks)])
         return self._reach >= slot
 
+    @property
+    def length(self) -> int | None:
+        """The slots in the pass, once all ranks have said where their lanes end."""
+        return self._reach + 1 if self._is_final else None
+
     def _read_reach(self) -> list[int]:
         keys = [f"{self._name}/reach/{rank}" for rank in range(self._ranks)]
         found = self._peers.get(keys)

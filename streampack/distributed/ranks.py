@@ -65,13 +65,13 @@ class Ranks:
         rank, world_size, _ = consumer
         if not (peers := cluster.find_peers(world_size)):
             return None
-        stream = peers, digest(position.spec)
+        stream = peers, digest(position.run.record)
         if stream not in self._names:
             self._names[stream] = peers.name_stream(f"{stream[1]:x}")
         name = f"{self._names[stream]}/{position.lanes}/{world_size}/{position.pass_number}"
         coordinator = self._coordinators.setdefault((peers, name, rank), PassCoordinator(peers, name, rank, world_size))
         # With chosen ranks, the processes may rightly read different datasets.
-        coordinator.join(position.slot, position.spec.is_finite, must_agree=not self.chosen, timeout=timeout)
+        coordinator.join(position.slot, position.run.spec.is_finite, must_agree=not self.chosen, timeout=timeout)
         return coordinator
 
     def check_unchanged(self) -> None:

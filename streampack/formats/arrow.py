@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DataError
+from ..errors import DamagedFileError
 from ..storage.content import Content, peek
 from .base import FileReader
 from .reader import RawRows, Stretch
@@ -71,10 +71,12 @@ class ArrowReader(FileReader):
     def _check_ending(self, ending: bytes, rest: int, tail: bytes) -> None:
         """From the last bytes of the stream, how many follow it, and the last of the file."""
         if ending != _STREAM_END:  # pyarrow takes a file cut between two batches as complete
-            raise DataError(f"{self.label} is truncated: its end marker is missing. Download or write the file again.")
+            raise DamagedFileError(
+                f"{self.label} is truncated: its end marker is missing. Download or write the file again."
+            )
         index = int.from_bytes(tail[:4], "little") + _TAIL_BYTES if tail.endswith(b"ARROW1") else 0
         if rest > index + _MOST_PADDING:
-            raise DataError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
+            raise DamagedFileError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
 
 
 def _stream_offset(head: bytes) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from ..errors import DataError, warn_once
+from ..errors import DamagedFileError, DataError, warn_once
 from ..storage.content import Content, peek
 from .base import FileReader
 from .fields import decode_utf8, match_name, missing_column, text_of
@@ -46,7 +46,9 @@ class DelimitedReader(FileReader):
                 for data in batch:
                     size += self.limit + 1 if isinstance(data, BadRow) else len(data)
                     if size - row_start > self.limit:
-                        raise DataError(f"{self.describe(line)}: {too_long(self.limit).cause}; or a quote is open.")
+                        raise DamagedFileError(
+                            f"{self.describe(line)}: {too_long(self.limit).cause}; or a quote is open."
+                        )
                     yield data.decode("latin-1")  # byte for byte: a bad byte then spoils only its own row
 
         body = islice(lines(), header.line, None)
@@ -65,10 +67,14 @@ class DelimitedReader(FileReader):
                     )
             except StopIteration:
                 break
+            except DamagedFileError:
+                yield RawRows(rows, decode, places, content.stored_bytes)
+                raise
             except csv.Error as error:
                 cause = f"not valid CSV ({error}). {_QUOTING}"
                 if header.line + parser.line_num > line + 1:  # skipping would hide how many rows were lost
-                    raise DataError(f"{self.describe(line)}: {cause}.") from error
+                    yield RawRows(rows, decode, places, content.stored_bytes)
+                    raise DamagedFileError(f"{self.describe(line)}: {cause}.") from error
                 rows.append(BadRow(cause))
             places.append(line)
             line, row_start = header.line + parser.line_num, size

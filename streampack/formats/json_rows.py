@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from .._util.threads import cached
-from ..errors import DataError, warn_once
+from ..errors import DamagedFileError, warn_once
 from ..storage.content import ENCODING_REMEDY, HEAD_BYTES, Content, peek
 from .fields import decode_utf8, text_of
 from .lines import LineReader
@@ -104,9 +104,12 @@ class JsonReader(LineReader):
                     stored, places = content.stored_bytes, range(count, count + len(rows))
                     yield RawRows(rows, self._texts, places, content.stored_before(values.bytes_passed()))
                     count, rows = count + len(rows), []
-        except ValueError as error:
-            # Where a broken value ends is anyone's guess, so it cannot be skipped.
-            raise DataError(f"{self.label}, row {count + len(rows)}: {error}.") from error
+        except (ValueError, DamagedFileError) as error:
+            yield RawRows(rows, self._texts, range(count, count + len(rows)), content.stored_bytes)
+            if isinstance(error, DamagedFileError):
+                raise
+            # Where a broken value ends is anyone's guess, so it cannot be skipped by itself.
+            raise DamagedFileError(f"{self.label}, row {count + len(rows)}: {error}.") from error
         yield RawRows(rows, self._texts, range(count, count + len(rows)), content.stored_bytes)
 
     def _texts(self, rows: list[Any]) -> list[Any]:

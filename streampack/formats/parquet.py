@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from .._util.randomness import spread
 from .._util.threads import cached
-from ..errors import DataError
+from ..errors import DamagedFileError
 from .base import FileReader
 from .reader import WHOLE, RawRows, Segment, Stretch, too_long
 from .tables import BATCH_BYTES, RandomAccess, TextColumn, explained
@@ -96,7 +96,9 @@ class ParquetReader(FileReader):
         wanted = [chunk for chunk in chunks if not path or f"{chunk.path_in_schema}.".startswith(f"{path}.")]
         row_bytes = max(1, sum(chunk.total_uncompressed_size for chunk in wanted) // description.num_rows)
         if row_bytes > self.limit + 1024:
-            raise DataError(f"{self.describe(self._edges[group])} or one after it: {too_long(self.limit).cause}.")
+            raise DamagedFileError(
+                f"{self.describe(self._edges[group])} or one after it: {too_long(self.limit).cause}."
+            )
         with explained(self.file, "Parquet"):
             # Buffered and not pre-buffered: otherwise pyarrow loads the row group's whole column.
             file = pq.ParquetFile(

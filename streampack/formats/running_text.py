@@ -6,6 +6,7 @@ from io import BytesIO
 from itertools import count
 from typing import Any
 
+from ..errors import DamagedFileError
 from ..storage.content import Content
 from ..tokenization.pieces import Piece, without_surrogates
 from .base import RangedReader
@@ -49,18 +50,25 @@ class RunningTextReader(RangedReader):
 
     def _pieces(self, chunks: Iterator[bytes], offset: int, first: int) -> Iterator[tuple[int, _Raw]]:
         held = b""  # the text from byte `offset` on
+        damage: DamagedFileError | None = None  # the text before it ends as a whole file would
 
         def cut(place: int) -> tuple[int, bool] | None:
-            nonlocal held
+            nonlocal held, damage
             while offset + len(held) < place * PIECE_BYTES + _HORIZON:
-                if (chunk := next(chunks, None)) is None:
+                try:
+                    held += next(chunks)
+                except StopIteration:
                     return None
-                held += chunk
+                except DamagedFileError as error:
+                    damage = error
+                    return None
             position, exact = self._cut(held, place * PIECE_BYTES - offset)
             return offset + position, exact
 
         start = cut(first) if first else (0, True)
         for place in count(first):
+            if damage:
+                raise damage
             if start is None:
                 return
             end = cut(place + 1)

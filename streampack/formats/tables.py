@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DataError
+from ..errors import DamagedFileError, DataError
 from ..storage.base import File
 from ..storage.content import check_not_pointer
 from .fields import match_name, missing_column, text_of
@@ -86,8 +86,10 @@ def explained(file: File, format: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, not the file's
+            raise DataError(f"Cannot read {file.label}: {error}.") from error
         check_not_pointer(file, file.read(0, 64))
-        raise DataError(
+        raise DamagedFileError(
             f"{file.label} is truncated, corrupt or not {format} ({str(error).strip()}). "
             "Download or write the file again."
         ) from error

@@ -12,8 +12,8 @@ import numpy as np
 from .._util.arrays import Array, starts_of
 from ..packing.runs import Runs, best_fit, one_a_block
 from ..stream.bookmarks import LaneId
+from ..stream.phases import build_window
 from ..stream.spec import StreamSpec
-from ..stream.windows import build_window
 from .survey import OnProgress, Sample, Stratum, survey
 
 _MOST_SIMULATED = 1 << 20  # documents
@@ -63,10 +63,11 @@ def estimate(spec: StreamSpec, full: bool) -> Estimate:
 def _raise_for_faults(spec: StreamSpec, samples: list[tuple[int, Sample]]) -> None:
     """Raise what training would."""
     for index, sample in samples:
-        if sample.damage:
+        corpus = spec.sources[index].corpus
+        if sample.damage and not corpus.passes_over(sample.damage):
             raise sample.damage
-        for issue in sample.faults:
-            spec.sources[index].corpus.refuse_or_skip(sample.part, issue)
+        for issue in () if sample.damage else sample.faults:
+            corpus.refuse_or_skip(sample.part, issue)
 
 
 def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:

@@ -118,7 +118,8 @@ def _read(
     on_progress: OnProgress,
 ) -> Sample:
     """Without limits, tokenize everything. With them, read so many bytes and keep so many excerpts."""
-    corpus, sample = spec.sources[index].corpus, Sample(segment.part, weight)
+    source = spec.sources[index]
+    corpus, sample = source.corpus, Sample(segment.part, weight)
     is_unsized = not corpus.is_sized
     picks: list[tuple[float, str]] = []
     size, reported = 0, 0.0
@@ -127,8 +128,8 @@ def _read(
         _note(sample, segment.part, texts)
         size, sample.stored = size + sum(texts.sizes), batch.stored
         if limits is None:
-            chunk = RowChunk(segment.part, texts.texts, list(texts.places))
-            sample.lengths.append(spec.stages.packer.special.sizes(tokenize(spec, [(index, chunk)])))
+            chunk = RowChunk(source.groups[0].parts[segment.part], source.index, texts.texts, list(texts.places))
+            sample.lengths.append(spec.stages.packer.special.sizes(tokenize(spec, [chunk])))
         elif added := sum(texts.sizes):
             # A huge row weighs heavily in the estimate, so it gets excerpts of its own.
             count = min(_EXCERPTS, added // _BYTES_AN_EXCERPT) if 10 * added > 9 * size else 0
@@ -152,7 +153,7 @@ def _read(
             )
             break
     on_progress(1 - reported)
-    if sample.faults and corpus.source.on_error == "skip":
+    if sample.faults and corpus.source.on_error != "raise":
         try:
             corpus.refuse_or_skip(segment.part, sample.faults[0])
         except DataError as error:

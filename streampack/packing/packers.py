@@ -19,9 +19,18 @@ class Packed(NamedTuple):
     """The blocks of one window."""
 
     plan: PackingPlan
+    runs: Runs  # the text that each block uses up
     leftover: int = 0  # tokens at the buffer's end that wait for the next window
     dropped_tokens: int = 0
     keeps_last: bool = False  # whether the last block, which may be the one with padding, is not to be shuffled
+
+    def text_of(self, blocks: Array, buffer: TokenBuffer) -> Documents:
+        """The text of these blocks and the leftover, in the buffer's order, with neighbouring runs joined."""
+        ours = np.isin(self.runs.blocks, blocks)
+        starts = np.append(self.runs.starts[ours], buffer.size - self.leftover)
+        ends = starts + np.append(self.runs.lengths[ours], self.leftover)
+        starts, ends = starts[starts < ends], ends[starts < ends]
+        return buffer.pieces(np.setdiff1d(starts, ends), np.setdiff1d(ends, starts))
 
 
 class Packer(ABC):
@@ -81,7 +90,7 @@ class Concat(Packer):
         # The last block's frame ends the last document, so that needs no separator.
         is_framed = is_last and buffer.size > 0 and buffer.columns["ids"][buffer.size - 1] in self.special.tail
         runs, leftover = concat(buffer.size - is_framed, self.room, self.look_ahead, is_last)
-        return Packed(self._plan(buffer, runs), leftover, keeps_last=is_last)
+        return Packed(self._plan(buffer, runs), runs, leftover, keeps_last=is_last)
 
 
 class BestFit(Packer):
@@ -89,7 +98,7 @@ class BestFit(Packer):
 
     def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
         runs = best_fit(buffer.starts, buffer.lengths, self.room, gap=len(self.special.tail))
-        return Packed(self._plan(buffer, runs))
+        return Packed(self._plan(buffer, runs), runs)
 
 
 class OneABlock(Packer):
@@ -98,7 +107,8 @@ class OneABlock(Packer):
     sample_by = "line"
 
     def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
-        return Packed(self._plan(buffer, one_a_block(buffer.starts, buffer.lengths, self.room)))
+        runs = one_a_block(buffer.starts, buffer.lengths, self.room)
+        return Packed(self._plan(buffer, runs), runs)
 
 
 PACKERS: dict[str, type[Packer]] = {"concat": Concat, "best-fit": BestFit, "none": OneABlock}

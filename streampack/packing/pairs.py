@@ -40,6 +40,7 @@ class PairPacker(Packer):
         if not is_last and (lack := _lack(buffer.documents)):
             warn_once(f"a window of sentence pairs has {lack}; its labels are one-sided. Raise buffer_bytes.")
         filled = buffer.lengths > 0
+        buffer.columns["sentence_starts"][buffer.starts[filled]] = True  # also where a change has cut a document
         edges = np.append(np.flatnonzero(buffer.columns["sentence_starts"][: buffer.size]), buffer.size)
         firsts = np.searchsorted(edges, np.append(buffer.starts[filled], buffer.size))
         origins = buffer.documents.origins[buffer.order[buffer.firsts[filled]]]
@@ -47,7 +48,8 @@ class PairPacker(Packer):
         runs = Runs(np.repeat(np.arange(len(starts)), 2), starts.ravel(), lengths.ravel(), np.zeros(starts.size, bool))
         plan = PackingPlan.of(buffer, runs, self.block_size)
         plan.per_block |= {"second": len(self.special.head) + lengths[:, 0] + 1, "is_random": is_random}
-        return Packed(plan, dropped_tokens=dropped, keeps_last=is_last)
+        is_true = np.column_stack([np.ones_like(is_random), ~is_random]).ravel()  # a random segment is a mere copy
+        return Packed(plan, Runs(*(values[is_true] for values in runs)), dropped_tokens=dropped, keeps_last=is_last)
 
 
 def _lack(documents: Documents) -> str | None:

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.randomness import key_of
-from ..errors import warn_once
+from ..errors import StreamPackError, warn_once
 from ..objectives.base import Blocks
 from ..state.position import Position
 from ..stream.bookmarks import Bookmarks, LaneId, next_block
+from ..stream.phases import warn_of_replay, windows
 from ..stream.resources import Resources
 from ..stream.stats import Stats
-from ..stream.windows import Window, WindowBuilder, filler
+from ..stream.windows import Window, filler
 from .lane import Lane
 from .loop import Loop
 
@@ -49,8 +50,13 @@ class Consumer:
     """
 
     def __init__(self, position: Position, loop: Loop, bookmarks: Bookmarks, stats: Stats) -> None:
-        spec, pass_number, lanes = position.spec, position.pass_number, position.lanes
+        spec, pass_number, lanes = position.run.spec, position.pass_number, position.lanes
         assert lanes is not None
+        if all(spec.epochs_of(source, pass_number) == 0 for source in spec.active) and not position.slot:
+            raise StreamPackError(
+                f"Pass {pass_number} would be empty, because every source has been read as often as its "
+                "Source(epochs=...) allows. End the training here, or raise that limit and pass allow_changes='epochs'."
+            )
         self.slot = self._first_slot = position.slot
         self.coordinator = loop.join(position)
         self._consumer = consumer = loop.consumer
@@ -74,19 +80,33 @@ class Consumer:
         self.lanes: dict[int, Lane] = {}
         for lane in range(consumer.rank % common, lanes, common):
             start = bookmarks.before(self.slot, lane, lanes)
-            if start is None and next_block(self.slot, lane, lanes):
-                warn_once(
-                    "the state has no bookmark for some lanes, so they are replayed from the start of the pass. "
-                    "That is exact, but slow. Without a process group, give load_state_dict all the ranks' states."
-                )
+            if start is None and next_block(self.slot, lane, lanes) > next_block(spec.phase.first_slot, lane, lanes):
+                warn_of_replay()
+            lane_id = LaneId(pass_number, lane, lanes, position.tokens_before)
             self.lanes[lane] = Lane(
-                WindowBuilder(spec, LaneId(pass_number, lane, lanes), start, resources),
+                windows(spec, lane_id, start, tuple(bookmarks.earlier.get(lane, ())), resources),
                 resources.builder,
                 spec.stages.labeler,
                 key_of(spec.order.seed, "masks", pass_number, lane),
                 lambda window: entered()(window),  # type: ignore[misc]
             )
         self._prefetch()
+
+    @property
+    def tokens_in_pass(self) -> int | None:
+        """Once the pass has ended. None if other ranks hold some of the lanes, and cannot be asked."""
+        slots = (
+            self._reach() + 1
+            if len(self.lanes) == self._lane_count
+            else self.coordinator.length
+            if self.coordinator
+            else None
+        )
+        return None if slots is None else self._spec.tokens_in(slots)
+
+    def _reach(self) -> int:
+        """The highest slot that our lanes are known to fill."""
+        return max((lane.known_blocks - 1) * self._lane_count + number for number, lane in self.lanes.items())
 
     def take(self, size: int) -> Any:
         """The next batch, or None at the end of the pass.
@@ -188,9 +208,10 @@ class Consumer:
         if self.coordinator:
             if lane % consumer.size == consumer.rank:
                 self.coordinator.publish_bookmarks(self._bookmarks.by_lane[lane])
-            reach = max((ours.known_blocks - 1) * lanes + number for number, ours in self.lanes.items())
             slots = sum(ours.known_blocks for ours in self.lanes.values()) * lanes // len(self.lanes)
-            self.coordinator.publish_reach(reach, all(ours.is_known_in_full for ours in self.lanes.values()), slots)
+            self.coordinator.publish_reach(
+                self._reach(), all(ours.is_known_in_full for ours in self.lanes.values()), slots
+            )
 
 
 def _merge(found: _Found) -> Blocks:

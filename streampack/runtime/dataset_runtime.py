@@ -1,6 +1,6 @@
 """What a dataset and its loaders share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ from ..distributed.ranks import PEER_TIMEOUT, ConsumerRank, Ranks
 from ..distributed.signals import SignalGuard
 from ..errors import warn_once
 from ..state.position import Position
+from ..state.run import Run
 from ..state.saving import State, restore
+from ..stream.request import Request
 from ..stream.spec import StreamSpec
 from .iterator import StreamIterator
 from .loop import Loop
@@ -25,17 +27,28 @@ from .workers import hide_workers_from_sources
 class DatasetRuntime:
     """The working parts of a `PackedDataset`. Loaders and integrations use them; they are no part of the public API."""
 
-    def __init__(self, spec: StreamSpec, lanes: int | None, ranks: Ranks, mask_dtype: torch.dtype | None) -> None:
-        self._given_spec, self._given_lanes = spec, lanes
-        self.spec = spec  # as the state that was loaded last has it
+    def __init__(
+        self,
+        request: Request,
+        lanes: int | None,
+        allowed_changes: Collection[str],
+        ranks: Ranks,
+        mask_dtype: torch.dtype | None,
+    ) -> None:
+        self._given_lanes, self._allowed_changes = lanes, allowed_changes
+        self.run = Run(request)  # as the state that was loaded last has it
         self.ranks, self.mask_dtype = ranks, mask_dtype
-        self.registry = IteratorRegistry(Position(spec, lanes))
+        self.registry = IteratorRegistry(Position(self.run, lanes))
         self._guard = SignalGuard()
+
+    @property
+    def spec(self) -> StreamSpec:
+        return self.run.spec
 
     def restore(self, state: State) -> Position:
         hide_workers_from_sources()
-        position = restore(self._given_spec, self._given_lanes, state)
-        self.spec = position.spec
+        position = restore(self.run.request, state, self._given_lanes, self._allowed_changes)
+        self.run = position.run
         return position
 
     def begin(

@@ -10,6 +10,7 @@ from ..distributed.coordinator import PassCoordinator
 from ..errors import StateError
 from ..state import epochs
 from ..state.epochs import Standing
+from ..state.position import Position
 from ..state.saving import save
 from ..stream.bookmarks import Bookmarks, newest_before
 from ..stream.stats import Stats
@@ -24,7 +25,7 @@ class StreamIterator:
         self.stats, self._counts_steps = Stats(), counts_steps
         self._standing = standing  # its slot and bookmarks lag behind the two below
         self._slot = standing.position.slot  # after the last batch that was used
-        self._bookmarks = Bookmarks(standing.position.bookmarks)
+        self._bookmarks = _bookmarks_at(standing.position)
         self._loop: Loop | None = None
         self._consumer: Consumer | None = None
         self._coordinator: PassCoordinator | None = None
@@ -43,7 +44,7 @@ class StreamIterator:
         """Take on the result of an epoch rule."""
         if standing.position is not self._standing.position:
             self.close()
-            self._slot, self._bookmarks = standing.position.slot, Bookmarks(standing.position.bookmarks)
+            self._slot, self._bookmarks = standing.position.slot, _bookmarks_at(standing.position)
             self._coordinator = None
         self._standing = standing
 
@@ -58,8 +59,10 @@ class StreamIterator:
             for history in self._coordinator.bookmarks(lane for lane in range(lanes) if lane not in held):
                 if bookmark := newest_before(history, self._slot, lanes):
                     self._bookmarks.add(bookmark)
-        found = (self._bookmarks.before(self._slot, lane, lanes) for lane in sorted(self._bookmarks.by_lane))
-        return save(replace(position, slot=self._slot, bookmarks=tuple(filter(None, found))))
+        # A paused source's unused text is found again through the bookmarks of the phase in which it was paused.
+        holds_text = any(not source.is_active and source.last_phase is not None for source in position.run.spec.sources)
+        bookmarks = tuple(self._bookmarks.to_save(self._slot, lanes, keeps_earlier=holds_text))
+        return save(replace(position, slot=self._slot, bookmarks=bookmarks))
 
     def close(self) -> None:
         """Stop reading ahead. The position stays."""
@@ -98,7 +101,7 @@ class StreamIterator:
             raise
         self._slot = before if batch is not None and loop.looks_ahead() else consumer.slot
         if batch is None:
-            self.move(epochs.end_pass(self.standing))
+            self.move(epochs.end_pass(self.standing, consumer.tokens_in_pass))
         return batch
 
     def end_loop(self) -> None:
@@ -114,6 +117,10 @@ class StreamIterator:
 
     def _update(self, **changes: Any) -> None:
         self._standing = self._standing._replace(position=replace(self._standing.position, **changes))
+
+
+def _bookmarks_at(position: Position) -> Bookmarks:
+    return Bookmarks(position.bookmarks, position.run.spec.phase.number)
 
 
 class Batches(Iterator[dict[str, Any]]):

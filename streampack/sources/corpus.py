@@ -9,10 +9,12 @@ import numpy as np
 
 from .._util.arrays import Array, starts_of
 from .._util.threads import cached
-from ..errors import DataError, warn_once
+from ..errors import BadRowError, DamagedFileError, DataError, warn_once
 from ..formats.options import ReadOptions
 from ..formats.reader import Reader, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
+from .discovery import Listing
+from .plans import FilePlan
 from .source import Source
 from .strata import Stratum, find_strata
 
@@ -44,7 +46,8 @@ class Corpus(ABC):
     label: str
     remote = False
     is_sized = True  # whether the weights tell how large the segments are
-    stored_bytes: int | None = None  # None unless it is made of files
+    listing: Listing | None = None  # these two are None unless it is made of files
+    stored_bytes: int | None = None
     revision: str | None = None
 
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
@@ -95,6 +98,26 @@ class Corpus(ABC):
         """The same rows as other order rules read them."""
         return self
 
+    def plan(self, root: str) -> FilePlan | None:
+        """How its files are cut, with their names as seen from `root`."""
+        return None
+
+    def passes_over(self, error: DataError) -> bool:
+        """Whether the user has asked to go on after this error, without the rest of the file."""
+        return isinstance(error, DamagedFileError) and self.source.on_error == "skip-file"
+
+    def way_on(self, part: int, error: DataError) -> str:
+        """What a user can do if this error stops a run. Most options for reading are fixed by then."""
+        return (
+            "A run that has begun can go on from its last checkpoint once the source gives the same rows as before. "
+            "A mixture can also go on without it: give it the weight 0, and pass allow_changes='weights'."
+        )
+
+    def with_way_on(self, part: int, error: DataError) -> DataError:
+        advised = type(error)(f"{error} {self.way_on(part, error)}")
+        advised.__cause__ = error.__cause__
+        return advised
+
     def weight_of(self, segment: Segment) -> int:
         return (
             self.segment_weight
@@ -109,18 +132,22 @@ class Corpus(ABC):
 
     def texts_in(self, part: int) -> Iterator[Texts]:
         for number in range(self.counts[part]):
-            for batch in self.reader(part).read(Segment(part, number)):
-                yield texts_of(batch, self.source.max_row_bytes)
+            try:
+                for batch in self.reader(part).read(Segment(part, number)):
+                    yield texts_of(batch, self.source.max_row_bytes)
+            except DataError as error:
+                if not self.passes_over(error):
+                    raise
 
     def refuse_or_skip(self, part: int, issue: RowIssue) -> None:
         """Raise for a bad row, unless the user skips them and the file has other rows that can be read."""
         assert issue.fault is not None
         reader, cause = self.reader(part), issue.fault.cause
         if self.source.on_error == "raise":
-            advice = "Source(..., on_error='skip') skips and counts such rows."
-            raise DataError(f"{reader.describe(issue.place)}: {cause}. {advice}") from issue.fault.error
+            advice = "Source(..., on_error='skip') skips and counts such rows, and can be turned on at a resume."
+            raise BadRowError(f"{reader.describe(issue.place)}: {cause}. {advice}") from issue.fault.error
         if not self._has_text(part):
-            raise DataError(
+            raise (DataError if self.listing is None else DamagedFileError)(
                 f"{reader.describe(issue.place)}: {cause}. No row of it can be read, which on_error='skip' "
                 "does not hide."
             ) from issue.fault.error

@@ -11,6 +11,8 @@ from ..storage.base import File, Origin
 from ..storage.content import HEAD_BYTES, Content, peek
 from ..storage.retries import redact
 from ..storage.schemes import storage_for
+from .exclusion import excluded_files
+from .names import common_folder
 from .source import HubDataset, Source
 
 _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
@@ -44,17 +46,13 @@ def extension(label: str) -> tuple[str, bool]:
     return "".join(parts[:-1][-1:] if compressed else parts[-1:]), compressed
 
 
-def common_folder(labels: list[str]) -> str:
-    # commonpath would fold the two slashes of a URL.
-    return os.path.commonprefix(labels).rpartition("/")[0]  # noqa: RUF071
-
-
 class Listing(NamedTuple):
     """The files of a source, in reading order."""
 
     files: list[File]
     formats: list[str]
-    revision: str | None  # the commit, if they are a Hub dataset's
+    revision: str | None = None  # the commit, if they are a Hub dataset's
+    excluded: tuple[File, ...] = ()  # by the user. A changed run may have to look at them once more.
 
 
 def discover(source: Source, revision: str | None) -> Listing:
@@ -70,9 +68,12 @@ def discover(source: Source, revision: str | None) -> Listing:
     else:
         paths = source.data if isinstance(source.data, list | tuple) else [source.data]
         found = _find_all(source, [os.fspath(path) for path in paths])
+    excluded = excluded_files(source, list(found))
+    for file in excluded:
+        del found[file]
     if source.format is None:
         _refuse_unnamed_rows(source, found)
-    return Listing(list(found), [source.format or format for format in found.values()], revision)
+    return Listing(list(found), [source.format or format for format in found.values()], revision, tuple(excluded))
 
 
 def _refuse_unnamed_rows(source: Source, found: dict[File, str]) -> None:

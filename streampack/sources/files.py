@@ -1,5 +1,6 @@
 """A corpus of files."""
 
+import glob
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import xxhash
 
 from .._util.arrays import Array, starts_of
 from .._util.threads import map_concurrently
-from ..errors import DataError, warn_once
+from ..errors import DamagedFileError, DataError, warn_once
 from ..formats.base import FileReader
 from ..formats.delimited import DelimitedReader
 from ..formats.json_rows import JsonReader
@@ -17,7 +18,9 @@ from ..formats.paragraphs import ParagraphReader
 from ..formats.running_text import PIECE_BYTES, RunningTextReader
 from ..storage.base import UNKNOWN_SIZE
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
-from .discovery import Listing, common_folder, extension
+from .discovery import Listing, extension
+from .names import common_folder, name_in
+from .plans import FilePlan
 from .source import Source
 
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
@@ -32,9 +35,12 @@ _TEXT_READERS: dict[str, type[FileReader]] = {
 class FileCorpus(Corpus):
     """A corpus whose parts are files. A plain file is cut into ranges of bytes; most others are one segment."""
 
-    def __init__(self, source: Source, options: ReadOptions, buffer_bytes: int, listing: Listing) -> None:
-        self.options, self._buffer_bytes, self._listing = options, buffer_bytes, listing
-        self.files, self.formats, self.revision = listing
+    listing: Listing
+
+    def __init__(self, source: Source, options: ReadOptions, listing: Listing, plan: FilePlan | int) -> None:
+        """`plan` is the one that a run made of these files earlier, or else the `buffer_bytes` to make one for."""
+        self.source, self.options, self.listing, self._given_plan = source, options, listing, plan
+        self.files, self.formats, self.revision = listing.files, listing.formats, listing.revision
         self.remote = any(file.storage.remote for file in self.files)
         labels = [file.label for file in self.files]
         self.label = labels[0] + (f" (and {len(labels) - 1:,} more files)" if len(labels) > 1 else "")
@@ -46,18 +52,19 @@ class FileCorpus(Corpus):
         self._check(labels)
 
         formats = np.array(self.formats)
-        self._steps = np.full(len(labels), segment_size(int(self.sizes.sum()), buffer_bytes))
+        self._step = plan.step if isinstance(plan, FilePlan) else segment_size(self.stored_bytes, plan)
+        self._steps = np.full(len(labels), self._step)
         if options.sample_by == "document":
-            self._steps[formats == "text"] = max(self._steps[0], PIECE_BYTES)
+            self._steps[formats == "text"] = max(self._step, PIECE_BYTES)
         self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
         self.has_ranges &= not source.sequential
         self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
-        surveyed = self._survey(formats)
-        for part, weights in surveyed.items():
+        self._surveyed = plan.surveyed if isinstance(plan, FilePlan) else self._survey(formats)
+        for part, weights in self._surveyed.items():
             self.counts[part], self.has_ranges[part] = len(weights), False
             if part in self._readers:
                 self._readers[part].segments = len(weights)
-        super().__init__(source, options, self.counts, self._weigh(surveyed))
+        super().__init__(source, options, self.counts, self._weigh(self._surveyed))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}}
@@ -75,7 +82,25 @@ class FileCorpus(Corpus):
 
     def with_options(self, options: ReadOptions) -> Corpus:
         is_same = options == self.options or not {"json", "jsonl"} & set(self.formats)
-        return self if is_same else FileCorpus(self.source, options, self._buffer_bytes, self._listing)
+        return self if is_same else FileCorpus(self.source, options, self.listing, self._given_plan)
+
+    def plan(self, root: str) -> FilePlan:
+        names = [name_in(root, file.label) for file in self.files]
+        return FilePlan(names, [file.size for file in self.files], self.formats, self._step, self._surveyed)
+
+    def way_on(self, part: int, error: DataError) -> str:
+        ways = []
+        if isinstance(error, DamagedFileError):
+            ways.append("To keep the rows before the damage and skip the rest, pass Source(..., on_error='skip-file').")
+        ways.append(
+            "A run that has begun can go on from its last checkpoint once the file is mended or removed, with "
+            "PackedDataset(..., allow_changes='files')."
+        )
+        if len(self.files) > 1:
+            name = name_in(common_folder([file.label for file in self.files]), self.files[part].label)
+            whole = name if sum(file.label.endswith(f"/{name}") for file in self.files) == 1 else self.files[part].label
+            ways.append(f"Source(..., exclude=[{glob.escape(whole)!r}]) counts as removing it.")
+        return " ".join(ways)
 
     def _access(self) -> tuple[Array, Array]:
         return self.has_ranges, ~self.has_ranges & (np.array(self.formats) != "parquet")
@@ -104,9 +129,11 @@ class FileCorpus(Corpus):
             try:
                 return self.reader(part).survey()
             except DataError as error:
+                if self.passes_over(error):
+                    return None
+                damage.append(self.with_way_on(part, error) if isinstance(error, DamagedFileError) else error)
                 if self.remote:  # each further file could take as long to fail
-                    raise
-                damage.append(error)
+                    raise damage[-1] from error
                 return None
 
         found = map_concurrently(survey, parts, 16 if self.remote else 1)

@@ -22,7 +22,7 @@ def sources_of(given: Any) -> list[Source]:
             "Every item of a mixture must be a Source with a weight. To read several paths as one corpus, "
             "list the paths in one Source."
         )
-    if all(source.weight == 0 for source in given):
+    if not any(weight for source in given for weight in source.schedule.values()):
         raise ValueError("Every source has the weight 0. Give at least one a weight above it.")
     return list(given)
 
@@ -33,7 +33,9 @@ def open_corpus(source: Source, options: ReadOptions, buffer_bytes: int, revisio
     if not paths:
         raise ValueError("The source is an empty list. Name at least one file.")
     if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
-        return FileCorpus(source, options, buffer_bytes, discover(source, revision))
+        return FileCorpus(source, options, discover(source, revision), buffer_bytes)
+    if source.exclude:
+        raise ValueError("exclude= leaves out files, and this source is not made of files. Filter its rows instead.")
     if is_from_datasets(data, "Dataset"):
         return TableCorpus(source, options, buffer_bytes)
     if is_from_datasets(data, "IterableDataset") or callable(data):

@@ -1,8 +1,10 @@
 """`Source`: a corpus and how to read it."""
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
 from typing import Any
 
 from .._util.checks import check_choice, check_count, check_text
@@ -10,6 +12,7 @@ from ..formats.options import Text
 
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
 SAMPLE_BY = ("document", "paragraph", "line")
+ON_ERROR = ("raise", "skip", "skip-file")
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,11 @@ class Source:
     Args:
         data: A path, glob, folder or URL, or a list of them; a `datasets.Dataset` or `IterableDataset`;
             or a function that returns an iterable of rows, the same ones on every call.
-        weight: This source's share of the tokens in a mixture, relative to the other weights.
-        name: What statistics and messages call it.
+        weight: This source's share of the tokens in a mixture, relative to the other weights. It can also be a
+            schedule, such as {0: 0.8, 9_000_000_000: 0.4}: each weight holds from that many trained tokens on.
+        epochs: The most times that this source is read in the whole run.
+        name: What statistics, messages and saved states call it.
+        exclude: Globs of files or folders to leave out, such as "*-0017.*". They match the end of a path.
         text: A column (dots reach nested fields), or a function from a row to its text or None.
             By default, the dataset's `text`.
         format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
@@ -38,7 +44,8 @@ class Source:
         encoding: Of files that have no byte-order mark. By default, UTF-8.
         quoted: Whether quotes in a CSV or TSV file enclose fields. By default they do, and a TSV file
             that suggests otherwise is an error.
-        on_error: "raise", or "skip" to skip and count bad rows.
+        on_error: "raise"; "skip" to skip and count bad rows; or "skip-file" to do that, and also to give up
+            on a damaged file from the damage on.
         sequential: Read each file from its start only, as a server without range requests needs.
         storage_options: Passed to fsspec.
         max_row_bytes: A longer row is a bad row.
@@ -49,8 +56,10 @@ class Source:
 
     data: Any = field(repr=False)  # a URL can hold credentials
     _: KW_ONLY
-    weight: float | None = None
+    weight: float | Mapping[int, float] | None = None
+    epochs: int | None = None
     name: str | None = None
+    exclude: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
     text: Text | None = None
     format: str | None = None
     sample_by: str | None = None
@@ -67,18 +76,32 @@ class Source:
         check_choice("format", self.format, (None, *FORMATS))
         check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
         check_choice("quoted", self.quoted, (None, True, False))
-        check_choice("on_error", self.on_error, ("raise", "skip"))
+        check_choice("on_error", self.on_error, ON_ERROR)
         check_count("max_row_bytes", self.max_row_bytes)
         check_count("open_files", self.open_files, optional=True)
         check_text(self.text, optional=True)
-        if self.weight is not None and not 0 <= self.weight < math.inf:
-            raise ValueError(f"weight must be a finite number of at least 0, not {self.weight!r}")
+        check_count("epochs", self.epochs, optional=True)
+        if isinstance(self.weight, Mapping) and not (0 in self.weight and all(map(_is_count, self.weight))):
+            raise ValueError(
+                "The keys of a weight schedule must be whole numbers of trained tokens, and the first must be 0, as "
+                f"in {{0: 0.8, 9_000_000_000: 0.4}}. These are {list(self.weight)}."
+            )
+        for weight in self.schedule.values():
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
         if not self.retry_seconds > 0:
             raise ValueError(f"retry_seconds must be above 0, not {self.retry_seconds!r}")
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"encoding {self.encoding!r} is no text encoding that Python knows") from None
+
+    @property
+    def schedule(self) -> dict[int, float]:
+        """The weight from each number of trained tokens on."""
+        if isinstance(self.weight, Mapping):
+            return {int(tokens): self.weight[tokens] for tokens in sorted(self.weight)}
+        return {0: 1.0 if self.weight is None else self.weight}
 
     @classmethod
     def from_hub(
@@ -90,3 +113,7 @@ class Source:
         `options` are those of `Source`; a token goes in `storage_options={"token": ...}`.
         """
         return cls(HubDataset(name, config, split, revision), **options)
+
+
+def _is_count(tokens: Any) -> bool:
+    return isinstance(tokens, Real) and 0 <= float(tokens) < math.inf and tokens % 1 == 0

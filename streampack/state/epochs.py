@@ -60,10 +60,12 @@ def take_batch(standing: Standing) -> Standing:
     return standing._replace(is_just_loaded=False, has_moved=True)
 
 
-def end_pass(standing: Standing) -> Standing:
+def end_pass(standing: Standing, tokens_in_pass: int | None = None) -> Standing:
     """The next pass is due. Workers end one by one, so each stays in its pass until their loader starts another."""
     position = standing.position
-    return standing if position.worker else take_batch(restart(standing, position.pass_number + 1))
+    if position.worker:
+        return standing
+    return take_batch(standing._replace(position=position.start_of(position.pass_number + 1, tokens_in_pass)))
 
 
 def lend(start: Standing) -> Standing:

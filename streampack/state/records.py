@@ -7,17 +7,16 @@ from typing import Any
 import xxhash
 
 from ..stream.bookmarks import Bookmark
-from ..stream.spec import SourceSpec, StreamSpec
 
 FUNCTION = "<function>"  # a function has no stable identity; what it does shows in the windows' checksums
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What a state must agree on. Isolation and extras only change how a block is presented, so they may differ."""
+    """The dataset's arguments that decide the batches. Isolation and extras only change how a block is presented."""
 
     tokenizer: str
-    separators: list[int | None]
+    separators: tuple[int | None, ...]
     block_size: int
     objective: str
     objective_options: dict[str, Any]
@@ -26,34 +25,72 @@ class Settings:
     seed: int
     epochs: int | None
     buffer_bytes: int
-    rules: int
+
+
+@dataclass(frozen=True)
+class GroupRecord:
+    """Parts of a source that were planned together."""
+
+    parts: range
+    plan: str | None  # a packed `FilePlan`; None for Python objects, and in a state of format 1
 
 
 @dataclass(frozen=True)
 class SourceRecord:
-    """The same for one source. `on_error` may differ: skipping is the way past the row that stopped a run."""
+    """The same for one source. `on_error` is not here, since skipping is the way past the row that stopped a run."""
 
     name: str
-    files: str  # in words
+    files: str  # these three describe what the user's source held when the state was saved
     digest: str
     revision: str | None
-    weight: float
+    weights: tuple[float, ...]  # in each stage of the weight schedule
     text: str
     sample_by: str
     encoding: str | None
     quoted: bool
     sequential: bool
     open_files: int | None
+    groups: tuple[GroupRecord, ...]
+    root: str | None = None  # the folder that the plans' names are seen from
+    most_epochs: int | None = None  # this and the rest are as in `SourceSpec`
+    epochs_read: tuple[int, int] = (0, 0)
+    removed: frozenset[int] = frozenset()
+    replacing: frozenset[int] = frozenset()
+
+    @property
+    def is_active(self) -> bool:
+        return any(self.weights)
+
+
+@dataclass(frozen=True)
+class PhaseRecord:
+    """The settings from one slot of a pass on. Sources keep their places in the list for the whole run."""
+
+    settings: Settings
+    sources: tuple[SourceRecord, ...]
+    thresholds: tuple[int, ...] = (0,)  # of the weight schedule
+    first_slot: int = 0
+    gone: frozenset[int] = frozenset()  # as in `Phase`
+    idle: tuple[str, ...] = ()  # the names that were listed with the weight 0
+
+
+@dataclass(frozen=True, eq=False)
+class RunRecord:
+    """The description of a run: the phases of its current pass, and what holds for all of it."""
+
+    rules: int
+    first_parts: int  # as in `DocumentIds`
+    phases: tuple[PhaseRecord, ...]
 
 
 @dataclass(frozen=True)
 class SavedState:
-    """A position, with a description of the stream that it belongs to."""
+    """A position, with the description of the run that it belongs to."""
 
-    settings: Settings
-    sources: list[SourceRecord]
+    run: RunRecord
     lanes: int | None
     pass_number: int
+    tokens_before: int | None
     slot: int
     worker: tuple[int, int] | None
     bookmarks: tuple[Bookmark, ...]
@@ -62,40 +99,6 @@ class SavedState:
 def seal(*values: Any) -> int:
     """A checksum of 48 bits, which any JSON reader keeps exactly."""
     return xxhash.xxh3_64_intdigest(json.dumps(values, sort_keys=True).encode()) >> 16
-
-
-def settings_of(spec: StreamSpec) -> Settings:
-    special, objective, order = spec.stages.packer.special, spec.objective, spec.order
-    return Settings(
-        spec.tokenizer.digest,
-        [special.before, special.after, *special.head, *special.tail],
-        spec.blocks.block_size,
-        objective.name,
-        {name: plain(getattr(objective, name)) for name in objective.saved_options},
-        spec.blocks.packing,
-        order.shuffle,
-        order.seed,
-        order.epochs,
-        order.buffer_bytes,
-        order.rules.number,
-    )
-
-
-def record_of(spec: SourceSpec) -> SourceRecord:
-    corpus, source = spec.corpus, spec.corpus.source
-    return SourceRecord(
-        spec.name,
-        corpus.identity.summary,
-        corpus.identity.digest,
-        corpus.revision,
-        spec.weight,
-        plain(corpus.options.text),
-        corpus.options.sample_by,
-        source.encoding,
-        source.quoted is not False,
-        source.sequential,
-        source.open_files,
-    )
 
 
 def plain(value: Any) -> Any:

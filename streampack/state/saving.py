@@ -1,15 +1,15 @@
 """From a position to a state and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..errors import StateError
-from ..stream.spec import StreamSpec
+from ..stream.request import Request
 from . import schema1, schema2
 from .fitting import fit
 from .position import Position
-from .records import SavedState, record_of, seal, settings_of
+from .records import RunRecord, SavedState, SourceRecord, seal
 
 State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 STATE_FILE = "streampack_state.json"  # in a checkpoint folder
@@ -17,17 +17,30 @@ _SCHEMAS = {schema1.VERSION: schema1, schema2.VERSION: schema2}
 
 
 def save(position: Position) -> dict[str, Any]:
-    settings, sources = settings_of(position.spec), list(map(record_of, position.spec.sources))
-    where = position.lanes, position.pass_number, position.slot, position.worker, position.bookmarks
-    return schema2.write(SavedState(settings, sources, *where))
+    where = position.pass_number, position.tokens_before, position.slot, position.worker, position.bookmarks
+    return schema2.write(SavedState(position.run.record, position.lanes, *where))
 
 
-def digest(spec: StreamSpec) -> int:
-    """Equal on ranks that read the same stream."""
-    return seal(save(Position(spec)))
+def digest(run: RunRecord) -> int:
+    """Equal on ranks that read the same run, wherever each has its copy of the files."""
+    phases = [
+        [
+            phase.first_slot,
+            phase.thresholds,
+            sorted(phase.gone),
+            vars(phase.settings),
+            *map(_shared_by_ranks, phase.sources),
+        ]
+        for phase in run.phases
+    ]
+    return seal(run.rules, phases)
 
 
-def restore(spec: StreamSpec, lanes: int | None, states: State) -> Position:
+def _shared_by_ranks(source: SourceRecord) -> list[Any]:
+    return [value for name, value in vars(source).items() if name not in ("root", "groups", "removed", "replacing")]
+
+
+def restore(request: Request, states: State, lanes: int | None, allowed_changes: Collection[str]) -> Position:
     """The position in one state, or in those that all ranks saved at the same step."""
     saved = _merge(list(map(read, states if isinstance(states, list | tuple) and states else [states])))
     if None not in (saved.lanes, lanes) and saved.lanes != lanes:
@@ -35,9 +48,8 @@ def restore(spec: StreamSpec, lanes: int | None, states: State) -> Position:
             f"This state belongs to another stream. What changed: lanes (was {saved.lanes}, is {lanes}). "
             "Leave lanes= out: the state keeps it."
         )
-    return Position(
-        fit(spec, saved), saved.lanes or lanes, saved.pass_number, saved.slot, saved.worker, saved.bookmarks
-    )
+    where = saved.pass_number, saved.slot, saved.worker, saved.bookmarks, saved.tokens_before
+    return Position(fit(request, saved, allowed_changes), saved.lanes or lanes, *where)
 
 
 def read(state: Any) -> SavedState:
@@ -60,10 +72,13 @@ def read(state: Any) -> SavedState:
 
 def _merge(states: list[SavedState]) -> SavedState:
     earliest = min(states, key=lambda state: (state.pass_number, state.slot))
+    run = digest(earliest.run)
     for other in states:
         # Without a process group, a rank whose lanes have ended is already in the next pass.
         has_ended = (other.pass_number, other.slot) == (earliest.pass_number + 1, 0)
-        if any(getattr(other, name) != getattr(earliest, name) for name in ("settings", "sources", "lanes", "worker")):
+        if (other.lanes, other.worker) != (earliest.lanes, earliest.worker) or not (
+            has_ended or digest(other.run) == run
+        ):
             raise StateError("These states are not those of the ranks of one run.")
         if not has_ended and (other.pass_number, other.slot) != (earliest.pass_number, earliest.slot):
             raise StateError("These states were saved at different steps. Save after the same batch on every rank.")

@@ -59,8 +59,19 @@ class Storage(ABC):
         return path
 
 
+class Missing(Storage):
+    """Stands in for the storage of a file that a run once read, and that can no longer be found."""
+
+    def find(self) -> tuple[Origin, list[File]]:
+        return "file", []
+
+    def read(self, file: File, start: int, end: int) -> bytes:
+        raise DataError(f"{file.label} was part of this run, but it is gone or has been replaced.")
+
+
 def changed_size(file: File) -> DataError:
     return DataError(
         f"{file.label} changed size while it was being read (it had {file.size:,} bytes). "
-        "Train on files that nothing writes to."
+        "Train on files that nothing writes to. To go on with the file as it is now, resume from the last checkpoint "
+        "with PackedDataset(..., allow_changes='files')."
     )

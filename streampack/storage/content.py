@@ -12,7 +12,7 @@ from typing import Any
 from isal import igzip_lib
 
 from .._util.threads import pause
-from ..errors import DataError, warn_once
+from ..errors import DamagedFileError, DataError, warn_once
 from .base import UNKNOWN_SIZE, File
 
 if sys.version_info >= (3, 14):
@@ -125,17 +125,23 @@ class Content:
 
     def _damaged(self, cause: str) -> DataError:
         where = f"near byte {self.stored_bytes:,}"
-        return DataError(f"{self._file.label}, {where}: {cause}. Download or write the file again.")
+        return DamagedFileError(f"{self._file.label}, {where}: {cause}. Download or write the file again.")
 
     def _transcode(self, chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
         line = 1
         for chunk in chain(chunks, [b""]):
+            before = decoder.getstate()
             try:
                 text = decoder.decode(chunk, final=not chunk)
             except UnicodeError as error:
-                line += chunk[: getattr(error, "start", 0)].count(b"\n")
-                raise DataError(f"{self._file.label}, line {line}: not valid {encoding}. {ENCODING_REMEDY}.") from error
+                decoder.setstate(before)
+                text = decoder.decode(chunk[: max(0, getattr(error, "start", 0) - len(before[0]))])
+                yield text.encode("utf-8", "surrogatepass")
+                line += text.count("\n")
+                raise DamagedFileError(
+                    f"{self._file.label}, line {line}: not valid {encoding}. {ENCODING_REMEDY}."
+                ) from error
             line += text.count("\n")
             yield text.encode("utf-8", "surrogatepass")
 
@@ -151,21 +157,35 @@ class Content:
 
 def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     """The first `size` bytes, and all the chunks still."""
-    first = b""
-    while len(first) < size and (chunk := next(chunks, None)) is not None:
-        first += chunk
-    return first[:size], chain([first] if first else [], chunks)
+    first, rest = _gather(chunks, size)
+    return first[:size], chain([first] if first else [], rest)
 
 
 def _joined(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Small chunks joined, since each costs its reader a round of calls."""
-    held = b""
-    for chunk in chunks:
-        if len(held := held + chunk) >= _LEAST_CHUNK_BYTES:
-            yield held
-            held = b""
-    if held:
-        yield held
+    while True:
+        data, chunks = _gather(chunks, _LEAST_CHUNK_BYTES)
+        if not data:
+            return
+        yield data
+
+
+def _gather(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """At least `size` bytes if there are so many, and the chunks after them. Damage waits until its turn comes."""
+    data = b""
+    try:
+        while len(data) < size and (chunk := next(chunks, None)) is not None:
+            data += chunk
+    except DamagedFileError as error:
+        if not data:
+            raise
+        return data, _failing(error)
+    return data, chunks
+
+
+def _failing(error: Exception) -> Iterator[bytes]:
+    yield from ()
+    raise error
 
 
 def _compression(head: bytes) -> str | None:
@@ -186,7 +206,7 @@ def _encoding(file: File, head: bytes, named: str | None) -> str:
     marked = next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
     encoding = codecs.lookup(marked or named or "utf-8").name.removesuffix("-sig")
     if encoding == "utf-8" and head.count(0) * 20 > len(head):
-        raise DataError(
+        raise DamagedFileError(
             f"{file.label}, line 1: NUL bytes, so this is no UTF-8 text. Leave a binary file out; for UTF-16 "
             "without a byte-order mark pass Source(..., encoding='utf-16-le'); for a table, name its format."
         )

@@ -13,6 +13,7 @@ class LaneId(NamedTuple):
     pass_number: int
     number: int
     lanes: int
+    tokens_before: int | None = 0  # trained in earlier passes over all ranks, if that is known
 
 
 class SegmentCursor(NamedTuple):
@@ -23,25 +24,45 @@ class SegmentCursor(NamedTuple):
     progress: int = 0  # the share that has been read, in 65,536ths
 
 
-class Cursor(NamedTuple):
-    """Where a lane stands in one source. Its schedule says what `opened` and the segments' indices mean."""
+class GroupCursor(NamedTuple):
+    """Where a lane stands in one group of a source's files. Its schedule says what `opened` and `open` mean."""
 
     epoch: int = 0
     opened: int = 0
-    tokens: int = 0  # in this pass, for mixing
-    bytes: int = 0
     open: tuple[SegmentCursor, ...] = ()
+    origin: int = 0  # the epochs that had been read when the mixing counts began, in 65,536ths
+
+
+class Cursor(NamedTuple):
+    """Where a lane stands in one source."""
+
+    groups: tuple[GroupCursor, ...] = ()  # one that is missing has not been begun
+    stage: int = -1  # of the weight schedule, in which these counts were made; -1 asks for new ones
+    tokens: int = 0
+    bytes: int = 0
 
 
 class Bookmark(NamedTuple):
-    """All that is needed to build one window of a lane again, and to check that it came out the same."""
+    """All that is needed to build one window of a lane again, and to check that it came out the same.
+
+    `cursors` are those at the window's start, or at the start of the one before if that left tokens over. For a window
+    that holds text handed over at a change, they are from before that text was read. So reading on from them may
+    repeat text, but never loses any.
+    """
 
     lane: int
-    window: int
+    window: int  # counted in its phase
     first_block: int
     leftover: int  # tokens carried over from the window before
     checksum: int  # of the window's tokens
-    cursors: tuple[Cursor, ...]  # at the window's start; at the start of the one before if that left tokens over
+    cursors: tuple[Cursor, ...]
+    cursors_block: int  # the first block of the window that the cursors belong to
+    phase: int = 0
+
+    @property
+    def needs_handover(self) -> bool:
+        """Whether the window can only be built from the last one of the phase before."""
+        return self.phase > 0 and self.window - bool(self.leftover) == 0
 
 
 def next_block(slot: int, lane: int, lanes: int) -> int:
@@ -52,15 +73,21 @@ def next_block(slot: int, lane: int, lanes: int) -> int:
 class Bookmarks:
     """Each lane's recent bookmarks, and ever fewer of the older ones, as another rank may lag by any amount."""
 
-    def __init__(self, bookmarks: Iterable[Bookmark] = ()) -> None:
+    def __init__(self, bookmarks: Iterable[Bookmark], phase: int) -> None:
+        self._phase = phase
         self.by_lane: dict[int, list[Bookmark]] = {}
+        self.earlier: dict[int, list[Bookmark]] = {}  # by lane, of the phases before this one
         for bookmark in bookmarks:
             self.add(bookmark)
 
     def __iter__(self) -> Iterator[Bookmark]:
-        return chain.from_iterable(self.by_lane.values())
+        return chain(*self.earlier.values(), *self.by_lane.values())
 
     def add(self, bookmark: Bookmark) -> None:
+        if bookmark.phase < self._phase:
+            if bookmark not in (earlier := self.earlier.setdefault(bookmark.lane, [])):
+                earlier.append(bookmark)
+            return
         by_window = {other.window: other for other in (*self.by_lane.get(bookmark.lane, ()), bookmark)}
         oldest, newest = min(by_window), max(by_window)
         self.by_lane[bookmark.lane] = [
@@ -71,6 +98,15 @@ class Bookmarks:
 
     def before(self, slot: int, lane: int, lanes: int) -> Bookmark | None:
         return newest_before(reversed(self.by_lane.get(lane, ())), slot, lanes)
+
+    def to_save(self, slot: int, lanes: int, keeps_earlier: bool) -> Iterator[Bookmark]:
+        """Each lane's bookmark for the slot, and those of earlier phases for as long as they may be needed."""
+        for lane in sorted({*self.by_lane, *self.earlier}):
+            bookmark = self.before(slot, lane, lanes)
+            if keeps_earlier or bookmark is None or bookmark.needs_handover:
+                yield from self.earlier.get(lane, ())
+            if bookmark:
+                yield bookmark
 
 
 def newest_before(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Bookmark | None:

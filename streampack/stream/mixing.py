@@ -5,12 +5,13 @@ from math import fsum, inf
 import numpy as np
 
 from .._util.randomness import key_of, spread
-from ..errors import DataError, warn_once
+from ..errors import DataError, StreamPackError, warn_once
 from ..packing.documents import Documents
 from ..storage.disk import kept_open
 from ..tokenization.pieces import Piece
 from .bookmarks import Cursor, LaneId
 from .resources import Resources
+from .segments import RowChunk
 from .source_iterator import SourceIterator
 from .spec import StreamSpec
 from .stats import SourceStats, Stats
@@ -23,120 +24,179 @@ _TOLERANCE = 0.005  # of a window's tokens, for a source's distance from its sha
 
 
 class Mixer:
-    """Reads one lane's windows. It always takes the next chunk from the source that is furthest behind its share."""
+    """Reads one lane's windows. It always takes the next chunk from the source that is furthest behind its share.
 
-    def __init__(self, spec: StreamSpec, lane: LaneId, cursors: tuple[Cursor, ...], resources: Resources) -> None:
-        self._spec, self._lane, self._resources, self._queue = spec, lane, resources, TokenizingQueue(spec, resources)
-        self._iterators = [
-            self._iterator(index, self._staggered(index, cursor)) for index, cursor in enumerate(cursors)
-        ]
-        self._uncounted = [0] * len(cursors)  # bytes whose tokens the iterators' counts still lack
+    A weight schedule has *stages*. A window takes the weights of the stage in which its first block lies, and is cut
+    short if the next stage is near.
+    """
 
-    def _iterator(self, index: int, cursor: Cursor) -> SourceIterator:
-        key = key_of(self._spec.order.seed, "segments", self._lane.pass_number, index)
-        return SourceIterator(self._spec.sources[index], self._spec.order, key, self._lane, cursor, self._resources)
-
-    def _staggered(self, index: int, cursor: Cursor) -> Cursor:
-        """Credit a rare source with a part of its first chunk, which differs by lane, or all lanes take it at once."""
-        order, lane = self._spec.order, self._lane
-        if cursor.bytes or self._spec.sources[index].weight >= order.rules.staggers_below or lane.lanes == 1:
-            return cursor
-        turn = int(spread(key_of(order.seed, "turns", lane.pass_number, index), lane.lanes)[lane.number])
-        size = 1 + self._iterator(index, cursor).take().bytes * turn // lane.lanes
-        return cursor._replace(tokens=size // _BYTES_A_TOKEN, bytes=size)
+    def __init__(
+        self, spec: StreamSpec, lane: LaneId, cursors: tuple[Cursor, ...], resources: Resources, gone: frozenset[int]
+    ) -> None:
+        self._spec, self._lane, self._resources, self._gone = spec, lane, resources, gone
+        self._given_cursors, self._queue = cursors, TokenizingQueue(spec, resources)
+        self._iterators = {
+            number: SourceIterator(spec, number, lane, cursors[number], resources, gone)
+            for number, source in enumerate(spec.sources)
+            if source.is_active
+        }
+        self._stage = max(0, *(iterator.stage for iterator in self._iterators.values()))
+        self._uncounted = dict.fromkeys(self._iterators, 0)  # bytes whose tokens the iterators' counts still lack
+        self._repeating: set[int] = set()  # parts whose rows may have been read before
 
     @property
     def cursors(self) -> tuple[Cursor, ...]:
-        return tuple(iterator.cursor for iterator in self._iterators)
+        return tuple(
+            self._iterators[number].cursor if number in self._iterators else cursor
+            for number, cursor in enumerate(self._given_cursors)
+        )
 
     @property
     def is_done(self) -> bool:
-        return all(iterator.is_done for iterator in self._iterators)
+        return not any(self._live(stage) for stage in range(self._stage, len(self._spec.thresholds)))
 
-    def read_window(self, carried: Documents) -> tuple[Documents, Stats]:
+    def read_window(self, carried: Documents, first_block: int) -> tuple[Documents, Stats]:
         """The carried documents, followed by a window's worth of new ones."""
         with kept_open:
-            return self._read_window(carried)
+            return self._read_window(carried, self._plan_window(first_block))
 
-    def _read_window(self, carried: Documents) -> tuple[Documents, Stats]:
+    def _plan_window(self, first_block: int) -> int:
+        """Enter the stage that is due, and give the bytes to read."""
+        spec, lane, size = self._spec, self._lane, self._spec.order.buffer_bytes
+        if len(spec.thresholds) == 1:
+            self._enter(0)
+            return size
+        if lane.tokens_before is None:
+            raise StreamPackError(
+                "A weight schedule goes by the tokens trained so far, and the length of the passes before pass "
+                f"{lane.pass_number} is not known. That happens after set_epoch jumps to a pass, with DataLoader "
+                "workers, and on ranks without a process group. Make the whole run one pass, with epochs=None or the "
+                "number of epochs that you want. A run that has begun can go on with plain weights and "
+                "allow_changes='weights'."
+            )
+        tokens = lane.tokens_before + spec.tokens_in(first_block * lane.lanes)
+        counted = [sum(getattr(each, name) for each in self._iterators.values()) for name in ("bytes", "tokens")]
+        self._enter(spec.stage_at(tokens))
+        if self._stage + 1 == len(spec.thresholds):
+            return size
+        bytes_a_token = counted[0] / counted[1] if all(counted) else _BYTES_A_TOKEN
+        return min(size, max(1, int((spec.thresholds[self._stage + 1] - tokens) / lane.lanes * bytes_a_token)))
+
+    def _enter(self, stage: int) -> None:
+        """If all of the stage's sources have finished, the next stage begins early."""
+        stages = range(max(stage, self._stage), len(self._spec.thresholds))
+        self._stage = next((stage for stage in stages if self._live(stage)), stages[-1])
+        for number, iterator in self._iterators.items():
+            if iterator.stage != self._stage:
+                iterator.begin_stage(self._stage)
+                self._stagger(number)
+
+    def _stagger(self, number: int) -> None:
+        """Credit a rare source with a part of its first chunk that differs by lane, or all lanes take it at once."""
+        order, lane, iterator = self._spec.order, self._lane, self._iterators[number]
+        if 0 < self._weight(number) < order.rules.staggers_below and lane.lanes > 1 and not iterator.is_done:
+            turn = int(spread(key_of(order.seed, "turns", lane.pass_number, number), lane.lanes)[lane.number])
+            chunk, _ = SourceIterator(self._spec, number, lane, iterator.cursor, self._resources, self._gone).take()
+            iterator.bytes = chunk.bytes * turn // lane.lanes
+            iterator.tokens = iterator.bytes // _BYTES_A_TOKEN
+
+    def _read_window(self, carried: Documents, size: int) -> tuple[Documents, Stats]:
         spec, packer, buffer = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
-        stats = Stats(sources={source.name: SourceStats() for source in spec.sources})
-        first_epochs = [iterator.epoch for iterator in self._iterators]
-        parts, weight, goal = [carried], 0, buffer
+        stats = Stats(sources={source.name: SourceStats() for source in spec.active})
+        first_epochs = {number: iterator.epoch for number, iterator in self._iterators.items()}
+        parts, weight, goal = [carried], 0, size
         while True:
             ends_epoch = False
-            if live := [index for index, iterator in enumerate(self._iterators) if not iterator.is_done]:
-                index = min(live, key=self._progress) if len(live) > 1 else live[0]
-                epoch = self._iterators[index].epoch
-                weight += self._take(index, stats)
-                # A lone source's epochs stay apart, or a small corpus would be shuffled with copies of itself.
-                ends_epoch = len(live) == 1 and self._iterators[index].epoch > epoch
-            may_close = weight >= goal or ends_epoch or not live
-            if may_close or (len(live) > 1 and sum(self._uncounted) * _ROUNDS_A_WINDOW >= buffer):
+            if live := self._live(self._stage):
+                number = min(live, key=self._progress) if len(live) > 1 else live[0]
+                chunk, ends_epoch = self._iterators[number].take()
+                weight += chunk.weight
+                self._note(number, chunk, stats)
+            # A lone source's epochs stay apart, or a small corpus would be shuffled with copies of itself.
+            may_close = weight >= goal or (ends_epoch and len(live) == 1) or not live
+            if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
                 parts += self._count_tokens(stats)
-            if may_close and (weight >= 2 * buffer or self._is_balanced(live, stats)):
+            if may_close and (weight >= 2 * size or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
-                epochs_read = min((self._iterators[index].epoch - first_epochs[index] for index in live), default=inf)
+                epochs_read = min(
+                    (self._iterators[number].epoch - first_epochs[number] for number in live), default=inf
+                )
                 could_be_more = epochs_read < 2 and weight < max(_MOST_GROWTH * buffer, _LEAST_GROWN_BYTES)
                 if self.is_done or (len(new) and packer.is_enough(new, could_be_more)):
                     break
-                goal = weight + buffer
+                goal = weight + size
                 # Shards rotate, so by now this lane has had each of them.
-                if epochs_read > self._lane.lanes + 1 and len(new) and not packer.special.sizes(new).any():
+                if live and epochs_read > self._lane.lanes + 1 and len(new) and not packer.special.sizes(new).any():
                     raise DataError(
                         f"{spec.sources[live[0]].corpus.label}: the tokenizer turns none of it into tokens."
                     )
-        for source, iterator in zip(spec.sources, self._iterators, strict=True):
-            stats.sources[source.name].passes = self._lane.pass_number * (spec.order.epochs or 0) + iterator.epoch
+                self._enter(self._stage)
+        for number, iterator in self._iterators.items():
+            before = spec.epochs_before(spec.sources[number], self._lane.pass_number)
+            stats.sources[spec.sources[number].name].passes = before + iterator.epoch
         return parts[0], stats
+
+    def _weight(self, number: int) -> float:
+        return self._spec.sources[number].weights[self._stage]
+
+    def _live(self, stage: int) -> list[int]:
+        sources = self._spec.sources
+        return [
+            number for number, each in self._iterators.items() if sources[number].weights[stage] and not each.is_done
+        ]
 
     def _is_balanced(self, live: list[int], stats: Stats) -> bool:
         """After one long document, a window stays open for the other sources to catch up."""
         if len(live) < 2:
             return True
-        weights, tokens = np.array([(self._spec.sources[i].weight, self._iterators[i].tokens) for i in live]).T
+        weights, tokens = np.array([(self._weight(number), self._iterators[number].tokens) for number in live]).T
         excess = tokens - weights * (fsum(tokens) / fsum(weights))
         return bool(np.abs(excess).max() <= _TOLERANCE * sum(source.tokens for source in stats.sources.values()))
 
-    def _progress(self, index: int) -> float:
-        iterator = self._iterators[index]
-        estimate = self._uncounted[index] * (iterator.tokens + 1) / (iterator.bytes + 4)
-        return (iterator.tokens + estimate) / self._spec.sources[index].weight
+    def _progress(self, number: int) -> float:
+        iterator = self._iterators[number]
+        estimate = self._uncounted[number] * (iterator.tokens + 1) / (iterator.bytes + 4)
+        return (iterator.tokens + estimate) / self._weight(number)
 
-    def _take(self, index: int, stats: Stats) -> int:
-        order, source, iterator = self._spec.order, self._spec.sources[index], self._iterators[index]
-        chunk = iterator.take()
+    def _note(self, number: int, chunk: RowChunk, stats: Stats) -> None:
+        spec, order = self._spec, self._spec.order
         for kind, count in chunk.issues.items():
             setattr(stats, kind, getattr(stats, kind) + count)
+        if chunk.damaged_file:
+            stats.damaged_files = list(dict.fromkeys([*stats.damaged_files, chunk.damaged_file]))
         if chunk.longest > order.buffer_bytes and order.shuffle and Piece not in map(type, chunk.texts):
+            _, reader, _ = spec.locate(int(spec.ids.encode(np.array(chunk.part), 0)))
             warn_once(
-                f"{source.corpus.reader(chunk.part).label} has a row of {chunk.longest:,} bytes, more than "
-                "buffer_bytes. Its blocks will dominate their lane for a while.",
+                f"{reader.label} has a row of {chunk.longest:,} bytes, more than buffer_bytes. Its blocks will "
+                "dominate their lane for a while.",
                 topic="huge row",
             )
-        if iterator.is_done and not self.is_done:
-            warn_once(f"{source.name} has finished its epochs; the other sources go on without it")
+        if self._iterators[number].is_done and not self.is_done:
+            warn_once(f"{spec.sources[number].name} has finished its epochs; the other sources go on without it")
         if chunk.texts:
-            self._uncounted[index] += chunk.bytes
-            self._queue.add(index, chunk)
-        return chunk.weight
+            self._uncounted[number] += chunk.bytes
+            self._queue.add(chunk)
+            if chunk.may_repeat:
+                self._repeating.add(chunk.part)
 
     def _count_tokens(self, stats: Stats) -> list[Documents]:
-        parts = self._queue.finish()
-        for index, (source, iterator) in enumerate(zip(self._spec.sources, self._iterators, strict=True)):
-            counts = stats.sources[source.name]
-            for part in parts:
-                is_ours = part.sources == source.index
-                tokens = int(self._spec.stages.packer.special.sizes(part)[is_ours].sum())
-                documents = int(part.opens[is_ours].sum())
+        spec, parts = self._spec, self._queue.finish()
+        for part in parts:
+            sizes = spec.stages.packer.special.sizes(part)
+            for number, iterator in self._iterators.items():
+                counts, is_ours = stats.sources[spec.sources[number].name], part.sources == spec.sources[number].index
+                tokens = int(sizes[is_ours].sum())
                 iterator.tokens += tokens
                 counts.tokens += tokens
-                counts.documents += documents
-                stats.documents += documents
-            size, self._uncounted[index] = self._uncounted[index], 0
-            iterator.bytes += size
-            counts.bytes += size
+                counts.documents += int(part.opens[is_ours].sum())
+            stats.documents += int(part.opens.sum())
+            stats.inexact_cuts += part.tokens.inexact_cuts
+            if self._repeating:
+                stats.repeated_tokens += int(sizes[np.isin(spec.ids.decode(part.ids)[0], list(self._repeating))].sum())
+        for number, size in self._uncounted.items():
+            self._iterators[number].bytes += size
+            stats.sources[spec.sources[number].name].bytes += size
             stats.bytes += size
-        stats.inexact_cuts += sum(part.tokens.inexact_cuts for part in parts)
+        self._uncounted, self._repeating = dict.fromkeys(self._iterators, 0), set()
         return parts

@@ -3,7 +3,7 @@
 from collections import deque
 
 from .bookmarks import SegmentCursor
-from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule
+from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, misfit
 from .segments import ALL_READ, OpenSegment, RowChunk
 from .shards import LaneShard
 
@@ -18,6 +18,8 @@ class Rotation(Schedule):
     def __init__(self, assignment: Assignment, opened: int, open: tuple[SegmentCursor, ...]) -> None:
         self._assignment, self._opened = assignment, opened
         self._shard = LaneShard(assignment.corpus, assignment.key, assignment.shard, assignment.lanes)
+        if opened > len(self._shard):
+            raise misfit()
         self._open = deque(map(self._start, open))
         self._coming: deque[OpenSegment] = deque()
 
@@ -48,7 +50,7 @@ class Rotation(Schedule):
         return chunk
 
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
-        return self._assignment.open(self._shard[cursor.position], cursor)
+        return OpenSegment(self._assignment.reading, self._shard[cursor.position], cursor)
 
     def _fetch_ahead(self) -> None:
         count = min(MOST_SEGMENTS_AHEAD, max(2, self._assignment.bytes_ahead // self._assignment.corpus.segment_weight))

@@ -1,13 +1,12 @@
 """What the two ways of going through a corpus have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
-from ..formats.reader import Segment
+from ..errors import ChangedDataError, StateError
 from ..sources.corpus import Corpus
 from .bookmarks import SegmentCursor
-from .segments import OpenSegment, RowChunk
+from .segments import Reading, RowChunk
 
 MOST_SEGMENTS_AHEAD = 64  # that a lane fetches from one remote corpus before it needs them
 
@@ -15,13 +14,16 @@ MOST_SEGMENTS_AHEAD = 64  # that a lane fetches from one remote corpus before it
 class Assignment(NamedTuple):
     """What one lane is to read in one epoch."""
 
-    corpus: Corpus
+    reading: Reading
     key: int | None  # the same for all the lanes; None if nothing is shuffled
     shard: int  # which of the `lanes` shards is this lane's
     lanes: int
     width: int  # how many segments to have open at once
-    open: Callable[[Segment, SegmentCursor], OpenSegment]
     bytes_ahead: int  # that may be fetched from remote storage before they are needed
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.reading.corpus
 
 
 class Schedule(ABC):
@@ -44,3 +46,10 @@ class Schedule(ABC):
     @abstractmethod
     def place(self) -> tuple[int, tuple[SegmentCursor, ...]]:
         """A cursor's `opened` and `open`, from which the schedule can be made again."""
+
+
+def misfit() -> StateError:
+    return ChangedDataError(
+        "This state's bookmarks point beyond the corpus's segments, so the files are cut differently than when it was "
+        "saved. A file was probably rewritten with the same size. Restore it."
+    )

@@ -4,9 +4,12 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, chain, islice
+from typing import NamedTuple
 
 from .._util.threads import Prefetcher, report
+from ..errors import BadRowError, DataError, warn_once
 from ..formats.reader import RawRows, Segment, Stretch
 from ..formats.texts import Texts, texts_of
 from ..sources.corpus import Corpus
@@ -22,52 +25,94 @@ _BATCHES_AHEAD = 4
 class RowChunk:
     """Consecutive texts from one part."""
 
-    part: int = 0
+    part: int = 0  # numbered through all the sources of the run
+    source: int = 0  # the index of its source
     texts: list[str] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     bytes: int = 0
     longest: int = 0
     issues: Counter[str] = field(default_factory=Counter)
+    damaged_file: str | None = None  # if damage has ended the segment
+    may_repeat: bool = False  # whether the rows may have been read before, in a file that this one replaces
 
     @property
     def weight(self) -> int:
         return self.bytes + ROW_OVERHEAD * len(self.texts)
 
 
+class GoneError(Exception):
+    """A window of an earlier phase cannot be built again, because it read from a part that is gone."""
+
+    def __init__(self, part: int) -> None:
+        self.part = part
+
+
+class Reading(NamedTuple):
+    """The circumstances in which a lane reads a corpus."""
+
+    corpus: Corpus
+    lane: int
+    resources: Resources
+    first_part: int  # the number that its first part has in the run
+    removed: frozenset[int]  # parts that count as empty
+    gone: frozenset[int]  # parts that must not be touched
+
+
 class OpenSegment:
     """A segment that a lane is reading. Where a chunk ends depends on the rows alone, and not on their batches."""
 
-    _batches: Iterator[RawRows] | None  # None while it is closed
+    _batches: Iterator[RawRows | DataError] | None  # None while it is closed
     _held: Texts  # of the last batch
     _at: int  # how many of those have been taken
     _totals: list[int]  # the weight of the held texts before each
     _stretch: Stretch | None
 
-    def __init__(self, corpus: Corpus, segment: Segment, cursor: SegmentCursor, lane: int, resources: Resources):
+    def __init__(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> None:
         self.position, self._ordinal, self.progress = cursor
-        self._corpus, self._segment, self._lane, self._resources = corpus, segment, lane, resources
-        self._reader, self._weight = corpus.reader(segment.part), corpus.weight_of(segment)
+        self._reading, self._corpus, self._segment = reading, reading.corpus, segment
+        self._part = reading.first_part + segment.part
+        self._reader, self._weight = self._corpus.reader(segment.part), self._corpus.weight_of(segment)
         self._close()
+        if self._part not in reading.removed and self._part not in reading.gone:
+            self._open()
 
     @property
     def cursor(self) -> SegmentCursor:
         return SegmentCursor(self.position, self._ordinal, self.progress)
 
-    def start(self) -> Iterator[RawRows]:
-        """Open the segment if it is closed. A remote one begins to arrive in the background."""
+    def fill(self, chunk: RowChunk, quota: int) -> bool:
+        """Add rows until the chunk weighs `quota`. False if the segment ends first."""
+        chunk.part, resources = self._part, self._reading.resources
+        if self._part in self._reading.removed:
+            return False
+        if self._part in self._reading.gone:
+            raise GoneError(self._part)
+        if self._reader.is_worth_closing:
+            resources.note_use(self, self._reading.lane, self._close)
+        try:
+            if self._fill(chunk, quota):
+                return True
+        except BadRowError:
+            raise
+        except DataError as error:
+            if not self._corpus.passes_over(error):
+                raise self._corpus.with_way_on(self._segment.part, error) from error.__cause__
+            chunk.damaged_file = self._reader.label
+            warn_once(f"skipping the rest of a damaged file. {error}", topic=f"damage in {self._reader.label}")
+        resources.forget(self)
+        return False
+
+    def _open(self) -> Iterator[RawRows | DataError]:
+        """A remote segment begins to arrive in the background."""
         if self._batches is None:
             self._batches = batches = self._reader.read(self._segment, self._ordinal)
             if self._corpus.remote:
-                # Several at a time: a range's long last row takes further requests, which must not wait their turn.
-                several = iter(lambda: list(islice(batches, _BATCHES_AHEAD)), [])
-                self._batches = chain.from_iterable(Prefetcher(several, self._resources.network))
+                several = iter(partial(_several, batches), [])
+                self._batches = chain.from_iterable(Prefetcher(several, self._reading.resources.network))
         return self._batches
 
-    def fill(self, chunk: RowChunk, quota: int) -> bool:
-        """Add rows until the chunk weighs `quota`. False if the segment ends first."""
-        chunk.part = part = self._segment.part
-        if self._reader.is_worth_closing:
-            self._resources.note_use(self, self._lane, self._close)
+    def _fill(self, chunk: RowChunk, quota: int) -> bool:
+        part = self._segment.part
         while True:
             held, start = self._held, self._at
             end = bisect_left(self._totals, self._totals[start] + quota - chunk.weight, lo=start)
@@ -92,13 +137,14 @@ class OpenSegment:
                 self.progress = int(ALL_READ * self._reader.progress(self._segment, self._weight, self._stretch, *row))
                 return True
             if not self._read_more():
-                self._resources.forget(self)
                 return False
 
     def _read_more(self) -> bool:
         report(f"reading {self._reader.label}")
-        if (batch := next(self.start(), None)) is None:
+        if (batch := next(self._open(), None)) is None:
             return False
+        if isinstance(batch, DataError):
+            raise batch
         self._held, self._at, self._stretch = texts_of(batch, self._corpus.source.max_row_bytes), 0, batch.stretch
         self._held.issues.reverse()
         self._totals = list(accumulate(map(ROW_OVERHEAD.__add__, self._held.sizes), initial=0))
@@ -108,3 +154,13 @@ class OpenSegment:
     def _close(self) -> None:
         """Let go of all but the cursor."""
         self._batches, self._held, self._at, self._totals, self._stretch = None, Texts([], [], [], []), 0, [0], None
+
+
+def _several(batches: Iterator[RawRows]) -> list[RawRows | DataError]:
+    """Several at a time: a range's long last row takes further requests, which must not wait their turn."""
+    found: list[RawRows | DataError] = []
+    try:
+        found.extend(islice(batches, _BATCHES_AHEAD))
+    except DataError as error:  # it comes in its place, after the rows before it
+        found.append(error)
+    return found

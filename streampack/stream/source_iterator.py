@@ -1,62 +1,110 @@
 """One lane's rows from one source, epoch after epoch."""
 
+from itertools import zip_longest
+
 from .._util.randomness import key_of
-from ..formats.reader import Segment
-from .bookmarks import Cursor, LaneId, SegmentCursor
+from .bookmarks import Cursor, GroupCursor, LaneId
 from .resources import Resources
 from .rotation import Rotation
 from .schedule import Assignment, Schedule
-from .segments import OpenSegment, RowChunk
-from .spec import OrderConfig, SourceSpec
+from .segments import ALL_READ, GoneError, Reading, RowChunk
+from .spec import StreamSpec
 from .tracks import Tracks
 
 
 class SourceIterator:
-    """Reads one lane's shard of a source in each epoch, and can say at any time where it stands."""
+    """Reads one lane's shard of a source in each epoch, and can say at any time where it stands.
+
+    Each group of the source's files counts its own epochs, so files that join late are read as often as the others.
+    Without a last epoch, the groups go through their epochs equally fast. With one, they are paced to end together.
+    """
 
     def __init__(
-        self, source: SourceSpec, order: OrderConfig, key: int, lane: LaneId, cursor: Cursor, resources: Resources
+        self, spec: StreamSpec, number: int, lane: LaneId, cursor: Cursor, resources: Resources, gone: frozenset[int]
     ) -> None:
-        self._source, self._order, self._key, self._lane, self._resources = source, order, key, lane, resources
-        self.epoch, self.tokens, self.bytes = cursor.epoch, cursor.tokens, cursor.bytes
-        self._schedule: Schedule | None = None  # made at the first chunk, as it may open files
-        self._place = cursor.opened, cursor.open
+        self._source, self._order = spec.sources[number], spec.order
+        self._lane, self._resources, self._gone = lane, resources, gone
+        self._key = key_of(spec.order.seed, "segments", lane.pass_number, number)
+        self._epochs = spec.epochs_of(self._source, lane.pass_number)
+        self.stage, self.tokens, self.bytes = cursor.stage, cursor.tokens, cursor.bytes
+        self._cursors = [found or GroupCursor() for found, _ in zip_longest(cursor.groups, self._source.groups)]
+        self._schedules: dict[int, Schedule] = {}  # each is made at its first use, as it may open files
+        self._live = self._unfinished()
 
     @property
     def cursor(self) -> Cursor:
-        opened, open = self._schedule.place if self._schedule else self._place
-        return Cursor(self.epoch, opened, self.tokens, self.bytes, open)
+        groups = list(self._cursors)
+        for number, schedule in self._schedules.items():
+            groups[number] = GroupCursor(groups[number].epoch, *schedule.place, groups[number].origin)
+        return Cursor(tuple(groups), self.stage, self.tokens, self.bytes)
+
+    @property
+    def epoch(self) -> int:
+        """How often all of the source has been read."""
+        live = [self._cursors[number].epoch for number in self._live]
+        return min(live, default=max(cursor.epoch for cursor in self._cursors))
 
     @property
     def is_done(self) -> bool:
-        return self.epoch == self._order.epochs
+        return not self._live
 
-    def take(self) -> RowChunk:
-        schedule = self._schedule = self._schedule or self._plan_epoch()
-        chunks = self._order.rules.chunks_a_window(self._source.weight)
+    def begin_stage(self, stage: int) -> None:
+        """Count from zero, or the mixture would go on chasing the shares of the stage before."""
+        self.stage, self.tokens, self.bytes = stage, 0, 0
+        for number in self._live if len(self._live) > 1 else ():
+            self._cursors[number] = self._cursors[number]._replace(origin=int(self._epochs_read(number) * ALL_READ))
+
+    def take(self) -> tuple[RowChunk, bool]:
+        """The next rows, and whether an epoch has ended with them."""
+        number = min(self._live, key=self._clock) if len(self._live) > 1 else self._live[0]
+        source, schedule, cursor = self._source, self._schedule(number), self._cursors[number]
+        chunks = self._order.rules.chunks_a_window(source.weights[self.stage])
         chunk = schedule.take(max(1, self._order.buffer_bytes // chunks))
+        chunk.source, chunk.may_repeat = source.index, cursor.epoch == 0 and chunk.part in source.replacing
         if schedule.is_finished:
-            self._source.corpus.check_not_empty()
-            self.epoch, self._schedule, self._place = self.epoch + 1, None, (0, ())
-        return chunk
+            if corpus := source.find():
+                corpus.check_not_empty()
+            self._cursors[number] = GroupCursor(cursor.epoch + 1, origin=cursor.origin)
+            del self._schedules[number]
+            self._live = self._unfinished()
+        return chunk, schedule.is_finished
 
-    def _plan_epoch(self) -> Schedule:
-        corpus, order, lane, resources = self._source.corpus, self._order, self._lane, self._resources
+    def _unfinished(self) -> list[int]:
+        return [
+            number
+            for number, (cursor, group) in enumerate(zip(self._cursors, self._source.groups, strict=True))
+            if (self._epochs is None or cursor.epoch < self._epochs)
+            and not self._source.removed.issuperset(group.parts)
+        ]
 
-        def open(segment: Segment, cursor: SegmentCursor) -> OpenSegment:
-            opened = OpenSegment(corpus, segment, cursor, lane.number, resources)
-            opened.start()
-            return opened
+    def _epochs_read(self, number: int) -> float:
+        return self._cursors[number].epoch + self._schedule(number).progress
 
-        width = corpus.source.open_files or order.rules.open_files(lane.lanes, self._source.weight)
+    def _clock(self, number: int) -> float:
+        if not self._order.shuffle:
+            return self._cursors[number].epoch  # one group after the other
+        origin = self._cursors[number].origin / ALL_READ
+        return (self._epochs_read(number) - origin) / (1 if self._epochs is None else max(1e-9, self._epochs - origin))
+
+    def _schedule(self, number: int) -> Schedule:
+        if number not in self._schedules:
+            self._schedules[number] = self._plan_epoch(number)
+        return self._schedules[number]
+
+    def _plan_epoch(self, number: int) -> Schedule:
+        source, order, lane, cursor = self._source, self._order, self._lane, self._cursors[number]
+        group = source.groups[number]
+        if self._gone.issuperset(group.parts) or (corpus := group.find()) is None:
+            raise GoneError(group.parts.start)
+        share = max(source.weights) * len(group.parts) / sum(len(other.parts) for other in source.groups)
+        key = key_of(self._key, "group", number) if number else self._key
         assignment = Assignment(
-            corpus,
-            key_of(self._key, self.epoch) if order.shuffle else None,
-            (lane.number + self.epoch) % lane.lanes,  # so that a lane whose shard holds no row gets one sooner or later
+            Reading(corpus, lane.number, self._resources, group.parts.start, source.removed, self._gone),
+            key_of(key, cursor.epoch) if order.shuffle else None,
+            (lane.number + cursor.epoch) % lane.lanes,  # so that a lane whose shard is empty gets rows sooner or later
             lane.lanes,
-            width if order.shuffle else 1,
-            open,
-            int(resources.bytes_ahead * self._source.weight),
+            (corpus.source.open_files or order.rules.open_files(lane.lanes, share)) if order.shuffle else 1,
+            int(self._resources.bytes_ahead * share),
         )
         kind = Tracks if order.shuffle and order.rules.paces_files and corpus.strata else Rotation
-        return kind(assignment, *self._place)
+        return kind(assignment, cursor.opened, cursor.open)

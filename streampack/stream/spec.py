@@ -1,18 +1,20 @@
 """Everything that the stream is a function of."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import pairwise
 from math import fsum
 
-from ..formats.options import ReadOptions, Text
+import numpy as np
+
+from ..errors import StreamPackError
 from ..formats.reader import Reader
 from ..objectives.base import BlockConfig, Objective, Stages
 from ..sources.corpus import Corpus
-from ..sources.opening import open_corpus
-from ..sources.source import Source
 from ..tokenization.adapter import TokenizerAdapter
-from ..tokenization.cutting import Cutter
 from ..tokenization.encoder import Encoder
+from .ids import DocumentIds
 from .rules import NEWEST_RULES, OrderRules
 
 
@@ -28,13 +30,51 @@ class OrderConfig:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Parts of a source that were planned together. Files that are added in mid-run form a group of their own."""
+
+    parts: range  # numbered through all the sources of the run
+    find: Callable[[], Corpus | None]  # called only when it is needed; None if its rows are no longer to be had
+
+
+@dataclass(frozen=True)
 class SourceSpec:
-    """One source of a stream."""
+    """One source of a run. One that is paused or removed stays in the list, with no weight."""
 
     name: str
-    index: int  # in the user's list, which is what the extra `source_ids` shows
-    weight: float  # its share of the tokens
-    corpus: Corpus
+    index: int  # in the user's list, which is what the extra `source_ids` shows; beyond its end if not listed
+    weights: tuple[float, ...]  # its share of the tokens in each stage of the weight schedule
+    groups: tuple[Group, ...]
+    find: Callable[[], Corpus | None]  # all that the user's source holds now, as one corpus
+    most_epochs: int | None = None  # in the whole run
+    epochs_read: tuple[int, int] = (0, 0)  # a pass, and how many epochs came before it
+    removed: frozenset[int] = frozenset()  # parts that count as empty
+    replacing: frozenset[int] = frozenset()  # parts whose rows may have been read before, in another file
+    last_phase: int | None = None  # the latest earlier one in which it had a weight
+
+    @property
+    def is_active(self) -> bool:
+        return any(self.weights)
+
+    @property
+    def corpus(self) -> Corpus:
+        corpus = self.find()
+        assert corpus is not None
+        return corpus
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Where a stream's settings begin to hold in their pass, and what came before."""
+
+    first_slot: int = 0
+    earlier: tuple["StreamSpec", ...] = ()
+    gone: frozenset[int] = frozenset()  # parts of earlier phases that could not be found when this one began
+    removes: bool = False  # whether any file or source left the run at its start
+
+    @property
+    def number(self) -> int:
+        return len(self.earlier)
 
 
 @dataclass(frozen=True)
@@ -42,55 +82,69 @@ class StreamSpec:
     """The corpora, the tokenizer and the settings. It can be pickled, and gives the same stream in any process."""
 
     sources: tuple[SourceSpec, ...]
+    thresholds: tuple[int, ...]  # the trained tokens from which each stage of the weight schedule holds
+    ids: DocumentIds
     tokenizer: TokenizerAdapter
     encoder: Encoder
     objective: Objective
     stages: Stages
     blocks: BlockConfig
     order: OrderConfig
+    phase: Phase = Phase()
+
+    @property
+    def active(self) -> list[SourceSpec]:
+        return [source for source in self.sources if source.is_active]
 
     @property
     def is_finite(self) -> bool:
         """Whether a pass ever ends."""
-        return self.order.epochs is not None
+        return self.order.epochs is not None or all(source.most_epochs for source in self.sources if source.weights[-1])
 
-    @property
-    def first_parts(self) -> list[int]:
-        """Parts are numbered through all the corpora: each one's first, and then their number."""
-        return list(accumulate((len(source.corpus.counts) for source in self.sources), initial=0))
+    def epochs_before(self, source: SourceSpec, pass_number: int) -> int:
+        """How often the passes before this one have read a source."""
+        counted_pass, epochs = source.epochs_read
+        each = (self.order.epochs or source.most_epochs or 0) if source.is_active else 0
+        epochs = max(0, epochs + (pass_number - counted_pass) * each)
+        return min(epochs, source.most_epochs or epochs)
+
+    def epochs_of(self, source: SourceSpec, pass_number: int) -> int | None:
+        """How often a pass reads a source; None for ever."""
+        if source.most_epochs is None:
+            return self.order.epochs
+        left = source.most_epochs - self.epochs_before(source, pass_number)
+        return min(left, self.order.epochs or left)
+
+    def tokens_in(self, slots: int) -> int:
+        """The tokens in the first `slots` slots of the pass, padding included."""
+        phases = [*self.phase.earlier, self]
+        edges = [*(min(slots, spec.phase.first_slot) for spec in phases), slots]
+        return sum(
+            (end - start) * spec.blocks.block_size for spec, (start, end) in zip(phases, pairwise(edges), strict=True)
+        )
+
+    def stage_at(self, tokens: int) -> int:
+        return bisect_right(self.thresholds, tokens) - 1
 
     def locate(self, document_id: int) -> tuple[SourceSpec, Reader, int]:
         """A document's source, the reader of its part, and its place in that part."""
-        first_parts = self.first_parts
-        place, part = divmod(document_id, first_parts[-1])
-        index = sum(first <= part for first in first_parts) - 1
-        return self.sources[index], self.sources[index].corpus.reader(part - first_parts[index]), place
+        part, place = map(int, self.ids.decode(np.array(document_id)))
+        for source in self.sources:
+            for group in source.groups:
+                if part in group.parts and (corpus := group.find()):
+                    return source, corpus.reader(part - group.parts.start), place
+        raise StreamPackError(f"No source of this dataset holds the document {document_id}. Was its source removed?")
 
 
-def make_spec(
-    sources: list[Source],
-    text: Text,
-    tokenizer: TokenizerAdapter,
-    objective: Objective,
-    blocks: BlockConfig,
-    order: OrderConfig,
-    allow_fast: bool,
-) -> StreamSpec:
-    """Look up the sources, and choose the stages."""
-    stages, cutter = objective.stages(tokenizer, blocks), Cutter(tokenizer)
-    in_detail = stages.processor.needs_detail or bool({"offsets", "word_ids"} & set(blocks.extras))
-    encoder = Encoder(tokenizer, cutter, allow_fast, in_detail)
-    names = [source.name or f"source{index}" for index, source in enumerate(sources)]
-    if len(set(names)) < len(names):
-        raise ValueError(f"The sources need different names, not {names}")
-    weights = [1.0 if source.weight is None else source.weight for source in sources]
-    specs = []
-    for index, (name, source, weight) in enumerate(zip(names, sources, weights, strict=True)):
-        if weight:
-            sample_by = source.sample_by or stages.packer.sample_by
-            options = ReadOptions(
-                source.text or text, sample_by, source.encoding, source.quoted, source.max_row_bytes, cutter
-            )
-            corpus = open_corpus(source, options, order.buffer_bytes)
-            specs.append(SourceSpec(name, index, float(f"{weight / fsum(weights):.12g}"), corpus))
-    return StreamSpec(tuple(specs), tokenizer, encoder, objective, stages, blocks, order)
+def shares_of(schedules: list[dict[int, float]]) -> tuple[tuple[int, ...], list[tuple[float, ...]]]:
+    """The tokens at which the mixture changes, and each source's share from each of those on."""
+    stages: dict[int, list[float]] = {}
+    weights = [0.0] * len(schedules)
+    for tokens in sorted({tokens for schedule in schedules for tokens in schedule}):
+        weights = [schedule.get(tokens, weight) for schedule, weight in zip(schedules, weights, strict=True)]
+        if not any(weights):
+            raise ValueError(f"From {tokens:,} tokens on, every source has the weight 0. Give one a weight above it.")
+        shares = [float(f"{weight / fsum(weights):.12g}") for weight in weights]
+        if [shares] != list(stages.values())[-1:]:
+            stages[tokens] = shares
+    return tuple(stages), list(zip(*stages.values(), strict=True))

@@ -34,11 +34,14 @@ class Stats:
     dropped_tokens: int = 0  # by the recipe for sentence pairs
     wait_seconds: float = 0.0  # that the training loop spent getting its batches
     sources: dict[str, SourceStats] = field(default_factory=dict)
+    repeated_tokens: int = 0  # at most so many came a second time, because a file was removed or replaced
+    damaged_files: list[str] = field(default_factory=list)  # given up on under on_error="skip-file"
 
     def add(self, other: "Stats") -> None:
         for name, count in vars(other).items():
-            if name != "sources":
+            if isinstance(count, int | float):
                 setattr(self, name, getattr(self, name) + count)
+        self.damaged_files += [label for label in other.damaged_files if label not in self.damaged_files]
         for name, theirs in other.sources.items():
             ours = self.sources.setdefault(name, SourceStats())
             ours.documents += theirs.documents

@@ -14,7 +14,7 @@ from .resources import Resources
 from .segments import RowChunk
 from .spec import StreamSpec
 
-Chunks = list[tuple[int, RowChunk]]  # each with the number of its source
+Chunks = list[RowChunk]
 
 
 class TokenizingQueue:
@@ -26,8 +26,8 @@ class TokenizingQueue:
         self._weight = 0
         self._jobs: list[Future[Documents]] = []
 
-    def add(self, source: int, chunk: RowChunk) -> None:
-        self._chunks.append((source, chunk))
+    def add(self, chunk: RowChunk) -> None:
+        self._chunks.append(chunk)
         self._weight += chunk.weight
         if self._weight >= self._spec.encoder.engine.job_bytes:
             self._submit()
@@ -60,7 +60,7 @@ def tokenize(spec: StreamSpec, chunks: Chunks) -> Documents:
 
 
 def _texts(chunks: Chunks) -> list[str]:
-    return list(chain.from_iterable(chunk.texts for _, chunk in chunks))
+    return list(chain.from_iterable(chunk.texts for chunk in chunks))
 
 
 def _prepare(spec: StreamSpec, chunks: Chunks) -> Any:
@@ -68,12 +68,12 @@ def _prepare(spec: StreamSpec, chunks: Chunks) -> Any:
 
 
 def _encode(spec: StreamSpec, chunks: Chunks, prepared: Any) -> Documents:
-    texts, first_parts = _texts(chunks), spec.first_parts
-    counts = np.array([len(chunk.texts) for _, chunk in chunks], np.int64)
-    parts = np.repeat(np.array([first_parts[source] + chunk.part for source, chunk in chunks], np.int64), counts)
-    places = np.fromiter(chain.from_iterable(chunk.places for _, chunk in chunks), np.int64, len(texts))
-    ids = places * first_parts[-1] + parts
-    sources = np.repeat(np.array([spec.sources[source].index for source, _ in chunks], np.int32), counts)
+    texts = _texts(chunks)
+    counts = np.array([len(chunk.texts) for chunk in chunks], np.int64)
+    parts = np.repeat(np.array([chunk.part for chunk in chunks], np.int64), counts)
+    places = np.fromiter(chain.from_iterable(chunk.places for chunk in chunks), np.int64, len(texts))
+    ids = spec.ids.encode(parts, places)
+    sources = np.repeat(np.array([chunk.source for chunk in chunks], np.int32), counts)
     opens, closes = np.ones((2, len(texts)), bool)
     if Piece in set(map(type, texts)):
         for row, text in enumerate(texts):
@@ -86,4 +86,5 @@ def _encode(spec: StreamSpec, chunks: Chunks, prepared: Any) -> Documents:
             f"{reader.describe(place)}: the engine {spec.encoder.engine.name} gave other ids than `tokenizers` "
             "does. Pass engine='tokenizers', and please report the text."
         )
-    return Documents(tokens, ids, ids + first_parts[-1], np.where(opens, ids, parts), sources, opens, closes)
+    origins = np.where(opens, ids, spec.ids.encode(parts, 0))
+    return Documents(tokens, ids, spec.ids.encode(parts, places + 1), origins, sources, opens, closes)

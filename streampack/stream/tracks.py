@@ -12,7 +12,7 @@ from .._util.randomness import key_of, spread
 from ..formats.reader import WHOLE, Segment
 from ..sources.strata import Stratum
 from .bookmarks import SegmentCursor
-from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule
+from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, misfit
 from .segments import ALL_READ, OpenSegment, RowChunk
 from .shards import stretch_of
 
@@ -50,6 +50,8 @@ class Tracks(Schedule):
             for number, stratum in enumerate(assignment.corpus.strata)
             for route in _cut(assignment, stratum, key_of(assignment.key or 0, number), self._width)
         ]
+        if opened and len(open) != len(routes):
+            raise misfit()
         self._tracks = [
             _Track(assignment, route, cursor or SegmentCursor(0), tracks=len(routes))
             for route, cursor in zip_longest(routes, open)
@@ -113,7 +115,9 @@ class _Track:
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
         number, low, high, _ = self._pieces[cursor.position].tolist()
         parts, numbers = self._assignment.corpus.find(np.array([number]))
-        return self._assignment.open(Segment(int(parts[0]), int(numbers[0]), low, high, *self._shuffle), cursor)
+        return OpenSegment(
+            self._assignment.reading, Segment(int(parts[0]), int(numbers[0]), low, high, *self._shuffle), cursor
+        )
 
     def _fetch_ahead(self) -> None:
         horizon = self._weight_read() + self._bytes_ahead

@@ -1,8 +1,7 @@
-"""A lane as a sequence of windows, from its start or from a bookmark."""
+"""A lane's windows within one phase."""
 
-from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -10,12 +9,13 @@ import xxhash
 from .._util.arrays import Array
 from .._util.randomness import key_of, ordering
 from .._util.threads import report
-from ..errors import StateError
+from ..errors import ChangedDataError
 from ..objectives.base import Blocks
 from ..packing.buffer import TokenBuffer
 from ..packing.documents import Documents
+from ..packing.packers import Packed
 from ..packing.plan import PackingPlan
-from .bookmarks import Bookmark, Cursor, LaneId
+from .bookmarks import Bookmark, Cursor, LaneId, next_block
 from .mixing import Mixer
 from .resources import Resources
 from .spec import StreamSpec
@@ -38,10 +38,28 @@ class Window:
         return self.bookmark.first_block + len(self.order)
 
 
-def build_window(spec: StreamSpec, lane: LaneId, bookmark: Bookmark | None = None) -> Window:
-    """The window of a bookmark, or the lane's first. It needs nothing else, so any process can build it."""
-    with closing(Resources(threads=1)) as resources:
-        return next(WindowBuilder(spec, lane, bookmark, resources))
+class Built(NamedTuple):
+    """A window, with the makings that only a change of the run still needs."""
+
+    window: Window
+    buffer: TokenBuffer
+    packed: Packed
+
+
+class Rewind(NamedTuple):
+    """A place from which a lane can read on without losing text, though it may repeat some."""
+
+    cursors: tuple[Cursor, ...]
+    block: int  # the first that was made from the text after those cursors
+
+
+class Handover(NamedTuple):
+    """What a lane begins a phase with."""
+
+    documents: Documents  # read in earlier phases, and not yet handed out
+    cursors: tuple[Cursor, ...]  # from which to read on
+    rewind: Rewind  # from before those documents
+    repeated_tokens: int = 0  # at most, where a window could not be built again
 
 
 def filler(spec: StreamSpec) -> Blocks:
@@ -51,57 +69,84 @@ def filler(spec: StreamSpec) -> Blocks:
     return labeler.render(packer.filler(buffer), first, 0, first)
 
 
-class WindowBuilder(Iterator[Window]):
-    """Builds a lane's windows one after another, from that of `start` on, and keeps the files open between them."""
+class WindowBuilder:
+    """Builds a lane's windows one after another, and keeps the files open between them.
 
-    def __init__(self, spec: StreamSpec, lane: LaneId, start: Bookmark | None, resources: Resources) -> None:
-        self._spec, self._lane, self._start, self._resources = spec, lane, start, resources
-        self._number, self._first_block = (start.window, start.first_block) if start else (0, 0)
-        self._cursors = start.cursors if start else (Cursor(),) * len(spec.sources)
-        self._mixer: Mixer | None = None  # made on the thread that builds, as that may take a while
-        self._remainder: Documents  # what the window before left over
+    It starts at a bookmark, or at the beginning of the phase. `expected` is a bookmark to check on the way.
+    """
 
-    def __next__(self) -> Window:
-        if self._mixer and self._mixer.is_done:
-            raise StopIteration
-        mixer, packer, number = self._mixer or self._seek(), self._spec.stages.packer, self._number
-        own_cursors, leftover = mixer.cursors, int(packer.special.sizes(self._remainder).sum())
-        buffer, stats = self._read(mixer, number)
-        if number == 0 and len(buffer.documents):
+    def __init__(
+        self,
+        spec: StreamSpec,
+        lane: LaneId,
+        start: Bookmark | Handover,
+        expected: Bookmark | None,
+        resources: Resources,
+        gone: frozenset[int],
+    ) -> None:
+        self._spec, self._lane, self._expected = spec, lane, expected
+        self._mixer = Mixer(spec, lane, start.cursors, resources, gone)
+        self._handover = start if isinstance(start, Handover) else None
+        self._remainder = tokenize(spec, [])  # what the window before left over
+        if isinstance(start, Handover):
+            self._number, self._first_block = 0, next_block(spec.phase.first_slot, lane.number, lane.lanes)
+            self._rewind = start.rewind  # to the start of the window before
+        else:
+            self._number, self._first_block = start.window, start.first_block
+            self._rewind = Rewind(start.cursors, start.cursors_block)
+            if start.leftover:
+                self._remainder = self._read(start.window - 1, start.cursors_block)[0].last(start.leftover)
+
+    def build(self) -> Built:
+        """The next window. There is none after one that `is_last`."""
+        spec, packer, number, first_block = self._spec, self._spec.stages.packer, self._number, self._first_block
+        own = self._rewind if self._handover else Rewind(self._mixer.cursors, first_block)
+        leftover = int(packer.special.sizes(self._remainder).sum())
+        buffer, stats = self._read(number, first_block)
+        if number == spec.phase.number == 0 and len(buffer.documents):
             packer.check_first(buffer.documents)
         checksum = xxhash.xxh3_64_intdigest(buffer.columns["ids"][: buffer.size].astype("<i4", copy=False).data) >> 16
-        cursors = self._cursors if leftover else own_cursors
-        bookmark = Bookmark(self._lane.number, number, self._first_block, leftover, checksum, cursors)
-        start = self._start
-        if start and number == start.window and (leftover, checksum) != (start.leftover, start.checksum):
-            raise StateError(
-                "The data changed since this state was saved: the files have the same names and sizes, but the text "
-                f"around the saved position (lane {bookmark.lane}, window {number}) gives other tokens. A file was "
-                "edited, a function given as text= or as the source now returns something else, other rows are "
-                "skipped as bad, or the tokenizer behaves differently."
-            )
-        packed = packer.pack(buffer, self._key("pairs", number), mixer.is_done)
+        rewind = self._rewind if leftover else own
+        bookmark = Bookmark(self._lane.number, number, first_block, leftover, checksum, *rewind, spec.phase.number)
+        self._check(bookmark)
+        packed = packer.pack(buffer, self._key("pairs", number), self._mixer.is_done)
         stats.dropped_tokens = packed.dropped_tokens
         order = self._shuffled("blocks", number, len(packed.plan))
         if packed.keeps_last:
             order = order[np.argsort(order == len(order) - 1, kind="stable")]
-        self._remainder, self._cursors = buffer.last(packed.leftover), own_cursors
-        self._number, self._first_block = number + 1, self._first_block + len(order)
-        return Window(bookmark, packed.plan, order, stats, mixer.is_done)
+        self._remainder, self._rewind = buffer.last(packed.leftover), own
+        self._number, self._first_block = number + 1, first_block + len(order)
+        return Built(Window(bookmark, packed.plan, order, stats, self._mixer.is_done), buffer, packed)
 
-    def _seek(self) -> Mixer:
-        self._mixer = mixer = Mixer(self._spec, self._lane, self._cursors, self._resources)
-        self._remainder = tokenize(self._spec, [])
-        if self._start and self._start.leftover:
-            self._remainder = self._read(mixer, self._number - 1)[0].last(self._start.leftover)
-        return mixer
+    @property
+    def cursors(self) -> tuple[Cursor, ...]:
+        """After the last window that was built."""
+        return self._mixer.cursors
 
-    def _read(self, mixer: Mixer, number: int) -> tuple[TokenBuffer, Stats]:
-        documents, stats = mixer.read_window(self._remainder)
+    def _read(self, number: int, first_block: int) -> tuple[TokenBuffer, Stats]:
+        _, packer, labeler = self._spec.stages
+        handover, self._handover = self._handover, None
+        carried = handover.documents if handover else self._remainder
+        if handover and len(carried) and packer.is_enough(carried, could_be_more=True):
+            documents, stats = carried, Stats()
+        else:
+            documents, stats = self._mixer.read_window(carried, first_block)
+        stats.repeated_tokens += handover.repeated_tokens if handover else 0
         report("packing")
-        kept = len(self._remainder)  # these stay in front, in their order
-        order = np.append(np.arange(kept), kept + self._shuffled("documents", number, len(documents) - kept))
-        return self._spec.stages.packer.line_up(documents, order, self._spec.stages.labeler.columns), stats
+        # What is carried stays in front and in its order, so that a text which was cut goes on where it can.
+        shuffled = len(carried) + self._shuffled("documents", number, len(documents) - len(carried))
+        return packer.line_up(documents, np.append(np.arange(len(carried)), shuffled), labeler.columns), stats
+
+    def _check(self, found: Bookmark) -> None:
+        saved = self._expected
+        if saved and saved.window == found.window and saved[:5] != found[:5]:
+            raise ChangedDataError(
+                "The data changed since this state was saved: the files have the same names and sizes, but the text "
+                f"around the saved position (lane {found.lane}, window {found.window}) gives other tokens. A file was "
+                "edited, a function given as text= or as the source now returns something else, other rows are "
+                "skipped as bad, or the tokenizer behaves differently. Restore that. To go on without an edited file, "
+                "leave it out with Source(exclude=...) and pass allow_changes='files'."
+            )
 
     def _key(self, purpose: str, number: int) -> int:
         return key_of(self._spec.order.seed, purpose, self._lane.pass_number, self._lane.number, number)

@@ -159,7 +159,10 @@ def test_trainer_gives_the_mask_the_type_that_the_model_computes_in(
     corpus, small, tmp_path, weights, bf16, chosen, expected
 ):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
-    model, masks = BertForMaskedLM(BertConfig(len(small), attn_implementation="eager", **sizes)).to(weights), []
+    model, masks = (
+        BertForMaskedLM(BertConfig(vocab_size=len(small), attn_implementation="eager", **sizes)).to(weights),
+        [],
+    )
     model.register_forward_pre_hook(lambda _, args, options: masks.append(options["attention_mask"]), with_kwargs=True)
     dataset = PackedDataset(corpus, small, 32, objective="mlm", isolate="mask", mask_dtype=chosen)
     args = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, max_steps=2, bf16=bf16, save_strategy="no")

@@ -16,7 +16,7 @@ from streampack.objectives.base import Labeler
 from streampack.processors.text import PlainText
 from streampack.state.saving import read
 from streampack.stream.bookmarks import LaneId
-from streampack.stream.windows import build_window
+from streampack.stream.phases import build_window
 
 PACKAGE = ROOT / "streampack"
 WITHOUT_TORCH = (

@@ -6,21 +6,23 @@ from streampack import StateError
 from streampack.state import epochs
 from streampack.state.epochs import Standing, WorkerNews
 from streampack.state.position import Position
+from streampack.state.run import Run
 
+RUN = Run(None)
 MIDDLE = 40  # the slot of a loaded state
 
 
 def after(events, counts_steps=False):
-    standing = Standing(Position(None))
+    standing = Standing(Position(RUN))
     for event in events.split():
         name, _, number = event.partition(":")
         number = int(number) if number else None
         if name == "batch":
             standing = epochs.take_batch(standing)
             position = standing.position
-            standing = standing._replace(position=Position(None, None, position.pass_number, position.slot + 1))
+            standing = standing._replace(position=Position(RUN, None, position.pass_number, position.slot + 1))
         elif name == "load":
-            standing = epochs.load(standing, Position(None, None, number, MIDDLE))
+            standing = epochs.load(standing, Position(RUN, None, number, MIDDLE))
         elif name == "set":
             standing = epochs.select(standing, number, counts_steps)
         elif name == "workers":
@@ -98,7 +100,7 @@ def test_where_a_workers_loop_begins(own, start, news, expected):
 
 
 def test_a_worker_stays_in_its_pass_and_refuses_a_late_state():
-    standing = Standing(Position(None, 2, 3, MIDDLE, worker=(0, 2)))
+    standing = Standing(Position(RUN, 2, 3, MIDDLE, worker=(0, 2)))
     assert place(epochs.end_pass(standing)) == (3, MIDDLE)
     with pytest.raises(StateError, match="new DataLoader"):
         epochs.begin_worker_loop(standing, standing, WorkerNews(False, has_parent_loaded=True))

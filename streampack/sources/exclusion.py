@@ -1,0 +1,37 @@
+"""`Source(exclude=...)`."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from ..errors import DataError, warn_once
+from ..storage.base import File
+from .names import common_folder
+from .source import Source
+
+
+def excluded_files(source: Source, files: list[File]) -> list[File]:
+    """The files whose path, or one of whose folders, ends in a match of one of the source's globs."""
+    globs = [source.exclude] if isinstance(source.exclude, str | os.PathLike) else source.exclude
+    if not globs:
+        return []
+    from fsspec.utils import glob_translate  # the standard library has one only from Python 3.13 on
+
+    labels = [file.label for file in files]
+    root, excluded = len(common_folder(labels)), set[str]()
+    for glob in map(str, globs):
+        pattern = re.compile("(?:^|/)" + glob_translate(glob.removeprefix("./").strip("/")))
+        matches = {label for label in labels if any(map(pattern.search, _with_folders(label, root)))}
+        if not matches:
+            warn_once(f"exclude={glob!r} matches no file, so it leaves nothing out. The first file is {labels[0]}.")
+        excluded |= matches
+    if excluded == set(labels):
+        raise DataError(f"exclude={source.exclude!r} leaves out every file, such as {labels[0]}. Narrow it.")
+    return [file for file, label in zip(files, labels, strict=True) if label in excluded]
+
+
+def _with_folders(label: str, root: int) -> Iterator[str]:
+    """The path, and its folders below the one that all files share: the names above that are not the corpus's."""
+    while len(label) > root:
+        yield label
+        label = label.rpartition("/")[0]

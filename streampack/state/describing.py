@@ -1,0 +1,90 @@
+"""From a dataset to the records that a state keeps of it."""
+
+import base64
+import json
+import zlib
+
+from ..packing.buffer import SpecialTokens
+from ..sources.corpus import Corpus
+from ..sources.names import common_folder
+from ..sources.plans import FilePlan
+from ..stream.request import ListedSource, Request
+from .records import GroupRecord, PhaseRecord, RunRecord, Settings, SourceRecord, plain
+
+
+def describe_new_run(request: Request) -> RunRecord:
+    sources: list[SourceRecord] = []
+    parts = 0
+    for listed in request.sources:
+        if listed.corpus:
+            root = root_of(listed.corpus)
+            sources.append(describe_source(listed, listed.corpus, (describe_group(listed.corpus, root, parts),), root))
+            parts += len(listed.corpus.counts)
+    phase = PhaseRecord(describe_settings(request), tuple(sources), request.thresholds, idle=idle_names(request))
+    return RunRecord(request.order.rules.number, parts, (phase,))
+
+
+def idle_names(request: Request) -> tuple[str, ...]:
+    return tuple(listed.name for listed in request.sources if not listed.corpus)
+
+
+def describe_settings(request: Request) -> Settings:
+    objective, order = request.objective, request.order
+    return Settings(
+        request.tokenizer.digest,
+        separators_of(request.stages.packer.special),
+        request.blocks.block_size,
+        objective.name,
+        {name: plain(getattr(objective, name)) for name in objective.saved_options},
+        request.blocks.packing,
+        order.shuffle,
+        order.seed,
+        order.epochs,
+        order.buffer_bytes,
+    )
+
+
+def separators_of(special: SpecialTokens) -> tuple[int | None, ...]:
+    return special.before, special.after, *special.head, *special.tail
+
+
+def describe_source(
+    listed: ListedSource, corpus: Corpus, groups: tuple[GroupRecord, ...], root: str | None
+) -> SourceRecord:
+    source = listed.source
+    return SourceRecord(
+        listed.name,
+        corpus.identity.summary,
+        corpus.identity.digest,
+        corpus.revision,
+        listed.weights,
+        plain(listed.options.text),
+        listed.options.sample_by,
+        source.encoding,
+        source.quoted is not False,
+        source.sequential,
+        source.open_files,
+        groups,
+        root,
+        source.epochs,
+    )
+
+
+def root_of(corpus: Corpus) -> str | None:
+    return None if corpus.listing is None else common_folder([file.label for file in corpus.listing.files])
+
+
+def describe_group(corpus: Corpus, root: str | None, first_part: int) -> GroupRecord:
+    plan = corpus.plan(root or "")
+    return GroupRecord(range(first_part, first_part + len(corpus.counts)), pack_plan(plan) if plan else None)
+
+
+def pack_plan(plan: FilePlan) -> str:
+    """About 8 bytes a file, if the files are numbered."""
+    fields = [plan.names, plan.sizes, plan.formats, plan.step, sorted(plan.surveyed.items())]
+    return base64.b64encode(zlib.compress(json.dumps(fields, separators=(",", ":")).encode())).decode()
+
+
+def unpack_plan(text: str) -> FilePlan:
+    names, sizes, formats, step, surveyed = json.loads(zlib.decompress(base64.b64decode(text)))
+    return FilePlan(names, sizes, formats, step, dict(surveyed))

@@ -1,0 +1,187 @@
+"""Finding the files of a run again in what its sources hold now."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .._util.threads import cached
+from ..errors import DataError, StateError
+from ..formats.options import ReadOptions
+from ..sources.corpus import Corpus
+from ..sources.discovery import Listing
+from ..sources.files import FileCorpus
+from ..sources.names import find_root, label_in
+from ..sources.opening import open_corpus
+from ..sources.plans import FilePlan
+from ..sources.source import HubDataset, Source
+from ..storage.base import File, Missing
+from ..storage.disk import Disk
+from ..stream.request import ListedSource, Request
+from ..stream.rules import OrderRules
+from .describing import root_of, unpack_plan
+from .records import FUNCTION, GroupRecord, SourceRecord
+
+
+class Entry(NamedTuple):
+    """A file in a run's plan."""
+
+    part: int
+    name: str
+    size: int
+    format: str
+
+
+@dataclass
+class FileChanges:
+    """How the files that a source holds now differ from those in the run."""
+
+    removed: list[Entry]  # the old halves of replaced files too
+    added: Listing
+    replacing: list[int]  # the indices in `added` of files whose names the run has seen before
+
+
+class SourceFinder:
+    """Gives the corpora of one source of a run. It looks nothing up until it is asked.
+
+    A file that has left the source is still needed once, to see which of the other files' text has been handed out.
+    It is found if it is merely excluded, or if it still lies on the local disk with its old size.
+    """
+
+    def __init__(self, request: Request, rules: OrderRules, listed: ListedSource | None, record: SourceRecord) -> None:
+        self._request, self._rules, self.listed, self._record = request, rules, listed, record
+        self._corpora: dict[GroupRecord, Corpus | None] = {}
+        self._plans: dict[GroupRecord, FilePlan] = {}
+
+    def whole(self) -> Corpus | None:
+        """All that the user's source holds now. None if it is not listed, or is paused and cannot be looked up."""
+        return self._whole
+
+    def corpus(self, group: GroupRecord) -> Corpus | None:
+        if group not in self._corpora:
+            self._corpora[group] = self._open(group)
+        return self._corpora[group]
+
+    def adopt(self, group: GroupRecord, corpus: Corpus) -> None:
+        """Take a corpus that was planned just now."""
+        self._corpora[group] = corpus
+
+    def gone(self, groups: tuple[GroupRecord, ...]) -> set[int]:
+        """The parts that can no longer be read."""
+        parts: set[int] = set()
+        for group in groups:
+            if (corpus := self.corpus(group)) is None:
+                parts.update(group.parts)
+            elif corpus.listing:
+                files = zip(group.parts, corpus.listing.files, strict=True)
+                parts.update(part for part, file in files if isinstance(file.storage, Missing))
+        return parts
+
+    @cached
+    def is_unchanged(self) -> bool:
+        """Whether the source holds the very files that the run began it with."""
+        is_first = len(self._record.groups) == 1 and not self._record.removed
+        whole = self._whole
+        return bool(whole and is_first and whole.identity.digest == self._record.digest)
+
+    @cached
+    def root(self) -> str | None:
+        """Where the folder is now that the plans' names are seen from."""
+        if self._whole and self.is_unchanged:
+            return root_of(self._whole)
+        if not self._at_hand:
+            return self._record.root
+        old = [(entry.name, entry.size) for entry in self._entries()]
+        return find_root(old, {label: file.size for label, (file, _) in self._at_hand.items()}, self._record.root)
+
+    def file_changes(self) -> FileChanges:
+        assert self._whole and self._whole.listing and self.root is not None
+        listing, entries = self._whole.listing, self._entries()
+        new = {file.label: (file, format) for file, format in zip(listing.files, listing.formats, strict=True)}
+        if len(new) < len(listing.files):
+            raise StateError(
+                f"The files of {self._record.name} have changed, and some of its URLs differ only after their '?', so "
+                "old files cannot be told from new ones. Restore the list, and add new URLs as another Source."
+            )
+        removed = []
+        for entry in (entry for entry in entries if entry.part not in self._record.removed and entry.size):
+            label = label_in(self.root, entry.name)
+            if label in new and (new[label][0].size, new[label][1]) == (entry.size, entry.format):
+                del new[label]
+            else:
+                removed.append(entry)
+        added = [pair for pair in new.values() if pair[0].size]
+        seen = {label_in(self.root, entry.name) for entry in entries if entry.size}
+        replacing = [index for index, (file, _) in enumerate(added) if file.label in seen]
+        files, formats = [file for file, _ in added], [format for _, format in added]
+        return FileChanges(removed, Listing(files, formats, listing.revision), replacing)
+
+    @cached
+    def _options(self) -> ReadOptions:
+        options = self.listed.options if self.listed else self._request.options_for(self._source, self._record.text)
+        return replace(options, reads_whole_first_line=self._rules.reads_whole_first_line)
+
+    @cached
+    def _source(self) -> Source:
+        if self.listed:
+            return self.listed.source
+        names = ("text", "sample_by", "encoding", "quoted", "sequential", "open_files")
+        return Source(None, on_error="skip-file", **{name: getattr(self._record, name) for name in names})
+
+    @cached
+    def _whole(self) -> Corpus | None:
+        if not self.listed:
+            return None
+        corpus, data, revision = self.listed.corpus, self._source.data, self._record.revision
+        # A Hub dataset returns to the commit that the run has, unless the user chose one.
+        if corpus and not (
+            isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)
+        ):
+            return corpus.with_options(self._options)
+        try:
+            return open_corpus(self._source, self._options, self._request.order.buffer_bytes, revision)
+        except DataError:
+            if corpus:
+                raise
+            return None
+
+    @cached
+    def _at_hand(self) -> dict[str, tuple[File, str | None]]:
+        listing = self._whole.listing if self._whole else None
+        if listing is None:
+            return {}
+        excluded = [(file, None) for file in listing.excluded]
+        return {
+            file.label: (file, format)
+            for file, format in [*excluded, *zip(listing.files, listing.formats, strict=True)]
+        }
+
+    def _plan(self, group: GroupRecord) -> FilePlan:
+        if group not in self._plans:
+            assert group.plan is not None
+            self._plans[group] = unpack_plan(group.plan)
+        return self._plans[group]
+
+    def _entries(self) -> list[Entry]:
+        groups = [group for group in self._record.groups if group.plan]
+        return [Entry(*row) for group in groups for row in zip(group.parts, *self._plan(group)[:3], strict=True)]
+
+    def _open(self, group: GroupRecord) -> Corpus | None:
+        whole = self._whole
+        if group.plan is None:
+            return whole if self.is_unchanged else None
+        plan = self._plan(group)
+        if whole and self.is_unchanged and whole.plan(self.root or "") == plan:
+            return whole
+        if not self.listed and self._record.text == FUNCTION:
+            return None
+        files = [self._find(label_in(self.root or "", name), size) for name, size in zip(*plan[:2], strict=True)]
+        return FileCorpus(self._source, self._options, Listing(files, plan.formats), plan)
+
+    def _find(self, label: str, size: int) -> File:
+        if label in self._at_hand and self._at_hand[label][0].size == size:
+            return self._at_hand[label][0]
+        with suppress(OSError):
+            if os.path.isabs(label) and os.path.getsize(label) == size:
+                return File(Disk(label), label, size)
+        return File(Missing(), label, size)
