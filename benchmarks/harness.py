@@ -19,10 +19,10 @@ GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 BLOCK, BATCH = 1024, 8
 
 
-def parser(description):
+def parser(description, runs="how many runs each median is of"):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("corpus", type=Path, help="a folder of JSONL files with a `text` column; see make_corpus.py")
-    parser.add_argument("--runs", type=int, default=3, help="how many runs each median is of")
+    parser.add_argument("--runs", type=int, default=3, help=runs)
     return parser
 
 
@@ -81,12 +81,14 @@ class Meter:
 def run_case(module, function, *arguments):
     """Call `module.function(*arguments)` in a new process. Adds the bytes that it left in its scratch folder."""
     program = f"import json, sys, {module}; print(json.dumps({module}.{function}(*json.loads(sys.argv[1]))))"
+    # The caller's path may choose the streampack to measure. The case runs in another folder, so it is made absolute.
+    paths = [Path(__file__).parent, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     with tempfile.TemporaryDirectory() as scratch:
         variables = {
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "TMPDIR": scratch,
             "HF_DATASETS_CACHE": scratch,
-            "PYTHONPATH": str(Path(__file__).parent.resolve()),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
         }
         command = [sys.executable, "-c", program, json.dumps(arguments, default=str)]
         done = subprocess.run(command, env=os.environ | variables, cwd=scratch, capture_output=True, text=True)
