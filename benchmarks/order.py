@@ -1,0 +1,188 @@
+"""Whether the order is fair and memory bounded on corpora of real shapes. Each row is printed beside its target."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean, median, stdev
+
+import harness
+import order_fairness as fairness
+from harness import print_table, run_case
+from order_corpora import Corpora, sorted_rows
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+from servers import Server
+
+
+def worst_tenth(label, source, is_code, lanes, seeds):
+    """The furthest that any seed's tenth is from the true share. That seed's tenths go to the log."""
+    runs = [fairness.tenths(source, is_code, lanes, seed) for seed in seeds]
+    shares, truth = max(runs, key=lambda run: abs(run[0] - run[1]).max())
+    print(f"{label}: code is {truth:.2f}, by tenth", *(f"{share:.2f}" for share in shares), file=sys.stderr)
+    return abs(shares - truth).max()
+
+
+def uneven(corpora, options):
+    worst = {
+        lanes: worst_tenth(f"lanes={lanes}", corpora.uneven(), fairness.is_in_code_shard, lanes, options.seeds)
+        for lanes in (1, 8, 64)
+    }
+    return (
+        "200 small prose shards and 4 code shards ten times larger, zstd",
+        "the worst tenth is off by " + ", ".join(f"{off:.3f} with lanes={lanes}" for lanes, off in worst.items()),
+        "within 0.08",
+        max(worst.values()) <= 0.08,
+    )
+
+
+def sorted_parquet(corpora, options):
+    def worst_of(files, lanes):
+        label, source, top = f"{files} files, lanes={lanes}", corpora.sorted_parquet(files), sorted_rows(files)[0]
+        return worst_tenth(label, source, lambda location: location.row >= top, lanes, options.seeds)
+
+    worst = {files: max(worst_of(files, lanes) for lanes in (1, 8)) for files in (64, 65, 256)}
+    return (
+        "Parquet, sorted inside each file, on 1 and 8 lanes",
+        "the worst tenth is off by " + ", ".join(f"{off:.3f} with {files} files" for files, off in worst.items()),
+        "within 0.08",
+        max(worst.values()) <= 0.08,
+    )
+
+
+def training(corpora, options):
+    import order_training as runs  # transformers' models are slow to import
+
+    curves = runs.compare(corpora.topics(), options.seeds)
+    if options.plot:
+        runs.draw(curves, options.plot)
+    ours, perfect, none = (runs.last_fifth(curves[name]) for name in (runs.OURS, runs.PERFECT, runs.NONE))
+    noise = f"; seed noise is {stdev(perfect):.3f}" if len(perfect) > 1 else ""
+    cost, control = mean(ours - perfect), mean(none - perfect)
+    return (
+        "A small model trained on topics with different shard sizes",
+        f"loss {cost:.3f} above a perfect shuffle's; no shuffle costs {control:.3f}{noise}",
+        "under 0.05",
+        cost < 0.05,
+    )
+
+
+def filler(label, source, tokenizer, limits, seeds):
+    shares = {ranks: mean(fairness.filler(source, tokenizer, ranks, seed) for seed in seeds) for ranks in limits}
+    return (
+        f"Filler in a finite pass: {label}",
+        ", ".join(f"{share:.1%} on {ranks} ranks" for ranks, share in shares.items()),
+        "under " + " and ".join(f"{limit:.0%}" for limit in limits.values()),
+        all(shares[ranks] < limit for ranks, limit in limits.items()),
+    )
+
+
+def filler_zstd(corpora, options):
+    label = "1,100 zstd shards sorted by topic"
+    return filler(label, corpora.by_topic(), corpora.small_tokenizer(), {8: 0.02, 64: 0.08}, options.seeds)
+
+
+def filler_parquet(corpora, options):
+    label = "100 Parquet files, half with an embedding column"
+    return filler(label, corpora.embeddings(), corpora.small_tokenizer(), {8: 0.04}, options.seeds)
+
+
+def rare_source(corpora, options):
+    present = fairness.arrivals(corpora.plain("prose") / "files", corpora.plain("code") / "files", 16, 1000)
+    # Lanes that take it together all lack it together, for about as long as each does.
+    from_all, from_one = fairness.longest_absence(present.any(1)), median(map(fairness.longest_absence, present.T))
+    return (
+        "A source with weight 0.001, on 16 lanes",
+        f"{present[:50].any(0).sum()} lanes take it in the first 50 steps; it is absent from all for up to {from_all} "
+        f"steps, and from the median lane for {from_one:.0f}",
+        "at different times: absent from all for under half as long as from one",
+        from_all < from_one / 2,
+    )
+
+
+def unpacking(corpora, options):
+    [source], ratio, tokenizer = (
+        corpora.linked("gigabyte.jsonl.zst", 30),
+        corpora.zstd_ratio(),
+        corpora.small_tokenizer(),
+    )
+    fairness.read_for_each_used(source, tokenizer, 0, 256)  # the first loader also reads the modules that it imports
+    costs = [ratio * fairness.read_for_each_used(source, tokenizer, rank, 256) for rank in range(256)]
+    return (
+        "30 zstd files of 1 GB on 256 ranks",
+        f"the worst rank unpacks {max(costs):.1f} bytes for each that it uses, the median {median(costs):.1f}",
+        "the worst under twice the median",
+        max(costs) < 2 * median(costs),
+    )
+
+
+def memory(sources, text_bytes, **options):
+    return run_case("order_memory", "read", sources, text_bytes, options)
+
+
+def many_sources(corpora, options):
+    # Every lane has more files of each source than it would open at once.
+    parquet, zstd = (
+        memory(corpora.linked(name, 200, sources), 300e6, rank=3, world_size=8)["peak"]
+        for name, sources in (("shard.parquet", 30), ("shard.jsonl.zst", 100))
+    )
+    return (
+        "30 Parquet sources, and 100 zstd sources, on one rank of 8",
+        f"{parquet:.2f} GB and {zstd:.2f} GB",
+        "under 1 GB",
+        max(parquet, zstd) < 1,
+    )
+
+
+def many_lanes(corpora, options):
+    peak = memory(corpora.linked("shard.parquet", 1000), 1e9, lanes=48)["peak"]
+    return "Parquet, `lanes=48` on one rank", f"{peak:.2f} GB", "under 2 GB", peak < 2
+
+
+def http(corpora, options):
+    [folder] = corpora.linked("short.parquet", 500)
+    with Server(folder) as server:
+        remote = memory([[f"{server.url}/{path.name}" for path in sorted(folder.iterdir())]], 1.5e9)
+    local = memory([folder], 1.5e9)
+    return (
+        "500 Parquet files over HTTP",
+        f"{remote['early']:.2f} GB after 50 MB of text, {remote['peak']:.2f} GB after 1.5 GB; "
+        f"locally {local['early']:.2f} GB and {local['peak']:.2f} GB",
+        "flat (within 15%), and under 0.8 GB",
+        remote["peak"] < min(1.15 * remote["early"], 0.8),
+    )
+
+
+ROWS = {
+    "uneven": uneven,
+    "sorted-parquet": sorted_parquet,
+    "training": training,
+    "filler-zstd": filler_zstd,
+    "filler-parquet": filler_parquet,
+    "rare-source": rare_source,
+    "unpacking": unpacking,
+    "many-sources": many_sources,
+    "many-lanes": many_lanes,
+    "http": http,
+}
+
+
+def main():
+    parser = harness.parser(__doc__, runs="how many seeds the tenths, the filler and the training are of")
+    parser.add_argument("--only", choices=ROWS, action="append", help="one row; may be repeated")
+    parser.add_argument("--scratch", type=Path, help="keep the corpora in this folder, and reuse those that are there")
+    parser.add_argument("--plot", type=Path, help="draw the loss curves into this file")
+    options = parser.parse_args()
+    options.seeds, rows = range(options.runs), []
+    with tempfile.TemporaryDirectory() as scratch:
+        corpora = Corpora(options.corpus, options.scratch or Path(scratch))
+        for name in options.only or ROWS:
+            began = time.perf_counter()
+            label, found, target, is_met = ROWS[name](corpora, options)
+            print(f"{name}, in {time.perf_counter() - began:.0f} s: {found}", file=sys.stderr, flush=True)
+            rows.append([label, found, target, "yes" if is_met else "no"])
+    print_table(["Corpus", "Measured", "Target", "Met"], rows)
+
+
+if __name__ == "__main__":
+    main()
