@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -119,22 +120,28 @@ def map_concurrently(function: Callable[[T], U], items: Iterable[T], threads: in
         pool.close()
 
 
-class Prefetcher(Generic[T]):
-    """An iterator whose next item is always in the making on a pool. Items are never None."""
+def prefetch(items: Iterator[T], pool: Pool, count: int = 1) -> Iterator[T]:
+    """The items, of which the next `count` are always in the making on a pool, from now on."""
 
-    def __init__(self, items: Iterator[T], pool: Pool) -> None:
-        self._items, self._pool = items, pool
-        self.coming: Future[T | None] = pool.submit(next, items, None)
+    def several() -> tuple[list[T], Exception | None]:
+        found: list[T] = []
+        try:
+            found.extend(islice(items, count))
+        except Exception as error:  # it is raised in its place, after the items before it
+            return found, error
+        return found, None
 
-    def __iter__(self) -> "Prefetcher[T]":
-        return self
+    def results(coming: "Future[tuple[list[T], Exception | None]]") -> Iterator[T]:
+        has_more = True
+        while has_more:
+            found, error = coming.result()
+            if has_more := len(found) == count and not error:
+                coming = pool.submit(several)
+            yield from found
+        if error:
+            raise error
 
-    def __next__(self) -> T:
-        item = self.coming.result()
-        if item is None:
-            raise StopIteration
-        self.coming = self._pool.submit(next, self._items, None)
-        return item
+    return results(pool.submit(several))
 
 
 @atexit.register

@@ -7,13 +7,15 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from .._util.randomness import spread
-from .._util.threads import cached
+from .._util.threads import Pool, cached
 from ..errors import DamagedFileError
+from ..storage.fetching import FetchedAhead
 from .base import FileReader
 from .reader import WHOLE, RawRows, Segment, Stretch, too_long
 from .tables import BATCH_BYTES, RandomAccess, TextColumn, explained
 
 _MOST_BATCH_ROWS = 2048
+_BUFFER_BYTES = 128 << 10
 
 
 class ParquetReader(FileReader):
@@ -49,12 +51,21 @@ class ParquetReader(FileReader):
         return self.read(Segment(0, number))
 
     def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
+        return self._read(segment, skip, None)
+
+    def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
+        """Only the bytes come in the background. Arrow keeps memory for each thread that has ever decoded for it."""
+        return self._read(segment, skip, FetchedAhead(self.file, self._text_bytes(segment, skip), network))
+
+    def _read(self, segment: Segment, skip: int, fetched: FetchedAhead | None) -> Iterator[RawRows]:
         """The footer tells the rows, so a share is one run of them, and other row groups are never fetched."""
-        ordinal, stored = self._share(segment).start, 0.0
-        for group, wanted in self._runs(segment):
-            row, start = self._edges[group], wanted.start + max(0, skip - ordinal)
-            for batch in self._record_batches(group) if start < wanted.stop else ():
-                places = range(max(row, start), min(row + len(batch), wanted.stop))
+        if fetched:
+            fetched.wait()  # for the footer too, which comes first
+        stored, ordinal = 0.0, max(skip, self._share(segment).start)
+        for group, wanted in self._runs(segment, skip):
+            row = self._edges[group]
+            for batch in self._record_batches(group, fetched):
+                places = range(max(row, wanted.start), min(row + len(batch), wanted.stop))
                 stored += self._weights[group] * len(batch) / (self._edges[group + 1] - self._edges[group])
                 if places:
                     items, first = self._column.of(batch.slice(places.start - row, len(places))), places.start
@@ -77,8 +88,8 @@ class ParquetReader(FileReader):
         rows = self._edges[groups.stop] - self._edges[groups.start]
         return range(rows * segment.low // WHOLE, rows * segment.high // WHOLE)
 
-    def _runs(self, segment: Segment) -> list[tuple[int, range]]:
-        """The row groups that the lane visits, in order, each with the rows of the file that it takes from it."""
+    def _runs(self, segment: Segment, skip: int) -> list[tuple[int, range]]:
+        """The row groups that the lane has yet to visit, in order, each with the rows of the file that it takes from it."""
         groups, share = self._groups(segment), self._share(segment)
         order = range(len(groups)) if segment.key is None else spread(segment.key, len(groups)).tolist()
         runs, passed = [], 0
@@ -87,13 +98,33 @@ class ParquetReader(FileReader):
             if wanted := rows[max(0, share.start - passed) : max(0, share.stop - passed)]:
                 runs.append((group, wanted))
             passed += len(rows)
-        first = int(segment.turn * len(runs))
-        return runs[first:] + runs[:first]
+        first, left, skip = int(segment.turn * len(runs)), [], skip - share.start
+        for group, wanted in runs[first:] + runs[:first]:
+            if skip < len(wanted):
+                left.append((group, wanted[max(0, skip) :]))
+            skip -= len(wanted)
+        return left
 
-    def _record_batches(self, group: int) -> Iterator[Any]:
+    def _chunks(self, group: int) -> list[Any]:
+        """The descriptions of the row group's columns that hold the text."""
         description, path = self._footer.row_group(group), ".".join(self._column.path)
         chunks = [description.column(index) for index in range(description.num_columns)]
-        wanted = [chunk for chunk in chunks if not path or f"{chunk.path_in_schema}.".startswith(f"{path}.")]
+        return [chunk for chunk in chunks if not path or f"{chunk.path_in_schema}.".startswith(f"{path}.")]
+
+    def _largest_column(self, group: int) -> range:
+        """The bytes of the file that hold the largest of those."""
+        chunk = max(self._chunks(group), key=lambda chunk: chunk.total_compressed_size)
+        start = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]), default=0)
+        return range(start, start + chunk.total_compressed_size)
+
+    def _text_bytes(self, segment: Segment, skip: int) -> Iterator[range]:
+        for group, _ in self._runs(segment, skip):
+            yield self._largest_column(group)
+
+    def _record_batches(self, group: int, fetched: FetchedAhead | None) -> Iterator[Any]:
+        description, path, wanted = self._footer.row_group(group), ".".join(self._column.path), self._chunks(group)
+        if fetched:
+            fetched.move_to(self._largest_column(group))
         row_bytes = max(1, sum(chunk.total_uncompressed_size for chunk in wanted) // description.num_rows)
         if row_bytes > self.limit + 1024:
             raise DamagedFileError(
@@ -102,9 +133,9 @@ class ParquetReader(FileReader):
         with explained(self.file, "Parquet"):
             # Buffered and not pre-buffered: otherwise pyarrow loads the row group's whole column.
             file = pq.ParquetFile(
-                RandomAccess(self.file),
+                RandomAccess(self.file, fetched.read if fetched else None),
                 metadata=self._footer,
-                buffer_size=self.file.storage.largest_read,
+                buffer_size=self.file.storage.largest_read if len(wanted) > 1 else _BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from .._util.threads import Pool, prefetch
+
 WHOLE = 1 << 32
 _GOLDEN = 0x9E3779B9
+_BATCHES_AHEAD = 4  # a range's long last row takes further requests, which must not wait their turn
 
 
 class Segment(NamedTuple):
@@ -104,6 +107,10 @@ class Reader(ABC):
                 yield batch
             elif indices := segment.stripe(batch.ordinals):
                 yield batch.select(indices)
+
+    def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
+        """As `read`, for remote storage: the rows begin to arrive at once, in the background."""
+        return prefetch(self.read(segment, skip), network, _BATCHES_AHEAD)
 
     def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
         """The share of a segment that is behind us after one of its rows.

@@ -1,7 +1,7 @@
 """What Parquet and Arrow files share: finding the text in Arrow data, and giving pyarrow our files."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,8 +61,8 @@ class TextColumn:
 class RandomAccess(io.RawIOBase):
     """A seekable Python file over any storage."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
+    def __init__(self, file: File, read: Callable[[int, int], bytes] | None = None) -> None:
+        self._file, self._read, self._position = file, read or file.read, 0
 
     def readable(self) -> bool:
         return True
@@ -75,7 +75,7 @@ class RandomAccess(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        data = self._file.read(self._position, self._file.size if size < 0 else self._position + size)
+        data = self._read(self._position, self._file.size if size < 0 else self._position + size)
         self._position += len(data)
         return data
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._util.arrays import Array
 
+_STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
 
 
@@ -35,8 +36,10 @@ def find_strata(weights: Array, kinds: Array, is_range: Array, is_sequential: Ar
 
 
 def _size_classes(weights: Array) -> Array:
-    """Classes a factor of 4 wide, with the usual size in the middle of one."""
-    ordered = np.sort(weights)
-    usual = ordered[np.searchsorted(np.cumsum(ordered), ordered.sum() / 2)]
-    classes: Array = np.frexp(weights / usual)[1] // 2
+    """Classes a factor of 4 wide, with their edges where the fewest bytes lie, so as not to part like files."""
+    mantissas, exponents = np.frexp(weights)
+    steps = exponents * _STEPS + ((2 * mantissas - 1) * _STEPS).astype(np.int64)  # a logarithm that is exact anywhere
+    totals = np.bincount(steps % (2 * _STEPS), weights, 2 * _STEPS)
+    near = 2 * (totals + np.roll(totals, 1)) + np.roll(totals, -1) + np.roll(totals, 2)
+    classes: Array = (steps - near.argmin()) // (2 * _STEPS)
     return np.asarray(classes - classes.min())

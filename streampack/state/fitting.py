@@ -113,7 +113,7 @@ class _Fitting:
                 "This state is of format 1, which has no list of the files. Resume once with the files as they were, "
                 "and save: that state can take the change. Source(on_error='skip-file') gets past a damaged file."
                 if whole.listing and old.files.endswith("bytes")
-                else "Only files can be told apart as old and new. Restore the rows, and add new ones as another Source."
+                else "Only files can be told apart as old and new. Restore the rows, and add others as a new Source."
             )
             self.changes.append(Change(f"files{of} ({'; '.join(facts)})", remedy=remedy))
             return new

@@ -4,11 +4,10 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate, chain, islice
+from itertools import accumulate
 from typing import NamedTuple
 
-from .._util.threads import Prefetcher, report
+from .._util.threads import report
 from ..errors import BadRowError, DataError, warn_once
 from ..formats.reader import RawRows, Segment, Stretch
 from ..formats.texts import Texts, texts_of
@@ -18,7 +17,6 @@ from .resources import Resources
 
 ROW_OVERHEAD = 16  # so that a window of tiny rows is not far larger in memory than one of ordinary ones
 ALL_READ = 1 << 16  # the unit of a cursor's progress
-_BATCHES_AHEAD = 4
 
 
 @dataclass
@@ -61,7 +59,7 @@ class Reading(NamedTuple):
 class OpenSegment:
     """A segment that a lane is reading. Where a chunk ends depends on the rows alone, and not on their batches."""
 
-    _batches: Iterator[RawRows | DataError] | None  # None while it is closed
+    _batches: Iterator[RawRows] | None  # None while it is closed
     _held: Texts  # of the last batch
     _at: int  # how many of those have been taken
     _totals: list[int]  # the weight of the held texts before each
@@ -102,13 +100,13 @@ class OpenSegment:
         resources.forget(self)
         return False
 
-    def _open(self) -> Iterator[RawRows | DataError]:
+    def _open(self) -> Iterator[RawRows]:
         """A remote segment begins to arrive in the background."""
         if self._batches is None:
-            self._batches = batches = self._reader.read(self._segment, self._ordinal)
-            if self._corpus.remote:
-                several = iter(partial(_several, batches), [])
-                self._batches = chain.from_iterable(Prefetcher(several, self._reading.resources.network))
+            where, network = (self._segment, self._ordinal), self._reading.resources.network
+            self._batches = (
+                self._reader.read_ahead(*where, network) if self._corpus.remote else self._reader.read(*where)
+            )
         return self._batches
 
     def _fill(self, chunk: RowChunk, quota: int) -> bool:
@@ -143,8 +141,6 @@ class OpenSegment:
         report(f"reading {self._reader.label}")
         if (batch := next(self._open(), None)) is None:
             return False
-        if isinstance(batch, DataError):
-            raise batch
         self._held, self._at, self._stretch = texts_of(batch, self._corpus.source.max_row_bytes), 0, batch.stretch
         self._held.issues.reverse()
         self._totals = list(accumulate(map(ROW_OVERHEAD.__add__, self._held.sizes), initial=0))
@@ -154,13 +150,3 @@ class OpenSegment:
     def _close(self) -> None:
         """Let go of all but the cursor."""
         self._batches, self._held, self._at, self._totals, self._stretch = None, Texts([], [], [], []), 0, [0], None
-
-
-def _several(batches: Iterator[RawRows]) -> list[RawRows | DataError]:
-    """Several at a time: a range's long last row takes further requests, which must not wait their turn."""
-    found: list[RawRows | DataError] = []
-    try:
-        found.extend(islice(batches, _BATCHES_AHEAD))
-    except DataError as error:  # it comes in its place, after the rows before it
-        found.append(error)
-    return found

@@ -61,7 +61,9 @@ def assert_each_once(source, tokenizer, texts, stop, **options):
 @given(bodies=st.lists(TEXT, min_size=3, max_size=70), files=st.integers(1, 3), **CUTS)
 def test_rows_arrive_once(tmp_path_factory, small, suffix, bodies, files, **options):
     texts = [f"{body}{index}{body[::-1][:3]}" for index, body in enumerate(bodies)]
-    assert_each_once(write_files(tmp_path_factory.mktemp("rows"), texts, files, suffix), small, texts, **options)
+    folder = write_files(tmp_path_factory.mktemp("rows"), texts, files, suffix)
+    # Quoted tabs and line ends can make a TSV file ambiguous, and it is then refused until the user says which it is.
+    assert_each_once(Source(folder, quoted=True) if "tsv" in suffix else folder, small, texts, **options)
 
 
 @pytest.mark.parametrize("sample_by", ["line", "paragraph"])
