@@ -89,7 +89,7 @@ class ParquetReader(FileReader):
         return range(rows * segment.low // WHOLE, rows * segment.high // WHOLE)
 
     def _runs(self, segment: Segment, skip: int) -> list[tuple[int, range]]:
-        """The row groups that the lane has yet to visit, in order, each with the rows of the file that it takes from it."""
+        """The row groups that the lane has yet to visit, in order, each with the rows that it takes from it."""
         groups, share = self._groups(segment), self._share(segment)
         order = range(len(groups)) if segment.key is None else spread(segment.key, len(groups)).tolist()
         runs, passed = [], 0
