@@ -33,7 +33,7 @@ tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
 switch = options.steps * 3 // 4
 tokens = switch * options.batch_size * options.block_size
 sources = [
-    Source(common.corpus(options), name="main", weight={0: 0.9, tokens: 0.3}),
+    Source(common.corpus(options), name="main", weight={0: 0.9, tokens: 0.3}, sample_by="paragraph"),
     Source(options.final or reference, name="final", weight={0: 0.1, tokens: 0.7}),
 ]
 dataset = PackedDataset(

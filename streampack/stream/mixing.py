@@ -15,7 +15,7 @@ from .segments import RowChunk
 from .source_iterator import SourceIterator
 from .spec import StreamSpec
 from .stats import SourceStats, Stats
-from .tokenizing import TokenizingQueue
+from .tokenizing import TokenizingQueue, tokenize
 
 _ROUNDS_A_WINDOW = 8  # how often a mixture replaces its estimates with counted tokens
 _MOST_GROWTH, _LEAST_GROWN_BYTES = 8, 1 << 20  # how far a window may grow in search of what its packer needs
@@ -96,9 +96,13 @@ class Mixer:
         order, lane, iterator = self._spec.order, self._lane, self._iterators[number]
         if 0 < self._weight(number) < order.rules.staggers_below and lane.lanes > 1 and not iterator.is_done:
             turn = int(spread(key_of(order.seed, "turns", lane.pass_number, number), lane.lanes)[lane.number])
-            chunk, _ = SourceIterator(self._spec, number, lane, iterator.cursor, self._resources, self._gone).take()
+            chunk, _ = SourceIterator(self._spec, number, lane, iterator.cursor, self._resources, self._gone).take(
+                order.buffer_bytes
+            )
             iterator.bytes = chunk.bytes * turn // lane.lanes
-            iterator.tokens = iterator.bytes // _BYTES_A_TOKEN
+            iterator.tokens = (
+                int(self._spec.stages.packer.special.sizes(tokenize(self._spec, [chunk])).sum()) * turn // lane.lanes
+            )
 
     def _read_window(self, carried: Documents, size: int) -> tuple[Documents, Stats]:
         spec, packer, buffer = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
@@ -109,7 +113,7 @@ class Mixer:
             ends_epoch = False
             if live := self._live(self._stage):
                 number = min(live, key=self._progress) if len(live) > 1 else live[0]
-                chunk, ends_epoch = self._iterators[number].take()
+                chunk, ends_epoch = self._iterators[number].take(size)
                 weight += chunk.weight
                 self._note(number, chunk, stats)
             # A lone source's epochs stay apart, or a small corpus would be shuffled with copies of itself.

@@ -54,12 +54,12 @@ class SourceIterator:
         for number in self._live if len(self._live) > 1 else ():
             self._cursors[number] = self._cursors[number]._replace(origin=int(self._epochs_read(number) * ALL_READ))
 
-    def take(self) -> tuple[RowChunk, bool]:
+    def take(self, window_bytes: int) -> tuple[RowChunk, bool]:
         """The next rows, and whether an epoch has ended with them."""
         number = min(self._live, key=self._clock) if len(self._live) > 1 else self._live[0]
         source, schedule, cursor = self._source, self._schedule(number), self._cursors[number]
         chunks = self._order.rules.chunks_a_window(source.weights[self.stage])
-        chunk = schedule.take(max(1, self._order.buffer_bytes // chunks))
+        chunk = schedule.take(max(1, window_bytes // chunks))
         chunk.source, chunk.may_repeat = source.index, cursor.epoch == 0 and chunk.part in source.replacing
         if schedule.is_finished:
             if corpus := source.find():

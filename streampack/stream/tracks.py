@@ -45,11 +45,7 @@ class Tracks(Schedule):
 
     def __init__(self, assignment: Assignment, opened: int, open: tuple[SegmentCursor, ...]) -> None:
         self._width = opened or assignment.width
-        routes = [
-            route
-            for number, stratum in enumerate(assignment.corpus.strata)
-            for route in _cut(assignment, stratum, key_of(assignment.key or 0, number), self._width)
-        ]
+        routes = _routes(assignment, self._width)
         if opened and len(open) != len(routes):
             raise misfit()
         self._tracks = [
@@ -64,7 +60,8 @@ class Tracks(Schedule):
 
     @property
     def progress(self) -> float:
-        return min(1.0, self._due[0][0]) if self._due else 1.0
+        unread = sum(max(0.0, 1 - progress) * self._tracks[index].weight for progress, index in self._due)
+        return 1 - unread / max(1, sum(track.weight for track in self._tracks))
 
     @property
     def place(self) -> tuple[int, tuple[SegmentCursor, ...]]:
@@ -88,6 +85,7 @@ class _Track:
         pieces, key, turn = route
         self._assignment, self._pieces, self._shuffle = assignment, pieces, (key, turn)
         self._edges = np.append(0, np.cumsum(pieces[:, 3]))
+        self.weight = int(self._edges[-1])
         self._bytes_ahead, self._most_ahead = assignment.bytes_ahead // tracks, -(-MOST_SEGMENTS_AHEAD // tracks)
         self.open = deque([self._start(cursor)] if cursor.position < len(pieces) else [])  # and those fetched ahead
 
@@ -97,7 +95,7 @@ class _Track:
 
     @property
     def progress(self) -> float:
-        return self._weight_read() / int(self._edges[-1])
+        return self._weight_read() / self.weight
 
     def fill(self, chunk: RowChunk, quota: int) -> None:
         if self._assignment.corpus.remote:
@@ -127,12 +125,20 @@ class _Track:
             self.open.append(self._start(SegmentCursor(position)))
 
 
-def _cut(assignment: Assignment, stratum: Stratum, key: int, width: int) -> list[_Route]:
-    """The lane's tracks in one stratum."""
-    pieces = _deal(assignment, stratum, key)
-    count = min(len(pieces), max(1, round(width * stratum.weight / assignment.corpus.total_weight)))
-    if not count:
-        return []
+def _routes(assignment: Assignment, width: int) -> list[_Route]:
+    """At most `width` tracks, shared out among the strata by weight."""
+    keys = [key_of(assignment.key or 0, number) for number in range(len(assignment.corpus.strata))]
+    dealt = [_deal(assignment, stratum, key) for stratum, key in zip(assignment.corpus.strata, keys, strict=True)]
+    if len(dealt) > width:
+        dealt = [np.concatenate(dealt)]
+    counts, weights = [min(1, len(pieces)) for pieces in dealt], [int(pieces[:, 3].sum()) for pieces in dealt]
+    while sum(counts) < width and (wanting := [at for at, pieces in enumerate(dealt) if counts[at] < len(pieces)]):
+        counts[max(wanting, key=lambda at: weights[at] / counts[at])] += 1
+    return [route for share in zip(dealt, counts, keys, strict=False) if share[1] for route in _cut(assignment, *share)]
+
+
+def _cut(assignment: Assignment, pieces: Array, count: int, key: int) -> list[_Route]:
+    """Up to `count` tracks of about equal weight, each a run of these pieces."""
     ends = np.cumsum(pieces[:, 3])
     owners = np.arange(count) if count == len(pieces) else (2 * ends - pieces[:, 3]) * count // (2 * ends[-1])
     runs = np.split(pieces, np.flatnonzero(np.diff(owners)) + 1)

@@ -2,11 +2,13 @@
 
 import json
 import math
+from itertools import islice
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
+import unique
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from support import digest, digests, expected_documents, finish, start_ranks, write_files
@@ -21,7 +23,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from streampack import CausalLM, PackedDataset, PackedLoader, StateError, StreamPackError
+from streampack import CausalLM, PackedDataset, PackedLoader, Source, StateError, StreamPackError
 from streampack.integrations.trainer import PackedTrainer, PackedTrainerMixin, last_complete_checkpoint
 
 FRAMEWORKS = ["plain", "with_accelerate", "with_trainer", "with_lightning"]
@@ -184,6 +186,41 @@ def test_trainer_refuses_what_it_cannot_get_right(make, monkeypatch):
     monkeypatch.delattr(Trainer, "_save_rng_state")
     with pytest.raises(StreamPackError, match="no _save_rng_state"):
         make()
+
+
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+def test_a_run_changes_under_each_framework(tmp_path, framework):
+    files, seen = unique.Corpus(tmp_path / "data"), []
+    sources = [Source(files.fill(name, 2, 150), name=name, weight=1) for name in "ab"]
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=unique.WORDS, n_positions=32, n_embd=8, n_layer=1, n_head=1))
+    model.register_forward_pre_hook(lambda _, args, batch: seen.append(batch), with_kwargs=True)
+
+    def job(dataset, first_step, last_step):
+        if framework == "trainer":
+            options = {"max_steps": last_step, "save_steps": last_step, "per_device_train_batch_size": 2}
+            args = TrainingArguments(tmp_path / "out", use_cpu=True, disable_tqdm=True, **options)
+            PackedTrainer(model=model, args=args, train_dataset=dataset).train(resume_from_checkpoint=first_step > 0)
+        elif framework == "accelerate":
+            accelerator = Accelerator(cpu=True)
+            accelerator.register_for_checkpointing(loader := accelerator.prepare(PackedLoader(dataset, 2)))
+            if first_step:
+                accelerator.load_state(tmp_path / "out")
+            seen.extend(islice(loader, last_step - first_step))
+            accelerator.save_state(tmp_path / "out")
+        else:
+            module, path = Recorder(), tmp_path / "saved.ckpt"
+            module.on_train_batch_start = lambda batch, index: seen.append(batch)
+            saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "saved", every_n_train_steps=last_step)
+            quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+            trainer = lightning.Trainer(accelerator="cpu", max_steps=last_step, callbacks=[saver], **quiet)
+            trainer.fit(module, PackedLoader(dataset, 2), ckpt_path=path if first_step else None)
+
+    plain = unique.loader(sources[:1], batch_size=2)
+    digests(plain, 5)
+    rest = len(digests(unique.loader(sources, plain.state_dict(), 2, block_size=32, allow_changes=True)))
+    job(unique.dataset(sources[:1]), 0, 5)
+    job(unique.dataset(sources, 32, allow_changes=True), 5, 5 + rest)
+    assert unique.words_of(seen) == files.words()
 
 
 def test_state_behind_accelerates_look_ahead_is_refused(corpus, small):

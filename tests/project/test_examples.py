@@ -1,5 +1,6 @@
 """The examples, run as a user runs them."""
 
+import json
 import re
 import signal
 import time
@@ -10,6 +11,7 @@ from support import ROOT, digests, documents, finish, start_ranks, write
 
 from streampack import PackedDataset, PackedLoader
 
+pytestmark = pytest.mark.slow
 REQUEUE = 75
 
 
@@ -68,4 +70,11 @@ def test_bert_learns_through_a_stop_and_two_phases(tmp_path, small_folder):
     (output,) = finish(start_ranks(1, *command))
     first, last = re.search(r"short, to step 36 of 36: loss (\S+) -> (\S+)", output).groups()
     assert float(last) < float(first) - 0.3
-    assert "long, to step 4 of 4" in output
+    assert "long, to step 4 of 4" in output and "after 288 blocks of pass 0: block_size (was 128, is 512)" in output
+    assert json.loads((tmp_path / "checkpoint-40" / "streampack_state.json").read_text())["slot"] == 320
+
+
+def test_the_mixture_anneals(start, tmp_path):
+    (output,) = finish(start("anneal_mixture.py", "--steps", 120, "--batch-size", 32))
+    before, after = map(int, re.findall(r"step 90, the final source had (\d+)%", output))
+    assert before == pytest.approx(10, abs=2) and after == pytest.approx(70, abs=6)

@@ -7,15 +7,18 @@ import signal
 import sys
 import time
 from itertools import islice
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import unique
 from support import digests, real_tokens
 from torch.utils.data import DataLoader
 
-from streampack import PackedDataset, PackedLoader, Preemption, StreamPackError
+from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError
+from streampack.errors import logger
 
 
 def dataset(name="corpus", **options):
@@ -64,6 +67,28 @@ def load_with_dcp():
     dcp.load({"loader": loader}, checkpoint_id=folder / "dcp")
     bookmarks = len(loader.state_dict()["bookmarks"])
     return {"bookmarks": bookmarks, "batches": [batch["input_ids"].tolist() for batch in islice(loader, 3)]}
+
+
+def changing_run():
+    """Each job changes the run, and rank 0 alone saves. The last one reads to the end."""
+    job, path = json.loads(os.environ["JOB"]), folder / "changing.json"
+    sources = [Source(folder / "words" / name, name=name, **options) for name, options in job["sources"].items()]
+    loader = unique.loader(sources, json.loads(path.read_text()) if job["resumes"] else None, 2, **job["options"])
+    batches = [dist.barrier() or batch for batch in islice(loader, job["steps"])]
+    if rank == 0:
+        path.write_text(json.dumps(loader.state_dict()))
+    dist.barrier()
+    return {"steps": len(batches), "words": list(unique.words_of(batches).elements())}
+
+
+def much_filler():
+    logger.addHandler(handler := BufferingHandler(99))
+    loader = PackedLoader(PackedDataset(folder / os.environ["CORPUS"], tokenizer, 16), 1)
+    labels = [batch["labels"] for batch in loader]
+    return {
+        "filler": [bool((row == -100).all()) for row in labels],
+        "log": [each.getMessage() for each in handler.buffer],
+    }
 
 
 def tensor_parallel():

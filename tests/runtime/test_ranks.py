@@ -1,6 +1,7 @@
 """Many ranks: simulated in this process, and real ones on gloo."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from itertools import islice
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import unique
 from hypothesis import given
 from hypothesis import strategies as st
 from support import digests, expected_counts, finish, real_tokens, start_ranks, write, write_files
@@ -151,6 +153,38 @@ def test_rank_zeros_state_serves_all_and_dcp_changes_the_world_size(run, folder,
     for step in range(3):
         expected = sorted(row for result in results for row in result["save_with_dcp"][step])
         assert sorted(row for result in resumed for row in result["batches"][step]) == expected
+
+
+def test_a_run_changes_on_real_ranks_where_rank_zero_alone_saves(run, folder):
+    files, found = unique.Corpus(folder / "words"), Counter()
+    files.fill("a", 5, 500), files.fill("b", 3, 500)
+    jobs = [
+        (3, 25, {"a": {"weight": 1}}, {}),
+        (2, 2, {"b": {"weight": 3}, "a": {"weight": 1}}, {"block_size": 24, "allow_changes": True}),
+        (3, None, {"a": {"weight": 1}, "b": {"weight": 1}}, {"packing": "best-fit", "allow_changes": True}),
+    ]
+    for number, (world_size, steps, sources, options) in enumerate(jobs):
+        job = json.dumps({"resumes": number > 0, "steps": steps, "sources": sources, "options": options})
+        results = [result["changing_run"] for result in run(world_size, "changing_run", JOB=job)]
+        assert len({result["steps"] for result in results}) == 1
+        found.update(word for result in results for word in result["words"])
+        if steps:
+            files.add(f"a/late{number}.jsonl.gz")
+    assert found == files.words()
+
+
+def test_much_filler_is_pointed_out_with_its_share(run, folder, texts):
+    # These two are about equally large once they are packed, and one holds far more tokens.
+    write(folder / "lopsided" / "a.jsonl.gz", texts[:40])
+    write(folder / "lopsided" / "b.jsonl.gz", [text * 4 for text in texts[40:80]])
+    results = [result["much_filler"] for result in run(2, "much_filler", CORPUS="lopsided")]
+    filler = [is_filler for result in results for is_filler in result["filler"]]
+    for result in results:
+        (message,) = result["log"]
+        assert int(re.search(r"(\d+)% of the blocks", message)[1]) == pytest.approx(
+            100 * sum(filler) / len(filler), abs=1
+        )
+        assert "epochs=None" in message
 
 
 def test_equal_data_ranks_get_equal_batches(run):

@@ -1,0 +1,123 @@
+"""Changes that are planned in advance: weight schedules, limits on a source's epochs, and a growing batch."""
+
+from itertools import islice
+
+import pytest
+import unique
+from support import assert_resumes, digests, joined
+from unique import loader, times, words_of
+
+from streampack import Source, StateError, StreamPackError
+
+
+@pytest.fixture
+def files(tmp_path):
+    made = unique.Corpus(tmp_path)
+    for name in "ab":
+        made.fill(name, 4, 900)
+    made.add("c/0.jsonl", 150)
+    return made
+
+
+@pytest.fixture
+def mix(files):
+    return lambda **weights: [Source(files.folder / name, name=name, weight=weight) for name, weight in weights.items()]
+
+
+def share_of_second(batches):
+    return (joined(batches)["source_ids"] == 1).float().mean().item()
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_weights_switch_at_the_tokens_given(mix, lanes):
+    sources = mix(a={0: 1, 6400: 1, 12_800: 0}, b={0: 0, 6400: 3, 12_800: 1})
+    batches = list(islice(loader(sources, epochs=None, lanes=lanes, buffer_bytes=20_000, extras=["source_ids"]), 300))
+    # A step has 64 tokens, and a window would last over 50 steps.
+    assert share_of_second(batches[:100]) == 0
+    assert share_of_second(batches[110:200]) == pytest.approx(0.75, abs=0.03)
+    assert share_of_second(batches[215:]) == 1
+
+
+def test_a_schedule_resumes_anywhere_and_on_any_ranks(mix):
+    sources = mix(a={0: 5, 900: 1, 2000: 0, 2500: 1}, b={0: 0.1, 1500: 4})
+    assert_resumes(lambda: loader(sources, epochs=None, lanes=2), every=3, following=5, limit=60)
+    ranks = [joined(islice(loader(sources, None, 2, epochs=None, lanes=2, rank=r, world_size=2), 60)) for r in range(2)]
+    whole = joined(islice(loader(sources, epochs=None, lanes=2), 60))["input_ids"]
+    assert all(whole[rank::2].equal(found["input_ids"]) for rank, found in enumerate(ranks))
+
+
+def test_a_schedule_counts_tokens_through_a_longer_block_and_into_the_next_pass(files, mix):
+    sources, options = mix(c=1, b={0: 0, 2000: 1}), {"epochs": None, "extras": ["source_ids"]}
+    _, state = unique.begun(sources, 15, **options)  # 960 tokens
+    batches = list(islice(loader(sources, state, block_size=32, allow_changes="block_size", **options), 30))
+    assert share_of_second(batches[:8]) == 0 and share_of_second(batches[12:]) == pytest.approx(0.5, abs=0.06)
+
+    passes = loader(mix(c=1, b={0: 1, 7000: 0}), extras=["source_ids"])
+    first = list(passes)
+    assert 7000 / 2 < 64 * len(first) < 7000 and words_of(first) == files.words("b", "c")
+    resumed = loader(mix(c=1, b={0: 1, 7000: 0}), passes.state_dict(), extras=["source_ids"])
+    assert 7000 < 64 * (len(first) + len(digests(resumed))) < 7400
+
+
+def test_a_schedule_refuses_a_pass_whose_start_is_unknown(files, mix):
+    jumped = loader(mix(a={0: 1, 99: 2}, b=1))
+    jumped.set_epoch(3)
+    with pytest.raises(StreamPackError, match="plain weights"):
+        next(iter(jumped))
+    assert words_of(loader(mix(a=2, b=1), jumped.state_dict(), allow_changes="weights")) == files.words("a", "b")
+
+
+def test_a_stage_whose_sources_have_ended_gives_way_to_the_next(files, mix):
+    assert words_of(loader(mix(c=1, a={0: 0, 10**9: 1}), lanes=2)) == files.words("a", "c")
+
+
+def test_another_schedule_is_a_change_of_weights(mix):
+    _, state = unique.begun(mix(a={0: 1, 5000: 2}, b=1))
+    loader(mix(a={0: 2.0, 5e3: 4}, b={0: 2, 70: 2}), state)
+    with pytest.raises(StateError, match=r"were a \{0: 0.5, 5_000: 0.6667\}.*\['weights'\]"):
+        loader(mix(a={0: 1, 6000: 2}, b=1), state)
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"),
+    [({5: 1}, "first must be 0"), ({0: 1, 2.5: 1}, "whole numbers"), ({0: -1}, "at least 0"), ({0: 1, 9: 0}, "From 9")],
+)
+def test_bad_schedules_are_refused(mix, weight, message):
+    with pytest.raises(ValueError, match=message):
+        unique.dataset(mix(a=weight))
+
+
+def test_a_capped_source_stops_and_the_others_go_on(files):
+    sources = [Source(files.folder / "a", weight=1), Source(files.folder / "c", weight=5, epochs=4, name="c")]
+    endless = loader(sources, epochs=None, lanes=2)
+    found = words_of(islice(endless, 250))
+    assert found & times(files.words("c"), 99) == times(files.words("c"), 4) and endless.stats.sources["c"].passes == 4
+    assert min(found[word] for word in files.words("a")) >= 1 and endless.stats.padding == 0
+
+
+def test_a_cap_counts_over_passes_and_can_be_raised(files):
+    def sources(epochs):
+        return [Source(files.folder / "c", epochs=epochs)]
+
+    passes = loader(sources(3), epochs=2)
+    assert [words_of(passes), words_of(passes)] == [times(files.words("c"), 2), files.words("c")]
+    with pytest.raises(StreamPackError, match="allow_changes='epochs'"):
+        next(iter(passes))
+    assert words_of(loader(sources(4), passes.state_dict(), epochs=2, allow_changes="epochs")) == files.words("c")
+    assert words_of(loader(sources(3), epochs=None)) == times(files.words("c"), 3)
+
+
+def test_a_batch_that_grows_keeps_the_order_on_any_ranks_and_through_a_resume(mix):
+    def run(rank, steps, state=None):
+        made, rows = loader(mix(a=1), state, epochs=None, lanes=2, rank=rank, world_size=2), []
+        batches = iter(made)
+        for step in steps:
+            made.batch_size = 1 + step // 3
+            rows += next(batches)["input_ids"].tolist()
+        return rows, made.state_dict()
+
+    heads, states = zip(*(run(rank, range(10)) for rank in range(2)), strict=True)
+    whole = joined(islice(loader(mix(a=1), epochs=None, lanes=2), 40))["input_ids"].tolist()
+    for rank in range(2):
+        rows = heads[rank] + run(rank, range(10, 20), list(states))[0]
+        assert len(rows) == 77 and rows == whole[rank::2][:77]
