@@ -1,12 +1,19 @@
 """The threads and the memory that all the lanes of a process share. Nothing here changes the order."""
 
-from collections.abc import Callable, Hashable
+from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from .._util.threads import Pool
 
 _NETWORK_THREADS = 64
 _BYTES_FETCHED_AHEAD = 16 << 20
 _MOST_HEAVY_READERS = 32
+
+
+class _Reader(Protocol):
+    """Something that can give up its buffers, and will open again by itself."""
+
+    def close(self) -> None: ...
 
 
 class Resources:
@@ -16,20 +23,17 @@ class Resources:
         self.threads = threads
         self.builder, self.tokenizers, self.network = Pool(1), Pool(threads), Pool(_NETWORK_THREADS)
         self.bytes_ahead = _BYTES_FETCHED_AHEAD // lanes_held  # that one lane may fetch before it needs them
-        self._heavy: dict[Hashable, tuple[int, Callable[[], None]]] = {}  # the longest unused first
+        self._heavy: WeakKeyDictionary[_Reader, int] = WeakKeyDictionary()  # with their lanes, the longest unused first
 
-    def note_use(self, reader: Hashable, lane: int, close: Callable[[], None]) -> None:
+    def note_use(self, reader: _Reader, lane: int) -> None:
         """Count a reader that holds much memory. Above the limit, other lanes' readers are closed for now."""
-        self.forget(reader)
-        self._heavy[reader] = lane, close
-        if (excess := len(self._heavy) - _MOST_HEAVY_READERS) > 0:
-            for other in [other for other, (owner, _) in self._heavy.items() if owner != lane][:excess]:
-                self._heavy.pop(other)[1]()
-
-    def forget(self, reader: Hashable) -> None:
         self._heavy.pop(reader, None)
+        self._heavy[reader] = lane
+        if (excess := len(self._heavy) - _MOST_HEAVY_READERS) > 0:
+            for other in [other for other, owner in self._heavy.items() if owner != lane][:excess]:
+                del self._heavy[other]
+                other.close()
 
     def close(self) -> None:
         for pool in (self.builder, self.tokenizers, self.network):
             pool.close()
-        self._heavy = {}

@@ -70,7 +70,7 @@ class OpenSegment:
         self._reading, self._corpus, self._segment = reading, reading.corpus, segment
         self._part = reading.first_part + segment.part
         self._reader, self._weight = self._corpus.reader(segment.part), self._corpus.weight_of(segment)
-        self._close()
+        self.close()
         if self._part not in reading.removed and self._part not in reading.gone:
             self._open()
 
@@ -80,13 +80,13 @@ class OpenSegment:
 
     def fill(self, chunk: RowChunk, quota: int) -> bool:
         """Add rows until the chunk weighs `quota`. False if the segment ends first."""
-        chunk.part, resources = self._part, self._reading.resources
+        chunk.part = self._part
         if self._part in self._reading.removed:
             return False
         if self._part in self._reading.gone:
             raise GoneError(self._part)
         if self._reader.is_worth_closing:
-            resources.note_use(self, self._reading.lane, self._close)
+            self._reading.resources.note_use(self, self._reading.lane)
         try:
             if self._fill(chunk, quota):
                 return True
@@ -97,7 +97,6 @@ class OpenSegment:
                 raise self._corpus.with_way_on(self._segment.part, error) from error.__cause__
             chunk.damaged_file = self._reader.label
             warn_once(f"skipping the rest of a damaged file. {error}", topic=f"damage in {self._reader.label}")
-        resources.forget(self)
         return False
 
     def _open(self) -> Iterator[RawRows]:
@@ -147,6 +146,6 @@ class OpenSegment:
         batch.items = None  # the reader may hold on to its batch
         return True
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """Let go of all but the cursor."""
         self._batches, self._held, self._at, self._totals, self._stretch = None, Texts([], [], [], []), 0, [0], None

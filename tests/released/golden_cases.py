@@ -61,10 +61,10 @@ def save(name):
     return {"state": batches.state_dict(), "following": digests(batches, FOLLOWING)}
 
 
-def add_cases(path, names, save):
+def add_cases(path, names, save, version=1):
     """Add to a file of states the cases that it lacks."""
-    if (version := loader("jsonl").state_dict().get("version")) != 1:
-        raise SystemExit(f"{path.name} holds states of format 1, and this streampack writes {version}. Use 0.1.0.")
+    if (written := loader("jsonl").state_dict().get("version")) != version:
+        raise SystemExit(f"{path.name} holds states of format {version}, and this streampack writes format {written}.")
     saved = json.loads(path.read_text()) if path.exists() else {}
     saved |= {name: save(name) for name in sorted(names) if name not in saved}
     path.write_text(

@@ -1,0 +1,80 @@
+"""The cases behind tests/golden/format2.json. Run this file to add those that it lacks; it never changes one.
+
+A case is a list of jobs. Each but the last takes some steps and hands its state on, and the last one is followed.
+"""
+
+import json
+import shutil
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import corpora
+import deep_cases
+from corpora import GOLDEN
+from deep_cases import Case, steps
+from golden_cases import add_cases
+
+from streampack import MaskedLM, Source
+
+STATES = GOLDEN / "format2.json"
+OF_FORMAT_1 = [  # the cases that are repeated under the new order
+    *("later epoch", "later pass, reached by looping", "all defaults", "one lane", "three lanes", "open_files"),
+    *("mixture", "mixture, a source has run out", "mixture, many lanes", "mixture, unshuffled", "bad rows"),
+    *("64 Parquet files", "65 Parquet files", "71 JSONL files", "70 JSON arrays", "70 JSON files, the first an array"),
+    *("shared compressed file", "shared compressed file among others", "sequential file", "Dataset"),
+    *("IterableDataset", "Feistel, Dataset", "running text, two files", "pairs, own options", "extras, masked"),
+]
+
+
+def cases(folder):
+    def job(source, after=0, **options):
+        return Case(source, after, 40, {"allow_changes": True, **options})
+
+    def mixture(**weights):
+        return [Source(folder / f"{name}.jsonl", name=name, weight=weight) for name, weight in weights.items()]
+
+    small, medium, shared = (folder / name for name in ("small.jsonl", "medium.jsonl", "shared.jsonl.gz"))
+    suffixes = ("jsonl", "jsonl.gz", "json", "csv", "parquet")
+    formats = [*(shutil.copy(GOLDEN / f"a.{suffix}", folder) for suffix in suffixes), folder / "a.arrow", shared]
+    long_text = shutil.copy(GOLDEN / "long.txt.xz", folder)
+    pairs, both = {"objective": "mlm-nsp", "extras": ["document_ids"]}, mixture(medium=1, small=1)
+    of_format_1 = deep_cases.cases(folder)
+    return {name: [of_format_1[name]] * 2 for name in OF_FORMAT_1} | {
+        "every format": [job([*formats, long_text], 50, block_size=128)] * 2,
+        "fewer tracks than strata": [job(Source(formats, open_files=2), 20)] * 2,
+        "whole lanes": [job([shared, Path(shutil.copy(shared, folder / "copy.jsonl.gz"))], 20, lanes=17)] * 2,
+        "rare source": [job(mixture(medium=99, digits=1), 30, lanes=3)] * 2,
+        "schedule": [job(mixture(medium={0: 1, 9000: 0, 14_000: 2}, digits=1), 30)] * 2,
+        "capped source": [job([Source(medium, weight=1), Source(small, weight=3, epochs=2)], 10)] * 2,
+        "change at the load": [job(both, 12), job(mixture(digits=1, medium=3, small=0), block_size=48)],
+        "inside a handover": [job(both, 12), *[job(mixture(medium=1, small=4), 1, packing="best-fit")] * 2],
+        "paused and back": [job(both, 9), job(mixture(medium=1, small=0), 9), job(both)],
+        "other files": [
+            job([medium, small], 12, epochs=2),
+            *[job([medium, shared], 9, epochs=2, extras=["document_ids"])] * 2,
+        ],
+        "longer pairs": [job(medium, 9, **pairs), job(medium, block_size=64, **pairs)],
+        "other masks": [job(medium, 9, objective="mlm"), job(medium, objective=MaskedLM(0.3, whole_word=True))],
+    }
+
+
+def follow(job, state, count):
+    """The digests of a job's steps, and its state after them."""
+    loader = job.loader()
+    if state:
+        loader.load_state_dict(state)
+    return list(islice(steps(loader), count)), json.loads(json.dumps(loader.state_dict()))
+
+
+def save(jobs):
+    state = None
+    for job in jobs[:-1]:
+        _, state = follow(job, state, job.after)
+    return {"state": state, "following": follow(jobs[-1], state, jobs[-1].following)[0]}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="corpus") as scratch:
+        every = cases(corpora.write(Path(scratch)))
+        add_cases(STATES, every, lambda name: save(every[name]), version=2)
