@@ -139,7 +139,9 @@ class JsonReader(LineReader):
                 row = json.loads(text)
             except ValueError as error:
                 where = (
-                    f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+                    f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+                    if isinstance(error, json.JSONDecodeError)
+                    else error
                 )
                 return BadRow(f"not valid JSON ({where}). Each line must hold one whole row")
             except RecursionError:

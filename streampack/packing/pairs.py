@@ -40,10 +40,16 @@ class PairPacker(Packer):
         if not is_last and (lack := _lack(buffer.documents)):
             warn_once(f"a window of sentence pairs has {lack}; its labels are one-sided. Raise buffer_bytes.")
         filled = buffer.lengths > 0
-        buffer.columns["sentence_starts"][buffer.starts[filled]] = True  # also where a change has cut a document
+        starts, rows = buffer.starts[filled], buffer.order[buffer.firsts[filled]]
+        # A change hands over scattered pieces, each too short for a longer block, so those of one document are joined.
+        # No sentence starts at a gap. A true second segment therefore still begins right where the first one ends.
+        ids, has_gap = buffer.documents.ids[rows], buffer.documents.next_ids[rows] < 0
+        is_first = np.ones(len(rows), bool)
+        is_first[1:] = (ids[1:] != ids[:-1]) | ~has_gap[:-1]
+        buffer.columns["sentence_starts"][starts] = is_first
         edges = np.append(np.flatnonzero(buffer.columns["sentence_starts"][: buffer.size]), buffer.size)
-        firsts = np.searchsorted(edges, np.append(buffer.starts[filled], buffer.size))
-        origins = buffer.documents.origins[buffer.order[buffer.firsts[filled]]]
+        firsts = np.searchsorted(edges, np.append(starts[is_first], buffer.size))
+        origins = buffer.documents.origins[rows[is_first]]
         starts, lengths, is_random, dropped = make_pairs(edges, firsts, origins, self.room, key, *self._chances)
         runs = Runs(np.repeat(np.arange(len(starts)), 2), starts.ravel(), lengths.ravel(), np.zeros(starts.size, bool))
         plan = PackingPlan.of(buffer, runs, self.block_size)

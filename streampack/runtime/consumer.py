@@ -52,10 +52,10 @@ class Consumer:
     def __init__(self, position: Position, loop: Loop, bookmarks: Bookmarks, stats: Stats) -> None:
         spec, pass_number, lanes = position.run.spec, position.pass_number, position.lanes
         assert lanes is not None
-        if all(spec.epochs_of(source, pass_number) == 0 for source in spec.active) and not position.slot:
+        if not position.slot and spec.is_used_up(pass_number, position.tokens_before):
             raise StreamPackError(
-                f"Pass {pass_number} would be empty, because every source has been read as often as its "
-                "Source(epochs=...) allows. End the training here, or raise that limit and pass allow_changes='epochs'."
+                f"Pass {pass_number} would be empty, because every source with a weight has been read as often as "
+                "its Source(epochs=...) allows. End the training, or raise that limit and pass allow_changes='epochs'."
             )
         self.slot = self._first_slot = position.slot
         self.coordinator = loop.join(position)

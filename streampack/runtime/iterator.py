@@ -60,8 +60,9 @@ class StreamIterator:
                 if bookmark := newest_before(history, self._slot, lanes):
                     self._bookmarks.add(bookmark)
         # A paused source's unused text is found again through the bookmarks of the phase in which it was paused.
-        holds_text = any(not source.is_active and source.last_phase is not None for source in position.run.spec.sources)
-        bookmarks = tuple(self._bookmarks.to_save(self._slot, lanes, keeps_earlier=holds_text))
+        paused_after = [source.last_phase for source in position.run.spec.sources if not source.is_active]
+        kept_phases = max((phase + 1 for phase in paused_after if phase is not None), default=0)
+        bookmarks = tuple(self._bookmarks.to_save(self._slot, lanes, kept_phases))
         return save(replace(position, slot=self._slot, bookmarks=bookmarks))
 
     def close(self) -> None:

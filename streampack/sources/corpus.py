@@ -160,7 +160,11 @@ class Corpus(ABC):
 
     def check_not_empty(self) -> None:
         if not (self._readable or any(map(self._has_text, range(len(self.counts))))):
-            raise DataError(f"{self.label} holds no text: it has no rows, or all are null or blank. Check text=.")
+            damaged = " or lost to damage" * (self.source.on_error == "skip-file")
+            raise DataError(
+                f"{self.label} holds no text: it has no rows, or all are null or blank{damaged}. Check text=. A "
+                "mixture can go on without this source: give it the weight 0, and pass allow_changes='weights'."
+            )
 
     def _has_text(self, part: int) -> bool:
         if part not in self._readable and any(any(found.sizes) for found in self.texts_in(part)):

@@ -11,7 +11,7 @@ from ..storage.base import File, Origin
 from ..storage.content import HEAD_BYTES, Content, peek
 from ..storage.retries import redact
 from ..storage.schemes import storage_for
-from .exclusion import excluded_files
+from .exclusion import excluded_files, is_excluded
 from .names import common_folder
 from .source import HubDataset, Source
 
@@ -90,13 +90,23 @@ def _refuse_unnamed_rows(source: Source, found: dict[File, str]) -> None:
 
 def _find_all(source: Source, patterns: list[str]) -> dict[File, str]:
     storages = [storage_for(pattern, source.storage_options or {}, source.retry_seconds) for pattern in patterns]
-    if any(storage.remote for storage in storages):
-        listings = map_concurrently(lambda storage: storage.find(), storages)
-    else:
-        listings = [storage.find() for storage in storages]
+    labelled = [redact(pattern) if "://" in pattern else pattern for pattern in patterns]
+
+    def find(index: int) -> tuple[Origin, list[File]] | None:
+        try:
+            return storages[index].find()
+        except DataError:
+            if not is_excluded(source, labelled[index]):  # a file that is left out need not be there
+                raise
+            return None
+
+    indices, is_remote = range(len(patterns)), any(storage.remote for storage in storages)
     found: dict[File, str] = {}
-    for pattern, (origin, files) in zip(patterns, listings, strict=True):
-        found |= _data_files(redact(pattern) if "://" in pattern else pattern, origin, files, source.format)
+    for pattern, listing in zip(
+        labelled, map_concurrently(find, indices) if is_remote else map(find, indices), strict=True
+    ):
+        if listing:
+            found |= _data_files(pattern, *listing, source.format)
     for path, count in Counter(file.path for file in found).items():
         if count > 1:
             raise DataError(

@@ -12,22 +12,30 @@ from .source import Source
 
 def excluded_files(source: Source, files: list[File]) -> list[File]:
     """The files whose path, or one of whose folders, ends in a match of one of the source's globs."""
-    globs = [source.exclude] if isinstance(source.exclude, str | os.PathLike) else source.exclude
-    if not globs:
+    if not source.exclude:
         return []
-    from fsspec.utils import glob_translate  # the standard library has one only from Python 3.13 on
-
     labels = [file.label for file in files]
     root, excluded = len(common_folder(labels)), set[str]()
-    for glob in map(str, globs):
-        pattern = re.compile("(?:^|/)" + glob_translate(glob.removeprefix("./").strip("/")))
+    for glob, pattern in _patterns(source).items():
         matches = {label for label in labels if any(map(pattern.search, _with_folders(label, root)))}
-        if not matches:
+        if labels and not matches:
             warn_once(f"exclude={glob!r} matches no file, so it leaves nothing out. The first file is {labels[0]}.")
         excluded |= matches
     if excluded == set(labels):
-        raise DataError(f"exclude={source.exclude!r} leaves out every file, such as {labels[0]}. Narrow it.")
+        raise DataError(f"exclude={source.exclude!r} leaves out every file of its source. Narrow it.")
     return [file for file, label in zip(files, labels, strict=True) if label in excluded]
+
+
+def is_excluded(source: Source, label: str) -> bool:
+    """Whether a path or URL in the source's list is itself left out."""
+    return bool(source.exclude) and any(pattern.search(label) for pattern in _patterns(source).values())
+
+
+def _patterns(source: Source) -> dict[str, re.Pattern[str]]:
+    from fsspec.utils import glob_translate  # the standard library has one only from Python 3.13 on
+
+    globs = map(str, [source.exclude] if isinstance(source.exclude, str | os.PathLike) else source.exclude)
+    return {glob: re.compile("(?:^|/)" + glob_translate(glob.removeprefix("./").strip("/"))) for glob in globs}
 
 
 def _with_folders(label: str, root: int) -> Iterator[str]:

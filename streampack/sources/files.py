@@ -92,9 +92,11 @@ class FileCorpus(Corpus):
         ways = []
         if isinstance(error, DamagedFileError):
             ways.append("To keep the rows before the damage and skip the rest, pass Source(..., on_error='skip-file').")
+        else:
+            ways.append("If the cause passes, just resume from the last checkpoint.")
         ways.append(
-            "A run that has begun can go on from its last checkpoint once the file is mended or removed, with "
-            "PackedDataset(..., allow_changes='files')."
+            "A run that has begun can also go on once the file is replaced or removed, with "
+            "PackedDataset(..., allow_changes='files'). If a good copy has the same size, give it another name."
         )
         if len(self.files) > 1:
             name = name_in(common_folder([file.label for file in self.files]), self.files[part].label)

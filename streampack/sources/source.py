@@ -49,8 +49,8 @@ class Source:
         sequential: Read each file from its start only, as a server without range requests needs.
         storage_options: Passed to fsspec.
         max_row_bytes: A longer row is a bad row.
-        open_files: How many files or ranges a lane reads at once when shuffling. By default 16, or 32
-            for a lane that is alone.
+        open_files: How many files or ranges a lane reads at once when shuffling. By default, the
+            sources share 4 to 32 by their weights; the more lanes there are, the fewer.
         retry_seconds: How long a remote read may go on failing before it is an error.
     """
 

@@ -77,12 +77,12 @@ def changed_mixture(old: PhaseRecord, new: PhaseRecord) -> Iterator[Change]:
     """Adding or removing a source moves the others' shares too, so those are compared among themselves."""
     kept = []
     for number, source in enumerate(new.sources):
-        was_active = number < len(old.sources) and old.sources[number].is_active
+        was_active = old.reads(number)
         if was_active and source.is_active:
             kept.append(number)
         elif was_active:
             is_paused = source.name in new.idle
-            text = f"the source {source.name} was {'paused' if is_paused else 'removed'}"
+            text = f"the source {old.sources[number].name} was {'paused' if is_paused else 'removed'}"
             yield Change(text, ("weights", "sources") if is_paused else ("sources",))
         elif source.is_active:
             what = "brought back" if number < len(old.sources) else "added"

@@ -37,8 +37,8 @@ class FileChanges:
     """How the files that a source holds now differ from those in the run."""
 
     removed: list[Entry]  # the old halves of replaced files too
-    added: Listing
-    replacing: list[int]  # the indices in `added` of files whose names the run has seen before
+    added: list[tuple[File, str]]  # with their formats
+    replacing: list[tuple[File, str]]  # added under a name that the source has had before
 
 
 class SourceFinder:
@@ -50,21 +50,21 @@ class SourceFinder:
 
     def __init__(self, request: Request, rules: OrderRules, listed: ListedSource | None, record: SourceRecord) -> None:
         self._request, self._rules, self.listed, self._record = request, rules, listed, record
-        self._corpora: dict[GroupRecord, Corpus | None] = {}
-        self._plans: dict[GroupRecord, FilePlan] = {}
+        self._corpora: dict[range, Corpus | None] = {}  # by each group's parts
+        self._plans: dict[range, FilePlan] = {}
 
     def whole(self) -> Corpus | None:
         """All that the user's source holds now. None if it is not listed, or is paused and cannot be looked up."""
         return self._whole
 
     def corpus(self, group: GroupRecord) -> Corpus | None:
-        if group not in self._corpora:
-            self._corpora[group] = self._open(group)
-        return self._corpora[group]
+        if group.parts not in self._corpora:
+            self._corpora[group.parts] = self._open(group)
+        return self._corpora[group.parts]
 
     def adopt(self, group: GroupRecord, corpus: Corpus) -> None:
         """Take a corpus that was planned just now."""
-        self._corpora[group] = corpus
+        self._corpora[group.parts] = corpus
 
     def gone(self, groups: tuple[GroupRecord, ...]) -> set[int]:
         """The parts that can no longer be read."""
@@ -80,9 +80,10 @@ class SourceFinder:
     @cached
     def is_unchanged(self) -> bool:
         """Whether the source holds the very files that the run began it with."""
-        is_first = len(self._record.groups) == 1 and not self._record.removed
-        whole = self._whole
-        return bool(whole and is_first and whole.identity.digest == self._record.digest)
+        whole, record = self._whole, self._record
+        if not whole or len(record.groups) != 1 or record.removed or whole.identity != (record.digest, record.files):
+            return False
+        return record.groups[0].plan is None or whole.plan(root_of(whole) or "") == self._plan(record.groups[0])
 
     @cached
     def root(self) -> str | None:
@@ -110,11 +111,9 @@ class SourceFinder:
                 del new[label]
             else:
                 removed.append(entry)
-        added = [pair for pair in new.values() if pair[0].size]
         seen = {label_in(self.root, entry.name) for entry in entries if entry.size}
-        replacing = [index for index, (file, _) in enumerate(added) if file.label in seen]
-        files, formats = [file for file, _ in added], [format for _, format in added]
-        return FileChanges(removed, Listing(files, formats, listing.revision), replacing)
+        added = [pair for label, pair in new.items() if pair[0].size and label not in seen]
+        return FileChanges(removed, added, [pair for label, pair in new.items() if pair[0].size and label in seen])
 
     @cached
     def _options(self) -> ReadOptions:
@@ -139,7 +138,8 @@ class SourceFinder:
         ):
             return corpus.with_options(self._options)
         try:
-            return open_corpus(self._source, self._options, self._request.order.buffer_bytes, revision)
+            found = open_corpus(self._source, self._options, self._request.order.buffer_bytes, revision)
+            return found if found.identity else None  # a function is only called for its identity
         except DataError:
             if corpus:
                 raise
@@ -157,22 +157,19 @@ class SourceFinder:
         }
 
     def _plan(self, group: GroupRecord) -> FilePlan:
-        if group not in self._plans:
+        if group.parts not in self._plans:
             assert group.plan is not None
-            self._plans[group] = unpack_plan(group.plan)
-        return self._plans[group]
+            self._plans[group.parts] = unpack_plan(group.plan)
+        return self._plans[group.parts]
 
     def _entries(self) -> list[Entry]:
         groups = [group for group in self._record.groups if group.plan]
         return [Entry(*row) for group in groups for row in zip(group.parts, *self._plan(group)[:3], strict=True)]
 
     def _open(self, group: GroupRecord) -> Corpus | None:
-        whole = self._whole
-        if group.plan is None:
-            return whole if self.is_unchanged else None
+        if self.is_unchanged or group.plan is None:
+            return self._whole if self.is_unchanged else None
         plan = self._plan(group)
-        if whole and self.is_unchanged and whole.plan(self.root or "") == plan:
-            return whole
         if not self.listed and self._record.text == FUNCTION:
             return None
         files = [self._find(label_in(self.root or "", name), size) for name, size in zip(*plan[:2], strict=True)]

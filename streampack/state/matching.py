@@ -3,25 +3,30 @@
 import os
 from collections.abc import Callable, Sequence
 
+from ..sources.names import label_in
 from ..stream.request import ListedSource
-from .describing import root_of
-from .records import SourceRecord
+from .describing import root_of, unpack_plan
+from .records import SourceRecord, plain
+
+FileKey = tuple[str, int, str]  # a file's label and size, and the column that is read from it
 
 
 def match_sources(records: Sequence[SourceRecord], listed: Sequence[ListedSource]) -> list[ListedSource | None]:
     """For each of the run's sources, the one in the user's list, if it is there.
 
-    Sources go by their names. But one that holds the very same files is recognised under any name, since taking it for
-    a new source would repeat it. That also covers sources without names, whose numbers shift when one is removed.
+    Sources go by their names. But one is also recognised by its files, since taking it for a new source would repeat
+    it. That covers a source that gets a name, and those without names, whose numbers shift when one is removed.
     """
     matches: list[ListedSource | None] = [None] * len(records)
     free = list(listed)
-    tests: list[Callable[[SourceRecord, ListedSource], bool]] = [
-        lambda record, source: _is_in_place(record, source) and record.name == source.name,
+    tests: list[Callable[[SourceRecord, ListedSource], bool]] = [  # the surest first
+        lambda record, source: record.name == source.name and _is_in_place(record, source),
+        lambda record, source: record.name == source.source.name and source.corpus is None,
         _is_in_place,
-        lambda record, source: _has_same_files(record, source) and record.name == source.name,
-        lambda record, source: _has_same_files(record, source) and not os.path.isdir(record.root or ""),
-        lambda record, source: not source.source.name and _shares_folder(record, source),
+        lambda record, source: record.name == source.name and _has_same_rows(record, source),
+        lambda record, source: _has_same_rows(record, source) and not os.path.isdir(record.root or ""),
+        lambda record, source: record.name == source.source.name,
+        lambda record, source: not known_files(record).isdisjoint(listed_files(source)),
         lambda record, source: record.name == source.name,
     ]
     for test in tests:
@@ -32,13 +37,22 @@ def match_sources(records: Sequence[SourceRecord], listed: Sequence[ListedSource
     return matches
 
 
-def _has_same_files(record: SourceRecord, source: ListedSource) -> bool:
-    return source.corpus is not None and source.corpus.identity.digest == record.digest
+def known_files(record: SourceRecord, parts: Callable[[int], bool] = lambda part: True) -> set[FileKey]:
+    """The files that a source of the run has had, where they were last seen."""
+    plans = [(group.parts, unpack_plan(group.plan)) for group in record.groups if group.plan]
+    rows = (row for numbers, plan in plans for row in zip(numbers, plan.names, plan.sizes, strict=True))
+    return {(label_in(record.root or "", name), size, record.text) for part, name, size in rows if size and parts(part)}
 
 
-def _shares_folder(record: SourceRecord, source: ListedSource) -> bool:
-    return source.corpus is not None and record.root is not None and root_of(source.corpus) == record.root
+def listed_files(source: ListedSource) -> set[FileKey]:
+    files = source.corpus.listing.files if source.corpus and source.corpus.listing else []
+    return {(file.label, file.size, plain(source.options.text)) for file in files}
+
+
+def _has_same_rows(record: SourceRecord, source: ListedSource) -> bool:
+    is_same_text = plain(source.options.text) == record.text
+    return source.corpus is not None and is_same_text and source.corpus.identity == (record.digest, record.files)
 
 
 def _is_in_place(record: SourceRecord, source: ListedSource) -> bool:
-    return _has_same_files(record, source) and _shares_folder(record, source)
+    return source.corpus is not None and _has_same_rows(record, source) and root_of(source.corpus) == record.root

@@ -7,6 +7,7 @@ from typing import Any
 import xxhash
 
 from ..stream.bookmarks import Bookmark
+from ..stream.spec import NO_EPOCHS, EpochCount
 
 FUNCTION = "<function>"  # a function has no stable identity; what it does shows in the windows' checksums
 
@@ -33,6 +34,8 @@ class GroupRecord:
 
     parts: range
     plan: str | None  # a packed `FilePlan`; None for Python objects, and in a state of format 1
+    count: EpochCount = NO_EPOCHS  # these two are as in `Group`
+    repeats: range = range(0)
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,8 @@ class SourceRecord:
     open_files: int | None
     groups: tuple[GroupRecord, ...]
     root: str | None = None  # the folder that the plans' names are seen from
-    most_epochs: int | None = None  # this and the rest are as in `SourceSpec`
-    epochs_read: tuple[int, int] = (0, 0)
+    most_epochs: int | None = None  # these two are as in `SourceSpec`
     removed: frozenset[int] = frozenset()
-    replacing: frozenset[int] = frozenset()
 
     @property
     def is_active(self) -> bool:
@@ -72,6 +73,9 @@ class PhaseRecord:
     first_slot: int = 0
     gone: frozenset[int] = frozenset()  # as in `Phase`
     idle: tuple[str, ...] = ()  # the names that were listed with the weight 0
+
+    def reads(self, source: int) -> bool:
+        return source < len(self.sources) and self.sources[source].is_active
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,11 +63,19 @@ class ResumedRun(Run):
 
     def in_another_pass(self) -> Run:
         """A pass begins with the settings that the last one ended with, and needs nothing else of it."""
-        last = self.record.phases[-1]
-        if len(self.record.phases) == 1 and not any(source.replacing for source in last.sources):
+        *earlier, last = self.record.phases
+        if not earlier and not any(group.repeats for source in last.sources for group in source.groups):
             return self
-        sources = tuple(replace(source, replacing=frozenset()) for source in last.sources)
-        phase = replace(last, sources=sources, first_slot=0, gone=frozenset())
+        sources = []
+        for number, source in enumerate(last.sources):
+            groups = [replace(group, repeats=range(0)) for group in source.groups]
+            if not source.is_active and (read_in := [phase for phase in earlier if phase.reads(number)]):
+                limits = read_in[-1].settings.epochs, source.most_epochs  # a pass that was cut short counts in full
+                groups = [
+                    replace(group, count=group.count.before(group.count.pass_number + 1, *limits)) for group in groups
+                ]
+            sources.append(replace(source, groups=tuple(groups)))
+        phase = replace(last, sources=tuple(sources), first_slot=0, gone=frozenset())
         return ResumedRun(self.request, replace(self.record, phases=(phase,)), self._finders)
 
     def _spec_of(self, phase: PhaseRecord, earlier: tuple[StreamSpec, ...]) -> StreamSpec:
@@ -93,19 +101,17 @@ class ResumedRun(Run):
 
     def _source_of(self, phase: PhaseRecord, number: int, earlier: tuple[StreamSpec, ...]) -> SourceSpec:
         record, finder = phase.sources[number], self._finders[number]
-        read_in = [
-            at for at, spec in enumerate(earlier) if number < len(spec.sources) and spec.sources[number].is_active
-        ]
+        read_in = [at for at, before in enumerate(self.record.phases[: len(earlier)]) if before.reads(number)]
         return SourceSpec(
             self.record.phases[-1].sources[number].name,
             finder.listed.index if finder.listed else len(self.request.sources) + number,
             record.weights,
-            tuple(Group(group.parts, partial(finder.corpus, group)) for group in record.groups),
+            tuple(
+                Group(group.parts, partial(finder.corpus, group), group.count, group.repeats) for group in record.groups
+            ),
             finder.whole,
             record.most_epochs,
-            record.epochs_read,
             record.removed,
-            record.replacing,
             max(read_in, default=None),
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..errors import StateError
+from ..errors import StateError, warn_once
 from ..stream.request import Request
 from . import schema1, schema2
 from .fitting import fit
@@ -37,7 +37,8 @@ def digest(run: RunRecord) -> int:
 
 
 def _shared_by_ranks(source: SourceRecord) -> list[Any]:
-    return [value for name, value in vars(source).items() if name not in ("root", "groups", "removed", "replacing")]
+    groups = [[group.parts.stop, group.count, group.repeats.start] for group in source.groups]
+    return list((vars(source) | {"root": None, "groups": groups, "removed": sorted(source.removed)}).values())
 
 
 def restore(request: Request, states: State, lanes: int | None, allowed_changes: Collection[str]) -> Position:
@@ -48,8 +49,16 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
             f"This state belongs to another stream. What changed: lanes (was {saved.lanes}, is {lanes}). "
             "Leave lanes= out: the state keeps it."
         )
-    where = saved.pass_number, saved.slot, saved.worker, saved.bookmarks, saved.tokens_before
-    return Position(fit(request, saved, allowed_changes), saved.lanes or lanes, *where)
+    run, tokens_before = fit(request, saved, allowed_changes), saved.tokens_before
+    if tokens_before is None and len(saved.run.phases[-1].thresholds) == 1 < len(request.thresholds):
+        tokens_before = 0
+        warn_once(
+            f"the state does not say how many tokens came before pass {saved.pass_number}, so the new weight schedule "
+            "counts from the start of that pass."
+        )
+    return Position(
+        run, saved.lanes or lanes, saved.pass_number, saved.slot, saved.worker, saved.bookmarks, tokens_before
+    )
 
 
 def read(state: Any) -> SavedState:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..stream.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor
+from ..stream.spec import EpochCount
 from .records import GroupRecord, PhaseRecord, RunRecord, SavedState, SourceRecord, seal
 from .schema1 import SETTING_KEYS, SOURCE_KEYS, read_settings, rows_of
 
@@ -97,15 +98,10 @@ def _write_phase(phase: PhaseRecord, plans: list[str]) -> dict[str, Any]:
         "idle": phase.idle,
         "more": [
             {
-                "groups": [
-                    [group.parts.start, group.parts.stop, group.plan and plans.index(group.plan)]
-                    for group in source.groups
-                ],
+                "groups": [_write_group(group, plans) for group in source.groups],
                 "root": source.root,
                 "most_epochs": source.most_epochs,
-                "epochs_read": source.epochs_read,
                 "removed": _ranges(source.removed),
-                "replacing": _ranges(source.replacing),
             }
             for source in phase.sources
         ],
@@ -123,22 +119,29 @@ def _read_phase(phase: Mapping[str, Any], plans: list[str]) -> PhaseRecord:
     sources = []
     for row, more in zip(rows_of(phase["sources"]), phase["more"], strict=True):
         weight = row.pop("weight")
-        groups = (
-            GroupRecord(range(start, stop), None if at is None else plans[at]) for start, stop, at in more["groups"]
-        )
         record = SourceRecord(
             weights=tuple(weight) if isinstance(weight, list) else (weight,),
-            groups=tuple(groups),
+            groups=tuple(_read_group(group, plans) for group in more["groups"]),
             root=more["root"],
             most_epochs=more["most_epochs"],
-            epochs_read=tuple(more["epochs_read"]),
             removed=_members(more["removed"]),
-            replacing=_members(more["replacing"]),
             **row,
         )
         sources.append(record)
     rest = tuple(phase["thresholds"]), phase["first_slot"], _members(phase["gone"]), tuple(phase["idle"])
     return PhaseRecord(read_settings(phase["settings"]), tuple(sources), *rest)
+
+
+def _write_group(group: GroupRecord, plans: list[str]) -> list[int | None]:
+    plan = None if group.plan is None else plans.index(group.plan)
+    return [group.parts.start, group.parts.stop, plan, *group.count, group.repeats.start, group.repeats.stop]
+
+
+def _read_group(values: list[Any], plans: list[str]) -> GroupRecord:
+    start, stop, plan, pass_number, epochs, *repeats = values
+    return GroupRecord(
+        range(start, stop), None if plan is None else plans[plan], EpochCount(pass_number, epochs), range(*repeats)
+    )
 
 
 def _ranges(numbers: Iterable[int]) -> list[list[int]]:

@@ -99,12 +99,12 @@ class Bookmarks:
     def before(self, slot: int, lane: int, lanes: int) -> Bookmark | None:
         return newest_before(reversed(self.by_lane.get(lane, ())), slot, lanes)
 
-    def to_save(self, slot: int, lanes: int, keeps_earlier: bool) -> Iterator[Bookmark]:
-        """Each lane's bookmark for the slot, and those of earlier phases for as long as they may be needed."""
+    def to_save(self, slot: int, lanes: int, kept_phases: int) -> Iterator[Bookmark]:
+        """Each lane's bookmark for the slot, and those of earlier phases while it needs them or they are to be kept."""
         for lane in sorted({*self.by_lane, *self.earlier}):
             bookmark = self.before(slot, lane, lanes)
-            if keeps_earlier or bookmark is None or bookmark.needs_handover:
-                yield from self.earlier.get(lane, ())
+            needs_all = bookmark is None or bookmark.needs_handover
+            yield from (mark for mark in self.earlier.get(lane, ()) if needs_all or mark.phase < kept_phases)
             if bookmark:
                 yield bookmark
 

@@ -85,7 +85,17 @@ class Mixer:
     def _enter(self, stage: int) -> None:
         """If all of the stage's sources have finished, the next stage begins early."""
         stages = range(max(stage, self._stage), len(self._spec.thresholds))
-        self._stage = next((stage for stage in stages if self._live(stage)), stages[-1])
+        self._stage = next((stage for stage in stages if self._live(stage)), stages[0])
+        if self._stage > stages[0]:
+            due = self._spec.thresholds[self._stage]
+            fact = f"the sources of a weight schedule have run out before its stage at {due:,} tokens"
+            if self._spec.order.epochs is not None:
+                # Going on would read the later sources too early, and ending would lose those that other lanes reach.
+                raise StreamPackError(
+                    f"In this pass, {fact}. Pass epochs=None, so that they repeat until then, and give a source "
+                    "Source(epochs=...) if it must not. A run that has begun needs allow_changes='epochs' for that."
+                )
+            warn_once(f"{fact}, so that stage begins now.")
         for number, iterator in self._iterators.items():
             if iterator.stage != self._stage:
                 iterator.begin_stage(self._stage)
@@ -137,8 +147,9 @@ class Mixer:
                     )
                 self._enter(self._stage)
         for number, iterator in self._iterators.items():
-            before = spec.epochs_before(spec.sources[number], self._lane.pass_number)
-            stats.sources[spec.sources[number].name].passes = before + iterator.epoch
+            source = spec.sources[number]
+            before = spec.epochs_before(source, source.groups[0], self._lane.pass_number)
+            stats.sources[source.name].passes = before + iterator.epoch
         return parts[0], stats
 
     def _weight(self, number: int) -> float:

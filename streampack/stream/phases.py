@@ -56,6 +56,7 @@ class _History:
 
     def __init__(self, spec: StreamSpec, lane: LaneId, bookmarks: Iterable[Bookmark], resources: Resources) -> None:
         self._phases, self._lane, self._resources = [*spec.phase.earlier, spec], lane, resources
+        self._found: dict[tuple[int, frozenset[int]], Handover | Exception] = {}
         newest_first = sorted(bookmarks, key=lambda bookmark: -bookmark.window)
         self._last_marks = [
             newest_before((mark for mark in newest_first if mark.phase == number), later.phase.first_slot, lane.lanes)
@@ -88,15 +89,17 @@ class _History:
 
     def _try(self, spec: StreamSpec, number: int, gone: frozenset[int]) -> Handover | None:
         """What an earlier phase left unfinished, or None if its bytes were no longer there when this phase began."""
-        try:
-            return self._unfinished(number, gone | spec.phase.gone)
-        except GoneError as error:
-            if error.part not in spec.phase.gone:
-                raise
-        except (ChangedDataError, DamagedFileError):
-            if not spec.phase.removes:
-                raise
-        return None
+        key = number, gone | spec.phase.gone
+        if key not in self._found:  # or sources that are paused in turn would have it built ever more often
+            try:
+                self._found[key] = self._unfinished(*key)
+            except (GoneError, ChangedDataError, DamagedFileError) as error:
+                self._found[key] = error.with_traceback(None)
+        if isinstance(found := self._found[key], Handover):
+            return found
+        if found.part in spec.phase.gone if isinstance(found, GoneError) else spec.phase.removes:
+            return None
+        raise found
 
     def _unfinished(self, number: int, gone: frozenset[int]) -> Handover:
         spec, (first, end) = self._phases[number], self._blocks(number)
@@ -107,9 +110,12 @@ class _History:
         builder = self.builder(spec, self._last_marks[number], gone)
         while True:
             window, buffer, packed = builder.build()
-            if window.end >= end or window.is_last:
+            mark, saved = window.bookmark, self._last_marks[number]
+            is_current = window.end >= end or window.is_last
+            if is_current or (saved and saved.window < mark.window):  # so that a failure goes back no further
+                self._last_marks[number] = mark
+            if is_current:
                 break
-        self._last_marks[number] = mark = window.bookmark
         documents = packed.text_of(window.order[end - mark.first_block :], buffer)
         return Handover(documents, builder.cursors, Rewind(mark.cursors, mark.cursors_block))
 
@@ -137,10 +143,10 @@ class _History:
         tokens = (spec.tokens_in(end * lanes) - spec.tokens_in(start * lanes)) // lanes
         warn_once(
             "some text will be trained on twice. At a change, the text that was read ahead is found by reading it "
-            "once more, but a file or source that it came from is no longer there. So reading goes back a little, by "
+            "once more, but a file or source that it came from is gone or altered. So reading goes back a little, by "
             f"{tokens:,} tokens in lane {self._lane.number}, and stats.repeated_tokens counts them for every lane. "
-            "Nothing is lost. To avoid this, leave out files with exclude= and sources with weight=0, and delete "
-            "them later.",
+            "Nothing is lost. There is no repeat if the old bytes are still there: leave out files with exclude= "
+            "and sources with weight=0, and delete them later.",
             topic=f"repeat after phase {number}",
         )
         return tokens

@@ -1,7 +1,5 @@
 """One lane's rows from one source, epoch after epoch."""
 
-from itertools import zip_longest
-
 from .._util.randomness import key_of
 from .bookmarks import Cursor, GroupCursor, LaneId
 from .resources import Resources
@@ -25,9 +23,10 @@ class SourceIterator:
         self._source, self._order = spec.sources[number], spec.order
         self._lane, self._resources, self._gone = lane, resources, gone
         self._key = key_of(spec.order.seed, "segments", lane.pass_number, number)
-        self._epochs = spec.epochs_of(self._source, lane.pass_number)
+        groups = self._source.groups
+        self._epochs = [spec.epochs_of(self._source, group, lane.pass_number) for group in groups]
         self.stage, self.tokens, self.bytes = cursor.stage, cursor.tokens, cursor.bytes
-        self._cursors = [found or GroupCursor() for found, _ in zip_longest(cursor.groups, self._source.groups)]
+        self._cursors = [*cursor.groups, *(GroupCursor(group.repeats.start) for group in groups[len(cursor.groups) :])]
         self._schedules: dict[int, Schedule] = {}  # each is made at its first use, as it may open files
         self._live = self._unfinished()
 
@@ -60,7 +59,7 @@ class SourceIterator:
         source, schedule, cursor = self._source, self._schedule(number), self._cursors[number]
         chunks = self._order.rules.chunks_a_window(source.weights[self.stage])
         chunk = schedule.take(max(1, window_bytes // chunks))
-        chunk.source, chunk.may_repeat = source.index, cursor.epoch == 0 and chunk.part in source.replacing
+        chunk.source, chunk.may_repeat = source.index, cursor.epoch in source.groups[number].repeats
         if schedule.is_finished:
             if corpus := source.find():
                 corpus.check_not_empty()
@@ -71,20 +70,16 @@ class SourceIterator:
 
     def _unfinished(self) -> list[int]:
         return [
-            number
-            for number, (cursor, group) in enumerate(zip(self._cursors, self._source.groups, strict=True))
-            if (self._epochs is None or cursor.epoch < self._epochs)
-            and not self._source.removed.issuperset(group.parts)
+            number for number, last in enumerate(self._epochs) if last is None or self._cursors[number].epoch < last
         ]
 
     def _epochs_read(self, number: int) -> float:
-        return self._cursors[number].epoch + self._schedule(number).progress
+        """Without shuffling, the groups take turns by whole epochs."""
+        return self._cursors[number].epoch + (self._schedule(number).progress if self._order.shuffle else 0)
 
     def _clock(self, number: int) -> float:
-        if not self._order.shuffle:
-            return self._cursors[number].epoch  # one group after the other
-        origin = self._cursors[number].origin / ALL_READ
-        return (self._epochs_read(number) - origin) / (1 if self._epochs is None else max(1e-9, self._epochs - origin))
+        origin, last = self._cursors[number].origin / ALL_READ, self._epochs[number]
+        return (self._epochs_read(number) - origin) / (1 if last is None else max(1e-9, last - origin))
 
     def _schedule(self, number: int) -> Schedule:
         if number not in self._schedules:

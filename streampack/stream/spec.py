@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from math import fsum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,12 +30,30 @@ class OrderConfig:
     rules: OrderRules = NEWEST_RULES
 
 
+class EpochCount(NamedTuple):
+    """How many epochs of some files came before one pass."""
+
+    pass_number: int = 0
+    epochs: int = 0
+
+    def before(self, pass_number: int, each_pass: int | None, most: int | None) -> "EpochCount":
+        """The same for another pass. The passes between read `each_pass` epochs, or with None as many as they may."""
+        each = (most or 0) if each_pass is None else each_pass
+        epochs = max(0, self.epochs + (pass_number - self.pass_number) * each)
+        return EpochCount(pass_number, min(epochs, most or epochs))
+
+
+NO_EPOCHS = EpochCount()
+
+
 @dataclass(frozen=True)
 class Group:
     """Parts of a source that were planned together. Files that are added in mid-run form a group of their own."""
 
     parts: range  # numbered through all the sources of the run
     find: Callable[[], Corpus | None]  # called only when it is needed; None if its rows are no longer to be had
+    count: EpochCount = NO_EPOCHS
+    repeats: range = range(0)  # the epochs of this pass in which its rows may have come before; it begins at the first
 
 
 @dataclass(frozen=True)
@@ -47,9 +66,7 @@ class SourceSpec:
     groups: tuple[Group, ...]
     find: Callable[[], Corpus | None]  # all that the user's source holds now, as one corpus
     most_epochs: int | None = None  # in the whole run
-    epochs_read: tuple[int, int] = (0, 0)  # a pass, and how many epochs came before it
     removed: frozenset[int] = frozenset()  # parts that count as empty
-    replacing: frozenset[int] = frozenset()  # parts whose rows may have been read before, in another file
     last_phase: int | None = None  # the latest earlier one in which it had a weight
 
     @property
@@ -101,19 +118,23 @@ class StreamSpec:
         """Whether a pass ever ends."""
         return self.order.epochs is not None or all(source.most_epochs for source in self.sources if source.weights[-1])
 
-    def epochs_before(self, source: SourceSpec, pass_number: int) -> int:
-        """How often the passes before this one have read a source."""
-        counted_pass, epochs = source.epochs_read
-        each = (self.order.epochs or source.most_epochs or 0) if source.is_active else 0
-        epochs = max(0, epochs + (pass_number - counted_pass) * each)
-        return min(epochs, source.most_epochs or epochs)
+    def epochs_before(self, source: SourceSpec, group: Group, pass_number: int) -> int:
+        """How often the passes before this one have read a group of an active source."""
+        return group.count.before(pass_number, self.order.epochs, source.most_epochs).epochs
 
-    def epochs_of(self, source: SourceSpec, pass_number: int) -> int | None:
-        """How often a pass reads a source; None for ever."""
+    def epochs_of(self, source: SourceSpec, group: Group, pass_number: int) -> int | None:
+        """How often a pass reads it; None for ever."""
+        if source.removed.issuperset(group.parts):
+            return 0
         if source.most_epochs is None:
             return self.order.epochs
-        left = source.most_epochs - self.epochs_before(source, pass_number)
+        left = source.most_epochs - self.epochs_before(source, group, pass_number)
         return min(left, self.order.epochs or left)
+
+    def is_used_up(self, pass_number: int, tokens_before: int | None) -> bool:
+        """Whether no source that the pass could read has an epoch left."""
+        sources = [source for source in self.sources if any(source.weights[self.stage_at(tokens_before or 0) :])]
+        return all(self.epochs_of(source, group, pass_number) == 0 for source in sources for group in source.groups)
 
     def tokens_in(self, slots: int) -> int:
         """The tokens in the first `slots` slots of the pass, padding included."""

@@ -144,8 +144,8 @@ class WindowBuilder:
                 "The data changed since this state was saved: the files have the same names and sizes, but the text "
                 f"around the saved position (lane {found.lane}, window {found.window}) gives other tokens. A file was "
                 "edited, a function given as text= or as the source now returns something else, other rows are "
-                "skipped as bad, or the tokenizer behaves differently. Restore that. To go on without an edited file, "
-                "leave it out with Source(exclude=...) and pass allow_changes='files'."
+                "skipped as bad, or the tokenizer behaves differently. Restore that. Or pass allow_changes='files', "
+                "and leave the edited file out with Source(exclude=...), or rename it to have it read anew."
             )
 
     def _key(self, purpose: str, number: int) -> int:

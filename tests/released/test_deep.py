@@ -11,6 +11,7 @@ import corpora
 import deep_cases
 import pytest
 from deep_cases import END, steps
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from streampack import Source, StateError
 
@@ -60,6 +61,17 @@ def test_state_saved_straight_after_the_load_keeps_the_order(cases):
     for name in ("before any loop", "before any loop, pass selected", "mixture", "three ranks to one"):
         again, following = resumed(cases[name], SAVED[name]["state"]).state_dict(), SAVED[name]["following"]
         assert list(islice(steps(resumed(cases[name], again)), len(following))) == following, name
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_new_workers_of_the_next_pass_keep_the_order(cases):
+    case, following = cases["workers"], SAVED["workers"]["following"]
+    loader = StatefulDataLoader(case.loader().dataset, case.batch_size, num_workers=2, multiprocessing_context="fork")
+    loader.load_state_dict(SAVED["workers"]["state"])
+    found = [*map(deep_cases.digest, loader), END]
+    loader.dataset.set_epoch(case.first_pass + 1)
+    assert len(found) + 3 < len(following)
+    assert [*found, *islice(map(deep_cases.digest, loader), len(following) - len(found))] == following
 
 
 def test_bookmarks_spare_the_replay(cases):

@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+import statistics
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import datasets
@@ -18,6 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from unique import begun, loader, times, words_of
 
 from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, SentencePairs, Source, StateError
+from streampack.stream.windows import WindowBuilder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:torch.distributed is")
 
@@ -117,6 +120,84 @@ def test_removing_the_first_of_sources_without_names(files):
     before, state = begun([a, b])
     after = words_of(loader([b], state, allow_changes="sources"))
     assert after == files.words("b") - before
+
+
+def test_a_source_that_gets_a_name_and_other_files_is_recognised(files):
+    before, state = begun(files.folder / "a")
+    files.add("a/late.jsonl")
+    after = words_of(loader(Source(files.folder / "a", name="web", exclude="0.*"), state, allow_changes="files"))
+    assert after == files.words("a") - files.words("a/0") - before
+
+
+@pytest.mark.parametrize("how", ["carved out", "merged"])
+def test_files_cannot_move_to_another_source_in_one_step(files, mix, how):
+    before, state = begun(mix(a=1, b=1), 40)
+    rest = [Source(files.folder / "a", name="a", weight=1, exclude="0.*"), *mix(b=1)]
+    moved = [*rest, Source(files.folder / "a" / "0.jsonl", name="new", weight=1)]
+    if how == "merged":
+        rest, moved = mix(a=1), [Source([files.folder / "a", files.folder / "b"], name="a")]
+    with pytest.raises(StateError, match=r"now has .*0\.jsonl.*remove them at one resume"):
+        loader(moved, state, allow_changes=True)
+    changed = loader(moved, loader(rest, state, allow_changes=True).state_dict(), allow_changes=True)
+    found = before + words_of(changed)
+    assert found.keys() == files.words("a", "b").keys()
+    assert 0 < (found - files.words()).total() <= changed.stats.repeated_tokens
+
+
+def test_two_columns_of_one_file_are_two_sources(files, tmp_path):
+    en, de = files.documents(1400)[:60], files.documents(1400)[:60]
+    (tmp_path / "both.jsonl").write_text(
+        "".join(json.dumps({"en": a, "de": b}) + "\n" for a, b in zip(en, de, strict=True))
+    )
+    english, german = (Source(tmp_path / "both.jsonl", text=column, weight=1) for column in ("en", "de"))
+    before, state = begun([english, german], 8)
+    assert before + words_of(loader([german, english], state)) == unique.words_in(en + de)
+    _, state = begun([replace(english, name="en")], 4)
+    assert words_of(loader([replace(german, name="de")], state, allow_changes="sources")) == unique.words_in(de)
+
+
+def test_a_dataset_with_other_shards_or_one_more_row_is_refused(files):
+    table = datasets.Dataset.from_dict({"text": files.documents(2000)})
+    with pytest.raises(StateError, match=r"4 shard.*2 shard"):
+        loader(table.to_iterable_dataset(2), begun(table.to_iterable_dataset(4))[1], allow_changes=True)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_in_an_endless_run_an_added_file_gets_the_share_of_its_size(files, shuffle):
+    options = {"epochs": None, "shuffle": shuffle}
+    _, state = begun(files.folder / "a" / "0.jsonl", 200, **options)
+    both = [files.folder / "a" / "0.jsonl", files.add("a/late.jsonl", 300)]
+    found = words_of(islice(loader(both, state, allow_changes=True, **options), 150))
+    assert found.keys() == files.words("a/0", "a/late").keys() and max(found.values()) - min(found.values()) <= 2
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_replaced_file_begins_in_the_epoch_that_is_under_way(files, lanes):
+    options = {"epochs": 4, "lanes": lanes}
+    before, state = begun(files.folder / "a", len(digests(loader(files.folder / "a", **options))) * 9 // 10, **options)
+    unique.write(files.folder / "a" / "0.jsonl", [*files.texts["a/0.jsonl"], ""])
+    changed = loader(files.folder / "a", state, allow_changes="files", **options)
+    found, expected = before + words_of(changed), times(files.words("a"), 4)
+    assert found >= expected and (found - expected).total() <= changed.stats.repeated_tokens
+    assert max(found.values()) <= 5
+
+
+def test_a_listed_file_that_is_excluded_need_not_be_there(files):
+    paths = sorted((files.folder / "a").iterdir())
+    before, state = begun(paths)
+    paths[0].unlink()
+    after = words_of(loader(Source(paths, exclude=paths[0].name), state, allow_changes="files"))
+    assert not files.words("a") - files.words("a/0") - before - after
+
+
+def test_sources_that_are_paused_in_turn_cost_one_window_for_each_change(mix, monkeypatch):
+    state, built, original = begun(mix(a=1, b=1, c=1), 2)[1], [], WindowBuilder.build
+    for turn in range(12):
+        state = begun(mix(a=turn % 2, b=1 - turn % 2, c=1), 1, state=state, allow_changes=True, batch_size=1)[1]
+    resumed = loader(mix(a=1, b=1, c=1), state, allow_changes=True)
+    monkeypatch.setattr(WindowBuilder, "build", lambda self: built.append(None) or original(self))
+    next(iter(resumed))
+    assert len(built) <= 2 * 14
 
 
 def test_files_are_named_added_and_excluded(files, caplog):
@@ -245,6 +326,19 @@ def test_sentence_pairs_go_from_short_to_long(files):
     assert (joined(batches)["labels"] != -100).sum(1).max() == 5
 
 
+def test_the_first_long_pairs_are_long_and_true(tmp_path):
+    words = iter(range(len(unique.SPECIAL), unique.WORDS))
+    texts = ["\n".join(" ".join(f"w{word}" for word in islice(words, 4)) for _ in range(100)) for _ in range(38)]
+    options = {"objective": SentencePairs(short_probability=0), "buffer_bytes": 1 << 20}
+    _, state = begun(unique.write(tmp_path / "a.jsonl", texts), 90, block_size=32, **options)
+    blocks = joined(loader(tmp_path / "a.jsonl", state, block_size=128, allow_changes=True, **options))
+    assert blocks["attention_mask"].sum(1).float().mean() > 90
+    ids = blocks["input_ids"].where(blocks["labels"] == -100, blocks["labels"])
+    seconds, is_true = blocks["token_type_ids"].argmax(1), blocks["next_sentence_label"] == 0
+    steps = [row[at] - row[at - 2] for row, at in zip(ids[is_true].tolist(), seconds[is_true].tolist(), strict=True)]
+    assert 0.35 < is_true.float().mean() < 0.6 and statistics.median(steps) <= 3 and min(steps) > 0
+
+
 def test_shift_and_long_text_files_survive_a_change(tmp_path):
     files = unique.Corpus(tmp_path)
     text = " ".join(files.documents(15_000)).replace(" ", " " * 12)
@@ -331,6 +425,7 @@ def test_a_state_of_format_1_takes_every_change_and_files_after_one_save(tmp_pat
     )
     mixture = [Source(new, name="new", weight=2), Source(old, name="old", weight=1)]
     assert rest and tokens(resumed(mixture, state, block_size=50, packing="best-fit")) == rest + whole
-    with pytest.raises(StateError, match="Resume once with the files as they were"):
-        resumed([old, new], state)
+    for changed in ([old, new], Source([old, new], name="named at last")):
+        with pytest.raises(StateError, match="Resume once with the files as they were"):
+            resumed(changed, state)
     assert tokens(resumed([old, new], resumed(old, state).state_dict())) == rest + whole

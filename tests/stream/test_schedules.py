@@ -1,5 +1,6 @@
 """Changes that are planned in advance: weight schedules, limits on a source's epochs, and a growing batch."""
 
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -59,16 +60,57 @@ def test_a_schedule_counts_tokens_through_a_longer_block_and_into_the_next_pass(
     assert 7000 < 64 * (len(first) + len(digests(resumed))) < 7400
 
 
-def test_a_schedule_refuses_a_pass_whose_start_is_unknown(files, mix):
+def test_a_schedule_refuses_a_pass_whose_start_is_unknown(files, mix, caplog):
     jumped = loader(mix(a={0: 1, 99: 2}, b=1))
     jumped.set_epoch(3)
     with pytest.raises(StreamPackError, match="plain weights"):
         next(iter(jumped))
-    assert words_of(loader(mix(a=2, b=1), jumped.state_dict(), allow_changes="weights")) == files.words("a", "b")
+    plain = loader(mix(a=2, b=1), jumped.state_dict(), allow_changes="weights")
+    anew = loader(
+        mix(a={0: 1, 640: 0}, b={0: 0, 640: 1}), plain.state_dict(), allow_changes="weights", extras=["source_ids"]
+    )
+    assert words_of(plain) == files.words("a", "b")
+    assert share_of_second(islice(anew, 10)) == 0 and "counts from the start of that pass" in caplog.text
 
 
-def test_a_stage_whose_sources_have_ended_gives_way_to_the_next(files, mix):
-    assert words_of(loader(mix(c=1, a={0: 0, 10**9: 1}), lanes=2)) == files.words("a", "c")
+def test_a_later_stage_never_begins_early_in_silence(files, mix, caplog):
+    sources = mix(c=1, a={0: 0, 10**9: 1})
+    finite, batches = loader(sources, lanes=2, buffer_bytes=300), []
+    with pytest.raises(StreamPackError, match=r"epochs=None.*allow_changes='epochs'"):
+        batches.extend(finite)
+    options = {"buffer_bytes": 300, "epochs": None, "allow_changes": "epochs"}
+    assert (
+        words_of([*batches, *islice(loader(sources, finite.state_dict(), **options), 50)]).keys()
+        == files.words("c").keys()
+    )
+    capped = loader([replace(source, epochs=1) for source in sources], finite.state_dict(), **options)
+    assert words_of([*batches, *capped]) == files.words("a", "c") and "begins now" in caplog.text
+
+
+def test_a_pass_with_nothing_left_in_its_stage_is_an_error(files):
+    sources = [
+        Source(files.folder / "a", weight={0: 1, 500: 0}),
+        Source(files.folder / "c", weight={0: 0, 500: 1}, epochs=1),
+    ]
+    passes = loader(sources, epochs=None)
+    assert words_of(passes) >= files.words("c")
+    with pytest.raises(StreamPackError, match="would be empty"):
+        next(iter(passes))
+
+
+def test_a_cap_counts_a_pass_that_was_paused_and_each_added_file_by_itself(files):
+    def sources(weight):
+        return [
+            Source(files.folder / "c", name="c", weight=weight, epochs=1),
+            Source(files.folder / "a", name="a", weight=1),
+        ]
+
+    first, state = unique.begun(sources(9), 30)
+    paused = loader(sources(0), state, allow_changes=True)
+    assert first >= files.words("c") and digests(paused)
+    files.add("c/late.jsonl", 60)
+    back = loader(sources(1), paused.state_dict(), allow_changes=True)
+    assert [words_of(back), words_of(back)] == [files.words("a", "c/late"), files.words("a")]
 
 
 def test_another_schedule_is_a_change_of_weights(mix):
