@@ -19,7 +19,6 @@ from .tokenizing import TokenizingQueue, tokenize
 
 _ROUNDS_A_WINDOW = 8  # how often a mixture replaces its estimates with counted tokens
 _MOST_GROWTH, _LEAST_GROWN_BYTES = 8, 1 << 20  # how far a window may grow in search of what its packer needs
-_BYTES_A_TOKEN = 3  # roughly, where no count is at hand
 _TOLERANCE = 0.005  # of a window's tokens, for a source's distance from its share
 
 
@@ -61,11 +60,11 @@ class Mixer:
             return self._read_window(carried, self._plan_window(first_block))
 
     def _plan_window(self, first_block: int) -> int:
-        """Enter the stage that is due, and give the bytes to read."""
-        spec, lane, size = self._spec, self._lane, self._spec.order.buffer_bytes
+        """Enter the stage that is due, and give the most bytes that the window should take."""
+        spec, lane, most = self._spec, self._lane, 2 * self._spec.order.buffer_bytes
         if len(spec.thresholds) == 1:
             self._enter(0)
-            return size
+            return most
         if lane.tokens_before is None:
             raise StreamPackError(
                 "A weight schedule goes by the tokens trained so far, and the length of the passes before pass "
@@ -78,9 +77,9 @@ class Mixer:
         counted = [sum(getattr(each, name) for each in self._iterators.values()) for name in ("bytes", "tokens")]
         self._enter(spec.stage_at(tokens))
         if self._stage + 1 == len(spec.thresholds):
-            return size
-        bytes_a_token = counted[0] / counted[1] if all(counted) else _BYTES_A_TOKEN
-        return min(size, max(1, int((spec.thresholds[self._stage + 1] - tokens) / lane.lanes * bytes_a_token)))
+            return most
+        bytes_a_token = counted[0] / counted[1] if all(counted) else 1  # too few only costs one more window
+        return min(most, max(1, int((spec.thresholds[self._stage + 1] - tokens) / lane.lanes * bytes_a_token)))
 
     def _enter(self, stage: int) -> None:
         """If all of the stage's sources have finished, the next stage begins early."""
@@ -114,10 +113,11 @@ class Mixer:
                 int(self._spec.stages.packer.special.sizes(tokenize(self._spec, [chunk])).sum()) * turn // lane.lanes
             )
 
-    def _read_window(self, carried: Documents, size: int) -> tuple[Documents, Stats]:
+    def _read_window(self, carried: Documents, most: int) -> tuple[Documents, Stats]:
         spec, packer, buffer = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
         stats = Stats(sources={source.name: SourceStats() for source in spec.active})
         first_epochs = {number: iterator.epoch for number, iterator in self._iterators.items()}
+        size = min(buffer, most)
         parts, weight, goal = [carried], 0, size
         while True:
             ends_epoch = False
@@ -130,7 +130,7 @@ class Mixer:
             may_close = weight >= goal or (ends_epoch and len(live) == 1) or not live
             if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
                 parts += self._count_tokens(stats)
-            if may_close and (weight >= 2 * size or self._is_balanced(live, stats)):
+            if may_close and (weight >= most or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
                 epochs_read = min(

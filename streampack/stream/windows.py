@@ -90,7 +90,8 @@ class WindowBuilder:
         self._remainder = tokenize(spec, [])  # what the window before left over
         if isinstance(start, Handover):
             self._number, self._first_block = 0, next_block(spec.phase.first_slot, lane.number, lane.lanes)
-            self._rewind = start.rewind  # to the start of the window before
+            # To the start of the window before.
+            self._rewind = start.rewind if spec.phase.number else Rewind(self._mixer.cursors, 0)
         else:
             self._number, self._first_block = start.window, start.first_block
             self._rewind = Rewind(start.cursors, start.cursors_block)

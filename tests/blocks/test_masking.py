@@ -65,6 +65,7 @@ def test_masks_differ_by_block_epoch_and_pass(bert):
     assert len({tuple(row) for _ in range(2) for row in joined(loader)["labels"].tolist()}) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [BERT, ROBERTA, XLMR])
 def test_whole_words(name, texts):
     tokenizer, texts = pretrained(name), [*texts, "an un\U00013000known sign " * 99]
@@ -127,6 +128,7 @@ def original_recipe(sentence_lengths, room, rng):
             at = end
 
 
+@pytest.mark.slow
 def test_pair_statistics_match_the_original_recipe(bert):
     texts = documents(2500, lines=25)
     blocks = blocks_of(texts, bert, objective=SentencePairs(max_predictions=20), buffer_bytes=1 << 20)

@@ -84,6 +84,7 @@ def family(gpt2):
 FAMILIES = [GPT2, ROBERTA, BERT, T5, XLMR, "llama2", "llama3", "prefix space", "added"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FAMILIES, "bytes"])
 def test_ids_are_the_tokenizers_own(family, name, texts):
     tokenizer, rng = family(name), random.Random(0)
@@ -192,6 +193,7 @@ def long_text():
     return "\n".join([*prose()[:3000], source_code()[3][:40_000], "中文，很长。" * 3000, *prose()[:2000]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_long_row_and_long_file_give_the_ids_of_the_whole(family, name, tmp_path):
     tokenizer, text = family(name), long_text()

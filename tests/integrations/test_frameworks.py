@@ -49,6 +49,7 @@ def ranks(tmp_path_factory, texts, small_folder):
     return results
 
 
+@pytest.mark.slow
 @on_ranks
 @pytest.mark.parametrize("epochs", [None, 1])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -65,6 +66,7 @@ def test_stopped_and_resumed_run_is_bit_identical(ranks, framework, epochs):
         )
 
 
+@pytest.mark.slow
 @on_ranks
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_two_ranks_become_one(ranks, framework):
@@ -78,6 +80,7 @@ def test_two_ranks_become_one(ranks, framework):
     torch.testing.assert_close(alone["weights"], whole[0]["weights"], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @on_ranks
 def test_accelerate_and_the_stock_trainer_never_split_again(ranks):
     assert all(error and "PackedTrainer" in error for results in ranks for error in results["unsafe"])
@@ -89,6 +92,7 @@ def tiny_model(tokenizer):
     return GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=1, **drops))
 
 
+@pytest.mark.slow
 @on_ranks
 def test_evaluation_loss_is_the_mean_over_all_targets(ranks, small, texts):
     model = tiny_model(small).eval()

@@ -30,6 +30,7 @@ def mixed():
     return documents(9000, lines=12) + source_code() + ["中文很长。" * n for n in range(1, 700)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet", "arrow", "csv", "txt", "Dataset"])
 def test_estimate_is_within_five_percent_and_its_own_error(tmp_path, mixed, gpt2, monkeypatch, suffix):
     monkeypatch.setattr(survey, "_MOST_SEGMENTS", 100)

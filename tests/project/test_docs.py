@@ -31,6 +31,7 @@ def folder_with_corpora(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"))
 def test_code_runs(code):
     names = {}

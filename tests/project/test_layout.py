@@ -65,6 +65,7 @@ print("heavy:", sorted({"torch", "transformers", "pyarrow"} & set(sys.modules)))
     assert "--block-size" in output and "heavy: []" in output
 
 
+@pytest.mark.slow
 def test_a_window_can_be_built_in_another_process(corpus, small_file):
     dataset = PackedDataset(corpus, small_file, 64, buffer_bytes=8000, lanes=2)
     loader, spec = PackedLoader(dataset, 2), dataset.runtime.spec

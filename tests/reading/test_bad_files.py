@@ -95,6 +95,7 @@ def test_csv_rows_reach_a_text_function(tmp_path, small):
     )
 
 
+@pytest.mark.slow
 def test_csv_field_of_ten_megabytes(tmp_path, small):
     rows = ["before", 'a "quoted" line,\n' * 600_000, *ROWS]
     path = write(tmp_path / "a.csv", rows)

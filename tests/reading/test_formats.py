@@ -56,6 +56,7 @@ def assert_each_once(source, tokenizer, texts, stop, **options):
     assert sorted(found) == sorted(expected_documents(tokenizer, texts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ROW_FORMATS)
 @settings(max_examples=15)
 @given(bodies=st.lists(TEXT, min_size=3, max_size=70), files=st.integers(1, 3), **CUTS)
@@ -66,6 +67,7 @@ def test_rows_arrive_once(tmp_path_factory, small, suffix, bodies, files, **opti
     assert_each_once(Source(folder, quoted=True) if "tsv" in suffix else folder, small, texts, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample_by", ["line", "paragraph"])
 @pytest.mark.parametrize("compression", [None, "gz"])
 @given(

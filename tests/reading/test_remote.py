@@ -54,6 +54,7 @@ def test_stream_and_state_are_those_of_a_local_copy(server, make, texts, suffix)
     assert head + digests(remote) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet"])
 @pytest.mark.parametrize("fault", [429, 500, 503, "drop"])
 def test_passing_faults_change_nothing(server, make, texts, suffix, fault):
@@ -156,6 +157,7 @@ def test_s3(s3, make, corpus, small, texts):
         make(Source("s3://bucket/absent.jsonl", storage_options=s3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_s3_in_workers(s3, make, small, texts, context):
     dataset = make(Source("s3://bucket/corpus", storage_options=s3)).dataset
@@ -214,6 +216,7 @@ def test_workers_do_not_list_again(hub, make, small, texts):
     assert not [path for _, path, _ in hub.requests if "/api/" in path]
 
 
+@pytest.mark.slow
 def test_hub_endpoint_variable_and_no_cache(hub, small_file, texts, tmp_path_factory):
     program = """
 import sys

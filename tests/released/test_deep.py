@@ -51,6 +51,7 @@ def test_state_gives_the_same_batches_and_so_does_one_saved_later(cases, name):
     assert list(islice(steps(resumed(cases[name], later)), len(following) - middle)) == following[middle:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SAVED if without_bookmarks(SAVED[name]) != SAVED[name]])
 def test_state_gives_the_same_batches_without_its_bookmarks(cases, name):
     state, following = without_bookmarks(SAVED[name]["state"]), SAVED[name]["following"]

@@ -27,6 +27,7 @@ def test_without_workers_it_matches_packed_loader_and_resumes(make):
     assert digests(DataLoader(resumed, 8)) == expected[10:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "context"), [(1, "fork"), (3, "fork"), (2, "spawn")])
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz"])
 def test_workers_share_one_file(make, tmp_path, texts, small, workers, context, suffix):
@@ -47,6 +48,7 @@ def test_parent_never_gives_a_stale_state(make):
         dataset.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_set_epoch_reaches_persistent_workers(make, context):
     def fresh(epoch):
@@ -73,6 +75,7 @@ def test_a_packed_loaders_state_continues_in_workers_once(make, texts, small):
     assert Counter(real_tokens(workers)) == expected_counts(small, texts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (4, False), (2, True)])
 def test_stateful_dataloader_resumes_in_chains_and_then_gives_a_full_epoch(make, workers, persistent):
     def new():
@@ -102,6 +105,7 @@ def test_stateful_dataloader_resumes_in_chains_and_then_gives_a_full_epoch(make,
     assert digests(loader) == second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_stateful_loader_whose_epochs_count_from_zero_again(make, workers, persistent):
     def new():
@@ -159,6 +163,7 @@ def test_workers_state_is_refused_on_another_rank(make):
         next(iter(other))
 
 
+@pytest.mark.slow
 def test_dataset_can_be_copied_in_the_middle_of_a_pass(make):
     dataset = make()
     digests(dataset, 30)
@@ -170,6 +175,7 @@ def test_flash_needs_whole_batches(make):
         next(iter(DataLoader(make(isolate="flash"), 2)))
 
 
+@pytest.mark.slow
 def test_fork_after_the_parent_has_tokenized_in_parallel(corpus):
     program = """
 import sys, tokenizers, support

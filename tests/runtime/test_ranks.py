@@ -32,6 +32,7 @@ def global_batch(ranks, accumulation):
     return sorted(row for batch in batches for row in torch.cat([batch["input_ids"], batch["labels"]], 1).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"objective": "mlm", "packing": "best-fit"}])
 def test_global_batches_survive_changes_of_hardware(corpus, small, options, caplog):
     reference, states = loaders(corpus, small, 4, 6, epochs=None, **options), None
@@ -45,6 +46,7 @@ def test_global_batches_survive_changes_of_hardware(corpus, small, options, capl
     assert "replayed" not in caplog.text
 
 
+@pytest.mark.slow
 @given(jobs=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 6), st.integers(0, 12)), min_size=2, max_size=4))
 def test_any_change_of_ranks_and_batch_size_loses_nothing(corpus, texts, small, jobs):
     found, states = Counter(), None
@@ -128,6 +130,7 @@ def run(folder, small_file):
     return run
 
 
+@pytest.mark.slow
 def test_finite_pass_gives_equal_batches_and_every_token(run, small, texts):
     results = [result["finite_passes"] for result in run(3, "finite_passes")]
     for case in results[0]:
@@ -136,6 +139,7 @@ def test_finite_pass_gives_equal_batches_and_every_token(run, small, texts):
         assert found == expected_counts(small, texts[: 1 if "tiny" in case else 110]), case
 
 
+@pytest.mark.slow
 def test_rank_zeros_state_serves_all_and_dcp_changes_the_world_size(run, folder, small):
     results = run(3, "uneven_ranks_and_two_loaders,save_with_dcp")
     uneven = [result["uneven_ranks_and_two_loaders"] for result in results]
@@ -155,6 +159,7 @@ def test_rank_zeros_state_serves_all_and_dcp_changes_the_world_size(run, folder,
         assert sorted(row for result in resumed for row in result["batches"][step]) == expected
 
 
+@pytest.mark.slow
 def test_a_run_changes_on_real_ranks_where_rank_zero_alone_saves(run, folder):
     files, found = unique.Corpus(folder / "words"), Counter()
     files.fill("a", 5, 500), files.fill("b", 3, 500)
@@ -173,6 +178,7 @@ def test_a_run_changes_on_real_ranks_where_rank_zero_alone_saves(run, folder):
     assert found == files.words()
 
 
+@pytest.mark.slow
 def test_much_filler_is_pointed_out_with_its_share(run, folder, texts):
     # These two are about equally large once they are packed, and one holds far more tokens.
     write(folder / "lopsided" / "a.jsonl.gz", texts[:40])
@@ -187,23 +193,27 @@ def test_much_filler_is_pointed_out_with_its_share(run, folder, texts):
         assert "epochs=None" in message
 
 
+@pytest.mark.slow
 def test_equal_data_ranks_get_equal_batches(run):
     first, first_twin, second, second_twin = (result["tensor_parallel"] for result in run(4, "tensor_parallel"))
     assert first == first_twin != second == second_twin and len(first) == len(second)
 
 
+@pytest.mark.slow
 def test_ranks_that_disagree_get_errors(run):
     results = [result["misuse"] for result in run(2, "misuse")]
     assert all("init_process_group" in result["iterator from before the group"] for result in results)
     assert all("same files, tokenizer, seed" in result["own seed"] for result in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "message"), [(1, "Rank 1 has given no sign of life"), (0, "Lost the other ranks")])
 def test_waiting_for_a_dead_peer_ends_in_an_error(run, victim, message):
     (survivor,) = run(2, "peer_dies", VICTIM=victim)
     assert message in survivor["peer_dies"]
 
 
+@pytest.mark.slow
 def test_all_ranks_stop_at_one_step(run):
     first, second = (result["signals"] for result in run(2, "signals"))
     assert first == second

@@ -37,10 +37,12 @@ def state_after(loader, batches):
     return through_json(loader.state_dict())
 
 
+@pytest.mark.slow
 def test_resume_is_exact_at_every_batch(make):
     assert_resumes(lambda: make(epochs=2, batch_size=24))
 
 
+@pytest.mark.slow
 @given(
     block_size=st.integers(8, 200),
     buffer_bytes=st.integers(100, 30_000),
@@ -63,6 +65,7 @@ def test_resume_is_exact_with_any_settings(make, form, **options):
     assert_resumes(lambda: make(**form, **options), every=13, following=6, limit=120)
 
 
+@pytest.mark.slow
 def test_chain_of_resumes_in_new_processes(make, corpus, small_file, tmp_path):
     program = """
 import os, sys, torch, support
@@ -113,6 +116,7 @@ def test_set_epoch_selects_a_pass(make):
     assert digests(loader) == passes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habit", ["plain", "calls twice", "loads late", "new loaders"])
 def test_epochs_counted_from_zero_again_repeat_nothing(make, habit):
     passes = [digests(loader) for loader in [make()] * 5]
@@ -192,6 +196,7 @@ def test_dataset_and_loader_states_are_interchangeable(make):
     assert digests(other) == digests(PackedLoader(other.dataset, 16)) == digests(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "jsonl.gz"])
 def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, suffix):
     folder = write_files(tmp_path, documents(8000), 400, suffix)

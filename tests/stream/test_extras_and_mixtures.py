@@ -26,6 +26,7 @@ from streampack import DataError, Location, PackedDataset, PackedLoader, Source,
 EXTRAS = ["offsets", "word_ids", "special_tokens_mask", "document_ids", "source_ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "objective"), [(GPT2, "clm"), (ROBERTA, "clm"), (T5, "clm"), (BERT, "mlm")])
 def test_extras_are_transformers_own_and_leave_the_tokens_alone(tmp_path, texts, name, objective):
     tokenizer = pretrained(name)
@@ -73,6 +74,7 @@ def unlike(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [(7, 2, 1), (1, 1, 0.1)])
 def test_shares_of_tokens_are_the_weights(unlike, gpt2, weights):
     sources = [Source(path, weight=weight) for path, weight in zip(unlike, weights, strict=True)]
@@ -106,6 +108,7 @@ def test_finished_source_drops_out(corpus, texts, small, caplog):
     assert "few has finished" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [1, None])
 def test_mixture_resumes_and_ignores_threads_and_engine(unlike, corpus, small, epochs):
     def make(weight=1, threads=1, **options):

@@ -119,6 +119,7 @@ def test_a_process_has_one_budget_of_open_parquet_files(tmp_path, by_topic, monk
     assert digests(make(), 40) == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [*SUFFIXES, "csv.xz", "arrow.zst", "txt", "txt.bz2"])
 def test_the_pace_of_large_files_does_not_depend_on_storage_or_resumes(tmp_path, by_topic, suffix):
     def make(source):

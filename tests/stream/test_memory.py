@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import BERT, GPT2, documents, prose, run_python, write, write_files
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 PROGRAM = """
 import json, os, re, sys, tokenizers, pyarrow.parquet

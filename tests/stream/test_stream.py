@@ -48,6 +48,7 @@ def test_unshuffled_stream_is_concatenate_and_cut(name, corpus, texts):
     assert blocks["labels"].flatten().tolist() == expected + [-100] * padding
 
 
+@pytest.mark.slow
 @given(
     block_size=st.integers(2, 300),
     buffer_bytes=st.integers(200, 40_000),
@@ -142,6 +143,7 @@ def test_one_file_feeds_every_lane_evenly(tmp_path, small, suffix):
     assert min(counts) > 0.85 * max(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "allowed"), [("jsonl", 1.5), ("jsonl.gz", 2.5)])
 def test_shuffle_mixes_files_sorted_by_topic(tmp_path, gpt2, suffix, allowed):
     texts = documents(10_000, lines=50)
@@ -179,6 +181,7 @@ def test_plan_without_a_list_of_segments_covers_the_corpus(corpus, texts, small,
     assert sorted(found) == sorted(expected_documents(small, texts))
 
 
+@pytest.mark.slow
 def test_nothing_is_written_to_disk(tmp_path, texts, small_file):
     for suffix in ("jsonl", "jsonl.zst", "parquet", "csv.gz", "arrow", "txt"):
         write(tmp_path / "data" / f"a.{suffix}", texts)
@@ -197,6 +200,7 @@ assert not written, written
     assert set(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_process_exits_after_break_in_every_format_and_while_stuck(tmp_path, texts, small_file):
     paths = [write(tmp_path / f"a.{suffix}", texts) for suffix in ("jsonl.gz", "parquet", "arrow", "csv", "txt")]
     program = """
