@@ -35,6 +35,7 @@ class File(NamedTuple):
 
 
 UNKNOWN_SIZE = -1
+STREAM_BYTES = 128 << 10
 
 
 class Storage(ABC):
@@ -42,7 +43,7 @@ class Storage(ABC):
 
     remote = False
     overshoot = 8 << 10
-    largest_read = 128 << 10
+    largest_read = STREAM_BYTES
 
     @abstractmethod
     def find(self) -> tuple[Origin, list[File]]:
@@ -53,7 +54,11 @@ class Storage(ABC):
         """Exactly these bytes, or a DataError."""
 
     def stream(self, file: File) -> Iterator[bytes]:
-        return file.chunks(0, 128 << 10)
+        """The whole file, in multiples of STREAM_BYTES, which its readers can then pass on without a copy."""
+        start, size = 0, STREAM_BYTES
+        while start < file.size:
+            yield file.read(start, start + size)
+            start, size = start + size, min(4 * size, self.largest_read)
 
     def label(self, path: str) -> str:
         return path

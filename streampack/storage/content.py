@@ -13,7 +13,7 @@ from isal import igzip_lib
 
 from .._util.threads import pause
 from ..errors import DamagedFileError, DataError, warn_once
-from .base import UNKNOWN_SIZE, File
+from .base import STREAM_BYTES, UNKNOWN_SIZE, File
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -25,7 +25,7 @@ ENCODING_REMEDY = "If the file has another encoding, name it, such as Source(...
 
 _CHUNK_BYTES = 256 << 10
 _PACKED_CHUNK_BYTES = 64 << 10
-_STEPS, _LEAST_STEP = 32, 2 << 10
+_STEPS, _LEAST_STEP = 16, 4 << 10
 _LEAST_CHUNK_BYTES = 64 << 10
 _CORRUPT: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _SIGNATURES = {
@@ -74,7 +74,7 @@ class Content:
     def _unpacked(self) -> Iterator[bytes]:
         head, chunks = peek(self._file.storage.stream(self._file), HEAD_BYTES)
         if not (compression := _compression(head)):
-            return self._counted(chunks, _CHUNK_BYTES)
+            return self._counted(chunks, STREAM_BYTES)
         if compression == "zstd":
             self._warn_of_long_window(head)
         # A decompressor does not say how much of its input it has used, so a small file goes in by small steps.
