@@ -68,13 +68,13 @@ class JsonReader(LineReader):
         # A .json file is often one endless line, which must not be read twice without a reason.
         may_be_arrays = by_index or callable(text) or opening != b"[{"
         most = self.limit if self.format == "jsonl" else _LONGEST_DOUBTFUL_LINE if may_be_arrays else HEAD_BYTES
-        following = _after_array_line(chunks, most)
+        following = _after_array_line(chunks, max(most, HEAD_BYTES))
         # A lone line is a row only if text= picks one of its items, and the items are no rows themselves.
         has_array_a_line = following == b"[" or (following == b"" and by_index and opening not in (b"[{", b"[["))
         if (
             has_array_a_line
             and not self.options.reads_whole_first_line
-            and _after_array_line(iter([head]), most) != b"["
+            and _after_array_line(iter([head]), HEAD_BYTES) != b"["
         ):
             warn_once(
                 f"the rows of {self.label} are arrays, but this run began with a release that took each of their items "

@@ -74,6 +74,9 @@ class Regrouping:
             return new
         added, again = ({name_in(root, file.label) for file, _ in files} for files in (found.added, found.replacing))
         facts += listed_names("added", added) + listed_names("removed", {one.name for one in found.removed} - again)
+        sizes = {(entry.size, entry.format) for entry in found.removed}
+        renamed = {name_in(root, file.label) for file, format in found.added if (file.size, format) in sizes}
+        facts += listed_names("as large as a removed file, so rows repeat if it was only renamed:", renamed)
         facts += listed_names("read again from the start, so that rows may repeat:", again)
         self.changes.append(Change(f"files{of} ({'; '.join(facts)})", ("files",)))
         groups = list(new.groups)

@@ -167,6 +167,10 @@ def write(folder):
         "faulty.jsonl": b"".join(faulty),
         "shared.jsonl.gz": stored_gzip(jsonl(documents("shared", 400, 2, 5))),
         "numbers.txt": "".join(f"{number}\n" for number in range(150_000)).encode(),
+        "array rows.jsonl": "".join(
+            json.dumps([text * (1 if row else 200), "a label"]) + "\n"
+            for row, text in enumerate(documents("rows", 111))
+        ).encode(),
         "lines.json": jsonl(documents("lines", 120)),
         "no frame.json": json.dumps(word_pieces() | {"post_processor": None}).encode(),
         "running.txt": prose("running", 4 * PIECE + HORIZON - 1),

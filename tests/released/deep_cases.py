@@ -141,6 +141,7 @@ def cases(folder):
         "pairs, few documents a lane": case(small, 10, 20, objective="mlm-nsp", batch_size=4, **alone(0, 12)),
         "sequential file": case(Source(medium, sequential=True), 25, 25, lanes=3),
         "JSON lines named .json": case(folder / "lines.json", 25, 25),
+        "array rows, read as scraps": case(Source(folder / "array rows.jsonl", text="0"), 25, 25),
         "CSV": case(GOLDEN / "a.csv", 22, 20, block_size=64),
         "paragraphs": case(Source(GOLDEN / "a.txt", sample_by="paragraph"), 22, 20, block_size=64),
         "lines": case(GOLDEN / "a.txt", 45, 40, packing="none"),

@@ -75,6 +75,12 @@ def test_new_workers_of_the_next_pass_keep_the_order(cases):
     assert [*found, *islice(map(deep_cases.digest, loader), len(following) - len(found))] == following
 
 
+def test_a_run_that_misread_its_file_is_told_so(cases, caplog):
+    name = "array rows, read as scraps"
+    next(iter(resumed(cases[name], SAVED[name]["state"])))
+    assert "took each of their items for a row" in caplog.text
+
+
 def test_bookmarks_spare_the_replay(cases):
     def calls_until_the_first_batch(state):
         calls = []

@@ -182,6 +182,13 @@ def test_a_replaced_file_begins_in_the_epoch_that_is_under_way(files, lanes):
     assert max(found.values()) <= 5
 
 
+def test_a_renamed_file_is_pointed_out(files, caplog):
+    _, state = begun(files.folder / "a")
+    (files.folder / "a" / "0.jsonl").rename(files.folder / "a" / "mended.jsonl")
+    assert words_of(loader(files.folder / "a", state, allow_changes="files")) >= files.words("a/0")
+    assert "only renamed: mended.jsonl" in caplog.text
+
+
 def test_a_listed_file_that_is_excluded_need_not_be_there(files):
     paths = sorted((files.folder / "a").iterdir())
     before, state = begun(paths)
