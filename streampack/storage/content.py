@@ -25,7 +25,7 @@ ENCODING_REMEDY = "If the file has another encoding, name it, such as Source(...
 
 _CHUNK_BYTES = 256 << 10
 _PACKED_CHUNK_BYTES = 64 << 10
-_STEPS, _LEAST_STEP = 16, 4 << 10
+_STEPS, _LEAST_STEP = 64, 4 << 10
 _LEAST_CHUNK_BYTES = 64 << 10
 _CORRUPT: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _SIGNATURES = {
