@@ -53,15 +53,17 @@ def sorted_parquet(corpora, options):
 def training(corpora, options):
     import order_training as runs  # transformers' models are slow to import
 
-    curves = runs.compare(corpora.topics(), options.seeds)
+    curves = runs.compare(corpora.topics(), options.seeds, options.buffer_bytes)
     if options.plot:
         runs.draw(curves, options.plot)
     ours, perfect, none = (runs.last_fifth(curves[name]) for name in (runs.OURS, runs.PERFECT, runs.NONE))
     noise = f"; seed noise is {stdev(perfect):.3f}" if len(perfect) > 1 else ""
     cost, control = mean(ours - perfect), mean(none - perfect)
+    floor = mean(runs.last_fifth(curves[runs.ROWS]) - perfect)
     return (
         "A small model trained on topics with different shard sizes",
-        f"loss {cost:.3f} above a perfect shuffle's; no shuffle costs {control:.3f}{noise}",
+        f"loss {cost:.3f} above a perfect shuffle's; no shuffle costs {control:.3f}, and "
+        f"{runs.ROWS} {floor:.3f}{noise}",
         "under 0.05",
         cost < 0.05,
     )
@@ -172,6 +174,8 @@ def main():
     parser.add_argument("--only", choices=ROWS, action="append", help="one row; may be repeated")
     parser.add_argument("--scratch", type=Path, help="keep the corpora in this folder, and reuse those that are there")
     parser.add_argument("--plot", type=Path, help="draw the loss curves into this file")
+    # This lasts the model about 80 steps. The default of 8 MB lasts a batch of 8 blocks of 1,024 tokens about 390.
+    parser.add_argument("--buffer-bytes", type=int, default=256 << 10, help="the window in the training row")
     options = parser.parse_args()
     options.seeds, rows = range(options.runs), []
     with tempfile.TemporaryDirectory() as scratch:

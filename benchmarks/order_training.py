@@ -11,8 +11,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from streampack import PackedDataset, PackedLoader
 
 OURS, PERFECT, NONE = "streampack", "a perfect shuffle", "no shuffle"
+ROWS = "perfectly shuffled rows, in the same windows"
 VOCABULARY, BLOCK, BATCH = 1024, 64, 24
-BUFFER_BYTES = 32 << 10
 # Percentages of the epoch after which the model is validated. The last fifth decides, so it has the most.
 CHECKS = np.array([*range(10, 81, 10), *range(82, 101, 2)])
 
@@ -24,7 +24,7 @@ def read_shards(folder):
 
 def read_blocks(source, tokenizer, **options):
     """The full blocks of one epoch, in the order in which they come."""
-    dataset = PackedDataset(source, tokenizer, BLOCK, separator=END, buffer_bytes=BUFFER_BYTES, **options)
+    dataset = PackedDataset(source, tokenizer, BLOCK, separator=END, **options)
     with PackedLoader(dataset, 256, threads=1) as loader:
         return torch.cat([batch["input_ids"][(batch["labels"][:, 1:] >= 0).all(1)] for batch in loader])
 
@@ -52,16 +52,19 @@ def train(blocks, validation):
     return losses
 
 
-def compare(folder, seeds):
+def compare(folder, seeds, buffer_bytes):
     """For each order, the losses by seed and check."""
     torch.set_num_threads(1)
-    source, curves = folder / "train", {OURS: [], PERFECT: [], NONE: []}
+    source, curves = folder / "train", {OURS: [], PERFECT: [], NONE: [], ROWS: []}
     tokenizer = train_tokenizer(read_shards(source), VOCABULARY)
     validation = read_blocks(folder / "validation.jsonl.zst", tokenizer, shuffle=False)
     # The control has no seed, so one run is all that there is to it.
     curves[NONE].append(train(read_blocks(source, tokenizer, shuffle=False), validation))
+    # The blocks of one row always share a window. This shows what that costs, whatever the order of the files.
+    rows = np.random.default_rng(0).permutation(np.array(read_shards(source), object)).tolist()
+    curves[ROWS].append(train(read_blocks(lambda: rows, tokenizer, buffer_bytes=buffer_bytes), validation))
     for seed in seeds:
-        ours = read_blocks(source, tokenizer, seed=seed)
+        ours = read_blocks(source, tokenizer, seed=seed, buffer_bytes=buffer_bytes)
         shuffled = ours[np.random.default_rng(seed).permutation(len(ours))]
         for name, blocks in {OURS: ours, PERFECT: shuffled}.items():
             curves[name].append(train(blocks, validation))
