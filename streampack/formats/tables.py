@@ -85,6 +85,8 @@ def explained(file: File, format: str) -> Iterator[None]:
     """Turn pyarrow's complaints into errors that name the file."""
     try:
         yield
+    except GeneratorExit:  # a reader may be closed at exit, when pyarrow's classes are already gone
+        raise
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, not the file's
             raise DataError(f"Cannot read {file.label}: {error}.") from error

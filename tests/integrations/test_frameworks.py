@@ -251,6 +251,7 @@ class Recorder(lightning.LightningModule):
 
 
 @pytest.mark.parametrize("limit", [None, 4])
+@pytest.mark.slow
 def test_lightning_resumes_from_every_checkpoint(texts, small, tmp_path, limit):
     def loader():
         return PackedLoader(PackedDataset(lambda: texts[:10], small, 64, objective="mlm"), 6)

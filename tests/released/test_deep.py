@@ -38,6 +38,7 @@ def without_bookmarks(state):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 def test_state_gives_the_same_batches_and_so_does_one_saved_later(cases, name):
     following = SAVED[name]["following"]

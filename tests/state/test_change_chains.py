@@ -82,7 +82,7 @@ class Plan:
 
 
 @pytest.mark.parametrize("deletes", [False, True], ids=["old files stay", "old files go"])
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))])
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))])
 def test_every_remaining_token_arrives_once_an_epoch(tmp_path, seed, deletes):
     plan, found, repeated, states = Plan(tmp_path, seed, deletes), Counter(), 0, None
     rng = plan.rng
@@ -110,7 +110,7 @@ def test_every_remaining_token_arrives_once_an_epoch(tmp_path, seed, deletes):
     assert surplus.total() <= repeated and (deletes or repeated == 0)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 def test_a_changed_run_is_the_same_on_any_ranks_and_from_any_batch(tmp_path, seed):
     def rows(ranks, steps):
         return [

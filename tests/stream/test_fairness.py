@@ -96,6 +96,7 @@ def test_no_rank_unpacks_two_large_files(tmp_path, by_topic, monkeypatch):
 
 
 @pytest.mark.parametrize(("sources", "lanes"), [(1, 1), (20, 8), (1, 48)])
+@pytest.mark.slow
 def test_a_process_has_one_budget_of_open_parquet_files(tmp_path, by_topic, monkeypatch, sources, lanes):
     def counted(*arguments):
         open_now.append(None)
