@@ -80,7 +80,7 @@ def describe_group(corpus: Corpus, root: str | None, first_part: int) -> GroupRe
 
 
 def pack_plan(plan: FilePlan) -> str:
-    """About 8 bytes a file, if the files are numbered."""
+    """Compressed, so that files with numbered names take only a few bytes each."""
     fields = [plan.names, plan.sizes, plan.formats, plan.step, sorted(plan.surveyed.items())]
     return base64.b64encode(zlib.compress(json.dumps(fields, separators=(",", ":")).encode())).decode()
 
