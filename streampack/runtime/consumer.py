@@ -95,13 +95,9 @@ class Consumer:
     @property
     def tokens_in_pass(self) -> int | None:
         """Once the pass has ended. None if other ranks hold some of the lanes, and cannot be asked."""
-        slots = (
-            self._reach() + 1
-            if len(self.lanes) == self._lane_count
-            else self.coordinator.length
-            if self.coordinator
-            else None
-        )
+        if len(self.lanes) == self._lane_count:
+            return self._spec.tokens_in(self._reach() + 1)
+        slots = self.coordinator.length if self.coordinator else None
         return None if slots is None else self._spec.tokens_in(slots)
 
     def _reach(self) -> int:
