@@ -85,7 +85,7 @@ class Regrouping:
         if found.replacing:  # these take the place of files that have been through some of their epochs
             group = self._join(finder, self._corpus_of(whole, found.replacing), root)
             count = min((one.count for one in new.groups), key=lambda count: count.epochs)
-            groups.append(replace(group, count=count, repeats=self._epochs_under_way(number)))
+            groups.append(replace(group, count=count, repeats=self._epochs_under_way(number, new.most_epochs)))
         return replace(new, groups=tuple(groups), removed=old.removed | {entry.part for entry in found.removed})
 
     def _add(self, listed: ListedSource) -> SourceRecord:
@@ -111,7 +111,7 @@ class Regrouping:
         repeats = range(bool(self._saved.slot) and not all(map(files.isdisjoint, left)))
         return replace(group, count=EpochCount(self._saved.pass_number), repeats=repeats)
 
-    def _epochs_under_way(self, number: int) -> range:
+    def _epochs_under_way(self, number: int, most_epochs: int | None) -> range:
         """From the first epoch of a source that some lane is still in, to the last that any has begun."""
         if not self._saved.slot:
             return range(0)
@@ -120,7 +120,9 @@ class Regrouping:
             pairs = zip(mark.cursors[number].groups if number < len(mark.cursors) else (), source.groups, strict=False)
             epochs[mark.lane] = [at.epoch for at, group in pairs if not source.removed.issuperset(group.parts)]
         by_lane = [epochs.get(lane) or [0] for lane in range(self._saved.lanes or 1)]
-        return range(min(map(min, by_lane)), max(map(max, by_lane)) + 1)
+        # If the source has finished, the last epoch counts as under way, or the file's new rows would never be read.
+        lasts = [limit - 1 for limit in (self._request.order.epochs, most_epochs) if limit]
+        return range(min([*map(min, by_lane), *lasts]), max(map(max, by_lane)) + 1)
 
     def _refuse_moves(self) -> None:
         """Each source keeps its own place, so a file that moves to another would be read again from its start."""

@@ -24,7 +24,7 @@ class Plan:
         for name in NAMES:
             self.corpus.fill(name, rng.randint(2, 5), 300, rng.sample(SUFFIXES, 3))
         self.weights = {name: rng.choice([1, 2, 0.1]) for name in NAMES[: rng.randint(1, 3)]}  # of those listed
-        self.was_read, self.removed, self.excluded, self.replaced = set(self.weights), set(), set(), set()
+        self.removed, self.excluded, self.appended = set(), set(), Counter()
         self.is_masked = rng.random() < 0.4
         self.options = {"block_size": 16, "packing": "concat", "epochs": 1, "buffer_bytes": rng.choice([700, 2000])}
         self.options |= {"lanes": rng.randint(1, 4), "shuffle": rng.random() < 0.85, "seed": seed}
@@ -52,8 +52,10 @@ class Plan:
                 self.removed.add(file := rng.choice(self.files(name)))
                 (self.corpus.folder / file).unlink() if self.deletes else self.excluded.add(file)
             case "replace" if self.deletes:
-                self.replaced.add(file := rng.choice(self.files(name)))
-                self.corpus.texts[file] += self.corpus.documents(20)
+                file, more = rng.choice(self.files(name)), self.corpus.documents(20)
+                self.corpus.texts[file] += more
+                self.appended += unique.words_in(more)
+                (self.corpus.folder / file).unlink()  # the last job's threads may still have the old one mapped
                 unique.write(self.corpus.folder / file, self.corpus.texts[file])
             case "size":
                 self.options["block_size"] = rng.choice([8, 16, 21, 64])
@@ -105,6 +107,8 @@ def test_every_remaining_token_arrives_once_an_epoch(tmp_path, seed, deletes):
     assert words.keys() <= plan.allowed().keys()
     found, repeated = found + words, repeated + sum(loader.stats.repeated_tokens for loader in ranks)
     expected = unique.times(plan.allowed(), plan.options["epochs"])
+    # Rows that came with a replaced file did not exist in the epochs that were over by then.
+    expected = Counter({word: 1 if word in plan.appended else count for word, count in expected.items()})
     assert not expected - found
     surplus = found - unique.times(plan.corpus.words(), plan.options["epochs"])
     assert surplus.total() <= repeated and (deletes or repeated == 0)

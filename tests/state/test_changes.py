@@ -182,6 +182,13 @@ def test_a_replaced_file_begins_in_the_epoch_that_is_under_way(files, lanes):
     assert max(found.values()) <= 5
 
 
+def test_a_file_that_is_replaced_after_its_source_has_finished_is_still_read(files, mix):
+    before, state = begun(mix(a=99, b=1), 95)
+    assert before >= files.words("a")
+    unique.write(files.folder / "a" / "0.jsonl", more := files.documents(50))
+    assert words_of(loader(mix(a=99, b=1), state, allow_changes="files")) >= unique.words_in(more)
+
+
 def test_a_renamed_file_is_pointed_out(files, caplog):
     _, state = begun(files.folder / "a")
     (files.folder / "a" / "0.jsonl").rename(files.folder / "a" / "mended.jsonl")
