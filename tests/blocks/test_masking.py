@@ -21,6 +21,7 @@ def blocks_of(texts, tokenizer, size=128, **options):
     return blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [BERT, ROBERTA])
 def test_blocks_are_contiguous_text_in_the_tokenizers_frame(name, texts):
     tokenizer = pretrained(name)

@@ -69,6 +69,7 @@ def exclusion_in(message):
     return ast.literal_eval(re.search(r"exclude=(\[.*?'\])", message)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_way_on_works(files, caplog, suffix):
     name, folder = f"a/b[1].{suffix}", files.folder / "a"
@@ -100,6 +101,7 @@ def test_every_way_on_works(files, caplog, suffix):
     assert not sound - before - words_of(loader(source(), state, allow_changes="files", **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "json", "arrow", "parquet"])
 def test_skipping_is_the_same_on_any_lanes_storage_and_resume(files, suffix):
     files.add(f"a/b.{suffix}", 3000)

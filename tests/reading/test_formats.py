@@ -89,6 +89,7 @@ def test_lines_and_paragraphs_arrive_once(
     assert_each_once(Source(path, sample_by=sample_by), small, texts, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     size=st.integers(1, 400_000),
@@ -107,6 +108,7 @@ def test_running_text_arrives_once(tmp_path_factory, small, size, filling, compr
     assert Counter(real_tokens([*batches, *second])) == expected_counts(small, [text.replace("\r\n", "\n")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ROW_FORMATS)
 def test_file_order_and_locations(tmp_path, texts, small, suffix):
     texts = [text.replace("\n", " ") for text in texts]
@@ -265,6 +267,7 @@ def test_glob_under_a_folder_with_brackets(tmp_path, texts, small):
     assert stream_of(f"{tmp_path}/run [a] b/part-00[01].jsonl", small) == expected_stream(small, texts[:200])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.gz"])
 @pytest.mark.parametrize(("first_bytes", "count"), [(20, 111), (8188, 111), (9000, 111), (700_000, 111), (9000, 1)])
 def test_rows_that_are_arrays_are_rows_however_long_the_first_is(tmp_path, texts, small, name, first_bytes, count):

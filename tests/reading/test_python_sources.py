@@ -40,6 +40,7 @@ NAMES = ["table", "formatted table", "shards", "mapped shards", "taken", "shuffl
 NAMES += ["function of strings", "function of rows", "function around shards"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_workers_get_every_row_once(sources, name, texts, small):
     dataset = PackedDataset(sources[name], small, 64, buffer_bytes=9000)

@@ -15,8 +15,9 @@ def cases(tmp_path_factory):
     return format2_cases.cases(corpora.write(tmp_path_factory.mktemp("format2")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
-@pytest.mark.parametrize("bookmarks", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bookmarks", [True, False])
 def test_state_gives_the_same_batches(cases, name, bookmarks):
     state, following = SAVED[name]["state"], SAVED[name]["following"]
     assert follow(cases[name][-1], state if bookmarks else state | {"bookmarks": []}, len(following))[0] == following

@@ -146,6 +146,7 @@ def test_a_copied_loader_still_obeys_its_dataset(make):
     assert digests(copied) == digests(loader)
 
 
+@pytest.mark.slow
 def test_stats_add_up_wherever_ranks_are_stopped(make, texts):
     options = {"batch_size": 1, "block_size": 512, "buffer_bytes": 3000, "lanes": 6, "packing": "best-fit"}
     ranks, stops = [make(rank=rank, world_size=2, **options) for rank in range(2)], []

@@ -58,6 +58,7 @@ def test_every_tenth_is_fair_on_files_of_random_sizes_and_formats(tmp_path, by_t
     assert worst_tenth(tmp_path, by_topic, rng.choice([1, 2, 8]), seed=seed) <= 0.08
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [1, 64, 65, 150])
 def test_parquet_that_is_sorted_inside_is_fair(tmp_path, by_topic, files):
     rng, each = random.Random(0), 4500 // files // TOPICS
