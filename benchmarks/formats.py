@@ -20,7 +20,7 @@ import torch
 from harness import BATCH, BLOCK, GPT2, Meter, medians, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader
-from streampack.storage.content import zstd
+from streampack.storage.compression import zstd
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from servers import Server

@@ -182,7 +182,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         if int(document_id) < 0:
             raise ValueError(f"{int(document_id)} marks padding or a block's frame, which come from no document")
         source, reader, place = self.runtime.spec.locate(int(document_id))
-        return Location(source.name, reader.label, *reader.locate(place))
+        return Location(source.name, reader.label_of(place), *reader.locate(place))
 
     def _check_callers(self, callers: Callers) -> None:
         self._is_read_ahead |= callers.splits or callers.is_lightning

@@ -22,6 +22,14 @@ class DamagedFileError(DataError):
     """A file's own bytes are broken, so reading it again would stop at the same place."""
 
 
+class MissingColumnError(DataError):
+    """A file has no column of the name that the user gave."""
+
+
+class WrongKindError(DamagedFileError):
+    """A file that was taken for plain text is something else."""
+
+
 class StateError(StreamPackError):
     """A saved state is corrupt or belongs to another stream, or no exact state can be given."""
 
@@ -36,3 +44,11 @@ def warn_once(message: str, topic: str | None = None) -> None:
     if topic not in _warned:
         _warned.add(topic)
         logger.warning("streampack: %s", message)
+
+
+def warn_of_misreading(fault: str, topic: str) -> None:
+    warn_once(
+        f"{fault}. This run began with streampack 0.1, and it goes on that way so that its batches stay the same. "
+        "A new run does not have this fault.",
+        f"misreading: {topic}",
+    )

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 import torch
 
 from streampack import PackedDataset, PackedLoader
-from streampack.storage.content import zstd
+from streampack.storage.compression import zstd
 
 ROOT = Path(__file__).parent.parent
 GPT2, ROBERTA, BERT = "openai-community/gpt2", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
@@ -96,6 +96,21 @@ def write_files(folder, texts, count, suffix="jsonl"):
             folder / f"part-{index:03}.{suffix}", texts[len(texts) * index // count : len(texts) * (index + 1) // count]
         )
     return str(folder)
+
+
+def put(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+def jsonl(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def trained_texts(source, tokenizer, **options):
+    """The documents that a pass gives, in the order of the files."""
+    return tokenizer.decode(stream_of(source, tokenizer, 512, **options)).split(tokenizer.eos_token)[:-1]
 
 
 def ids_of(tokenizer, texts):

@@ -1,6 +1,7 @@
 """The command line's options. This imports no torch, so that `--help` answers at once."""
 
 import argparse
+import json
 
 from .. import __version__, objectives
 from ..packing.packers import PACKERS
@@ -29,6 +30,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--text", metavar="COLUMN", help="the column with the text (default: text)")
     add("--format", choices=FORMATS, help="default: from each file's extension")
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
+    add("--split", metavar="NAME", help="train, validation, test or all (default: train)")
+    add("--delimiter", metavar="TEXT", help="the text between the documents of a text file")
+    add("--field", metavar="KEY", help="the key under which a JSON file has its rows")
+    add("--csv-options", type=json.loads, metavar="JSON", help='for the CSV reader, such as {"delimiter": ";"}')
     add("--encoding", metavar="NAME", help="default: UTF-8")
     add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields in CSV and TSV")
     add("--on-error", choices=ON_ERROR, help="what to do with a bad row or a damaged file (default: raise)")

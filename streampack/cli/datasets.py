@@ -8,7 +8,21 @@ from ..sources.source import Source
 from ..tokenization.adapter import load_tokenizer
 
 _OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine")
-_OF_SOURCE = ("text", "format", "sample_by", "encoding", "quoted", "on_error", "sequential", "max_row_bytes", "exclude")
+_OF_SOURCE = (
+    "text",
+    "format",
+    "sample_by",
+    "encoding",
+    "quoted",
+    "on_error",
+    "sequential",
+    "max_row_bytes",
+    "exclude",
+    "split",
+    "delimiter",
+    "field",
+    "csv_options",
+)
 
 
 def make_dataset(

@@ -14,20 +14,22 @@ import numpy as np
 
 from ..errors import DataError
 from ..inspection.estimate import Findings, examine
-from ..inspection.survey import Sample
+from ..inspection.survey import Sample, faulty_starts
 from ..sources.corpus import Corpus
+from ..sources.files import FileCorpus
 from ..stream.spec import StreamSpec
 from .datasets import make_dataset
 from .terminal import console, escaped, in_units, progress_bar
 
 _BAR_WIDTH = 40
-_FAULTS_FROM_A_SAMPLE = 10
+_FAULTS_FROM_A_SAMPLE = _LEFT_OUT_SHOWN = 10
 
 
 def inspect(options: argparse.Namespace) -> int:
     spec = make_dataset(options, {}).runtime.spec
     with progress_bar("Reading" if options.full else "Sampling") as advance:
         findings = examine(spec, options.full, advance)
+        findings.samples += [(0, sample) for sample in faulty_starts(spec, 0, {s.part for _, s in findings.samples})]
     report = _report(spec, findings, options)
     if options.json:
         print(json.dumps(report, indent=2))
@@ -47,6 +49,7 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
         "files": len(corpus.counts),
         "file_bytes": corpus.stored_bytes,
         "formats": dict(Counter(corpus.kinds())),
+        "left_out": _left_out(corpus),
         "tokens": estimate.tokens,
         "error": estimate.error,
         "documents": estimate.documents,
@@ -77,12 +80,22 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
     }
 
 
+def _left_out(corpus: Corpus) -> dict[str, list[str]]:
+    """The names, by the reason. Of the members of archives, only the first few that were met."""
+    assert isinstance(corpus, FileCorpus)
+    by_reason = {reason: list(labels) for reason, labels in corpus.left_out_members.items()}
+    for file, reason in corpus.listing.left_out.items():
+        by_reason.setdefault(reason, []).append(file.label)
+    return by_reason
+
+
 def _faults(corpus: Corpus, samples: list[Sample]) -> Iterator[str]:
     yield from dict.fromkeys(str(sample.damage) for sample in samples if sample.damage)
     for sample in samples:
         for issue in sample.faults:
             assert issue.fault is not None
-            yield f"{corpus.reader(sample.part).describe(issue.place)}: {issue.fault.cause}."
+            fault = f"{corpus.reader(sample.part).describe(issue.place)}: {issue.fault.cause}."
+            yield corpus.explain(sample.part, fault, issue.fault.lacks_column) if issue is sample.faults[0] else fault
 
 
 def _engine_speed(spec: StreamSpec, findings: Findings) -> int:
@@ -123,6 +136,9 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
             f"Disk saved   {in_units(report['cache_bytes'])}, the size of a token cache at 4 bytes a token",
         ],
     )
+    for reason, labels in report["left_out"].items():
+        more = [f"and {len(labels) - _LEFT_OUT_SHOWN:,} more, which --json lists"] * (len(labels) > _LEFT_OUT_SHOWN)
+        section(f"Left out as {reason}", [*labels[:_LEFT_OUT_SHOWN], *more])
     most = max(row["documents"] for row in report["lengths"])
     section(
         f"Document lengths in tokens{seen}",

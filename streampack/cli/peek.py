@@ -80,7 +80,11 @@ def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str
 def _options_of(source: SourceRecord, thresholds: tuple[int, ...]) -> dict[str, Any]:
     names = ("name", "text", "sample_by", "encoding", "quoted", "sequential", "open_files")
     weight = dict(zip(thresholds, source.weights, strict=True))
-    return {name: getattr(source, name) for name in names} | {"weight": weight, "epochs": source.most_epochs}
+    return (
+        {name: getattr(source, name) for name in names}
+        | {"weight": weight, "epochs": source.most_epochs}
+        | source.options
+    )
 
 
 def _settings_of(saved: Settings) -> dict[str, Any]:

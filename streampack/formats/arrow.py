@@ -1,15 +1,18 @@
 """Arrow's stream format, which `save_to_disk` writes, and its file format (Feather)."""
 
-import io
 import mmap
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DamagedFileError
+from ..errors import DamagedFileError, DataError, warn_once
+from ..storage.archives import held_in_memory
 from ..storage.content import Content, peek
+from ..storage.disk import Disk
+from ..storage.handles import RandomAccess, Sequential
 from .base import FileReader
+from .fields import TRUNCATED
 from .reader import RawRows, Stretch
 from .tables import BATCH_BYTES, TextColumn, explained
 
@@ -43,61 +46,62 @@ class ArrowReader(FileReader):
 
     def _map(self) -> mmap.mmap | None:
         """A local file is mapped, so that other columns, and batches skipped on a resume, are never read."""
-        if self.file.storage.remote or not self.file.read(0, 8).startswith((_FILE_MAGIC, _STREAM_START)):
+        if not isinstance(self.file.storage, Disk) or not self.file.read(0, 8).startswith((_FILE_MAGIC, _STREAM_START)):
             return None
         with open(self.file.path, "rb") as handle:
             return mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
 
     def _in_place(self, mapped: mmap.mmap) -> Iterator[tuple[Any, float]]:
         source = pa.BufferReader(pa.py_buffer(mapped))
-        source.seek(_stream_offset(mapped[:128]))
+        if (offset := _stream_offset(mapped[:128])) is None:
+            yield from self._by_index(source)
+            return
+        source.seek(offset)
         for batch in pa.ipc.open_stream(source):
             yield batch, source.tell()
         end = source.tell()
-        self._check_ending(mapped[end - len(_STREAM_END) : end], len(mapped) - end, mapped[-_TAIL_BYTES:])
+        self._check_ending(offset, mapped[end - len(_STREAM_END) : end], len(mapped) - end, mapped[-_TAIL_BYTES:])
 
     def _streamed(self) -> Iterator[tuple[Any, float]]:
         content = Content(self.file)
         head, chunks = peek(content.unpacked(), 128)
-        stream = _Sequential(chunks)
-        stream.read(_stream_offset(head))
+        if (offset := _stream_offset(head)) is None:
+            if self.file.read(0, len(_FILE_MAGIC)) != _FILE_MAGIC:
+                raise DataError(f"{self.label} can only be read by the index at its end. Unpack the file first.")
+            yield from self._by_index(RandomAccess(held_in_memory(self.file, self.limit)))
+            return
+        stream = Sequential(chunks)
+        stream.read(offset)
         for batch in pa.ipc.open_stream(stream):
             yield batch, content.stored_before(stream.position)
         ending, rest = stream.last[-len(_STREAM_END) :], 0
         while data := stream.read(BATCH_BYTES):
             rest += len(data)
-        self._check_ending(ending, rest, stream.last)
+        self._check_ending(offset, ending, rest, stream.last[-_TAIL_BYTES:])
 
-    def _check_ending(self, ending: bytes, rest: int, tail: bytes) -> None:
-        """From the last bytes of the stream, how many follow it, and the last of the file."""
-        if ending != _STREAM_END:  # pyarrow takes a file cut between two batches as complete
-            raise DamagedFileError(
-                f"{self.label} is truncated: its end marker is missing. Download or write the file again."
+    def _by_index(self, source: Any) -> Iterator[tuple[Any, float]]:
+        reader = pa.ipc.open_file(source)
+        for index in range(count := reader.num_record_batches):
+            yield reader.get_batch(index), self.file.size * (index + 1) / count
+
+    def _check_ending(self, offset: int, ending: bytes, rest: int, tail: bytes) -> None:
+        """From where the stream began, its last bytes, how many follow it, and the last of the file."""
+        if offset and not tail.endswith(b"ARROW1"):  # pyarrow takes a file cut between two batches as complete
+            raise DamagedFileError(f"{self.label} is {TRUNCATED}.")
+        if not offset and ending != _STREAM_END:
+            warn_once(
+                f"{self.label} has no end marker. Arrow allows that, but a file that was cut off between two batches "
+                "looks the same. Check that it has all its rows.",
+                topic="Arrow's end marker",
             )
         index = int.from_bytes(tail[:4], "little") + _TAIL_BYTES if tail.endswith(b"ARROW1") else 0
         if rest > index + _MOST_PADDING:
             raise DamagedFileError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
 
 
-def _stream_offset(head: bytes) -> int:
-    return max(0, head.find(_STREAM_START)) if head.startswith(_FILE_MAGIC) else 0
-
-
-class _Sequential(io.RawIOBase):
-    """Chunks of bytes as a file that pyarrow can read from start to end."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._held = chunks, bytearray()
-        self.last, self.position = b"", 0
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        while len(self._held) < size and (chunk := next(self._chunks, None)) is not None:
-            self._held += chunk
-        data = bytes(memoryview(self._held)[:size])
-        del self._held[:size]
-        self.position += len(data)
-        self.last = (self.last + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-        return data
+def _stream_offset(head: bytes) -> int | None:
+    """Where the stream begins. None for a file that holds no whole stream, as Polars writes it."""
+    if not head.startswith(_FILE_MAGIC):
+        return 0
+    rest = head[len(_FILE_MAGIC) :].lstrip(b"\0")
+    return len(head) - len(rest) if rest.startswith(_STREAM_START) else None

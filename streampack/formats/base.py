@@ -2,9 +2,10 @@
 
 from .._util.threads import cached
 from ..storage.base import File
-from ..storage.content import HEAD_BYTES, is_plain_utf8
+from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, is_plain_utf8
+from .fields import decode_utf8
 from .options import ReadOptions
-from .reader import Reader, Segment, Stretch
+from .reader import BadRow, Reader, Segment, Stretch
 
 
 class FileReader(Reader):
@@ -19,6 +20,12 @@ class FileReader(Reader):
     def survey(self) -> list[int] | None:
         """Look into the file while planning. Gives its segments' weights, if the plan by size does not suit it."""
         return None
+
+    def decode_text(self, data: bytes) -> str | BadRow:
+        """For bytes that are trained on as they stand in the file."""
+        if 0 in data and NUL_RUN in data and self.options.may_correct(f"{self.label} has runs of NUL bytes", "NUL"):
+            return BadRow(NUL_RUN_CAUSE)
+        return decode_utf8(data)
 
 
 class RangedReader(FileReader):

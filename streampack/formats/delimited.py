@@ -1,15 +1,15 @@
 """CSV and TSV."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from ..errors import DamagedFileError, DataError, warn_once
+from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..storage.content import Content, peek
 from .base import FileReader
-from .fields import decode_utf8, match_name, missing_column, text_of
+from .fields import match_name, missing_column, text_of
 from .headers import Header, find_header
 from .lines import split_lines
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long
@@ -18,7 +18,11 @@ _HEAD_BYTES = 64 << 10
 _BATCH_BYTES = 256 << 10
 _UNQUOTED = "if quotes in this file are just text, pass Source(..., quoted=False)"
 _QUOTING = (
-    f'Put a field that holds a delimiter, quote or line break in quotes, and write a quote in it as ""; {_UNQUOTED}'
+    f'Put a field that holds a delimiter, quote or line break in quotes, and write a quote in it as ""; {_UNQUOTED}; '
+    "if a backslash escapes them, as Spark writes it, pass Source(..., csv_options={'escapechar': '\\\\'})"
+)
+_NO_HEADER = (
+    "If the file has no header, name its columns, as in Source(..., csv_options={'fieldnames': ['id', 'text']})"
 )
 
 
@@ -34,8 +38,12 @@ class DelimitedReader(FileReader):
             return
         csv.field_size_limit(max(csv.field_size_limit(), min(self.limit + 1, 2**31 - 1)))
         quoting: Any = csv.QUOTE_NONE if self.options.quoted is False else csv.QUOTE_MINIMAL
-        header = self._find_header(head.decode("utf-8", "replace"), quoting)
-        doubts_quotes = header.delimiter == "\t" and self.options.quoted is None
+        dialect = {"quoting": quoting, **self.options.csv_options}
+        names = dialect.pop("fieldnames", None)
+        header = self._find_header(head.decode("utf-8", "replace"), dialect, names)
+        doubts_quotes = (
+            header.delimiter == "\t" and self.options.quoted is None and "quoting" not in self.options.csv_options
+        )
         decode = partial(self._decode, [name.lstrip() if header.is_spaced else name for name in header.names])
         size = row_start = batch_start = 0
         line = header.line
@@ -53,7 +61,7 @@ class DelimitedReader(FileReader):
 
         body = islice(lines(), header.line, None)
         parser = csv.reader(
-            body, delimiter=header.delimiter, skipinitialspace=header.is_spaced, quoting=quoting, strict=True
+            body, **{"delimiter": header.delimiter, "skipinitialspace": header.is_spaced, "strict": True, **dialect}
         )
         rows: list[list[str] | BadRow] = []
         places: list[int] = []
@@ -83,20 +91,34 @@ class DelimitedReader(FileReader):
                 rows, places, batch_start = [], [], size
         yield RawRows(rows, decode, places, content.stored_bytes)
 
-    def _find_header(self, head: str, quoting: Any) -> Header:
+    def _find_header(self, head: str, dialect: dict[str, Any], names: Sequence[str] | None) -> Header:
         column = self.options.text if isinstance(self.options.text, str) else None
-        header = find_header(head, "\t" if self.format == "tsv" else ",", quoting, column)
+        header = find_header(head, "\t" if self.format == "tsv" else ",", dialect, None if names else column)
+        if header and names:
+            header = Header(header.delimiter, 0, list(names))
         if header is None:
             raise DataError(f"{self.label}, line 1: there is no header. The first row must name the columns.")
-        where = self.describe(header.line - 1)
+        where = self.describe(max(0, header.line - 1))
         if column is not None:
             if not header.has(column):
-                raise DataError(f"{where}: {missing_column(column, header.names)}.")
+                raise MissingColumnError(f"{where}: {missing_column(column, header.names)}. {_NO_HEADER}.")
             if header.names.count(match_name(column, header.names) or "") > 1:
                 raise DataError(f"{where}: two columns are named {column!r}. Rename one.")
+        elif "fieldnames" not in self.options.csv_options and self._would_train_on(header):
+            doubt = f"{where} is taken as the header, but text= does not go by its names, and it may be a row"
+            advice = f"{_NO_HEADER}. If it has one, pass csv_options={{'fieldnames': None}}"
+            if not header.looks_like_data:
+                warn_once(f"{doubt}. {advice}.", "doubtful header")
+            elif self.options.may_correct(doubt, "header"):
+                raise DataError(f"{doubt}. {advice}.")
         if header.titles:
             warn_once(f"{where} is taken as the header, and the {header.titles} row(s) above it as a title", "titles")
         return header
+
+    def _would_train_on(self, header: Header) -> bool:
+        """Whether a text function finds text in the header itself, without the help of any column's name."""
+        text = text_of({f"unnamed {index}": cell for index, cell in enumerate(header.names)}, self.options.text)
+        return isinstance(text, str) and any(cell.strip() and cell.strip() in text for cell in header.names)
 
     def _decode(self, names: list[str], rows: list[Any]) -> list[Any]:
         text = self.options.text
@@ -112,9 +134,9 @@ class DelimitedReader(FileReader):
                 texts.append(BadRow(f"the row has {len(row)} fields and the header {len(names)}. {_QUOTING}"))
             elif column is not None:
                 is_header = row == names and width > 1  # again, where files were joined
-                texts.append(NOT_A_ROW if is_header else decode_utf8(row[column].encode("latin-1")))
+                texts.append(NOT_A_ROW if is_header else self.decode_text(row[column].encode("latin-1")))
             else:
-                fields = [decode_utf8(field.encode("latin-1")) for field in row]
+                fields = [self.decode_text(field.encode("latin-1")) for field in row]
                 fault = next((field for field in fields if isinstance(field, BadRow)), None)
                 texts.append(fault or text_of(dict(zip(names, fields, strict=False)), text))
         return texts

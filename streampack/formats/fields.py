@@ -7,6 +7,8 @@ from ..storage.content import ENCODING_REMEDY
 from .options import Text
 from .reader import BadRow
 
+TRUNCATED = "truncated. Download or write it again"
+
 
 def match_name(wanted: str, names: Iterable[Any]) -> str | None:
     """The name itself, or else the only one that differs from it just in case or surrounding space."""
@@ -36,7 +38,7 @@ def text_of(row: Any, text: Text) -> Any:
     if value is None or isinstance(value, str | BadRow):
         return value
     if isinstance(value, bytes):
-        return decode_utf8(value)
+        return decode_utf8(value, "Pass text= a function that decodes it")
     if isinstance(value, float) and value != value:  # how pandas writes a missing text
         return None
     return BadRow(f"the text is {type(value).__name__}, not a string. Pass text= a function that makes one")
@@ -50,7 +52,7 @@ def _follow(row: Any, path: str) -> Any:
         if (name := match_name(path, row)) is not None:
             return row[name]
         if not rest or (name := match_name(first, row)) is None:
-            return BadRow(missing_column(path, row))
+            return BadRow(missing_column(path, row), lacks_column=True)
         inner = row[name]
     elif isinstance(row, list) and first.isdecimal() and int(first) < len(row):
         inner = row[int(first)]
@@ -59,8 +61,12 @@ def _follow(row: Any, path: str) -> Any:
     return _follow(inner, rest) if rest and inner is not None else inner
 
 
-def decode_utf8(data: bytes | bytearray) -> str | BadRow:
+def decode_utf8(data: bytes | bytearray, remedy: str = ENCODING_REMEDY) -> str | BadRow:
     try:
         return data.decode("utf-8", "surrogatepass")  # lone surrogates are replaced and counted later
     except UnicodeDecodeError as error:
-        return BadRow(f"byte 0x{data[error.start]:02x} is not valid UTF-8. {ENCODING_REMEDY}")
+        if error.reason != "unexpected end of data":
+            return BadRow(f"byte 0x{data[error.start]:02x} is not valid UTF-8. {remedy}")
+        # After other characters of several bytes, the text is surely UTF-8, and another encoding would garble it.
+        doubt = f". {remedy}" if remedy and data[: error.start].isascii() else ""
+        return BadRow(f"the text ends inside a character, so the file is probably {TRUNCATED}{doubt}")

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -31,15 +33,22 @@ class Header(NamedTuple):
         """As in `id, text`: the space then belongs to the delimiter, and a quote after it opens a field."""
         return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
 
+    @property
+    def looks_like_data(self) -> bool:
+        """Whether some cell is a number or a sentence, as the name of a column seldom is."""
+        return any(
+            re.fullmatch(r"[-+.\d]+|.*[.!?]|(\S+\s+){5}.*|.{60,}", name.strip(), re.DOTALL) for name in self.names
+        )
+
     def has(self, column: str | None) -> bool:
         return column is not None and match_name(column, self.names) is not None
 
 
-def find_header(head: str, usual_delimiter: str, quoting: Any, column: str | None) -> Header | None:
+def find_header(head: str, usual_delimiter: str, dialect: Mapping[str, Any], column: str | None) -> Header | None:
     """Goes by the delimiter that names the column, and then by the one that makes the rows a table."""
     ranked = []
-    for delimiter in sorted(_DELIMITERS, key=lambda found: found != usual_delimiter):
-        if rows := _rows(head, delimiter, quoting):
+    for delimiter in sorted(dialect.get("delimiter", _DELIMITERS), key=lambda found: found != usual_delimiter):
+        if rows := _rows(head, {**dialect, "delimiter": delimiter}):
             header = _first_below_titles(rows, column)
             widths = [len(row.names) for row in rows[header.titles :]]
             is_table = len(header.names) > 1 and 2 * widths.count(len(header.names)) > len(widths)
@@ -47,13 +56,13 @@ def find_header(head: str, usual_delimiter: str, quoting: Any, column: str | Non
     return max(ranked, key=lambda candidate: candidate[0])[1] if ranked else None
 
 
-def _rows(head: str, delimiter: str, quoting: Any) -> list[Header]:
-    parser = csv.reader(io.StringIO(head, newline="\n"), delimiter=delimiter, quoting=quoting)
+def _rows(head: str, dialect: Mapping[str, Any]) -> list[Header]:
+    parser = csv.reader(io.StringIO(head, newline="\n"), **dialect)
     rows: list[Header] = []
     with suppress(csv.Error):
         for names in islice(parser, _ROWS_SEEN):
             if any(map(str.strip, names)) and not names[0].lower().startswith("sep="):
-                rows.append(Header(delimiter, parser.line_num, names, len(rows)))
+                rows.append(Header(dialect["delimiter"], parser.line_num, names, len(rows)))
     return rows
 
 

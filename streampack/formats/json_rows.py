@@ -2,8 +2,8 @@
 
 import codecs
 import json
-import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
@@ -12,16 +12,16 @@ from typing import Any
 import msgspec
 
 from .._util.threads import cached
-from ..errors import DamagedFileError, warn_once
-from ..storage.content import ENCODING_REMEDY, HEAD_BYTES, Content, peek
-from .fields import decode_utf8, text_of
+from ..errors import DamagedFileError
+from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
+from .fields import TRUNCATED, decode_utf8, text_of
+from .json_values import TOO_DEEP, UNDER_A_KEY, JsonValues
 from .lines import LineReader
-from .reader import NOT_A_ROW, BadRow, RawRows, too_long
+from .options import Text
+from .reader import NOT_A_ROW, BadRow, RawRows
 
-_TOO_DEEP = "the JSON is nested too deeply to be a row"
 _REFUSED = (msgspec.MsgspecError, ValueError, RecursionError, TypeError)
 _LONGEST_DOUBTFUL_LINE = 16 << 20
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
 @lru_cache
@@ -48,6 +48,23 @@ def _after_array_line(chunks: Iterator[bytes], most: int) -> bytes | None:
     return b"" if last == b"]" else None
 
 
+def _encoded_object(row: str) -> Any:
+    """The object in a string that holds nothing but one as JSON, or None."""
+    try:
+        return json.loads(row) if row.startswith('{"') else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _key_of_rows(row: Any, text: Text) -> str | None:
+    """For an object that is no row itself: the key of a list of rows in it, or of a column as pandas writes one."""
+    for key, value in row.items() if isinstance(row, dict) and isinstance(text, str) else ():
+        items = value if isinstance(value, list) else list(value.values()) if isinstance(value, dict) else []
+        if items and (key == text or not isinstance(items[0], str)) and isinstance(text_of(items[0], text), str):
+            return str(key)
+    return None
+
+
 class JsonReader(LineReader):
     """Reads a JSON file: in ranges if it has one row a line, and otherwise from its start."""
 
@@ -55,6 +72,8 @@ class JsonReader(LineReader):
         return super().can_enter(head) and self._has_row_a_line(head)
 
     def _has_row_a_line(self, head: bytes) -> bool:
+        if self.options.field:
+            return False
         start = head.removeprefix(codecs.BOM_UTF8).lstrip()
         return self._has_array_a_line if start.startswith(b"[") else start.partition(b"\n")[0].strip() != b"{"
 
@@ -71,16 +90,9 @@ class JsonReader(LineReader):
         following = _after_array_line(chunks, max(most, HEAD_BYTES))
         # A lone line is a row only if text= picks one of its items, and the items are no rows themselves.
         has_array_a_line = following == b"[" or (following == b"" and by_index and opening not in (b"[{", b"[["))
-        if (
-            has_array_a_line
-            and not self.options.reads_whole_first_line
-            and _after_array_line(iter([head]), HEAD_BYTES) != b"["
-        ):
-            warn_once(
-                f"the rows of {self.label} are arrays, but this run began with a release that took each of their items "
-                "for a row. It goes on that way, so that its batches stay the same. A new run reads the file rightly."
-            )
-            return False
+        if has_array_a_line and _after_array_line(iter([head]), HEAD_BYTES) != b"[":
+            fault = f"the rows of {self.label} are arrays, and the reader took each of their items for a row"
+            return self.options.may_correct(fault, "array rows")
         return has_array_a_line
 
     @cached
@@ -95,7 +107,7 @@ class JsonReader(LineReader):
         if self._has_row_a_line(head):
             yield from super().whole_batches(content, chunks)
             return
-        values, rows = _Values(chunks, self.limit), []
+        values, rows = JsonValues(chunks, self.limit, self.options.field), []
         count = stored = 0
         try:
             for row in values:
@@ -113,7 +125,20 @@ class JsonReader(LineReader):
         yield RawRows(rows, self._texts, range(count, count + len(rows)), content.stored_bytes)
 
     def _texts(self, rows: list[Any]) -> list[Any]:
-        return [text_of(row, self.options.text) for row in rows]
+        return list(map(self._text_of, rows))
+
+    def _text_of(self, row: Any) -> Any:
+        text = self.options.text
+        if isinstance(row, str) and isinstance(text, str) and (inner := _encoded_object(row)) is not None:
+            if not self.options.may_correct(f"the rows of {self.label} are JSON encoded twice", "encoded twice"):
+                return row
+            if isinstance(found := text_of(inner, text), BadRow):
+                return replace(found, cause=f"the row is JSON encoded twice, and {found.cause}, or text=str to keep it")
+            return found
+        if isinstance(found := text_of(row, text), BadRow) and not found.error and (key := _key_of_rows(row, text)):
+            advice = f"If the rows are those under the key {key!r}, pass Source(..., field={key!r}) instead"
+            return BadRow(f"{found.cause}. {advice}")
+        return found
 
     def decode(self, lines: list[Any]) -> list[Any]:
         if isinstance(self.options.text, str) and self.options.text.isidentifier():
@@ -125,12 +150,17 @@ class JsonReader(LineReader):
 
     def _decode_line(self, line: bytes | BadRow) -> Any:
         if isinstance(line, BadRow):
-            return line
+            return BadRow(f"{line.cause}. {UNDER_A_KEY}") if self.format == "json" else line
         try:
             row = msgspec.json.decode(line)
         except _REFUSED:
             # Python's parser is slower, but takes the NaN and lone surrogates that Python writes.
+            if NUL_RUN in line:
+                return BadRow(NUL_RUN_CAUSE)
+            is_cut = not line.endswith(b"\n") and not line.rstrip().endswith((b"}", b"]", b'"'))
             text = decode_utf8(line.removeprefix(codecs.BOM_UTF8))
+            if isinstance(text, BadRow) and is_cut:
+                return BadRow(f"the last row is cut off, so the file is {TRUNCATED}")
             if isinstance(text, BadRow):
                 return text
             if not text.strip(" \t\r\n\x1a"):
@@ -143,81 +173,8 @@ class JsonReader(LineReader):
                     if isinstance(error, json.JSONDecodeError)
                     else error
                 )
-                return BadRow(f"not valid JSON ({where}). Each line must hold one whole row")
+                remedy = f"The file may be {TRUNCATED}" if is_cut else "Each line must hold one whole row"
+                return BadRow(f"not valid JSON ({where}). {remedy}")
             except RecursionError:
-                return BadRow(_TOO_DEEP)
-        return text_of(row, self.options.text)
-
-
-class _Values:
-    """The items of a top-level array, or top-level objects, parsed one at a time from a rolling buffer.
-
-    Streaming parsers built on yajl refuse NaN and turn lone surrogates into "?", so this uses Python's.
-    """
-
-    def __init__(self, chunks: Iterator[bytes], limit: int) -> None:
-        self._chunks, self._limit = chunks, limit
-        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
-        self._parse = json.JSONDecoder().raw_decode
-        self._text, self._at = "", 0
-        self._bytes_held = self._bytes_dropped = 0
-        self.was_long = False
-
-    def bytes_passed(self) -> float:
-        """About how many bytes the values so far took."""
-        return self._bytes_dropped + self._bytes_held * self._at / len(self._text)
-
-    def __iter__(self) -> Iterator[Any]:
-        while mark := self._next_mark():
-            if mark != "[":
-                yield self._value()
-                continue
-            self._at += 1
-            while (mark := self._next_mark()) != "]":
-                yield self._value()
-                mark = self._next_mark()
-                if mark not in (",", "]"):
-                    raise ValueError("not valid JSON (expecting ',' or ']'). The file may be truncated")
-                self._at += mark == ","
-            self._at += 1
-
-    def _next_mark(self) -> str:
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._at = len(self._text)
-            if not self._refill():
-                return ""
-        self._at = found.start()
-        return found[0]
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = self._parse(self._text, self._at)
-            except RecursionError:
-                raise ValueError(_TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                is_cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if len(self._text) - self._at > self._limit and is_cut_short:
-                    raise ValueError(too_long(self._limit).cause) from None
-                if not (is_cut_short and self._refill()):
-                    raise ValueError(f"not valid JSON ({error.msg}). The file may be truncated") from None
-            else:
-                if end < len(self._text) or not self._refill():  # a number may go on in the next chunk
-                    self.was_long, self._at = end - self._at > 1 << 16, end
-                    return value
-
-    def _refill(self) -> bool:
-        """Double what is held, so that a long value is parsed again only a few times."""
-        parts = [self._text[self._at :]]
-        added, size, wanted = 0, len(parts[0]), min(2 * len(parts[0]), self._limit)
-        try:
-            while (size <= wanted or len(parts) == 1) and (chunk := next(self._chunks, None)) is not None:
-                parts.append(self._decoder.decode(chunk))
-                added, size = added + len(chunk), size + len(parts[-1])
-        except UnicodeDecodeError:
-            raise ValueError(f"this row or one soon after is not valid UTF-8. {ENCODING_REMEDY}") from None
-        if len(parts) > 1:
-            dropped = self._bytes_held * self._at // max(1, len(self._text))
-            self._bytes_dropped, self._bytes_held = self._bytes_dropped + dropped, self._bytes_held - dropped + added
-            self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
+                return BadRow(TOO_DEEP)
+        return self._text_of(row)

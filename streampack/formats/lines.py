@@ -1,4 +1,7 @@
-"""Files whose rows are made of lines. Only LF ends a line; a line belongs to the range with its first byte."""
+"""Files whose rows are made of lines. A line belongs to the range with its first byte.
+
+Only LF ends a line, unless a reader chooses another ending.
+"""
 
 import codecs
 from abc import abstractmethod
@@ -11,7 +14,6 @@ from typing import Any
 from .._util.threads import pause
 from ..storage.content import Content
 from .base import RangedReader
-from .fields import decode_utf8
 from .reader import BadRow, RawRows, too_long
 
 Lines = tuple[list[Any], list[int]]  # bytes or BadRows; where each starts, and then where the next one does
@@ -21,7 +23,11 @@ _LONGEST_COUNTED = 1 << 30
 
 
 def split_lines(
-    chunks: Iterator[bytes], limit: int, start: int = 0, reread: Callable[[int, int], bytes] | None = None
+    chunks: Iterator[bytes],
+    limit: int,
+    start: int = 0,
+    reread: Callable[[int, int], bytes] | None = None,
+    ending: bytes = b"\n",
 ) -> Iterator[Lines]:
     """Lines with their ends. One above the limit becomes a BadRow as soon as that shows.
 
@@ -29,18 +35,17 @@ def split_lines(
     """
     held: list[bytes] = []
     size = 0  # of the unfinished line at `start`
-    for chunk in chain(chunks, [b""]):
+    lines: list[Any]
+    for lines, unfinished, chunk_size in chain(_split_chunks(chunks, ending), [([b""], b"", 0)]):
         pause(0)
-        lines: list[Any] = BytesIO(chunk).readlines() or [b""]
-        unfinished = lines.pop() if chunk and not chunk.endswith(b"\n") else b""
-        if lines and (chunk or size):
+        if lines and (chunk_size or size):
             offsets = [start, *accumulate(map(len, lines), initial=start + size)]
             del offsets[1]
             if size > limit:  # already reported
                 del lines[0], offsets[0]
             elif size:
                 lines[0] = reread(start, offsets[1]) if reread and not held else b"".join([*held, lines[0]])
-            if size + len(chunk) > limit:
+            if size + chunk_size > limit:
                 lines = [too_long(limit) if len(line) > limit else line for line in lines]
             held, size, start = [], 0, offsets[-1]
             yield lines, offsets
@@ -52,9 +57,25 @@ def split_lines(
             yield [too_long(limit)], [start, start + size]
 
 
+def _split_chunks(chunks: Iterator[bytes], ending: bytes) -> Iterator[tuple[list[bytes], bytes, int]]:
+    """For each chunk: the lines that end in it, the bytes after those, and the size of both together."""
+    if ending == b"\n":
+        for chunk in chunks:
+            lines = BytesIO(chunk).readlines()
+            yield lines, lines.pop() if lines and not chunk.endswith(ending) else b"", len(chunk)
+        return
+    doubtful = b""  # may be the start of an ending
+    for chunk in chunks:
+        *parts, rest = (data := doubtful + chunk).split(ending)
+        rest, doubtful = rest[: (sure := max(0, len(rest) - len(ending) + 1))], rest[sure:]
+        yield [part + ending for part in parts], rest, len(data) - len(doubtful)
+    yield [], doubtful, len(doubtful)
+
+
 class LineReader(RangedReader):
     """One row a line. A place is a byte offset in a file read in ranges, and a line number in any other."""
 
+    ending = b"\n"
     _last_located = (0, 0)
 
     @abstractmethod
@@ -68,7 +89,7 @@ class LineReader(RangedReader):
 
     def whole_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
         count = 0
-        for lines, _ in split_lines(chunks, self.limit):
+        for lines, _ in split_lines(chunks, self.limit, ending=self.ending):
             yield RawRows(lines, self.decode, range(count, count + len(lines)), content.stored_bytes)
             count += len(lines)
 
@@ -83,15 +104,17 @@ class LineReader(RangedReader):
 
     def lines_from(self, start: int, end: int) -> Iterator[Lines]:
         """The lines to the end of the file, from the first that starts in the range; none if none does."""
-        chunks = self.file.chunks(max(0, start - 1), end)
+        ending, before = self.ending, max(0, start - len(self.ending))
+        chunks = self.file.chunks(before, end)
         first = next(chunks)
         if start == 0:
             start = skipped = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)
-        elif skipped := first.find(b"\n", 0, end - start) + 1:
-            start += skipped - 1
+        elif (found := first.find(ending, 0, end - before - 1)) >= 0:
+            skipped = found + len(ending)
+            start = before + skipped
         else:
             return iter(())
-        return split_lines(chain([first[skipped:]], chunks), self.limit, start, self.file.read)
+        return split_lines(chain([first[skipped:]], chunks), self.limit, start, self.file.read, ending)
 
     def locate(self, place: int) -> tuple[int, int]:
         if not self.in_ranges:
@@ -99,7 +122,7 @@ class LineReader(RangedReader):
         # From the last count on, so that listing all of a file's bad rows reads it once.
         counted, row = self._last_located if self._last_located[0] <= place else (0, 0)
         for start in range(counted, place, _LONGEST_HELD):
-            row += self.file.read(start, min(start + _LONGEST_HELD, place)).count(b"\n")
+            row += self.file.read(start, min(start + _LONGEST_HELD + len(self.ending) - 1, place)).count(self.ending)
         self._last_located = place, row
         return row, 0
 
@@ -114,6 +137,6 @@ class TextLineReader(LineReader):
 
     def decode(self, lines: list[Any]) -> list[Any]:
         return [
-            line if isinstance(line, BadRow) else decode_utf8(line.removesuffix(b"\n").removesuffix(b"\r"))
+            line if isinstance(line, BadRow) else self.decode_text(line.removesuffix(b"\n").removesuffix(b"\r"))
             for line in lines
         ]

@@ -1,9 +1,10 @@
 """How to read a source's rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import warn_of_misreading
 from ..tokenization.cutting import Cutter
 
 Text = str | Callable[[Any], str | None]
@@ -17,6 +18,16 @@ class ReadOptions:
     sample_by: str
     encoding: str | None
     quoted: bool | None
+    delimiter: str | None
+    field: str | None
+    csv_options: Mapping[str, Any]
     max_row_bytes: int
     cutter: Cutter
-    reads_whole_first_line: bool = True  # of a JSON file, to see whether it is one row; an order rule
+    end_marker: str  # the text of the token that ends a document
+    keeps_misreadings: bool = False  # an order rule
+
+    def may_correct(self, fault: str, topic: str) -> bool:
+        """Whether to put right what the first release misread. A run that began with it is only told of the fault."""
+        if self.keeps_misreadings:
+            warn_of_misreading(fault, topic)
+        return not self.keeps_misreadings

@@ -10,9 +10,10 @@ from .._util.randomness import spread
 from .._util.threads import Pool, cached
 from ..errors import DamagedFileError
 from ..storage.fetching import FetchedAhead
+from ..storage.handles import RandomAccess
 from .base import FileReader
 from .reader import WHOLE, RawRows, Segment, Stretch, too_long
-from .tables import BATCH_BYTES, RandomAccess, TextColumn, explained
+from .tables import BATCH_BYTES, TextColumn, explained
 
 _MOST_BATCH_ROWS = 2048
 _BUFFER_BYTES = 128 << 10

@@ -34,6 +34,7 @@ class BadRow:
 
     cause: str
     error: BaseException | None = field(default=None, compare=False)
+    lacks_column: bool = False
 
 
 class Salvage(NamedTuple):
@@ -125,6 +126,10 @@ class Reader(ABC):
     def locate(self, place: int) -> tuple[int, int]:
         """The row of a place, counted from 0, and the characters of that row that come before it."""
         return place, 0
+
+    def label_of(self, place: int) -> str:
+        """The file that a place lies in."""
+        return self.label
 
     def describe(self, place: int, quickly: bool = False) -> str:
         """The file and row, for a message. `quickly` forbids reading the file to count its lines."""

@@ -4,19 +4,26 @@ import codecs
 from collections.abc import Iterator
 from io import BytesIO
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import DamagedFileError
+from ..errors import DamagedFileError, warn_once
 from ..storage.content import Content
 from ..tokenization.pieces import Piece, without_surrogates
 from .base import RangedReader
-from .fields import decode_utf8
 from .reader import BadRow, RawRows, Salvage, Segment
 
 PIECE_BYTES = 64 << 10
 _HORIZON = PIECE_BYTES // 2
 
-_Raw = tuple[bytes, bytes, bool, bool]  # the text before a piece, the piece, whether it is last, and cut exactly
+
+class _Raw(NamedTuple):
+    """A piece, as bytes."""
+
+    before: bytes  # some of the text before it
+    body: bytes
+    number: int
+    is_last: bool
+    is_exact: bool  # the cut before it
 
 
 class RunningTextReader(RangedReader):
@@ -36,7 +43,7 @@ class RunningTextReader(RangedReader):
         else:
             return
         for place, piece in self._pieces(chunks, offset, start // PIECE_BYTES):
-            stored += len(piece[1])
+            stored += len(piece.body)
             yield RawRows([piece], self._decode, [place], stored if self.in_ranges else content.stored_bytes)
             if end is not None and (place + 1) * PIECE_BYTES >= end:
                 return
@@ -74,7 +81,7 @@ class RunningTextReader(RangedReader):
             end = cut(place + 1)
             at = start[0] - offset
             body = held[at : end[0] - offset if end else None]
-            yield place, (held[max(0, at - self._margin) : at], body, end is None, start[1])
+            yield place, _Raw(held[max(0, at - self._margin) : at], body, place, end is None, start[1])
             passed = max(0, (place + 1) * PIECE_BYTES - self._margin - offset)
             held, offset, start = held[passed:], offset + passed, end
 
@@ -92,18 +99,29 @@ class RunningTextReader(RangedReader):
 
     def _salvage(self, piece: _Raw) -> Salvage:
         """A bad byte costs its line. The piece stays, even if empty, as it may hold the file's BOS or EOS."""
-        before, body, is_last, exact = piece
+        before, body, number, is_last, exact = piece
         body, faults = body if before else body.removeprefix(codecs.BOM_UTF8), []
-        if isinstance(text := decode_utf8(body), BadRow):
-            lines = list(map(decode_utf8, BytesIO(body)))
+        if isinstance(text := self.decode_text(body), BadRow):
+            lines = list(map(self.decode_text, BytesIO(body)))
             faults = [line for line in lines if isinstance(line, BadRow)]
             text = "".join(line for line in lines if isinstance(line, str))
             text = "" if text.isspace() else text
         text = text.replace("\r\n", "\n") if "\r" in text else text
+        if not number:
+            self._look_for_delimiter(text)
         if before or not is_last:
             lead = without_surrogates(before.decode("utf-8", "ignore").replace("\r\n", "\n"))
-            text = Piece.of(lead[-self.options.cutter.context :], text, is_last, exact)
+            text = Piece.of(lead[-self.options.cutter.context :], text, is_last, exact, number)
         return Salvage(text, faults)
+
+    def _look_for_delimiter(self, text: str) -> None:
+        for marker in dict.fromkeys([self.options.end_marker, "<|endoftext|>"]):
+            if text.strip().count(marker, 1, -1):
+                warn_once(
+                    f"{self.label} has {marker} between its texts, but it is read as one document, so those texts are "
+                    f"neither shuffled nor isolated. To split it there, pass Source(..., delimiter={marker!r}).",
+                    topic=f"delimiter {marker}",
+                )
 
     def _pieces_before(self, place: int) -> Iterator[_Raw]:
         for number in range(self.segments):
@@ -120,10 +138,7 @@ class RunningTextReader(RangedReader):
         if quickly or place > 1024:
             return f"{self.label}, after byte {place * PIECE_BYTES:,}"
         line = 1
-        for _, body, _, _ in self._pieces_before(place + 1):
+        for _, body, *_ in self._pieces_before(place + 1):
             start, line = line, line + body.count(b"\n")
-        try:
-            body.decode("utf-8", "surrogatepass")
-        except UnicodeDecodeError as error:
-            start += body.count(b"\n", 0, error.start)
-        return f"{self.label}, line {start}"
+        are_bad = (isinstance(self.decode_text(line), BadRow) for line in BytesIO(body))
+        return f"{self.label}, line {next((start + at for at, is_bad in enumerate(are_bad) if is_bad), start)}"

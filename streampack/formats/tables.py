@@ -1,13 +1,12 @@
 """What Parquet and Arrow files share: finding the text in Arrow data, and giving pyarrow our files."""
 
-import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DamagedFileError, DataError
+from ..errors import DamagedFileError, DataError, MissingColumnError
 from ..storage.base import File
 from ..storage.content import check_not_pointer
 from .fields import match_name, missing_column, text_of
@@ -29,7 +28,7 @@ class TextColumn:
             if name := match_name(self._rest, fields):
                 rest = ""
             elif not (name := match_name(first, fields)):
-                raise DataError(f"{label}: {missing_column(self._rest, fields)}.")
+                raise MissingColumnError(f"{label}: {missing_column(self._rest, fields)}.")
             self.path.append(name)
             self._rest = rest
             fields = {field.name: field.type for field in fields[name]} if pa.types.is_struct(fields[name]) else {}
@@ -37,13 +36,13 @@ class TextColumn:
     def of(self, batch: Any) -> Any:
         """The column, or the whole batch if a function wants whole rows."""
         if not self.path:
-            return batch
+            return pa.record_batch(list(map(_without_views, batch.columns)), batch.schema.names)
         column = batch.column(self.path[0])
         for name in self.path[1:]:
             column = column.flatten()[column.type.get_field_index(name)]  # flatten keeps the parent's nulls
         if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
-        return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+            return _without_views(column.dictionary).take(column.indices)
+        return _without_views(column)
 
     def decode(self, data: Any) -> list[Any]:
         if not self.path:
@@ -58,26 +57,9 @@ class TextColumn:
         return [text_of({"value": value}, path) for value in data.to_pylist()]
 
 
-class RandomAccess(io.RawIOBase):
-    """A seekable Python file over any storage."""
-
-    def __init__(self, file: File, read: Callable[[int, int], bytes] | None = None) -> None:
-        self._file, self._read, self._position = file, read or file.read, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._read(self._position, self._file.size if size < 0 else self._position + size)
-        self._position += len(data)
-        return data
+def _without_views(column: Any) -> Any:
+    """Polars writes strings as views, of which pyarrow cannot take rows."""
+    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _COUNTED_IN_FULL = 2 << 20
 _MOST_SEGMENTS, _MOST_LONG_SEGMENTS = 768, 24
 _EXCERPTS, _EXCERPT_CHARACTERS, _BYTES_AN_EXCERPT = 1000, 1000, 64 << 10
 _LARGEST = 5
+_MOST_STARTS, _MOST_REMOTE_STARTS, _FIRST_ROWS = 20_000, 500, 16
 
 OnProgress = Callable[[float], None]
 
@@ -76,6 +78,25 @@ def survey(spec: StreamSpec, index: int, full: bool, on_progress: OnProgress) ->
         samples = map_concurrently(read, _segments(corpus, chosen), 32 if corpus.remote else 1)
         strata.append(Stratum(segments, weight, samples))
     return strata
+
+
+def faulty_starts(spec: StreamSpec, index: int, seen: set[int]) -> list[Sample]:
+    """The files, beside those that were sampled, whose first rows cannot be read. A stray file is seldom sampled."""
+    corpus = spec.sources[index].corpus
+
+    def start_of(part: int) -> Sample:
+        sample = Sample(part, 0.0)
+        for batch in islice(_until_damage(corpus, Segment(part, 0), sample), 1):
+            batch.ordinals = range(len(batch.places))
+            texts = texts_of(batch.select(list(batch.ordinals[:_FIRST_ROWS])), corpus.source.max_row_bytes)
+            sample.faults = [issue for issue in texts.issues if issue.fault]
+        return _checked(corpus, sample)
+
+    parts = [part for part in np.flatnonzero(corpus.counts).tolist() if part not in seen]
+    if len(parts) > (most := _MOST_REMOTE_STARTS if corpus.remote else _MOST_STARTS):
+        warn_once(f"only {most:,} of the files were looked into. A full count looks into all.")
+        parts = [parts[at * len(parts) // most] for at in range(most)]
+    return [one for one in map_concurrently(start_of, parts, 32 if corpus.remote else 1) if one.damage or one.faults]
 
 
 def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
@@ -153,13 +174,18 @@ def _read(
             )
             break
     on_progress(1 - reported)
-    if sample.faults and corpus.source.on_error != "raise":
-        try:
-            corpus.refuse_or_skip(segment.part, sample.faults[0])
-        except DataError as error:
-            sample.damage = error
     sample.stored = 1 if is_unsized else sample.stored
     sample.excerpts = [excerpt for _, excerpt in picks]
+    return _checked(corpus, sample)
+
+
+def _checked(corpus: Corpus, sample: Sample) -> Sample:
+    """Skipping does not get past a file in which every row is bad."""
+    if sample.faults and corpus.source.on_error != "raise":
+        try:
+            corpus.refuse_or_skip(sample.part, sample.faults[0])
+        except DataError as error:
+            sample.damage = error
     return sample
 
 
@@ -168,7 +194,7 @@ def _until_damage(corpus: Corpus, segment: Segment, sample: Sample) -> Iterator[
     try:
         yield from corpus.reader(segment.part).read(segment)
     except DataError as error:
-        sample.damage = error
+        sample.damage = corpus.explained(segment.part, error)
 
 
 def _note(sample: Sample, part: int, texts: Texts) -> None:

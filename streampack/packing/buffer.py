@@ -21,6 +21,16 @@ class SpecialTokens(NamedTuple):
     head: tuple[int, ...] = ()
     tail: tuple[int, ...] = ()
 
+    @property
+    def first(self) -> int | None:
+        """The token that marks the start of a text, such as BOS or [CLS]."""
+        return self.head[0] if self.head else self.before
+
+    @property
+    def last(self) -> int:
+        """The token that marks the end of a text, such as EOS or [SEP]."""
+        return self.tail[0] if self.after is None else self.after
+
     def around(self, documents: Documents) -> tuple[Array, Array]:
         """Whether each document gets a token before it, and whether it gets one after it."""
         return documents.opens & (self.before is not None), documents.closes & (self.after is not None)

@@ -6,8 +6,9 @@ from typing import Any
 from ..errors import StateError, warn_once
 from ..state import epochs
 from ..state.epochs import Standing
-from ..state.fitting import new_run_under
 from ..state.position import Position
+from ..state.run import Run
+from ..stream.rules import RULES
 from .iterator import StreamIterator
 from .workers import WorkerChannel
 
@@ -84,7 +85,7 @@ class IteratorRegistry:
         """torchdata loads a state into the workers alone. Later workers must not fall back to the newest rules."""
         start, rules = self._start.position, self._channel.rules
         if rules and rules != start.run.spec.order.rules.number:
-            run, own = new_run_under(start.run.request, rules), self.own.standing
+            run, own = Run(start.run.request.under(RULES[rules])), self.own.standing
             self._start = self._start._replace(position=Position(run, start.lanes).start_of(start.pass_number))
             self.own.move(own._replace(position=self._start.position.start_of(own.position.pass_number)))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._util.arrays import Array, starts_of
 from .._util.threads import cached
-from ..errors import BadRowError, DamagedFileError, DataError, warn_once
+from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
 from ..formats.options import ReadOptions
 from ..formats.reader import Reader, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
@@ -49,6 +49,7 @@ class Corpus(ABC):
     listing: Listing | None = None  # these two are None unless it is made of files
     stored_bytes: int | None = None
     revision: str | None = None
+    may_hold_text_files = may_hold_archives = False
 
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
         self.source, self.options = source, options
@@ -94,10 +95,6 @@ class Corpus(ABC):
         """For each part: whether it is cut into ranges, and whether it can only be read from its start."""
         return np.ones(len(self.counts), bool), np.zeros(len(self.counts), bool)
 
-    def with_options(self, options: ReadOptions) -> "Corpus":
-        """The same rows as other order rules read them."""
-        return self
-
     def plan(self, root: str) -> FilePlan | None:
         """How its files are cut, with their names as seen from `root`."""
         return None
@@ -113,8 +110,17 @@ class Corpus(ABC):
             "A mixture can also go on without it: give it the weight 0, and pass allow_changes='weights'."
         )
 
+    def explain(self, part: int, fault: str, lacks_column: bool) -> str:
+        """A reader's complaint, improved by what a wider look shows."""
+        return fault
+
+    def explained(self, part: int, error: DataError) -> DataError:
+        if not isinstance(error, DamagedFileError | MissingColumnError):
+            return error
+        return type(error)(self.explain(part, str(error), isinstance(error, MissingColumnError)))
+
     def with_way_on(self, part: int, error: DataError) -> DataError:
-        advised = type(error)(f"{error} {self.way_on(part, error)}")
+        advised = type(error)(f"{self.explained(part, error)} {self.way_on(part, error)}")
         advised.__cause__ = error.__cause__
         return advised
 
@@ -143,13 +149,17 @@ class Corpus(ABC):
         """Raise for a bad row, unless the user skips them and the file has other rows that can be read."""
         assert issue.fault is not None
         reader, cause = self.reader(part), issue.fault.cause
+
+        def fault() -> str:
+            lacks_column = bool(issue.fault and issue.fault.lacks_column)
+            return self.explain(part, f"{reader.describe(issue.place)}: {cause}.", lacks_column)
+
         if self.source.on_error == "raise":
             advice = "Source(..., on_error='skip') skips and counts such rows, and can be turned on at a resume."
-            raise BadRowError(f"{reader.describe(issue.place)}: {cause}. {advice}") from issue.fault.error
+            raise BadRowError(f"{fault()} {advice}") from issue.fault.error
         if not self._has_text(part):
             raise (DataError if self.listing is None else DamagedFileError)(
-                f"{reader.describe(issue.place)}: {cause}. No row of it can be read, which on_error='skip' "
-                "does not hide."
+                f"{fault()} No row of it can be read, which on_error='skip' does not hide."
             ) from issue.fault.error
         if part not in self._reported:
             self._reported.add(part)

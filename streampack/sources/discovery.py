@@ -1,49 +1,27 @@
-"""Which files a source names, and the format of each."""
+"""Which files a source means, and the format of each."""
 
 import os
-import re
-from collections import Counter
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from .._util.threads import map_concurrently
-from ..errors import DataError, warn_once
-from ..storage.base import File, Origin
-from ..storage.content import HEAD_BYTES, Content, peek
+from ..errors import DataError, warn_of_misreading, warn_once
+from ..formats.kinds import PRESUMED_TEXT, format_by_name, kind_by_name
+from ..storage.base import File
 from ..storage.retries import redact
-from ..storage.schemes import storage_for
-from .exclusion import excluded_files, is_excluded
+from . import first_release, hub
+from .cards import Card, files_by_split, folder_of
+from .delta import outdated_files
+from .exclusion import excluded_files
+from .finding import Found, find_all
 from .names import common_folder
+from .selection import HELD_OUT, Selection, namesakes
 from .source import HubDataset, Source
+from .splits import canonical
 
-_COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
-_FORMAT_OF_EXTENSION = {
-    **dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl"),
-    **dict.fromkeys(["parquet", "pq", "parq"], "parquet"),
-    **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
-    **dict.fromkeys(["txt", "text"], "text"),
-    "json": "json",
-    "csv": "csv",
-    "tsv": "tsv",
-}
-_METADATA = re.compile(
-    r"(dataset_infos?|dataset_dict|state|metadata|meta|manifest|index|stats|info|schema|config)\.json"
-    r"|.*[._-](meta|metadata|manifest)\.json|(metadata|manifest)\.(csv|tsv|txt|ya?ml)"
-    r"|_(success|metadata|common_metadata|started.*|committed.*)"
-    r"|(md5|sha\d*|check)_?sums?(\.\w+)?|.*\.(md5|sha\d*|sha\d+sum|crc|sig|asc|idx|lock|incomplete)"
-    r"|cache-[0-9a-f]{16}.*\.arrow"  # what Dataset.map leaves in a save_to_disk folder
-)
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation)([_-][\w-]*)?(\.(md|txt|rst|html|cff))?|desktop\.ini")
-_BINARY = re.compile(
-    r".*\.(pyc|pyo|so|o|a|dll|exe|dylib|class|jar|whl|zip|tar|tgz|7z|rar|bin|npy|npz|pt|pth|pkl|safetensors|db"
-    r"|sqlite|png|jpe?g|gif|ico|bmp|webp|tiff?|pdf|docx?|xlsx?|pptx?|mp3|mp4|wav|ogg|ttf|otf|woff2?|mo)(\.\w{2,3}z?)?"
-)
-
-
-def extension(label: str) -> tuple[str, bool]:
-    """The extension that tells the format, and whether one for compression follows it."""
-    parts = label.rpartition("/")[2].lower().split(".")[1:]
-    compressed = bool(parts) and parts[-1] in _COMPRESSED
-    return "".join(parts[:-1][-1:] if compressed else parts[-1:]), compressed
+EXCLUDED = "matched by exclude="
+_MOST_NAMED = 5
 
 
 class Listing(NamedTuple):
@@ -52,108 +30,222 @@ class Listing(NamedTuple):
     files: list[File]
     formats: list[str]
     revision: str | None = None  # the commit, if they are a Hub dataset's
-    excluded: tuple[File, ...] = ()  # by the user. A changed run may have to look at them once more.
+    left_out: Mapping[File, str] = {}  # with the reasons. A changed run may have to look at them once more.
 
 
 def discover(source: Source, revision: str | None) -> Listing:
-    if isinstance(source.data, HubDataset):
-        from . import hub
+    listing = _Discovery(source).listing(revision)
+    by_reason = defaultdict(list)
+    for file, reason in listing.left_out.items():
+        by_reason[reason].append(file.label)
+    for reason, labels in by_reason.items():
+        if reason != EXCLUDED:
+            warn_once(f"left out as {reason}: {_some(labels)}")
+    _warn_of_mixed_files(listing)
+    return listing
 
-        options = source.storage_options or {}
-        revision = source.data.revision or revision
-        revision, patterns, exact = hub.resolve(source.data, revision, options, source.retry_seconds)
-        found = _find_all(source, patterns)
-        if not exact:
-            found = {file: found[file] for file in hub.files_of_split(source.data, revision, list(found))}
+
+def discover_as_first_release(source: Source, revision: str | None, now: Listing | None) -> Listing:
+    """`now` is what a new run would read."""
+    if isinstance(dataset := source.data, HubDataset):
+        revision, card = hub.look_up(source, dataset, dataset.revision or revision)
+        dataset = replace(dataset, split="train") if dataset.split == "all" else dataset  # it had no such split
+        paths, is_exact = first_release.hub_patterns(dataset, card)
+        found = find_all(source, [f"hf://datasets/{dataset.name}@{revision}{path}" for path in paths])
     else:
-        paths = source.data if isinstance(source.data, list | tuple) else [source.data]
-        found = _find_all(source, [os.fspath(path) for path in paths])
-    excluded = excluded_files(source, list(found))
-    for file in excluded:
-        del found[file]
-    if source.format is None:
-        _refuse_unnamed_rows(source, found)
-    return Listing(list(found), [source.format or format for format in found.values()], revision, tuple(excluded))
+        found, is_exact = find_all(source, _paths(source)), True
+    kept = {file: format for each in found for file, format in first_release.data_files(each, source.format).items()}
+    if not is_exact:
+        kept = {file: kept[file] for file in first_release.files_of_split(dataset, str(revision), list(kept))}
+    excluded = dict.fromkeys(excluded_files(source, list(kept)), EXCLUDED)
+    kept = {file: format for file, format in kept.items() if file not in excluded}
+    reasons = {file.label: reason for file, reason in now.left_out.items()} if now else {}
+    for reason in dict.fromkeys(reasons[file.label] for file in kept if file.label in reasons):
+        wrong = _some([file.label for file in kept if reasons.get(file.label) == reason])
+        fault = f"this run trains on files that are {reason}. To stop that, see Source(exclude=...). They are {wrong}"
+        warn_of_misreading(fault, wrong)
+    return Listing(list(kept), list(kept.values()), revision, excluded)
 
 
-def _refuse_unnamed_rows(source: Source, found: dict[File, str]) -> None:
-    """Text is the default for an unknown extension, and must not become training on JSON's syntax."""
-    unknown = (file for file in found if file.size and extension(file.label)[0] not in _FORMAT_OF_EXTENSION)
-    if file := next(unknown, None):
-        head, _ = peek(Content(file).text(source.encoding), HEAD_BYTES)
-        if re.match(rb'\s*\{ *"[^"\n]*" *:', head):
-            raise DataError(
-                f"{file.label} looks like JSON rows, but its extension does not say so. "
-                "Pass Source(..., format='jsonl'), or format='text' to train on it as it is."
-            )
+class _Discovery:
+    """Narrows all that lies under a source's paths down to its data."""
 
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._kept: dict[File, str] = {}
+        self._left_out: dict[File, str] = {}
+        self._unsplit: list[File] = []  # those whose split no card has told
+        self._code: set[File] = set()
+        self._excluded: set[File] = set()
 
-def _find_all(source: Source, patterns: list[str]) -> dict[File, str]:
-    storages = [storage_for(pattern, source.storage_options or {}, source.retry_seconds) for pattern in patterns]
-    labelled = [redact(pattern) if "://" in pattern else pattern for pattern in patterns]
-
-    def find(index: int) -> tuple[Origin, list[File]] | None:
-        try:
-            return storages[index].find()
-        except DataError:
-            if not is_excluded(source, labelled[index]):  # a file that is left out need not be there
-                raise
-            return None
-
-    indices, is_remote = range(len(patterns)), any(storage.remote for storage in storages)
-    found: dict[File, str] = {}
-    for pattern, listing in zip(
-        labelled, map_concurrently(find, indices) if is_remote else map(find, indices), strict=True
-    ):
-        if listing:
-            found |= _data_files(pattern, *listing, source.format)
-    for path, count in Counter(file.path for file in found).items():
-        if count > 1:
-            raise DataError(
-                f"{redact(path)} is named {count} times, so its text would be repeated. Name it once; "
-                "to see it more often, make it a Source with a weight."
-            )
-    labels = {file.label for file in found}
-    if packed := sorted(label for label in labels if extension(label)[1] and label.rpartition(".")[0] in labels):
-        warn_once(f"{packed[0]} is read beside an unpacked file of its name. If that is a copy, its text is repeated.")
-    return found
-
-
-def _data_files(pattern: str, origin: Origin, files: list[File], format: str | None) -> dict[File, str]:
-    """The files to train on, with their formats. A file named outright is always one."""
-    if not files:
-        raise DataError(f"No file matches {pattern}. Check the path; in a glob, ** matches folders at any depth.")
-    labels = {file: file.label for file in files}
-    formats = {file: _FORMAT_OF_EXTENSION.get(extension(label)[0]) for file, label in labels.items()}
-    names = {file: label.rpartition("/")[2].lower() for file, label in labels.items()}
-    kept = files if origin == "file" else [file for file in files if not _METADATA.fullmatch(names[file])]
-    if origin == "folder" or (origin == "glob" and pattern.endswith("*")):
-        if "dataset_dict.json" in names.values():
-            raise DataError(f"{pattern} holds several splits. Name the folder of one, such as {pattern}/train.")
-        root = len(common_folder(list(labels.values())))
-        kept = [
-            file
-            for file in kept
-            if "/." not in labels[file][root:]
-            and not _ABOUT.fullmatch(names[file])
-            and not _BINARY.fullmatch(names[file])
-        ]
-        unknown = [file for file in kept if formats[file] is None]
-        tables = [file for file in kept if formats[file] not in (None, "text")]
-        if 2 * sum(file.size for file in unknown) > sum(file.size for file in kept) and 2 * len(tables) < len(kept):
-            # Source code or the like: its JSON and CSV files are text, not tables of documents.
-            formats |= {file: "text" for file in tables if formats[file] in ("json", "csv", "tsv")}
-            if tables and format is None:
-                warn_once(
-                    f"{pattern} is mostly files of unknown formats, so they are trained on as plain text, as is any "
-                    f"JSON or CSV beside them. If {labels[tables[0]]} and its like are the data, name them in a glob."
+    def listing(self, revision: str | None) -> Listing:
+        source = self._source
+        if isinstance(source.data, HubDataset):
+            revision = self._add_repository(source.data, source.data.revision or revision)
+        else:
+            found = find_all(source, _paths(source))
+            self._excluded = set(excluded_files(source, [file for each in found for file in each.files]))
+            for each in found:
+                self._add(each)
+        for path, count in Counter(file.path for file in self._kept).items():
+            if count > 1:
+                raise DataError(
+                    f"{redact(path)} is named {count} times, so its text would be repeated. Name it once; "
+                    "to see it more often, make it a Source with a weight."
                 )
-        elif format is None:
-            kept = [file for file in kept if formats[file]]
-    left_out = sorted(labels[file] for file in set(files) - set(kept))
-    listed = ", ".join(left_out[:8]) + (f" and {len(left_out) - 8:,} more" if len(left_out) > 8 else "")
-    if not kept:
-        raise DataError(f"{pattern} holds no data files, only {listed}. To train on those, name them in a list.")
-    if left_out:
-        warn_once(f"left out of {pattern}, as not data (name a file to include it): {listed}")
-    return {file: formats[file] or "text" for file in kept}
+        self._keep_split()
+        left_out = self._left_out | dict.fromkeys(self._excluded, EXCLUDED)
+        if not (kept := {file: format for file, format in self._kept.items() if file not in left_out}):
+            raise DataError(f"exclude={source.exclude!r} leaves out every file of its source. Narrow it.")
+        return Listing(list(kept), list(kept.values()), revision, left_out)
+
+    def _add(self, found: Found) -> None:
+        root = common_folder([file.label for file in found.files])
+        files = [file for file in found.files if file not in self._excluded]
+        self._unsplit += [
+            file for file in found.files if file in self._excluded
+        ]  # they still show that there are splits
+        readme = next((file for file in files if file.label == f"{root}/README.md"), None)
+        if found.is_folder and readme and self._add_clone(Card.read(root, readme), found):
+            return
+        selection = Selection(files, self._source.format, root)
+        if found.origin != "file":
+            selection.leave_out(outdated_files(files), "replaced in a later version of their Delta Lake table")
+            selection.sort_out(found.is_folder)
+        if files and not selection.kept and not self._excluded & set(found.files):
+            raise _no_data(found.pattern, selection.left_out)
+        if any(file.label == f"{root}/dataset_dict.json" for file in files) and self._source.split != "all":
+            self._add_splits(root, _by_folder(selection), selection.kept)
+        else:
+            self._kept |= selection.kept
+            self._unsplit += selection.kept
+        self._left_out |= selection.left_out
+        self._code.update(selection.kept if selection.is_code else ())
+
+    def _add_clone(self, card: Card, found: Found) -> bool:
+        """Go by the card of a repository that was downloaded, perhaps in part. False if it names none of the files."""
+        names = {file.label[len(card.dataset) :]: file for file in found.files}
+        for configs in ([card.default], card.configs) if card.configs else ():
+            present = [
+                config
+                for config in configs
+                if config and any(name.startswith(f"{folder_of(config)}/") for name in names)
+            ]
+            filled = [
+                (config, splits) for config in present if any((splits := files_by_split(config, list(names))).values())
+            ]
+            if len(filled) > 1 and self._source.split != "all":
+                choices = _some(
+                    [f"{config.get('config_name')} in {card.dataset}{folder_of(config)}" for config, _ in filled]
+                )
+                raise DataError(
+                    f"{card.dataset} holds several configs of a dataset, whose texts may overlap: {choices}. Name the "
+                    "folder or the files of one. To read all that is there, held-out files too, pass "
+                    "Source(..., split='all')."
+                )
+            if len(filled) == 1:
+                self._add_config(card.dataset, filled[0][1], names)
+                return True
+        return False
+
+    def _add_repository(self, dataset: HubDataset, revision: str | None) -> str:
+        commit, card = hub.look_up(self._source, dataset, revision)
+        config, root = card.choose(dataset.config), f"hf://datasets/{dataset.name}@{commit}"
+        is_one_of_many = len(card.configs) > 1
+        (found,) = find_all(self._source, [root + folder_of(config) * is_one_of_many])
+        self._excluded = set(excluded_files(self._source, found.files))
+        names = {file.label.partition(commit)[2]: file for file in found.files}
+        has_script = f"/{dataset.name.rpartition('/')[2]}.py" in names and not config.get("data_files")
+        splits = {} if has_script else files_by_split(config, list(names))
+        if any(splits.values()) or config.get("data_files"):
+            self._add_config(
+                dataset.name, splits, names, tells_of_others=not (is_one_of_many and "data_files" in config)
+            )
+            return commit
+        why = "has a loading script, which is not run" if has_script else "has no file that `datasets` would load"
+        warn_once(f"{dataset.name} {why}. Its files are read as those of a folder would be.")
+        self._add(found)
+        return commit
+
+    def _add_config(
+        self, dataset: str, splits: dict[str, list[str]], names: dict[str, File], tells_of_others: bool = True
+    ) -> None:
+        in_splits = {split: [names[name] for name in found] for split, found in splits.items()}
+        selection = Selection([file for files in in_splits.values() for file in files], self._source.format)
+        others = Selection([file for file in names.values() if file not in selection.kept], None)
+        others.sort_out(is_folder=True)
+        others.leave_out([file for file in others.kept if not format_by_name(file.label)], "of an unknown kind")
+        others.leave_out(others.kept, "in none of the splits that `datasets` would load (name a file to include it)")
+        self._left_out |= others.left_out if tells_of_others else {}
+        self._add_splits(dataset, in_splits, selection.kept)
+
+    def _add_splits(self, dataset: str, splits: dict[str, list[File]], formats: dict[File, str]) -> None:
+        wanted = self._source.split or "train"
+        names = [name for name in splits if wanted in (name, "all")] or [
+            n for n in splits if canonical(n) == canonical(wanted)
+        ]
+        if not (chosen := dict.fromkeys(file for name in names for file in splits[name])):
+            raise self._no_split(dataset, [name for name, files in splits.items() if files])
+        self._kept |= {file: formats[file] for file in chosen}
+        reason = HELD_OUT if wanted == "train" else f"not of the split {wanted!r}"
+        self._left_out |= {file: reason for files in splits.values() for file in files if file not in chosen}
+
+    def _keep_split(self) -> None:
+        if not (files := self._unsplit):
+            return
+        split, root = self._source.split, common_folder([file.label for file in files])
+        outer = "/" + root.rpartition("/")[2]
+        selection = Selection(files, None, root)
+        present = selection.keep_split(split, bool(self._code), outer * (canonical(outer[1:]) == split != "train"))
+        if not selection.kept:  # an archive's splits show only inside it
+            archives = [file for file in files if self._kept.get(file) == "archive"]
+            selection.left_out = {file: why for file, why in selection.left_out.items() if file not in archives}
+            if not archives:
+                raise self._no_split(root, present)
+        self._left_out |= selection.left_out
+
+    def _no_split(self, dataset: str, present: list[str]) -> DataError:
+        others = [file.label for file, reason in self._left_out.items() if "none of the splits" in reason]
+        remark = f" These files are in no split, and can be named in a Source: {_some(others)}." if others else ""
+        return DataError(
+            f"{dataset} has no split {self._source.split or 'train'!r}. It has: {', '.join(present) or 'none'}. "
+            f"Choose one with split=, or all with split='all'.{remark}"
+        )
+
+
+def _paths(source: Source) -> list[str]:
+    paths: Any = source.data if isinstance(source.data, list | tuple) else [source.data]
+    return [os.fspath(path) for path in paths]
+
+
+def _by_folder(selection: Selection) -> dict[str, list[File]]:
+    """`DatasetDict.save_to_disk` writes a folder for each split."""
+    folders = defaultdict(list)
+    for file in selection.kept:
+        folders[selection.names[file].split("/")[1]].append(file)
+    return folders
+
+
+def _no_data(pattern: str, left_out: dict[File, str]) -> DataError:
+    largest = max(left_out, key=lambda file: file.size)
+    kind = kind_by_name(largest.label)
+    remedy = kind.advice if kind and kind.name == left_out[largest] else "To train on such files, name them in a list."
+    return DataError(
+        f"{pattern} holds no data files. The largest file, {largest.label}, is left out as {left_out[largest]}. {remedy}"
+    )
+
+
+def _warn_of_mixed_files(listing: Listing) -> None:
+    texts = [file for file, format in zip(listing.files, listing.formats, strict=True) if format == PRESUMED_TEXT]
+    if texts and set(listing.formats) - {PRESUMED_TEXT, "text", "archive"}:
+        warn_once(
+            f"plain text files are trained on beside tables of rows: {_some([file.label for file in texts])}. If they "
+            "are no training text, leave them out with Source(exclude=...)."
+        )
+    for files in namesakes({file: file.label for file in listing.files})[:1] if "text" not in listing.formats else ():
+        warn_once(f"{_some([file.label for file in files])} are all read. If they are copies, their text is repeated.")
+
+
+def _some(labels: list[str]) -> str:
+    more = f" and {len(labels) - _MOST_NAMED:,} more" if len(labels) > _MOST_NAMED else ""
+    return ", ".join(labels[:_MOST_NAMED]) + more

@@ -1,6 +1,8 @@
 """A corpus of files."""
 
 import glob
+from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,28 +10,25 @@ import xxhash
 
 from .._util.arrays import Array, starts_of
 from .._util.threads import map_concurrently
-from ..errors import DamagedFileError, DataError, warn_once
+from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
-from ..formats.delimited import DelimitedReader
-from ..formats.json_rows import JsonReader
-from ..formats.lines import TextLineReader
+from ..formats.kinds import PRESUMED_TEXT, extension, format_by_name, kind_by_content
 from ..formats.options import ReadOptions
-from ..formats.paragraphs import ParagraphReader
-from ..formats.running_text import PIECE_BYTES, RunningTextReader
+from ..formats.running_text import PIECE_BYTES
+from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE
+from ..storage.content import Content
+from . import first_release
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
-from .discovery import Listing, extension
+from .discovery import EXCLUDED, Listing
 from .names import common_folder, name_in
 from .plans import FilePlan
+from .readers import TEXT_FORMATS, Readers, no_rows_for_function
 from .source import Source
 
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
 _MOST_READERS = 512
-_TEXT_READERS: dict[str, type[FileReader]] = {
-    "document": RunningTextReader,
-    "paragraph": ParagraphReader,
-    "line": TextLineReader,
-}
+_MOST_LEFT_OUT = 100
 
 
 class FileCorpus(Corpus):
@@ -39,7 +38,7 @@ class FileCorpus(Corpus):
 
     def __init__(self, source: Source, options: ReadOptions, listing: Listing, plan: FilePlan | int) -> None:
         """`plan` is the one that a run made of these files earlier, or else the `buffer_bytes` to make one for."""
-        self.source, self.options, self.listing, self._given_plan = source, options, listing, plan
+        self.source, self.options, self.listing = source, options, listing
         self.files, self.formats, self.revision = listing.files, listing.formats, listing.revision
         self.remote = any(file.storage.remote for file in self.files)
         labels = [file.label for file in self.files]
@@ -47,17 +46,21 @@ class FileCorpus(Corpus):
         self.sizes = np.array([abs(file.size) for file in self.files], np.int64)
         self.is_sized = all(file.size != UNKNOWN_SIZE for file in self.files)
         self.stored_bytes = int(self.sizes.sum())
-        self.is_compressed = np.array([extension(label)[1] for label in labels])
+        compressed = first_release.COMPRESSED if options.keeps_misreadings else compression.EXTENSIONS
+        self.is_compressed = np.array([extension(label, compressed)[1] for label in labels])
+        self.may_hold_archives = "archive" in self.formats or not all(map(format_by_name, labels))
+        self.may_hold_text_files = not {*TEXT_FORMATS, "archive"}.isdisjoint(self.formats)
+        self.left_out_members: dict[str, dict[str, None]] = {}  # the first few, by the reason
         self._readers: dict[int, FileReader] = {}
         self._check(labels)
 
-        formats = np.array(self.formats)
+        formats = np.array(self._plain_formats())
         self._step = plan.step if isinstance(plan, FilePlan) else segment_size(self.stored_bytes, plan)
         self._steps = np.full(len(labels), self._step)
-        if options.sample_by == "document":
+        if options.sample_by == "document" and not options.delimiter:
             self._steps[formats == "text"] = max(self._step, PIECE_BYTES)
         self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
-        self.has_ranges &= not source.sequential
+        self.has_ranges &= not source.sequential and (np.array(options.field is None) | (formats == "text"))
         self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
         self._surveyed = plan.surveyed if isinstance(plan, FilePlan) else self._survey(formats)
         for part, weights in self._surveyed.items():
@@ -77,12 +80,8 @@ class FileCorpus(Corpus):
         return int(np.where(self.has_ranges, self.sizes, 4 * self.sizes).sum())
 
     def kinds(self) -> list[str]:
-        pairs = zip(self.formats, self.is_compressed.tolist(), strict=True)
+        pairs = zip(self._plain_formats(), self.is_compressed.tolist(), strict=True)
         return [f"{format}, compressed" if is_compressed else format for format, is_compressed in pairs]
-
-    def with_options(self, options: ReadOptions) -> Corpus:
-        is_same = options == self.options or not {"json", "jsonl"} & set(self.formats)
-        return self if is_same else FileCorpus(self.source, options, self.listing, self._given_plan)
 
     def plan(self, root: str) -> FilePlan:
         names = [name_in(root, file.label) for file in self.files]
@@ -90,9 +89,11 @@ class FileCorpus(Corpus):
 
     def way_on(self, part: int, error: DataError) -> str:
         ways = []
-        if isinstance(error, DamagedFileError):
+        if isinstance(error, WrongKindError):
+            ways.append("To skip such files, pass Source(..., on_error='skip-file').")
+        elif isinstance(error, DamagedFileError):
             ways.append("To keep the rows before the damage and skip the rest, pass Source(..., on_error='skip-file').")
-        else:
+        elif not isinstance(error, MissingColumnError):
             ways.append("If the cause passes, just resume from the last checkpoint.")
         ways.append(
             "A run that has begun can also go on once the file is replaced or removed, with "
@@ -104,19 +105,48 @@ class FileCorpus(Corpus):
             ways.append(f"Source(..., exclude=[{glob.escape(whole)!r}]) counts as removing it.")
         return " ".join(ways)
 
+    def explain(self, part: int, fault: str, lacks_column: bool) -> str:
+        file = self.files[part]
+        if self.formats[part] in ("json", "jsonl", "csv", "tsv"):
+            with suppress(DataError):
+                kind = kind_by_content(file.label, Content(file).head(), self.options.encoding)
+                if kind and kind.is_binary and kind.signature and self.formats[part] == format_by_name(file.label):
+                    return f"{file.label} is {kind.name}, in spite of its name. {kind.advice}"
+        return " ".join(filter(None, [fault, lacks_column and self._side_folder(part)]))
+
+    def _side_folder(self, part: int) -> str | None:
+        """Many corpora keep scores or other attributes in a folder beside their documents."""
+        labels = [file.label for file in self.files]
+        root = common_folder(labels)
+        folders = [name_in(root, label).rpartition("/")[0].partition("/")[0] for label in labels]
+        if not folders[part] or not (others := Counter(folder for folder in folders if folder != folders[part])):
+            return None
+        likely = "documents" if "documents" in others else others.most_common(1)[0][0]
+        return (
+            f"If the folder {folders[part]} holds no training text, narrow the source's path to "
+            f"{root}/{likely or '*.*'}, or pass Source(..., exclude=[{folders[part]!r}])."
+        )
+
+    def _plain_formats(self) -> list[str]:
+        return ["text" if format == PRESUMED_TEXT else format for format in self.formats]
+
+    def _note_left_out(self, label: str, reason: str) -> None:
+        if len(labels := self.left_out_members.setdefault(reason, {})) < _MOST_LEFT_OUT:
+            labels[label] = None
+        if reason != EXCLUDED:
+            warn_once(f"left out as {reason}: {label}, and any like it in archives", f"{reason} in {self.label}")
+
     def _access(self) -> tuple[Array, Array]:
         return self.has_ranges, ~self.has_ranges & (np.array(self.formats) != "parquet")
 
     def _check(self, labels: list[str]) -> None:
         if not self.sizes.any():
             raise DataError(f"{self.label} is empty. Check the path, and that the data has been written.")
-        if empty := [labels[part] for part in np.flatnonzero((self.sizes == 0) & (np.array(self.formats) != "text"))]:
+        if empty := [labels[part] for part in np.flatnonzero((self.sizes == 0) & ~np.isin(self.formats, TEXT_FORMATS))]:
             warn_once(f"{len(empty):,} data file(s) are empty, such as {empty[0]}")
-        if "text" in self.formats and callable(self.options.text):
-            raise ValueError(
-                f"text= is a function, but {labels[self.formats.index('text')]} is a text file and has no rows to "
-                "give it. Pass a function that yields the texts as the source instead."
-            )
+        texts = [label for label, format in zip(labels, self.formats, strict=True) if format in TEXT_FORMATS]
+        if callable(self.options.text) and (named := [label for label in texts if format_by_name(label)]):
+            raise ValueError(no_rows_for_function(named[0]))
 
     def _survey(self, formats: Array) -> dict[int, list[int]]:
         parts = np.flatnonzero(self.sizes).tolist()
@@ -133,7 +163,8 @@ class FileCorpus(Corpus):
             except DataError as error:
                 if self.passes_over(error):
                     return None
-                damage.append(self.with_way_on(part, error) if isinstance(error, DamagedFileError) else error)
+                is_of_file = isinstance(error, DamagedFileError | MissingColumnError)
+                damage.append(self.with_way_on(part, error) if is_of_file else error)
                 if self.remote:  # each further file could take as long to fail
                     raise damage[-1] from error
                 return None
@@ -158,9 +189,8 @@ class FileCorpus(Corpus):
         if (reader := self._readers.get(part)) is None:
             if len(self._readers) >= _MOST_READERS:
                 self._readers = {}
-            file, format = self.files[part], self.formats[part]
-            kind = _reader_class(format, self.options.sample_by)
-            reader = kind(file, format, self.options, int(self.counts[part]), int(self._steps[part]))
+            readers = Readers(self.source, self.options, self._note_left_out)
+            reader = readers.open(self.files[part], self.formats[part], int(self.counts[part]), int(self._steps[part]))
             self._readers[part] = reader
         return reader
 
@@ -168,20 +198,6 @@ class FileCorpus(Corpus):
         labels = [file.label for file in self.files]
         root = len(common_folder(labels))
         digest = xxhash.xxh3_64()
-        for label, size, format in zip(labels, self.sizes.tolist(), self.formats, strict=True):
+        for label, size, format in zip(labels, self.sizes.tolist(), self._plain_formats(), strict=True):
             digest.update(f"{label[root:].lstrip('/')}\0{size}\0{format}\0".encode("utf-8", "surrogatepass"))
         return Identity(digest.hexdigest(), f"{len(labels):,} files of {int(self.sizes.sum()):,} bytes")
-
-
-def _reader_class(format: str, sample_by: str) -> type[FileReader]:
-    if format == "parquet":  # pyarrow is slow to import
-        from ..formats.parquet import ParquetReader
-
-        return ParquetReader
-    if format == "arrow":
-        from ..formats.arrow import ArrowReader
-
-        return ArrowReader
-    if format == "text":
-        return _TEXT_READERS[sample_by]
-    return DelimitedReader if format in ("csv", "tsv") else JsonReader

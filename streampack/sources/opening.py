@@ -6,7 +6,7 @@ from typing import Any
 
 from ..formats.options import ReadOptions
 from .corpus import Corpus
-from .discovery import discover
+from .discovery import Listing, discover, discover_as_first_release
 from .files import FileCorpus
 from .iterables import IterableCorpus, is_from_datasets
 from .source import HubDataset, Source
@@ -27,15 +27,31 @@ def sources_of(given: Any) -> list[Source]:
     return list(given)
 
 
-def open_corpus(source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None = None) -> Corpus:
+def open_corpus(
+    source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None = None, now: Listing | None = None
+) -> Corpus:
+    """`now` is what a new run would read, for a run whose rules may choose other files."""
     data = source.data
     paths = data if isinstance(data, list | tuple) else [data]
     if not paths:
         raise ValueError("The source is an empty list. Name at least one file.")
     if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
-        return FileCorpus(source, options, discover(source, revision), buffer_bytes)
+        listing = (
+            discover_as_first_release(source, revision, now)
+            if options.keeps_misreadings
+            else discover(source, revision)
+        )
+        corpus = FileCorpus(source, options, listing, buffer_bytes)
+        if source.delimiter and not corpus.may_hold_text_files:
+            raise ValueError(
+                f"delimiter= parts the documents of a text file, and {corpus.label} is none. For the delimiter of a "
+                "CSV file, pass csv_options={'delimiter': ...}."
+            )
+        return corpus
     if source.exclude:
         raise ValueError("exclude= leaves out files, and this source is not made of files. Filter its rows instead.")
+    if given := [name for name in ("split", "delimiter", "field", "csv_options") if getattr(source, name)]:
+        raise ValueError(f"{given[0]}= is an option for files, and this source is not made of files. Leave it out.")
     if is_from_datasets(data, "Dataset"):
         return TableCorpus(source, options, buffer_bytes)
     if is_from_datasets(data, "IterableDataset") or callable(data):

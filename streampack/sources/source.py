@@ -1,9 +1,11 @@
 """`Source`: a corpus and how to read it."""
 
+import csv
+import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
@@ -37,10 +39,16 @@ class Source:
         epochs: The most times that this source is read in the whole run.
         name: What statistics, messages and saved states call it.
         exclude: Globs of files or folders to leave out, such as "*-0017.*". They match the end of a path.
+        split: Which files to read where names or a dataset card show splits: "train", "validation", "test" or "all".
+            By default, those for training.
         text: A column (dots reach nested fields), or a function from a row to its text or None.
             By default, the dataset's `text`.
         format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
         sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
+        delimiter: The text between the documents of a text file, such as "<|endoftext|>".
+        field: The key under which a JSON file has its rows. Dots reach nested keys.
+        csv_options: Passed to Python's `csv.reader`, such as {"escapechar": "\\\\"}. "fieldnames" names the columns
+            of a file that has no header.
         encoding: Of files that have no byte-order mark. By default, UTF-8.
         quoted: Whether quotes in a CSV or TSV file enclose fields. By default they do, and a TSV file
             that suggests otherwise is an error.
@@ -54,20 +62,24 @@ class Source:
         retry_seconds: How long a remote read may go on failing before it is an error.
     """
 
-    data: Any = field(repr=False)  # a URL can hold credentials
+    data: Any = dataclasses.field(repr=False)  # a URL can hold credentials
     _: KW_ONLY
     weight: float | Mapping[int, float] | None = None
     epochs: int | None = None
     name: str | None = None
     exclude: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
+    split: str | None = None
     text: Text | None = None
     format: str | None = None
     sample_by: str | None = None
+    delimiter: str | None = None
+    field: str | None = None
+    csv_options: Mapping[str, Any] | None = None
     encoding: str | None = None
     quoted: bool | None = None
     on_error: str = "raise"
     sequential: bool = False
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     max_row_bytes: int = 256 << 20
     open_files: int | None = None
     retry_seconds: float = 300.0
@@ -89,6 +101,12 @@ class Source:
         for weight in self.schedule.values():
             if not 0 <= weight < math.inf:
                 raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
+        for name in ("split", "delimiter", "field"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value):
+                raise ValueError(f"{name} must be a string that is not empty, not {value!r}")
+        if self.delimiter and self.sample_by not in (None, "document"):
+            raise ValueError("delimiter= and sample_by= both say what a document is in a text file. Pass only one.")
+        _check_csv_options(dict(self.csv_options or {}))
         if not self.retry_seconds > 0:
             raise ValueError(f"retry_seconds must be above 0, not {self.retry_seconds!r}")
         try:
@@ -112,7 +130,23 @@ class Source:
         Without `revision` that is the newest commit at the first start, and a saved state returns to it.
         `options` are those of `Source`; a token goes in `storage_options={"token": ...}`.
         """
-        return cls(HubDataset(name, config, split, revision), **options)
+        return cls(HubDataset(name, config, split, revision), split=split, **options)
+
+
+def _check_csv_options(options: dict[str, Any]) -> None:
+    names = options.pop("fieldnames", None)
+    if names is not None and not (
+        isinstance(names, list | tuple) and names and all(isinstance(n, str) and n for n in names)
+    ):
+        raise ValueError(f"fieldnames in csv_options must be a list of the columns' names, not {names!r}")
+    try:
+        csv.reader([], **options)
+    except (TypeError, ValueError, csv.Error) as error:
+        raise ValueError(f"csv_options takes 'fieldnames' and the options of Python's csv.reader: {error}") from None
+    if not all(
+        isinstance(value, int | None) or (isinstance(value, str) and value.isascii()) for value in options.values()
+    ):
+        raise ValueError(f"The values in csv_options must be numbers, truth values or ASCII characters: {options}")
 
 
 def _is_count(tokens: Any) -> bool:

@@ -5,6 +5,7 @@ from math import fsum, isclose
 from typing import NamedTuple
 
 from ..errors import StateError
+from ..sources.corpus import Corpus
 from ..stream.request import Request
 from .describing import describe_settings, separators_of
 from .records import FUNCTION, PhaseRecord, Settings, SourceRecord, plain
@@ -61,14 +62,21 @@ def changed_settings(request: Request, old: Settings) -> Iterator[Change]:
         yield Change(f"separators (were {list(old.separators)}, are {list(separators)})")
 
 
-def changed_options(old: SourceRecord, new: SourceRecord, of: str, has_text_files: bool) -> Iterator[Change]:
+def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpus) -> Iterator[Change]:
     """A cursor counts rows, so nothing may change that decides what the rows are."""
     for name in _FIXED_OPTIONS:
-        if (was := getattr(old, name)) != (now := getattr(new, name)) and (name != "sample_by" or has_text_files):
+        if (was := getattr(old, name)) != (now := getattr(new, name)) and (
+            name != "sample_by" or corpus.may_hold_text_files
+        ):
             remedy = f"Pass Source(..., sample_by={was!r}), whose default depends on the packing." * (
                 name == "sample_by"
             )
             yield Change(f"{name}{of} (was {was}, is {now})", remedy=remedy)
+    # These three choose files, which are compared apart. But they also choose the members of an archive.
+    of_members = ("format", "split", "exclude") * (corpus.may_hold_archives and not corpus.options.keeps_misreadings)
+    for name in ("delimiter", "field", "csv_options", *of_members):
+        if (was := old.options.get(name)) != (now := new.options.get(name)):
+            yield Change(f"{name}{of} (was {was!r}, is {now!r})")
     if old.most_epochs != new.most_epochs:
         yield Change(f"epochs of {new.name} (was {old.most_epochs}, is {new.most_epochs})", ("epochs",))
 

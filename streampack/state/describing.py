@@ -3,11 +3,14 @@
 import base64
 import json
 import zlib
+from typing import Any
 
 from ..packing.buffer import SpecialTokens
 from ..sources.corpus import Corpus
+from ..sources.exclusion import member_globs
 from ..sources.names import common_folder
 from ..sources.plans import FilePlan
+from ..sources.source import Source
 from ..stream.request import ListedSource, Request
 from .records import GroupRecord, PhaseRecord, RunRecord, Settings, SourceRecord, plain
 
@@ -67,7 +70,14 @@ def describe_source(
         groups,
         root,
         source.epochs,
+        options=_options_of(source),
     )
+
+
+def _options_of(source: Source) -> dict[str, Any]:
+    options = {name: getattr(source, name) for name in ("delimiter", "field", "format", "split")}
+    options |= {"csv_options": dict(source.csv_options or {}), "exclude": member_globs(source)}
+    return dict(json.loads(json.dumps({name: value for name, value in options.items() if value})))
 
 
 def root_of(corpus: Corpus) -> str | None:

@@ -118,14 +118,16 @@ class SourceFinder:
     @cached
     def _options(self) -> ReadOptions:
         options = self.listed.options if self.listed else self._request.options_for(self._source, self._record.text)
-        return replace(options, reads_whole_first_line=self._rules.reads_whole_first_line)
+        return replace(options, keeps_misreadings=self._rules.keeps_misreadings)
 
     @cached
     def _source(self) -> Source:
         if self.listed:
             return self.listed.source
         names = ("text", "sample_by", "encoding", "quoted", "sequential", "open_files")
-        return Source(None, on_error="skip-file", **{name: getattr(self._record, name) for name in names})
+        return Source(
+            None, on_error="skip-file", **{name: getattr(self._record, name) for name in names}, **self._record.options
+        )
 
     @cached
     def _whole(self) -> Corpus | None:
@@ -133,12 +135,19 @@ class SourceFinder:
             return None
         corpus, data, revision = self.listed.corpus, self._source.data, self._record.revision
         # A Hub dataset returns to the commit that the run has, unless the user chose one.
-        if corpus and not (
-            isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)
-        ):
-            return corpus.with_options(self._options)
+        has_moved_on = (
+            corpus and isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)
+        )
+        if corpus and not has_moved_on and not (corpus.listing and self._options != corpus.options):
+            return corpus
         try:
-            found = open_corpus(self._source, self._options, self._request.order.buffer_bytes, revision)
+            found = open_corpus(
+                self._source,
+                self._options,
+                self._request.order.buffer_bytes,
+                revision,
+                corpus.listing if corpus else None,
+            )
             return found if found.identity else None  # a function is only called for its identity
         except DataError:
             if corpus:
@@ -150,7 +159,7 @@ class SourceFinder:
         listing = self._whole.listing if self._whole else None
         if listing is None:
             return {}
-        excluded = [(file, None) for file in listing.excluded]
+        excluded = [(file, None) for file in listing.left_out]
         return {
             file.label: (file, format)
             for file, format in [*excluded, *zip(listing.files, listing.formats, strict=True)]

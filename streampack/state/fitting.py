@@ -7,7 +7,7 @@ from ..errors import StateError, warn_once
 from ..stream.ids import MOST_LATER_PARTS
 from ..stream.request import Request
 from .changes import Change, changed_mixture, changed_settings, check_allowed
-from .describing import describe_new_run, describe_settings, idle_names
+from .describing import describe_settings, idle_names
 from .finding import SourceFinder
 from .records import PhaseRecord, SavedState, SourceRecord
 from .regrouping import Regrouping
@@ -37,15 +37,6 @@ def fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     else:
         phases = (new,)
     return ResumedRun(request, replace(saved.run, phases=phases), found.finders)
-
-
-def new_run_under(request: Request, rules: int) -> Run:
-    """The run that the dataset would begin, under older order rules."""
-    record = describe_new_run(request)
-    (phase,) = record.phases
-    unplanned = tuple(replace(source, groups=(replace(source.groups[0], plan=None),)) for source in phase.sources)
-    record = replace(record, rules=rules, phases=(replace(phase, sources=unplanned),))
-    return fit(request, SavedState(record, None, 0, 0, 0, None, ()), ())
 
 
 def _with_plans(phase: PhaseRecord, new: PhaseRecord) -> PhaseRecord:

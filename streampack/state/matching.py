@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
+from ..sources.corpus import Corpus
 from ..sources.names import label_in
 from ..stream.request import ListedSource
 from .describing import root_of, unpack_plan
@@ -26,7 +27,7 @@ def match_sources(records: Sequence[SourceRecord], listed: Sequence[ListedSource
         lambda record, source: record.name == source.name and _has_same_rows(record, source),
         lambda record, source: _has_same_rows(record, source) and not os.path.isdir(record.root or ""),
         lambda record, source: record.name == source.source.name,
-        lambda record, source: not known_files(record).isdisjoint(listed_files(source)),
+        lambda record, source: not known_files(record).isdisjoint(listed_files(source.corpus)),
         lambda record, source: record.name == source.name,
     ]
     for test in tests:
@@ -44,9 +45,10 @@ def known_files(record: SourceRecord, parts: Callable[[int], bool] = lambda part
     return {(label_in(record.root or "", name), size, record.text) for part, name, size in rows if size and parts(part)}
 
 
-def listed_files(source: ListedSource) -> set[FileKey]:
-    files = source.corpus.listing.files if source.corpus and source.corpus.listing else []
-    return {(file.label, file.size, plain(source.options.text)) for file in files}
+def listed_files(corpus: Corpus | None) -> set[FileKey]:
+    if not (corpus and corpus.listing):
+        return set()
+    return {(file.label, file.size, plain(corpus.options.text)) for file in corpus.listing.files}
 
 
 def _has_same_rows(record: SourceRecord, source: ListedSource) -> bool:

@@ -1,7 +1,7 @@
 """What a state says, in a form that does not depend on its schema."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
@@ -57,6 +57,7 @@ class SourceRecord:
     root: str | None = None  # the folder that the plans' names are seen from
     most_epochs: int | None = None  # these two are as in `SourceSpec`
     removed: frozenset[int] = frozenset()
+    options: dict[str, Any] = field(default_factory=dict)  # the others that decide its rows, where they are given
 
     @property
     def is_active(self) -> bool:

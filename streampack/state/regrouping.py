@@ -15,8 +15,8 @@ from ..stream.spec import EpochCount
 from .changes import Change, changed_options, listed_names
 from .describing import describe_group, describe_source, root_of
 from .finding import SourceFinder
-from .matching import FileKey, known_files, match_sources
-from .records import GroupRecord, SavedState, SourceRecord, plain
+from .matching import FileKey, known_files, listed_files, match_sources
+from .records import GroupRecord, SavedState, SourceRecord
 
 _RESUME_ONCE = "This state is of format 1, which has no list of the files. Resume once with the files as they were"
 
@@ -49,7 +49,7 @@ class Regrouping:
             return replace(old, name=listed.name if listed else old.name, weights=weights, groups=groups)
         of = f" of {listed.name}" if len(self._request.sources) > 1 else ""
         new = replace(describe_source(listed, whole, groups, finder.root), removed=old.removed)
-        self.changes += changed_options(old, new, of, "text" in (whole.listing.formats if whole.listing else ()))
+        self.changes += changed_options(old, new, of, whole)
         if not finder.is_unchanged:
             return self._with_new_files(number, new, whole, of)
         plan = groups[0].plan or describe_group(whole, finder.root, 0).plan  # a state of format 1 has none
@@ -103,9 +103,7 @@ class Regrouping:
         group = describe_group(corpus, root, self.parts)
         self.parts = group.parts.stop
         finder.adopt(group, corpus)
-        files = {
-            (file.label, file.size, plain(corpus.options.text)) for file in (corpus.listing or Listing([], [])).files
-        }
+        files = listed_files(corpus)
         self._joining |= files
         left = (_files_left(None, old) for old in self._old.sources)
         repeats = range(bool(self._saved.slot) and not all(map(files.isdisjoint, left)))

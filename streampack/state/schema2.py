@@ -102,6 +102,7 @@ def _write_phase(phase: PhaseRecord, plans: list[str]) -> dict[str, Any]:
                 "root": source.root,
                 "most_epochs": source.most_epochs,
                 "removed": _ranges(source.removed),
+                "options": source.options,
             }
             for source in phase.sources
         ],
@@ -125,6 +126,7 @@ def _read_phase(phase: Mapping[str, Any], plans: list[str]) -> PhaseRecord:
             root=more["root"],
             most_epochs=more["most_epochs"],
             removed=_members(more["removed"]),
+            options=more["options"],
             **row,
         )
         sources.append(record)

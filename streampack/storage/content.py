@@ -1,39 +1,21 @@
 """A file's text from its start, as UTF-8 bytes, however it was compressed or encoded."""
 
-import bz2
 import codecs
-import lzma
-import re
-import sys
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
-from isal import igzip_lib
-
-from .._util.threads import pause
 from ..errors import DamagedFileError, DataError, warn_once
 from .base import STREAM_BYTES, UNKNOWN_SIZE, File
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from .compression import UnpackingError, compression_of, decompress, zstd_window
 
 HEAD_BYTES = 8 << 10
 ENCODING_REMEDY = "If the file has another encoding, name it, such as Source(..., encoding='cp1252')"
+NUL_RUN = bytes(8)
+NUL_RUN_CAUSE = "a run of NUL bytes, as a crash or a broken download leaves behind. Download or write the file again"
 
-_CHUNK_BYTES = 256 << 10
 _PACKED_CHUNK_BYTES = 64 << 10
 _STEPS, _LEAST_STEP = 64, 4 << 10
 _LEAST_CHUNK_BYTES = 64 << 10
-_CORRUPT: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
-_SIGNATURES = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-    "bzip2": rb"BZh\d(1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\x00",
-}
 _MARKS = [  # UTF-32 first: its little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -50,7 +32,11 @@ def check_not_pointer(file: File, head: bytes) -> None:
 
 def is_plain_utf8(file: File, head: bytes, encoding: str | None) -> bool:
     """Whether the stored bytes are the text itself, so that reading can start anywhere."""
-    return not _compression(head) and _encoding(file, head, encoding) == "utf-8" and not _ends_lines_with_cr(head)
+    return (
+        not compression_of(file.label, head)
+        and _encoding(file, head, encoding) == "utf-8"
+        and not _ends_lines_with_cr(head)
+    )
 
 
 class Content:
@@ -71,9 +57,13 @@ class Content:
     def unpacked(self) -> Iterator[bytes]:
         return self._given(self._unpacked())
 
+    def head(self) -> bytes:
+        """The first bytes, unpacked."""
+        return peek(self._unpacked(), HEAD_BYTES)[0]
+
     def _unpacked(self) -> Iterator[bytes]:
         head, chunks = peek(self._file.storage.stream(self._file), HEAD_BYTES)
-        if not (compression := _compression(head)):
+        if not (compression := compression_of(self._file.label, head)):
             return self._counted(chunks, STREAM_BYTES)
         if compression == "zstd":
             self._warn_of_long_window(head)
@@ -87,7 +77,7 @@ class Content:
         if encoding != "utf-8":
             head, chunks = peek(self._transcode(chunks, encoding), HEAD_BYTES)
         chunks = filter(None, chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks))
-        return self._given(_with_line_feeds(chunks) if _ends_lines_with_cr(head) else chunks)
+        return self._given(with_line_feeds(chunks) if _ends_lines_with_cr(head) else chunks)
 
     def _counted(self, chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
         """The same bytes in chunks of exactly `size`, but for the last."""
@@ -106,26 +96,12 @@ class Content:
             yield chunk
 
     def _decompress(self, chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
-        # The file classes of bz2 and lzma end in silence at a damaged second member, hence this loop.
-        member: Any = None
-        for data in chunks:
-            while (member and not member.needs_input) or (data := data if member else data.lstrip(b"\0")):
-                pause(0)
-                member = member or _decompressor(compression)
-                try:
-                    unpacked, data = member.decompress(data, _CHUNK_BYTES), b""
-                except _CORRUPT as error:
-                    raise self._damaged(f"its {compression} data is corrupt ({error})") from error
-                if member.eof:
-                    member, data = None, member.unused_data
-                if unpacked:
-                    yield unpacked
-        if member:
-            raise self._damaged(f"the {compression} archive is truncated")
-
-    def _damaged(self, cause: str) -> DataError:
-        where = f"near byte {self.stored_bytes:,}"
-        return DamagedFileError(f"{self._file.label}, {where}: {cause}. Download or write the file again.")
+        try:
+            yield from decompress(chunks, compression)
+        except UnpackingError as error:
+            raise DamagedFileError(
+                f"{self._file.label}, near byte {self.stored_bytes:,}: {error}. Download or write the file again."
+            ) from error.__cause__
 
     def _transcode(self, chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
@@ -146,8 +122,7 @@ class Content:
             yield text.encode("utf-8", "surrogatepass")
 
     def _warn_of_long_window(self, head: bytes) -> None:
-        has_window_byte = len(head) > 5 and head[0] == 0x28 and not head[4] & 0x20
-        if has_window_byte and (window := 1 << (10 + (head[5] >> 3))) > 128 << 20 and self._file.size > 16 << 20:
+        if (window := zstd_window(head)) > 128 << 20 and self._file.size > 16 << 20:
             warn_once(
                 f"{self._file.label} needs up to {window >> 20:,} MB of memory to unpack, as may each file that "
                 "is open beside it. Source(open_files=...) sets how many are.",
@@ -188,36 +163,40 @@ def _failing(error: Exception) -> Iterator[bytes]:
     raise error
 
 
-def _compression(head: bytes) -> str | None:
-    return next((name for name, signature in _SIGNATURES.items() if re.match(signature, head)), None)
+def loosely_decoded(head: bytes, encoding: str | None) -> str:
+    """A file's first bytes as text, for a look at what it holds."""
+    return head.decode(_marked_encoding(head) or encoding or "utf-8", "replace").removeprefix("\ufeff")
 
 
-def _decompressor(compression: str) -> Any:
-    if compression == "gzip":
-        return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
-    if compression == "zstd":
-        longest = zstd.DecompressionParameter.window_log_max
-        return zstd.ZstdDecompressor(options={longest: longest.bounds()[1]})
-    return bz2.BZ2Decompressor() if compression == "bzip2" else lzma.LZMADecompressor()
+def _marked_encoding(head: bytes) -> str | None:
+    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
 
 
 def _encoding(file: File, head: bytes, named: str | None) -> str:
     check_not_pointer(file, head)
-    marked = next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
-    encoding = codecs.lookup(marked or named or "utf-8").name.removesuffix("-sig")
+    encoding = codecs.lookup(_marked_encoding(head) or named or "utf-8").name.removesuffix("-sig")
     if encoding == "utf-8" and head.count(0) * 20 > len(head):
-        raise DamagedFileError(
-            f"{file.label}, line 1: NUL bytes, so this is no UTF-8 text. Leave a binary file out; for UTF-16 "
-            "without a byte-order mark pass Source(..., encoding='utf-16-le'); for a table, name its format."
-        )
+        raise DamagedFileError(_why_no_text(file, head))
     return encoding
+
+
+def _why_no_text(file: File, head: bytes) -> str:
+    for guess in ("utf-16-le", "utf-16-be"):
+        if all(map(str.isprintable, (text := head.decode(guess, "ignore")).split())) and len(text.split()) > 1:
+            return (
+                f"{file.label} has many NUL bytes, as UTF-16 does. If it is that, pass Source(..., encoding={guess!r})."
+            )
+    if (start := head.find(NUL_RUN)) == head.find(0):
+        line = head.count(b"\n", 0, start) + 1
+        return f"{file.label}, line {line}: {NUL_RUN_CAUSE}."
+    return f"{file.label} has many NUL bytes, so it is a binary file and no text. Leave it out."
 
 
 def _ends_lines_with_cr(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head[: HEAD_BYTES - 1]
 
 
-def _with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
     after_cr = False
     for chunk in chunks:
         if rest := chunk.removeprefix(b"\n") if after_cr else chunk:

@@ -1,6 +1,7 @@
 """What the user asks for. A saved state may then say that the run has a past."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -13,6 +14,7 @@ from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.cutting import Cutter
 from ..tokenization.encoder import Encoder
 from .ids import DocumentIds
+from .rules import OrderRules
 from .spec import Group, OrderConfig, SourceSpec, StreamSpec, shares_of
 
 
@@ -57,9 +59,30 @@ class Request:
 
     def options_for(self, source: Source, text: Text) -> ReadOptions:
         sample_by = source.sample_by or self.stages.packer.sample_by
+        special = self.stages.packer.special
         return ReadOptions(
-            source.text or text, sample_by, source.encoding, source.quoted, source.max_row_bytes, self.cutter
+            source.text or text,
+            sample_by,
+            source.encoding,
+            source.quoted,
+            source.delimiter,
+            source.field,
+            dict(source.csv_options or {}),
+            source.max_row_bytes,
+            self.cutter,
+            self.tokenizer.decode([special.last]),
         )
+
+    def under(self, rules: OrderRules) -> "Request":
+        """The same request under other order rules, which may choose other files."""
+        other = copy(self)
+        other.order, other.sources = replace(self.order, rules=rules), []
+        for listed in self.sources:
+            options, corpus = replace(listed.options, keeps_misreadings=rules.keeps_misreadings), listed.corpus
+            if corpus and corpus.listing:
+                corpus = open_corpus(listed.source, options, self.order.buffer_bytes, corpus.revision, corpus.listing)
+            other.sources.append(replace(listed, options=options, corpus=corpus))
+        return other
 
     def new_stream(self, corpora: dict[int, Corpus] | None = None) -> StreamSpec:
         """The stream of a run that begins now. `corpora` stand in for those of the sources with these indices."""

@@ -14,7 +14,7 @@ class OrderRules:
 
     number: int
     paces_files: bool  # read on `Tracks` where the corpus allows it, and not by `Rotation`
-    reads_whole_first_line: bool  # of a JSON file, to see whether it is one row
+    keeps_misreadings: bool  # train on held-out files, on markup and on doubled BOS and EOS, with a warning
     open_files: Callable[[int, float], int]  # for a lane and a source, from the lanes and the source's share
     chunks_a_window: Callable[[float], int]  # a chunk's size as a part of a window, from its source's share
     staggers_below: float  # a source with a smaller share reaches each lane at another time
@@ -39,7 +39,7 @@ def _chunks_2(share: float) -> int:
 
 
 RULES = {
-    1: OrderRules(1, False, False, _open_files_1, _chunks_1, staggers_below=0.0),
-    2: OrderRules(2, True, True, _open_files_2, _chunks_2, staggers_below=1 / 16),
+    1: OrderRules(1, False, True, _open_files_1, _chunks_1, staggers_below=0.0),
+    2: OrderRules(2, True, False, _open_files_2, _chunks_2, staggers_below=1 / 16),
 }
 NEWEST_RULES = RULES[max(RULES)]

@@ -10,6 +10,7 @@ from .._util.threads import report
 from ..errors import StreamPackError
 from ..packing.documents import Documents
 from ..tokenization.pieces import Piece
+from .markers import without_own_markers
 from .resources import Resources
 from .segments import RowChunk
 from .spec import StreamSpec
@@ -75,10 +76,12 @@ def _encode(spec: StreamSpec, chunks: Chunks, prepared: Any) -> Documents:
     ids = spec.ids.encode(parts, places)
     sources = np.repeat(np.array([chunk.source for chunk in chunks], np.int32), counts)
     opens, closes = np.ones((2, len(texts)), bool)
+    first_places = places.copy()  # of each piece's document
     if Piece in set(map(type, texts)):
         for row, text in enumerate(texts):
             if isinstance(text, Piece):
                 opens[row], closes[row] = not text.lead, text.is_last
+                first_places[row] -= text.number
     tokens, mistaken = spec.stages.processor.encode(spec.encoder, prepared)
     if mistaken is not None:
         _, reader, place = spec.locate(int(ids[mistaken]))
@@ -86,5 +89,5 @@ def _encode(spec: StreamSpec, chunks: Chunks, prepared: Any) -> Documents:
             f"{reader.describe(place)}: the engine {spec.encoder.engine.name} gave other ids than `tokenizers` "
             "does. Pass engine='tokenizers', and please report the text."
         )
-    origins = np.where(opens, ids, spec.ids.encode(parts, 0))
-    return Documents(tokens, ids, spec.ids.encode(parts, places + 1), origins, sources, opens, closes)
+    next_ids, origins = spec.ids.encode(parts, places + 1), spec.ids.encode(parts, first_places)
+    return without_own_markers(spec, Documents(tokens, ids, next_ids, origins, sources, opens, closes))

@@ -15,11 +15,12 @@ class Piece(str):
     lead: int
     is_last: bool
     is_exact: bool  # whether the cut before it is known to change no token
+    number: int  # of the pieces of its file, how many come before it
 
     @classmethod
-    def of(cls, lead: str, text: str, is_last: bool, is_exact: bool) -> "Piece":
+    def of(cls, lead: str, text: str, is_last: bool, is_exact: bool, number: int = 0) -> "Piece":
         piece = cls(lead + text)
-        piece.lead, piece.is_last, piece.is_exact = len(lead), is_last, is_exact
+        piece.lead, piece.is_last, piece.is_exact, piece.number = len(lead), is_last, is_exact, number
         return piece
 
     def with_text(self, text: str) -> "Piece":

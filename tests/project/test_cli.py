@@ -8,7 +8,7 @@ from itertools import islice
 import datasets
 import pytest
 import torch
-from support import BERT, documents, expected_documents, expected_stream, source_code, write, write_files
+from support import BERT, documents, expected_documents, expected_stream, put, source_code, write, write_files
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack.cli import main
@@ -94,6 +94,20 @@ def test_inspect_fails_where_skipping_would_not_help(run, tmp_path, texts):
     for name in "cd":
         os.truncate(write(tmp_path / f"{name}.parquet", texts), 9000)
     assert re.findall(r"(\w)\.parquet is truncated", run("inspect", tmp_path, code=1).err) == ["c", "d"]
+
+
+def test_inspect_lists_what_is_left_out_and_finds_a_stray_that_no_sample_meets(run, tmp_path, texts, monkeypatch):
+    monkeypatch.setattr(survey, "_COUNTED_IN_FULL", 0)
+    monkeypatch.setattr(survey, "_MOST_SEGMENTS", 3)
+    for number, text in enumerate(texts):
+        put(tmp_path / "train" / f"{number:03}.txt", text)
+    held_out, vocabulary = put(tmp_path / "test" / "a.txt", "held out"), put(tmp_path / "vocab.txt", "a\nb")
+    left_out = json.loads(run("inspect", tmp_path, "--json").out)["left_out"]
+    assert sorted(left_out.values()) == [[str(held_out)], [str(vocabulary)]]
+    assert f"Left out as a tokenizer's files\n  {vocabulary}" in run("inspect", tmp_path).out
+    assert json.loads(run("inspect", tmp_path, "--json", "--split", "test").out)["files"] == 1
+    put(tmp_path / "train" / "123.txt", '{"text": "a"}')
+    assert "123.txt is JSON" in run("inspect", tmp_path, code=1).out
 
 
 def test_estimate_with_a_few_huge_rows(tmp_path, mixed, gpt2, monkeypatch):

@@ -5,6 +5,7 @@ import csv
 import gzip
 import json
 import os
+from pathlib import Path
 
 import pytest
 from support import COMPRESSORS, assert_resumes, digests, expected_stream, real_tokens, stream_of, write
@@ -154,10 +155,12 @@ def test_truncation_is_an_error_even_when_skipping(tmp_path, small, suffix, kept
     fails(Source(path, on_error="skip"), small, rf"a\.{suffix}.*truncated")
 
 
-def test_arrow_cut_between_batches(tmp_path, small):
-    path = write(tmp_path / "a.arrow", ROWS)
-    os.truncate(path, os.path.getsize(path) - 8)
-    fails(path, small, "truncated")
+def test_arrow_without_its_end_marker(tmp_path, small, caplog):
+    stream, file = (Path(write(tmp_path / f"a.{suffix}", ROWS)) for suffix in ("arrow", "feather"))
+    for path in (stream, file):
+        os.truncate(path, path.read_bytes().rindex(b"\xff\xff\xff\xff\0\0\0\0"))
+    assert stream_of(stream, small) == expected_stream(small, ROWS) and "has no end marker" in caplog.text
+    fails(file, small, "truncated")  # this format has to end with an index
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
@@ -189,11 +192,9 @@ def test_nothing_to_read(tmp_path, small):
             fails(write(tmp_path / f"blank.{suffix}", [None, " "]), small, "holds no text", **options)
 
 
-def test_file_named_twice_and_several_splits(tmp_path, small):
+def test_file_named_twice(tmp_path, small):
     path = write(tmp_path / "a.jsonl", ROWS)
     fails([path, f"{tmp_path}/*.jsonl"], small, "named 2 times")
-    (tmp_path / "dataset_dict.json").write_text("{}")
-    fails(tmp_path, small, "several splits")
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
@@ -293,7 +294,8 @@ def test_copies_of_a_file_are_pointed_out(tmp_path, small, caplog):
     (tmp_path / "latest.jsonl").symlink_to(write(tmp_path / "a.jsonl", ROWS))
     write(tmp_path / "a.jsonl.gz", ROWS)
     PackedDataset(tmp_path, small)
-    assert "are one file" in caplog.text and "a.jsonl.gz is read beside an unpacked file" in caplog.text
+    PackedDataset([tmp_path / "a.jsonl", tmp_path / "a.jsonl.gz"], small)
+    assert "are one file" in caplog.text and "a.jsonl.gz are all read. If they are copies" in caplog.text
 
 
 @pytest.mark.parametrize("packing", ["best-fit", "none"])

@@ -127,6 +127,41 @@ def some_of_one_token():
     return [text for number in range(60) for text in (document("one token", number), SYLLABLES[1 + number % 15])]
 
 
+def tar(members):
+    """A tar archive, with just the fields that a reader needs."""
+    data = b""
+    for name, content in members.items():
+        header = name.encode().ljust(100, b"\0") + b"0000644\0" * 3 + b"%011o\0%011o\0" % (len(content), 0)
+        header = (header + b" " * 8 + b"0").ljust(257, b"\0") + b"ustar\x0000".ljust(255, b"\0")
+        data += header[:148] + b"%06o\0 " % sum(header) + header[156:] + content + bytes(-len(content) % 512)
+    return data + bytes(1024)
+
+
+def misread_files():
+    """A folder for each way in which the first release trained on the wrong thing."""
+    texts = documents("misread", 80)
+    lines = [text.replace("\n", " ") for text in texts]
+    record = "WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: {}\r\n\r\n{}\r\n\r\n"
+    return {
+        "held out/c4-train.0.jsonl": jsonl(texts[:50]),
+        "held out/c4-validation.0.jsonl": jsonl(texts[50:]),
+        "strays/a.jsonl": jsonl(texts),
+        "strays/a.jsonl.gz": stored_gzip(jsonl(texts)),
+        "strays/urls.txt": b"https://example.org/a.jsonl\n" * 30,
+        "strays/more.tar": tar({"b.txt": prose("more", 90_000)}),
+        "strays/more.jsonl.lz4": b"never opened",
+        "tar headers/pages": tar({"0" * 90 + ".txt": prose("tar", 8000), "1.txt": texts[0].encode()}),
+        "WARC headers/a.warc.wet": "".join(record.format(len(t.encode()), t) for t in texts[:30]).encode(),
+        "article tags/wiki_00": "".join(f'<doc id="1" title="T">\n{text}\n</doc>\n' for text in texts).encode(),
+        "JSON syntax/a.txt": jsonl(texts),
+        "JSON encoded twice/a.jsonl": "".join(json.dumps(json.dumps({"text": t})) + "\n" for t in texts).encode(),
+        "NUL bytes/a.txt": prose("zeroed", 1500) + bytes(64) + prose("zeroed", 1500),
+        "own EOS/a.jsonl": jsonl(f"{text}</s>" for text in texts),
+        "no header/a.tsv": "".join(f"{number}\t{line}\n" for number, line in enumerate(lines)).encode(),
+        "Breton.br": prose("Breton", 5000),
+    }
+
+
 def word_pieces():
     specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     pieces = [*specials, ".", *SYLLABLES[1:], *(f"##{syllable}" for syllable in SYLLABLES)]
@@ -191,6 +226,7 @@ def write(folder):
         files[f"arrays/{number:02}.json"] = json.dumps([{"text": text} for text in texts], indent=1).encode()
         files[f"one array/{number:02}.json"] = jsonl(texts) if number else files["arrays/00.json"].ljust(300)
     files["many/empty.jsonl"] = b""
+    files |= misread_files()
     # A state knows the files of a source by their paths from the folder that they share.
     files |= {name: (GOLDEN / name).read_bytes() for name in ("a.txt", "a.arrow")}
     for name, data in files.items():

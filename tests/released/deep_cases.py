@@ -24,6 +24,18 @@ STATES = GOLDEN / "format1_deep.json"
 DEFAULTS = {"block_size": 32, "buffer_bytes": 1500, "lanes": 2, "epochs": None, "seed": 11}
 EXTRAS = ["offsets", "word_ids", "special_tokens_mask", "document_ids", "source_ids"]
 END = "end of the pass"
+MISREAD = {  # the folders of `corpora.misread_files`, each with what the warning says of it
+    "held out": "held out for evaluation.*c4-validation",
+    "strays": "(?s)lists of URLs.*copies|copies.*lists of URLs",
+    "tar headers": "is a tar archive",
+    "WARC headers": "is a WARC file",
+    "article tags": "is WikiExtractor's output",
+    "JSON syntax": "is JSON",
+    "JSON encoded twice": "encoded twice",
+    "NUL bytes": "runs of NUL bytes",
+    "own EOS": "get a second one",
+    "no header": "taken as the header",
+}
 
 
 @dataclass(frozen=True)
@@ -195,6 +207,10 @@ def cases(folder):
             corpora.single_lines, 3, 10, **bert, objective="mlm-nsp", shuffle=False, lanes=1, buffer_bytes=size,
             batch_size=32,
         )  # fmt: skip
+    for name in MISREAD:
+        options = {"text": lambda row: list(row.values())[1]} if name == "no header" else {}
+        found[f"misread: {name}"] = case(Source(folder / name, **options), 3, 25, block_size=128)
+    found["text that is named like brotli"] = case(Source(folder / "Breton.br", sample_by="line"), 9, 20)
     objectives = {"clm": "clm", "shift": CausalLM(shift=True), "mlm": "mlm"}
     ways = [("concat", None), ("concat", "positions"), ("concat", "flash"), ("best-fit", "mask"), ("none", None)]
     for name, objective in objectives.items():

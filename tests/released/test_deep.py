@@ -4,6 +4,7 @@ Every test begins by loading a saved state, because a new run may have another o
 """
 
 import json
+import re
 from dataclasses import replace
 from itertools import islice
 
@@ -80,6 +81,14 @@ def test_a_run_that_misread_its_file_is_told_so(cases, caplog):
     name = "array rows, read as scraps"
     next(iter(resumed(cases[name], SAVED[name]["state"])))
     assert "took each of their items for a row" in caplog.text
+
+
+@pytest.mark.parametrize("name", deep_cases.MISREAD)
+def test_a_run_that_trains_on_the_wrong_text_goes_on_and_is_told_so(cases, caplog, name):
+    saved = SAVED[f"misread: {name}"]
+    assert list(islice(steps(resumed(cases[f"misread: {name}"], saved["state"])), 25)) == saved["following"]
+    told = "\n".join(line for line in caplog.messages if "began with streampack 0.1" in line)
+    assert re.search(deep_cases.MISREAD[name], told)
 
 
 def test_bookmarks_spare_the_replay(cases):

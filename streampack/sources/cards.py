@@ -1,0 +1,132 @@
+"""Which files a dataset's card names. The `datasets` library decides, so that they are those of `load_dataset`.
+
+It is shown a listing that we have made, so it sends no request and writes nothing.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+from ..errors import DataError
+from ..storage.base import File
+
+_PROTOCOL = "streampack-listing"
+_numbers = count()
+_listings: dict[str, dict[str, None]] = {}
+
+
+class Card(NamedTuple):
+    """What the top of a repository's README.md says of its files."""
+
+    dataset: str  # its name, for messages
+    configs: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: str, readme: File) -> "Card":
+        text = readme.read(0, 4 << 20).decode("utf-8-sig", "replace")
+        if not re.match(r"\s*---.*^configs:", text, re.DOTALL | re.MULTILINE):
+            return cls(folder, [])
+        from huggingface_hub import DatasetCard
+
+        try:
+            return cls.of(folder, vars(DatasetCard(text).data))
+        except Exception as error:  # from YAML, or from the library's own checks
+            raise DataError(
+                f"The dataset card {readme.label} cannot be read ({' '.join(str(error).split())}). Mend it, or pass "
+                "Source(..., exclude=['README.md']) to go by the names of the files."
+            ) from error
+
+    @classmethod
+    def of(cls, dataset: str, data: Any) -> "Card":
+        configs = (data or {}).get("configs") or []
+        return cls(dataset, [config for config in configs if isinstance(config, dict)])  # old cards list names alone
+
+    @property
+    def default(self) -> dict[str, Any] | None:
+        configs = self.configs or [{"config_name": "default"}]
+        defaults = (c for c in configs if c.get("default") or c.get("config_name") == "default" or len(configs) == 1)
+        return next(defaults, None)
+
+    def choose(self, name: str | None) -> dict[str, Any]:
+        by_name = {str(config.get("config_name")): config for config in self.configs or [{"config_name": "default"}]}
+        if (config := by_name.get(name) if name else self.default) is None:
+            problem = f"has no config {name!r}" if name else "needs a config"
+            raise DataError(f"{self.dataset} {problem}. Choose one of: {', '.join(by_name)}.")
+        return config
+
+
+def folder_of(config: dict[str, Any]) -> str:
+    """The deepest folder that holds all of a config's files, with a slash before each name."""
+    globs = [glob for globs in _patterns(config).values() for glob in globs] if config.get("data_files") else ["*"]
+    paths = [os.path.normpath(f"/{config.get('data_dir') or ''}/{glob}".replace("//", "/")) for glob in globs]
+    return re.split(r"[*?\[]", os.path.commonprefix(paths))[0].rpartition("/")[0]  # noqa: RUF071
+
+
+def files_by_split(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
+    """Of these paths in a repository, each with a slash before it. A split whose files are missing is empty."""
+    from datasets import data_files, load
+
+    splits: dict[str, list[str]] = {}
+    with _shown(names) as root, suppress(FileNotFoundError):
+        base = root + os.path.normpath(f"/{config.get('data_dir') or ''}").rstrip("/")
+        patterns = _patterns(config) if config.get("data_files") else data_files.get_data_patterns(base)
+        for split, globs in patterns.items():
+            splits[str(split)] = found = []
+            for glob in globs:
+                with suppress(FileNotFoundError):
+                    paths = data_files.resolve_pattern(glob.removeprefix("./"), base, _allowed_extensions())
+                    found += [path.removeprefix(root) for path in paths]
+        if not config.get("data_files"):  # the library then keeps to the most common format
+            of_first = next(iter(splits.values()))
+            module, _ = load.infer_module_for_data_files_list([name for name in of_first if not name.endswith(".zip")])
+            wanted = {*load._MODULE_TO_EXTENSIONS.get(module, ()), ".zip"}  # noqa: SLF001 - there is no public way
+            for found in splits.values():
+                found[:] = [name for name in found if wanted & set(re.findall(r"\.[^./]+(?=[^/]*$)", name))]
+    return {split: list(dict.fromkeys(found)) for split, found in splits.items()}
+
+
+def _allowed_extensions() -> list[str]:
+    from datasets import packaged_modules
+
+    return [*packaged_modules._EXTENSION_TO_MODULE, ".zip"]  # noqa: SLF001 - there is no public way
+
+
+def _patterns(config: dict[str, Any]) -> dict[str, list[str]]:
+    from datasets.data_files import sanitize_patterns
+
+    try:
+        return dict(sanitize_patterns(config["data_files"]))
+    except (ValueError, TypeError, LookupError) as error:
+        raise DataError(f"The `data_files` of a dataset card are not valid: {error}") from error
+
+
+@contextmanager
+def _shown(names: list[str]) -> Iterator[str]:
+    """A URL under which fsspec finds these names."""
+    import fsspec
+
+    class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
+        """Knows the names of files, and nothing else."""
+
+        protocol, cachable = _PROTOCOL, False
+
+        def find(self, path: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+            path = self._strip_protocol(path)
+            found = (name for name in _listings[path.partition("/")[0]] if name.startswith(f"{path}/"))
+            return {name: {"name": name, "type": "file"} for name in found}
+
+        def info(self, path: str, **options: Any) -> dict[str, Any]:
+            if (path := self._strip_protocol(path)) not in _listings[path.partition("/")[0]]:
+                raise FileNotFoundError(path)
+            return {"name": path, "type": "file"}
+
+    fsspec.register_implementation(_PROTOCOL, Listing, clobber=True)
+    key = str(next(_numbers))
+    _listings[key] = dict.fromkeys(key + name for name in names)
+    try:
+        yield f"{_PROTOCOL}://{key}"
+    finally:
+        del _listings[key]

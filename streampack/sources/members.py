@@ -1,0 +1,103 @@
+"""Which members of an archive are data. They are sorted out as the files of a folder are."""
+
+from collections.abc import Callable, Iterator
+
+from .._util.threads import cached
+from ..errors import DamagedFileError
+from ..formats.kinds import extension
+from ..storage.archives import Member, members
+from ..storage.base import File, Missing
+from .discovery import EXCLUDED
+from .exclusion import is_excluded_member, member_patterns
+from .selection import Selection, is_suspect
+from .source import Source
+from .splits import has_split_word
+
+_FIRST_MEMBERS, _FIRST_BYTES = 32, 16 << 20
+
+OnLeftOut = Callable[[str, str], None]  # takes a file's name and the reason
+_Verdict = tuple[str | None, str]  # the format, or None and the reason
+
+
+class MemberChooser:
+    """A tar archive has no list of its members, and making one means reading all of it.
+
+    So the first few members speak for the others with their extension. The whole list is made only when a member comes
+    that is unlike those, or whose name may mean a split.
+    """
+
+    def __init__(self, archive: File, source: Source, on_left_out: OnLeftOut) -> None:
+        self._archive, self._source, self._on_left_out = archive, source, on_left_out
+        self._excluded = member_patterns(source)
+
+    def chosen(self) -> Iterator[tuple[Member, str]]:
+        """The members to read, with their formats."""
+        is_empty = True
+        for member in members(self._archive, self._source.max_row_bytes):
+            format, reason = self._verdict(member.file.path)
+            if format is None:
+                self._on_left_out(member.file.path, reason)
+            elif member.file.size:
+                is_empty = False
+                yield member, format
+        if is_empty and self._source.split not in (None, "train", "all"):
+            self._on_left_out(self._archive.label, f"without a member of the split {self._source.split!r}")
+        elif is_empty and (reasons := sorted({reason for _, reason in self._all.values() if reason})):
+            raise DamagedFileError(f"{self._archive.label} holds no data files. Its members are: {'; '.join(reasons)}.")
+
+    def _verdict(self, name: str) -> _Verdict:
+        if is_excluded_member(self._excluded, name):
+            return None, EXCLUDED
+        by_name, by_extension = self._first
+        if name in by_name:
+            return by_name[name]
+        if self._is_ordinary(name) and extension(name) in by_extension:
+            return by_extension[extension(name)]
+        return self._all[name]
+
+    def _is_ordinary(self, name: str) -> bool:
+        inner = name[len(self._archive.label) :]
+        return not (has_split_word(inner) and self._source.split != "all") and not is_suspect(inner)
+
+    @cached
+    def _first(self) -> tuple[dict[str, _Verdict], dict[tuple[str, bool], _Verdict]]:
+        files, is_complete = self._list(is_short=True)
+        if is_complete:
+            return self._sort_out(files), {}
+        if any(has_split_word(file.path[len(self._archive.label) :]) for file in files) and self._source.split != "all":
+            return {}, {}
+        by_name, verdicts = self._sort_out(files), dict[tuple[str, bool], set[_Verdict]]()
+        last = files[-1].path.rpartition(".")[0]  # its namesakes may not have been seen
+        by_name = {
+            name: verdict for name, verdict in by_name.items() if name.rpartition(".")[0] != last or len(files) == 1
+        }
+        for name in filter(self._is_ordinary, by_name):
+            verdicts.setdefault(extension(name), set()).add(by_name[name])
+        return by_name, {ending: found.pop() for ending, found in verdicts.items() if len(found) == 1}
+
+    @cached
+    def _all(self) -> dict[str, _Verdict]:
+        return self._sort_out(self._list(is_short=False)[0])
+
+    def _list(self, is_short: bool) -> tuple[list[File], bool]:
+        """The members, and whether they are all."""
+        files: list[File] = []
+        nowhere = Missing()
+        try:
+            for file, offset, _ in members(self._archive, self._source.max_row_bytes):
+                if not is_excluded_member(self._excluded, file.path):
+                    files.append(File(nowhere, file.path, file.size))
+                    if is_short and (len(files) == _FIRST_MEMBERS or offset + file.size > _FIRST_BYTES):
+                        return files, False
+        except DamagedFileError:  # reading meets it again, after the members before it
+            pass
+        return files, True
+
+    def _sort_out(self, files: list[File]) -> dict[str, _Verdict]:
+        label, split = self._archive.label, self._source.split
+        selection = Selection(files, self._source.format, label)
+        selection.sort_out(is_folder=True)
+        own_name = "/" + label.rpartition("/")[2]
+        selection.keep_split(split, selection.is_code, own_name * (split not in (None, "train")))
+        verdicts: dict[str, _Verdict] = {file.path: (format, "") for file, format in selection.kept.items()}
+        return {file.path: (None, reason) for file, reason in selection.left_out.items()} | verdicts

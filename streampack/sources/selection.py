@@ -1,0 +1,188 @@
+"""Telling a corpus's data from what else lies beside it, by names and sizes alone."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from ..errors import warn_once
+from ..formats.kinds import CODE, PRESUMED_TEXT, extension, format_by_name, kind_by_name
+from ..storage.base import File
+from .names import common_folder
+from .splits import by_split, canonical, splits_of
+
+HELD_OUT = "held out for evaluation (Source(split='all') includes every split)"
+
+_NEVER_DATA = {  # patterns for the end of a path, from the start of a name on
+    "hidden": r"\.[^/]+(/.*)?",
+    "work files of Spark, Delta Lake or datatrove": (
+        r"(_temporary|_delta_log|_change_data|_spark_metadata|_checkpoints?|__pycache__|__macosx|slurm_logs)/.*"
+        r"|_(success|metadata|common_metadata|started[^/]*|committed[^/]*)"
+        r"|executor\.(json|pik)|ranks_to_run\.json|launch_script\.slurm"
+        r"|completions/\d+|stats/\d+\.json|(logs|errors)/(task_)?\d+\.(log|txt)"
+    ),
+    "metadata or checksums": (
+        r"(dataset_infos?|dataset_dict|state|metadata|meta|manifest|index|stats|info|schema|config)\.json"
+        r"|[^/]*[._-](meta|metadata|manifest)\.json|(metadata|manifest)\.(csv|tsv|txt|ya?ml)"
+        r"|(md5|sha\d*|check)_?sums?(\.\w+)?|[^/]*\.(md5|sha\d*|sha\d+sum|crc|sig|asc|lock|incomplete)"
+        r"|cache-[0-9a-f]{16}[^/]*\.arrow"  # what Dataset.map leaves in a save_to_disk folder
+    ),
+    "about the corpus": (
+        r"(readme|licen[cs]e|copying|notice|citation)([_-][\w-]*)?(\.(md|txt|rst|html|cff))?|desktop\.ini"
+    ),
+}
+_SELDOM_DATA = {  # left out only where there is other data
+    "a tokenizer's files": (
+        r"([^/]*[._-])?(vocab|vocabulary|merges|bpe\.?codes|stop_?words)(\.txt|\.json|\.bpe)?|dict(\.\w+)?\.txt"
+        r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|[^/]*\.(vocab|model|tiktoken)"
+    ),
+    "lists of URLs or of files": (
+        r"([^/]*[._-])?(urls?|links|paths|file_?list)(\.(txt|list|lst))?(\.gz)?|urls/[^/]*\.txt|requirements\.txt"
+    ),
+    "logs": r"[^/]*\.log|(slurm-\d+|nohup)\.out",
+    "documents that a filter has removed": r"removed/.*",
+}
+_PREFERRED = ("parquet", "jsonl", "arrow", "json", "csv", "tsv", PRESUMED_TEXT, "archive")
+_FORMAT_IN_FOLDER = re.compile(r"(?<![a-z])(parquet|jsonl?|arrow|csv|tsv|txt)(?![a-z])(?=.*/)")
+_LARGEST_SIDECAR = 64 << 10
+
+
+def _matcher(patterns: dict[str, str]) -> Callable[[str], str | None]:
+    reasons = list(patterns)
+    whole = re.compile("/(?:" + "|".join(f"(?P<g{at}>{each})" for at, each in enumerate(patterns.values())) + r")\Z")
+    return lambda name: reasons[int(str(match.lastgroup)[1:])] if (match := whole.search(name.lower())) else None
+
+
+_never_data, _seldom_data = _matcher(_NEVER_DATA), _matcher(_SELDOM_DATA)
+
+
+def is_suspect(name: str) -> bool:
+    """Whether the name alone, with the slash before it, can get a file left out."""
+    return bool(_never_data(name) or _seldom_data(name))
+
+
+class Selection:
+    """Some files. Each is either kept, with its format, or left out, with the reason."""
+
+    def __init__(self, files: Iterable[File], format: str | None, root: str | None = None) -> None:
+        labels = {file: file.label for file in files}
+        start = len(common_folder(list(labels.values())) if root is None else root)
+        self.names = {file: label[start:] for file, label in labels.items()}  # each begins with a slash
+        self._format = format
+        self._named = {file: format_by_name(label) for file, label in labels.items()}
+        self.kept = {file: self._format_of(file) for file in labels}
+        self.left_out: dict[File, str] = {}
+        self.is_code = False
+
+    def leave_out(self, files: Iterable[File], reason: str) -> None:
+        for file in list(files):
+            del self.kept[file]
+            self.left_out[file] = reason
+
+    def sort_out(self, is_folder: bool) -> None:
+        """For the files of a glob or a folder. Those that the user has named one by one are all data."""
+        self._leave_out_by(lambda file: _never_data(self.names[file]))
+        if is_folder:
+            self._leave_out_by(self._unreadable)
+        code = [file for file in self.kept if kind_by_name(self.names[file]) is CODE]
+        self.is_code = 2 * len(code) > len(self.kept) or 4 * _size(code) > _size(self.kept)
+        if not all(_seldom_data(self.names[file]) for file in self.kept.keys() - code if file.size) or self.is_code:
+            self._leave_out_by(lambda file: _seldom_data(self.names[file]))
+        if is_folder:
+            self._sort_out_archives()
+            self._sort_out_unknown()
+        if not self.is_code:
+            self._sort_out_copies()
+
+    def keep_split(self, split: str | None, is_code: bool, outer_name: str = "") -> list[str]:
+        """Leave out the other splits, and give the names of all that there are.
+
+        `outer_name` is that of the archive that the files lie in.
+        """
+        if split == "all":
+            return [split]
+        # In source code, test.py and train.py are ordinary names. Only folders at the top can be splits.
+        names = {
+            file: outer_name + (re.sub("^(/[^/]*/)?.*", r"\1", self.names[file]) if is_code else self.names[file])
+            for file in self.kept
+        }
+        asked = split and canonical(split)
+        groups = by_split(list(self.kept), splits_of(names, asked, warns=not is_code))
+        for name, files in groups.items():
+            if name != (asked or "train"):
+                self.leave_out(files, HELD_OUT if asked in (None, "train") else f"not of the split {split!r}")
+        return list(groups)
+
+    def _format_of(self, file: File) -> str:
+        if (named := self._named[file]) == "archive":
+            return named
+        return self._format or named or ("text" if kind_by_name(self.names[file]) is CODE else PRESUMED_TEXT)
+
+    def _leave_out_by(self, reason_for: Callable[[File], str | None]) -> None:
+        for file in list(self.kept):
+            if reason := reason_for(file):
+                self.leave_out([file], reason)
+
+    def _unreadable(self, file: File) -> str | None:
+        kind = kind_by_name(self.names[file])
+        return kind.name if kind and kind.is_binary and not kind.format else None
+
+    def _sort_out_archives(self) -> None:
+        archives = {file for file in self.kept if self._named[file] == "archive"}
+        stems = {_stem(self.names[file]) for file in self.kept if file not in archives}
+        folders = {self.names[file].lower().rpartition("/")[0] for file in self.kept if file not in archives}
+        folders |= {folder[:end] for folder in folders for end, mark in enumerate(folder) if mark == "/"}
+        is_minor = 10 * _size(self.kept.keys() - archives) >= _size(archives)
+        copies = [file for file in archives if is_minor or _stem(self.names[file]) in stems | folders]
+        self.leave_out(copies, "archives, which may be copies of the unpacked data beside them")
+
+    def _sort_out_unknown(self) -> None:
+        unknown = [file for file in self.kept if self._named[file] is None]
+        tables = [file for file in self.kept if self._named[file] not in (None, PRESUMED_TEXT, "archive")]
+        loose_tables = [file for file in tables if self._named[file] in ("json", "csv", "tsv")]
+        if 2 * _size(unknown) <= _size(self.kept) or 2 * len(tables) >= len(self.kept):
+            self.is_code = False
+            self.leave_out(unknown if self._format is None else (), "of an unknown kind, beside data files")
+        elif not self.is_code:
+            self.leave_out([file for file in unknown if kind_by_name(self.names[file]) is CODE], "scripts")
+            self.leave_out(loose_tables if self._format is None else (), "tables, beside far more plain text")
+        elif self._format is None:
+            # JSON, CSV and XML are part of a program's source, and no tables or dumps of documents.
+            self.kept |= {file: "text" for file, format in self.kept.items() if format == PRESUMED_TEXT}
+            self.kept |= dict.fromkeys(loose_tables, "text")
+            if loose_tables:
+                warn_once(
+                    f"{loose_tables[0].label} lies among source code, so it and its like are trained on as plain "
+                    "text. If they are the data, name them in a glob.",
+                    topic="tables among code",
+                )
+
+    def _sort_out_copies(self) -> None:
+        def rank(file: File) -> tuple[bool, int, bool]:
+            is_sidecar = self._named[file] == "json" and file.size < _LARGEST_SIDECAR  # as in WebDataset
+            return is_sidecar, _PREFERRED.index(self._named[file] or PRESUMED_TEXT), extension(self.names[file])[1]
+
+        for files in namesakes({file: self.names[file] for file in self.kept}):
+            best = min(map(rank, files))
+            copies = [file for file in files if rank(file) != best]
+            self.leave_out(copies, "copies, going by their names, of other files in another format or compression")
+
+
+def namesakes(names: dict[File, str]) -> list[list[File]]:
+    """Groups of files whose paths differ only in the format or the compression."""
+    groups = defaultdict(list)
+    for file, name in names.items():
+        groups[_FORMAT_IN_FOLDER.sub("", _stem(name))].append(file)
+    return [files for files in groups.values() if len({_ending(names[file]) for file in files}) > 1]
+
+
+def _ending(name: str) -> str:
+    return name[len(_stem(name)) :].lower()
+
+
+def _stem(name: str) -> str:
+    """Without the extensions that tell the format and the compression."""
+    return name.lower().rsplit(".", extension(name)[1] + bool(format_by_name(name)))[0]
+
+
+def _size(files: Iterable[File]) -> int:
+    return sum(abs(file.size) for file in files)

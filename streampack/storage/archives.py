@@ -1,0 +1,181 @@
+"""The members of tar and zip archives, as files. Nothing is unpacked to disk, and no member's name becomes a path."""
+
+import io
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import IO, Any, NamedTuple
+
+from .._util.threads import pause
+from ..errors import DamagedFileError
+from .base import UNKNOWN_SIZE, File, Origin, Storage
+from .content import Content, check_not_pointer, peek
+from .handles import RandomAccess, Sequential
+
+_HELD_BYTES = 1 << 20  # of each member, so that a look at its start does not use up the archive's stream
+_LONGEST_TAR_READ = 4 << 20
+
+
+class Member(NamedTuple):
+    """A file in an archive. It is quick to read only until the next member is asked for."""
+
+    file: File
+    offset: int  # the unpacked bytes of the members before it
+    stored: Callable[[], float]  # about how much of the stored archive has been read
+
+
+class _Entry(NamedTuple):
+    """What the library for an archive's format tells of a member."""
+
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]]
+    stored: Callable[[], float]
+
+
+def members(archive: File, most_held: int) -> Iterator[Member]:
+    """In the archive's own order. `most_held` limits the size of a zip file that lies in another archive."""
+    offset = 0
+    for index, entry in enumerate(_entries(archive, most_held)):
+        pause(0)
+        name = f"{archive.label}/{entry.name.removeprefix('./').lstrip('/')}"
+        yield Member(File(_MemberStorage(archive, index, entry, most_held), name, entry.size), offset, entry.stored)
+        offset += entry.size
+
+
+def held_in_memory(file: File, most: int) -> File:
+    """For a format that is not read from start to end, as Parquet and zip are not. A file by itself needs nothing."""
+    if isinstance(file.storage, _MemberStorage):
+        if file.size > most:
+            raise DamagedFileError(
+                f"{file.label} can only be read from memory while it lies in an archive, and it is larger than "
+                f"{most:,} bytes. Unpack the archive, or raise Source(max_row_bytes=...)."
+            )
+        file.storage.held_bytes = file.size
+    return file
+
+
+class _MemberStorage(Storage):
+    """One member's bytes. Going back to earlier ones opens the archive again."""
+
+    def __init__(self, archive: File, index: int, entry: _Entry, most_held: int) -> None:
+        self._archive, self._index, self._entry, self._most_held = archive, index, entry, most_held
+        self._handle: IO[bytes] | None = None
+        self._head, self._position = b"", 0
+        self.held_bytes = _HELD_BYTES
+
+    def find(self) -> tuple[Origin, list[File]]:
+        return "file", []
+
+    def read(self, file: File, start: int, end: int) -> bytes:
+        if len(self._head) < (wanted := min(file.size, self.held_bytes)):
+            self._head += self._take(file, len(self._head), wanted)
+        data = self._head[start:end]
+        return data + self._take(file, start + len(data), end) if start + len(data) < end else data
+
+    def _take(self, file: File, start: int, end: int) -> bytes:
+        if start < self._position:
+            self._entry = next(islice(_entries(self._archive, self._most_held), self._index, None))
+            self._handle, self._position = None, 0
+        with _explained(self._archive):
+            self._handle = self._handle or self._entry.open()
+            while self._position < start and (passed := self._handle.read(min(start - self._position, _HELD_BYTES))):
+                self._position += len(passed)
+            data = self._handle.read(end - start)
+        self._position += len(data)
+        if self._position < end:
+            raise DamagedFileError(f"{file.label} is truncated. Download or write the archive again.")
+        return data
+
+
+def _entries(archive: File, most_held: int) -> Iterator[_Entry]:
+    content = Content(archive)
+    head, chunks = peek(content.unpacked(), 64)
+    check_not_pointer(archive, head)
+    with _explained(archive):
+        if head.startswith((b"PK\3\4", b"PK\5\6")):
+            yield from _of_zip(held_in_memory(archive, most_held))
+        else:
+            yield from _of_tar(content, chunks)
+
+
+def _of_zip(archive: File) -> Iterator[_Entry]:
+    if archive.size == UNKNOWN_SIZE:
+        raise zipfile.BadZipFile("the server does not tell its size, so its list of members cannot be found")
+    handle = io.BufferedReader(RandomAccess(archive), archive.storage.largest_read)
+    zip_file = zipfile.ZipFile(handle)
+    for info in sorted(zip_file.infolist(), key=lambda info: info.header_offset):
+
+        def open(info: zipfile.ZipInfo = info) -> IO[bytes]:
+            # zipfile would unpack the other methods without a bound on memory.
+            if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise DamagedFileError(
+                    f"{archive.label}/{info.filename} is encrypted, or compressed by another method than deflate. "
+                    "Unpack the archive first."
+                )
+            return zip_file.open(info)
+
+        if not info.is_dir() and info.external_attr >> 28 != 0o12:  # that is a symbolic link
+            yield _Entry(info.filename, info.file_size, open, lambda at=info.header_offset: max(at, handle.tell()))  # type: ignore[misc]
+
+
+class _TarStream(Sequential):
+    """tarfile loads a header of any size, so a bomb could hide in one."""
+
+    def read(self, size: int = -1) -> bytes:
+        if size > _LONGEST_TAR_READ:
+            raise tarfile.ReadError(f"a header of {size:,} bytes")
+        return super().read(size)
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, tar: Any) -> Any:
+        try:
+            header, tar.has_ended = super().fromtarfile(tar), False
+        except tarfile.HeaderError as error:
+            kind = type(error).__name__
+            tar.has_ended = kind == "EOFHeaderError" or (kind == "EmptyHeaderError" and vars(tar).get("has_ended"))
+            if not tar.has_ended:
+                raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from None
+            raise
+        return header
+
+
+class _TarMember(io.RawIOBase):
+    """Asks the stream for a little at a time."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def read(self, size: int = -1) -> bytes:
+        return b"".join(self._inner.read(min(_HELD_BYTES, size - start)) for start in range(0, size, _HELD_BYTES))
+
+
+def _of_tar(content: Content, chunks: Iterator[bytes]) -> Iterator[_Entry]:
+    stream: Any = _TarStream(chunks)
+    tar: Any = tarfile.TarFile(fileobj=stream, tarinfo=_CheckedHeader, ignore_zeros=True)  # reads on in joined tars
+    while info := tar.next():
+        tar.members.clear()  # or memory would grow with their number
+        if info.isfile():
+            yield _Entry(
+                info.name,
+                info.size,
+                lambda info=info: _TarMember(tar.extractfile(info)),  # type: ignore[misc,arg-type]
+                lambda: content.stored_before(stream.position),
+            )
+
+
+@contextmanager
+def _explained(archive: File) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RecursionError) as error:
+        raise DamagedFileError(
+            f"{archive.label} is truncated, corrupt or no tar or zip archive ({error}). Download or write it again."
+        ) from error
