@@ -112,7 +112,7 @@ class FileCorpus(Corpus):
                 kind = kind_by_content(file.label, Content(file).head(), self.options.encoding)
                 if kind and kind.is_binary and kind.signature and self.formats[part] == format_by_name(file.label):
                     return f"{file.label} is {kind.name}, in spite of its name. {kind.advice}"
-        return " ".join(filter(None, [fault, lacks_column and self._side_folder(part)]))
+        return " ".join(filter(None, [fault, self._side_folder(part) if lacks_column else None]))
 
     def _side_folder(self, part: int) -> str | None:
         """Many corpora keep scores or other attributes in a folder beside their documents."""

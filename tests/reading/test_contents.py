@@ -311,7 +311,7 @@ def test_sparks_escapes_point_to_the_option(tmp_path, small):
     refused(put(tmp_path / "a.csv", 'id,text\n1,"She said \\"yes\\"."\n'), small, r"csv_options={'escapechar': '\\\\'}")
     with pytest.raises(ValueError, match=r"csv.reader"):
         Source(tmp_path, csv_options={"sep": ";"})
-    with pytest.raises(ValueError, match="csv_options={'delimiter'"):
+    with pytest.raises(ValueError, match=r"csv_options={'delimiter'"):
         PackedDataset(Source(tmp_path, delimiter=";"), small)
 
 

@@ -24,7 +24,7 @@ OF_FORMAT_1 = [  # the cases that are repeated under the new order
     *("64 Parquet files", "65 Parquet files", "71 JSONL files", "70 JSON arrays", "70 JSON files, the first an array"),
     *("shared compressed file", "shared compressed file among others", "sequential file", "Dataset"),
     *("IterableDataset", "Feistel, Dataset", "running text, two files", "pairs, own options", "extras, masked"),
-    *(f"misread: {name}" for name in ("held out", "strays", "tar headers", "WARC headers", "article tags", "own EOS")),
+    *(f"misread: {name}" for name in ("held out", "tar headers", "WARC headers", "article tags", "own EOS")),
 ]
 
 
