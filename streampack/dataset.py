@@ -10,6 +10,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from . import objectives
 from ._util.checks import check_choice, check_count, check_text
+from ._util.threads import watched
+from .distributed.cluster import share_lookups
 from .distributed.ranks import Ranks
 from .errors import StateError, StreamPackError, warn_once
 from .formats.options import Text
@@ -117,6 +119,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         check_text(text)
 
         ranks = Ranks(rank, world_size)
+        share_lookups()
         request = Request(
             sources_of(source),
             text,
@@ -175,14 +178,16 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
 
     def estimate(self, *, full: bool = False) -> Estimate:
         """The tokens and blocks in one epoch over all ranks, from a sample; with `full`, from reading everything."""
-        return estimate(self.runtime.run.as_new, full)
+        return watched(partial(estimate, self.runtime.run.as_new, full), "reading the corpus for an estimate")
 
     def locate(self, document_id: int | torch.Tensor) -> Location:
         """The origin of an entry of the extra `document_ids`. This may read the file up to that row."""
         if int(document_id) < 0:
             raise ValueError(f"{int(document_id)} marks padding or a block's frame, which come from no document")
         source, reader, place = self.runtime.spec.locate(int(document_id))
-        return Location(source.name, reader.label_of(place), *reader.locate(place))
+        return watched(
+            lambda: Location(source.name, reader.label_of(place), *reader.locate(place)), f"reading {reader.label}"
+        )
 
     def _check_callers(self, callers: Callers) -> None:
         self._is_read_ahead |= callers.splits or callers.is_lightning

@@ -30,6 +30,10 @@ class WrongKindError(DamagedFileError):
     """A file that was taken for plain text is something else."""
 
 
+class StallError(DataError):
+    """A call has not returned, and shows no sign of life."""
+
+
 class StateError(StreamPackError):
     """A saved state is corrupt or belongs to another stream, or no exact state can be given."""
 

@@ -9,7 +9,7 @@ import torch
 
 from ._util.checks import check_count
 from .dataset import PackedDataset
-from .distributed.ranks import PEER_TIMEOUT
+from .distributed.store import PEER_TIMEOUT
 from .errors import StreamPackError, warn_once
 from .integrations.callers import Callers, find_callers
 from .runtime.iterator import Batches, StreamIterator

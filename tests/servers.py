@@ -2,18 +2,26 @@
 
 import json
 import re
+import socket
+import struct
 import threading
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+SIGNATURE = "a~b%7Ec%2Fd%3D"  # quoting it again would change it
 
 
 class Server(ThreadingHTTPServer):
-    """`fault(number)` gives, for each request: None, a status, "drop", "hang" or a (status, headers) pair."""
+    """`fault(number)` gives, for each request: None, a status, "drop", "reset", "hang" or a (status, headers) pair.
+
+    As the Hub it pages its listings, counts requests against `quotas`, and sends readers on to `cdn` with a signature.
+    """
 
     daemon_threads = True
-    request_queue_size = 256
+    request_queue_size = 512
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -22,6 +30,11 @@ class Server(ThreadingHTTPServer):
         self.has_ranges = self.tells_size = True
         self.requests = []  # time, path with query, headers
         self.commits, self.card = [], {}  # as the Hub: folders under the root, the newest last
+        self.page_size, self.token = 1000, None
+        self.quotas, self.window, self.used = {"api": 1000, "resolvers": 5000}, 300, Counter()
+        self.cdn, self.epoch = None, None  # as a CDN it takes only signatures of its present epoch
+        self.copies = {}  # names that stand for one file under the root, so that a repository can be vast
+        self.lock, self.window_began = threading.Lock(), time.monotonic()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *exception):
@@ -30,6 +43,9 @@ class Server(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         """Clients hang up once they have what they need."""
+
+    def count(self, kind):
+        return sum({"api": "/api/", "resolvers": "/resolve/"}[kind] in path for _, path, _ in self.requests)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -40,19 +56,29 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.server.requests.append((time.monotonic(), self.path, dict(self.headers)))
-        self.fault = self.server.fault(len(self.server.requests))
+        server, path = self.server, unquote(urlsplit(self.path).path)
+        with server.lock:
+            server.requests.append((time.monotonic(), self.path, dict(self.headers)))
+            self.fault = server.fault(len(server.requests))
         if self.fault == "hang":
             time.sleep(5)
+            self.close_connection = True
+        elif self.fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
         elif self.fault and self.fault != "drop":
             status, headers = self.fault if isinstance(self.fault, tuple) else (self.fault, {})
             self.answer(status, b"", headers)
-        elif (path := unquote(urlsplit(self.path).path)).startswith("/api/"):
-            self.hub_api(path)
+        elif path.startswith(("/api/", "/datasets/")):
+            self.as_hub(path)
+        elif server.epoch is not None and not self.is_signed():
+            self.answer(403, b"")
         else:
-            path = path.replace("/resolve/main/", f"/resolve/{''.join(self.server.commits[-1:])}/")
-            self.send_file(self.server.root / path.removeprefix("/datasets/org/data/resolve").lstrip("/"))
+            self.send_file(server.root / path.lstrip("/"))
+
+    def is_signed(self):
+        query = urlsplit(self.path).query
+        return query == f"Signature={SIGNATURE}&Expires={self.server.epoch}" and "Authorization" not in self.headers
 
     def answer(self, status, body, headers=None):
         self.send_response(status)
@@ -65,38 +91,59 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body[: len(body) // 2] if self.fault == "drop" else body)
 
     def send_file(self, path):
+        if path.is_dir():
+            names = ["../", "./", "?C=M;O=A", *(quote(each.name) + "/" * each.is_dir() for each in path.iterdir())]
+            page = "".join(f'<a href="{name}">link</a>' for name in names)
+            return self.answer(200, page.encode(), {"Content-Type": "text/html"})
         if not path.is_file():
             return self.answer(404, b"")
         size, wanted = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        headers = {"ETag": f'"{path.stat().st_mtime_ns:x}"'}
         if not (wanted and self.server.has_ranges):
-            return self.answer(200, path.read_bytes())
+            return self.answer(200, path.read_bytes(), headers)
         start, end = int(wanted[1]), min(int(wanted[2] or size) + 1, size)
         if start >= size:
             return self.answer(416, b"", {"Content-Range": f"bytes */{size}"})
         with path.open("rb") as file:
             file.seek(start)
-            self.answer(206, file.read(end - start), {"Content-Range": f"bytes {start}-{end - 1}/{size}"})
+            self.answer(206, file.read(end - start), headers | {"Content-Range": f"bytes {start}-{end - 1}/{size}"})
+
+    def as_hub(self, path):
+        server, kind = self.server, "api" if path.startswith("/api/") else "resolvers"
+        with server.lock:
+            if (age := time.monotonic() - server.window_began) >= server.window:
+                server.used, server.window_began, age = Counter(), time.monotonic(), 0
+            server.used[kind] += 1
+            is_over = server.used[kind] > server.quotas[kind]
+        if is_over:
+            return self.answer(429, b"", {"RateLimit": f'"{kind}";r=0;t={int(server.window - age)}'})
+        if server.token and self.headers.get("Authorization") != f"Bearer {server.token}":
+            return self.answer(401, b"")
+        if kind == "api":
+            return self.hub_api(path)
+        commit, _, name = path.removeprefix("/datasets/org/data/resolve/").partition("/")
+        name = server.copies.get(name) or f"{server.commits[-1] if commit == 'main' else commit}/{name}"
+        if not server.cdn:
+            return self.send_file(server.root / name)
+        target = f"{server.cdn.url}/{quote(name)}?Signature={SIGNATURE}&Expires={server.cdn.epoch}"
+        self.answer(302, b"", {"Location": target})
 
     def hub_api(self, path):
-        match = re.fullmatch(r"/api/datasets/org/data(?:/(revision|tree)/([^/]+)/?(.*))?", path)
+        server, match = self.server, re.fullmatch(r"/api/datasets/org/data(?:/(revision|tree)/([^/]+)/?(.*))?", path)
         if not match:
             return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        commit = match[2] if match[2] in self.server.commits else self.server.commits[-1]
+        commit = match[2] if match[2] in server.commits else server.commits[-1]
         if match[1] != "tree":
-            return self.answer(
-                200, json.dumps({"id": "org/data", "sha": commit, "cardData": self.server.card}).encode()
-            )
-        root = self.server.root / commit
+            return self.answer(200, json.dumps({"id": "org/data", "sha": commit, "cardData": server.card}).encode())
+        root, query = server.root / commit, parse_qs(urlsplit(self.path).query)
         if not (root / match[3]).is_dir():
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
-        is_recursive = parse_qs(urlsplit(self.path).query).get("recursive", [""])[0].lower() == "true"
-        entries = [
-            {
-                "type": "file" if entry.is_file() else "directory",
-                "path": str(entry.relative_to(root)),
-                "size": entry.stat().st_size,
-                "oid": "0" * 40,
-            }
-            for entry in sorted((root / match[3]).glob("**/*" if is_recursive else "*"))
-        ]
-        self.answer(200, json.dumps(entries).encode())
+        is_recursive, start = query.get("recursive", [""])[0].lower() == "true", int(query.get("cursor", [0])[0])
+        found = sorted((root / match[3]).glob("**/*" if is_recursive else "*"))
+        every = [*((str(each.relative_to(root)), each) for each in found), *server.copies.items()]
+        end, page = start + server.page_size, []
+        for name, each in every[start:end]:
+            each = server.root / each
+            page.append({"type": "file" if each.is_file() else "directory", "path": name, "size": each.stat().st_size})
+        following = f"{server.url}{urlsplit(self.path).path}?recursive={is_recursive}&cursor={end}"
+        self.answer(200, json.dumps(page).encode(), {"Link": f'<{following}>; rel="next"'} if end < len(every) else {})

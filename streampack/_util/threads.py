@@ -9,15 +9,19 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, Generic, TypeVar
+
+from ..errors import StallError, logger
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 STALL_SECONDS = 30.0  # a longer wait is logged
+LONGEST_WAIT = 30 * 60.0  # without any sign of life; torch.distributed's own default
 _EXIT_PATIENCE = 2.0
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _current = threading.local()
@@ -33,6 +37,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.activity = "starting"
+        self.alive_at = time.monotonic()  # when one of its threads was last known to be working, or will wake up
         self.closed = threading.Event()
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
         self._tasks = queue.SimpleQueue()
@@ -78,12 +83,14 @@ def _run(future: "Future[T]", function: Callable[..., T], arguments: tuple[Any, 
 
 
 def pause(seconds: float) -> None:
-    """Sleep; on a pool's thread, raise Cancelled as soon as that pool is closed."""
+    """Sleep. On a pool's thread this is a sign of life, and raises Cancelled as soon as that pool is closed."""
     pool: Pool | None = getattr(_current, "pool", None)
     if pool is None:
         if seconds:
             time.sleep(seconds)
-    elif pool.closed.wait(seconds) if seconds else pool.closed.is_set():
+        return
+    pool.alive_at = max(pool.alive_at, time.monotonic() + seconds)
+    if pool.closed.wait(seconds) if seconds else pool.closed.is_set():
         raise Cancelled
 
 
@@ -92,6 +99,51 @@ def report(activity: str) -> None:
     if pool := getattr(_current, "pool", None):
         pool.activity = activity
         pause(0)
+
+
+def wait_for(future: "Future[T]", pools: Sequence[Pool], what: str, patience: float | None = None) -> T:
+    """The result. A long wait is logged, and ends in a StallError once the pools show no life for `patience` seconds.
+
+    `what` starts the message, as in "no batch".
+    """
+    began = logged = time.monotonic()
+    patience = patience or LONGEST_WAIT
+    while not wait([future], min(STALL_SECONDS, patience) / 4).done:
+        now, activity = time.monotonic(), pools[0].activity
+        if (silence := now - max(began, *(pool.alive_at for pool in pools))) > patience:
+            raise StallError(
+                f"Gave up on {activity}, which made no progress for {silence:.0f} s. Check that the storage answers, "
+                "and that no function of yours is stuck."
+            )
+        if hasattr(_current, "pool"):  # whoever waits for this thread does the logging
+            report(activity)
+        elif now - logged >= STALL_SECONDS:
+            logged = now
+            logger.warning("streampack: %s for %.0f s; still %s", what, now - began, activity)
+    return future.result()
+
+
+def watched(action: Callable[[], T], activity: str, patience: float | None = None) -> T:
+    """Run a call that may block on another thread, so that the wait for it can be logged and given up."""
+    pool = Pool(1)
+    pool.activity = activity
+    try:
+        return wait_for(pool.submit(action), [pool], "waiting", patience)
+    finally:
+        pool.close()
+
+
+@contextmanager
+def logging_stall(activity: str) -> Iterator[None]:
+    """For a call that has a deadline of its own, and must stay on this thread."""
+    message = "streampack: waiting for %.0f s; still %s"
+    timer = threading.Timer(STALL_SECONDS, logger.warning, (message, STALL_SECONDS, activity))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def reading_alone(items: Iterator[T]) -> Iterator[T]:
@@ -114,8 +166,9 @@ def is_reading_alone() -> bool:
 
 def map_concurrently(function: Callable[[T], U], items: Iterable[T], threads: int = 16) -> list[U]:
     pool = Pool(threads)
+    pool.activity = _current.pool.activity if hasattr(_current, "pool") else "reading"
     try:
-        return [future.result() for future in [pool.submit(function, item) for item in items]]
+        return [wait_for(future, [pool], "waiting") for future in [pool.submit(function, item) for item in items]]
     finally:
         pool.close()
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .._util.threads import watched
 from ..errors import DataError
 from ..inspection.estimate import Findings, examine
 from ..inspection.survey import Sample, faulty_starts
@@ -28,7 +29,7 @@ _FAULTS_FROM_A_SAMPLE = _LEFT_OUT_SHOWN = 10
 def inspect(options: argparse.Namespace) -> int:
     spec = make_dataset(options, {}).runtime.spec
     with progress_bar("Reading" if options.full else "Sampling") as advance:
-        findings = examine(spec, options.full, advance)
+        findings = watched(lambda: examine(spec, options.full, advance), "reading the corpus")
         findings.samples += [(0, sample) for sample in faulty_starts(spec, 0, {s.part for _, s in findings.samples})]
     report = _report(spec, findings, options)
     if options.json:

@@ -3,12 +3,17 @@
 import os
 import re
 from contextlib import suppress
+from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from .store import PeerStore
+from ..storage.sharing import share_through
+from .lookups import SharedLookups
+from .peers import Peers
+from .store import PEER_TIMEOUT, Store
 
 _LAUNCHERS = (  # the variables for rank, world size and ranks on this node
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
@@ -16,7 +21,7 @@ _LAUNCHERS = (  # the variables for rank, world size and ranks on this node
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 )
 _MOST_THREADS = 8
-_peers: dict[object, PeerStore] = {}
+_peers: dict[object, Peers] = {}
 
 
 def has_group() -> bool:
@@ -33,23 +38,60 @@ def find_rank() -> tuple[int, int]:
     return 0, 1
 
 
-def find_peers(world_size: int) -> PeerStore | None:
+def find_peers(world_size: int) -> Peers | None:
     if not has_group() or not 1 < world_size <= dist.get_world_size():
         return None
     if dist.group.WORLD not in _peers:
-        store: Any = dist.distributed_c10d._get_default_store()  # noqa: SLF001 - torch has no public way
-        with suppress(AttributeError, RuntimeError):
-            store = store.clone()  # a connection of our own is not held up while torch waits on its one
-        _peers[dist.group.WORLD] = PeerStore(store, dist.get_rank())
+        store = dist.distributed_c10d._get_default_store()  # noqa: SLF001 - torch has no public way
+        _peers[dist.group.WORLD] = Peers(Store(partial(_own_connection, store)), dist.get_rank())
     return _peers[dist.group.WORLD]
 
 
-def usable_cpus() -> int:
+def _own_connection(store: Any) -> Any:
+    """It is not held up while torch waits on its one."""
+    with suppress(AttributeError, RuntimeError):
+        store = store.clone()
+        store.set_timeout(timedelta(seconds=PEER_TIMEOUT))
+    return store
+
+
+def share_lookups() -> None:
+    """Through the process group's store. Before there is a group, torchrun's store serves."""
+    world_size = find_rank()[1]
+    if peers := find_peers(world_size):
+        share_through(_lookups(peers.store))
+    elif world_size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        share_through(_lookups(_launchers_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))))
+    else:
+        share_through(None)
+
+
+_lookups = cache(SharedLookups)
+
+
+@cache
+def _launchers_store(host: str, port: int) -> Store:
+    return Store(lambda: dist.TCPStore(host, port, timeout=timedelta(seconds=PEER_TIMEOUT)))  # type: ignore[attr-defined]
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        usable = min(usable, int(quota) // int(period))
+    for folder in _control_groups(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+            with suppress(OSError, ValueError):
+                quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                usable = min(usable, max(1, quota // period)) if quota > 0 else usable
     return usable
+
+
+def _control_groups(root: Path) -> set[Path]:
+    """The folders that may hold a limit on this process's CPU time: those of its own group and of each above it."""
+    paths = {Path()}
+    with suppress(OSError):
+        for controllers, path in re.findall(r"^\d+:([^:]*):/(.*)$", (root / "proc/self/cgroup").read_text(), re.M):
+            if not controllers or "cpu" in controllers.split(","):
+                paths |= {Path(path), *Path(path).parents}
+    return {root / "sys/fs/cgroup" / mount / path for mount in ("", "cpu", "cpu,cpuacct") for path in paths}
 
 
 def default_threads(consumers_a_rank: int = 1) -> int:

@@ -6,13 +6,12 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-from .._util.threads import STALL_SECONDS
+from .._util.threads import LONGEST_WAIT, STALL_SECONDS
 from ..errors import StreamPackError, logger, warn_once
 from ..state.schema2 import read_bookmark, write_bookmark
 from ..stream.bookmarks import Bookmark
-from .store import HEARTBEAT_SECONDS, PeerStore
+from .peers import HEARTBEAT_SECONDS, RECENT_OPENINGS, Peers, heartbeat_key
 
-_LONGEST_WAIT = 30 * 60.0  # for a rank that is alive; torch.distributed's own default
 _MOST_FILLER = 0.05
 _LEAST_STEPS = 20  # in a shorter pass, the last step alone makes much filler
 
@@ -23,33 +22,32 @@ class PassCoordinator:
     What they publish is a fact of the stream, so it never goes stale.
     """
 
-    def __init__(self, peers: PeerStore, name: str, rank: int, ranks: int) -> None:
-        self._peers, self._name, self._rank, self._ranks = peers, name, rank, ranks
-        self._timeout = 0.0
-        self._published = (False, -(1 << 62))
+    def __init__(self, peers: Peers, name: str, rank: int, ranks: int, timeout: float, slot: int | None) -> None:
+        """`slot` is where all the ranks must begin, or None if they need not agree."""
+        self._peers, self._store, self._name, self._rank, self._ranks = peers, peers.store, name, rank, ranks
+        self._timeout = self._store.timeout = timeout
+        self._visit = peers.visit(name, rank, ranks, self)
         self._reach = -1  # the highest slot known to be real
         self._is_final = False
-        self._opening: str | None = None
+        self._opening = None if slot is None else f"{name}/{slot}"
         self._next_check = 0.0
         self._disagreeing_since: float | None = None
+        self._neighbours_beat: Any = None
+        if self._opening:
+            peers.open(self._opening, rank)
+        peers.beat(rank, ranks)
 
-    def join(self, slot: int, is_finite: bool, must_agree: bool, timeout: float) -> None:
-        self._timeout = timeout
-        if is_finite:
-            self._peers.beat(f"alive/{self._ranks}/{self._rank}")
-        if must_agree:
-            self._opening = f"{self._name}/{slot}"
-            if self._opening not in self._peers.openings:
-                self._peers.openings = [*self._peers.openings[-63:], self._opening]
-            self._peers.put(f"openings/{self._rank}", self._peers.openings)
+    def _put(self, key: str, value: Any) -> None:
+        self._visit.keys.add(f"{self._name}/{key}")
+        self._store.put(f"{self._name}/{key}", value)
 
     def publish_bookmarks(self, bookmarks: list[Bookmark]) -> None:
-        self._peers.put(f"{self._name}/lane/{bookmarks[0].lane}", list(map(write_bookmark, bookmarks)))
+        self._put(f"lane/{bookmarks[0].lane}", list(map(write_bookmark, bookmarks)))
 
     def bookmarks(self, lanes: Iterable[int]) -> list[Iterable[Bookmark]]:
         """For each of the lanes that has any: its published bookmarks, the newest first."""
         with suppress(RuntimeError):  # a state without them is slower to resume, and just as exact
-            found = self._peers.get(f"{self._name}/lane/{lane}" for lane in lanes)
+            found = self._store.get(f"{self._name}/lane/{lane}" for lane in lanes)
             return [map(read_bookmark, reversed(history)) for history in found.values()]
         return []
 
@@ -58,9 +56,9 @@ class PassCoordinator:
 
         `real_slots` is how many slots would be real if all lanes were as long as ours.
         """
-        if (is_final, slot) > self._published:
-            self._published = is_final, slot
-            self._peers.put(f"{self._name}/reach/{self._rank}", [is_final, slot, real_slots])
+        if (is_final, slot) > self._visit.published:
+            self._visit.published = is_final, slot
+            self._put(f"reach/{self._rank}", [is_final, slot, real_slots])
 
     def has_block_from(self, slot: int) -> bool:
         """Whether any lane has a block at or after the slot. Waits until the other ranks have said."""
@@ -81,7 +79,7 @@ class PassCoordinator:
                 logger.warning("streampack: waited %.0f s for rank(s) %s to reach this step", now - began, awaited[:8])
             time.sleep(min(0.5, 0.001 + (now - began) / 10))
         if self._reach < slot:
-            self._peers.put(f"{self._name}/done/{self._rank}", True)
+            self._put(f"done/{self._rank}", True)
             self._peers.stay_for([f"{self._name}/done/{rank}" for rank in range(self._ranks)])
         return self._reach >= slot
 
@@ -92,7 +90,7 @@ class PassCoordinator:
 
     def _read_reach(self) -> list[int]:
         keys = [f"{self._name}/reach/{rank}" for rank in range(self._ranks)]
-        found = self._peers.get(keys)
+        found = self._store.get(keys)
         self._reach = max([self._reach, *(reach for _, reach, _ in found.values())])
         awaited = [rank for rank, key in enumerate(keys) if key not in found or not found[key][0]]
         self._is_final = not awaited
@@ -101,19 +99,19 @@ class PassCoordinator:
         return awaited
 
     def _check_alive(self, awaited: list[int], beats: dict[int, tuple[Any, float]], began: float) -> None:
-        keys = {rank: f"alive/{self._ranks}/{rank}" for rank in awaited}
-        found, now = self._peers.get(keys.values()), time.monotonic()
+        keys = {rank: heartbeat_key(rank, self._ranks) for rank in awaited}
+        found, now = self._store.get(keys.values()), time.monotonic()
         for rank, key in keys.items():
             if rank not in beats or beats[rank][0] != found.get(key):
                 beats[rank] = found.get(key), now
-            # One that has never beaten may still be starting, so it gets longer.
-            if now - beats[rank][1] > self._timeout * (1 if key in found else 4):
+            # One that has not beaten since we began may still be starting, so it gets longer.
+            if now - beats[rank][1] > self._timeout * (1 if found.get(key, [0])[0] > self._peers.began else 4):
                 raise StreamPackError(
                     f"Rank {rank} has given no sign of life for {now - beats[rank][1]:.0f} s, while this rank waits "
                     "for it at the end of the pass. It has died, or it does not iterate this loader: for a loader "
                     "on one rank alone, make the dataset with rank=0, world_size=1."
                 )
-        if now - began > max(_LONGEST_WAIT, self._timeout):
+        if now - began > max(LONGEST_WAIT, self._timeout):
             raise StreamPackError(f"Rank(s) {awaited[:8]} have not reached this step in {now - began:.0f} s.")
 
     def check_agreement(self) -> None:
@@ -121,17 +119,21 @@ class PassCoordinator:
         if self._opening is None or (now := time.monotonic()) < self._next_check:
             return
         self._next_check = now + HEARTBEAT_SECONDS
-        neighbour = (self._rank + 1) % self._ranks
-        theirs: list[str] = []
+        neighbour, ours = (self._rank + 1) % self._ranks, self._peers.openings
+        keys = f"openings/{neighbour}", heartbeat_key(neighbour, self._ranks)
+        found: dict[str, Any] = {}
         with suppress(RuntimeError):
-            theirs = next(iter(self._peers.get([f"openings/{neighbour}"]).values()), [])
+            found = self._store.get(keys)
+        theirs, beat = found.get(keys[0], []), found.get(keys[1])
+        # A rank that is far ahead no longer lists where we are. It checks its own neighbour all the same.
+        is_out_of_sight = len(theirs) == RECENT_OPENINGS and theirs[0] not in ours
         if self._opening in theirs:
             self._opening = None
-        elif set(theirs) <= set(self._peers.openings):
+        elif ours.keys() >= set(theirs) or is_out_of_sight:
             self._disagreeing_since = None
         elif self._disagreeing_since is None:
-            self._disagreeing_since = now
-        elif now - self._disagreeing_since > self._timeout:
+            self._disagreeing_since, self._neighbours_beat = now, beat
+        elif now - self._disagreeing_since > self._timeout and beat != self._neighbours_beat:
             raise StreamPackError(
                 f"Ranks {self._rank} and {neighbour} are not at the same place in the same stream, so data would be "
                 "lost and repeated. Give every rank the same files, tokenizer, seed and settings, and load the "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._util.threads import logging_stall
 from ..errors import StreamPackError, logger
 from .cluster import has_group
 from .signals import guarded_signals
@@ -40,7 +41,6 @@ class Preemption:
         self._is_signalled = False
         self._last_call: float | None = None
         self._longest_step = 0.0
-        self._group: Any = None
         self._were_guarded = guarded_signals.clone()
         self.stopped = False
 
@@ -70,7 +70,7 @@ class Preemption:
         self._is_signalled = True
 
     def should_stop(self) -> bool:
-        """Call on every rank after each optimizer step. It is a small collective on the CPU."""
+        """Call on every rank after each optimizer step. It is a small collective in the default process group."""
         if self._handlers is None:
             raise StreamPackError("Preemption catches signals only inside its `with` block.")
         now = time.monotonic()
@@ -78,11 +78,12 @@ class Preemption:
         self._last_call = now
         wish = self._is_signalled or (self._deadline is not None and now + 2 * self._longest_step >= self._deadline)
         if has_group():
-            if self._group is None:  # over NCCL, reading the answer would make the CPU wait for the GPU
-                self._group = dist.group.WORLD if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
-            vote = torch.tensor([int(wish)], device="cpu")
-            dist.all_reduce(vote, dist.ReduceOp.MAX, self._group)
-            wish = bool(vote.item())
+            # A group of our own could not be made where only NCCL is set up, so the vote goes where the job's does.
+            is_on_cpu = "cpu:" in dist.get_backend_config()
+            vote = torch.tensor([int(wish)], device="cpu" if is_on_cpu else torch.accelerator.current_accelerator())
+            with logging_stall("waiting for the other ranks to call should_stop()"):
+                dist.all_reduce(vote, dist.ReduceOp.MAX)
+                wish = bool(vote.item())
         if wish and not self.stopped:
             logger.warning("streampack: stopping at this step, for a signal or the time limit")
         self.stopped |= wish

@@ -8,9 +8,7 @@ from ..state.position import Position
 from ..state.saving import digest
 from . import cluster
 from .coordinator import PassCoordinator
-from .store import PeerStore
-
-PEER_TIMEOUT = 30.0
+from .peers import Peers
 
 
 class ConsumerRank(NamedTuple):
@@ -39,12 +37,11 @@ class Ranks:
             raise ValueError("Give both rank and world_size, or neither.")
         self._of_parent: tuple[int, int] | None = None
         self._began_alone = False
-        self._names: dict[tuple[PeerStore, int], str] = {}
-        self._coordinators: dict[tuple[PeerStore, str, int], PassCoordinator] = {}
+        self._names: dict[tuple[Peers, int], str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return {**vars(self), "_of_parent": cluster.find_rank(), "_names": {}, "_coordinators": {}}
+        return {**vars(self), "_of_parent": cluster.find_rank(), "_names": {}}
 
     def find(self, in_worker: bool = False) -> tuple[int, int]:
         inherited = self._of_parent if in_worker and not cluster.has_group() else None
@@ -69,10 +66,8 @@ class Ranks:
         if stream not in self._names:
             self._names[stream] = peers.name_stream(f"{stream[1]:x}")
         name = f"{self._names[stream]}/{position.lanes}/{world_size}/{position.pass_number}"
-        coordinator = self._coordinators.setdefault((peers, name, rank), PassCoordinator(peers, name, rank, world_size))
         # With chosen ranks, the processes may rightly read different datasets.
-        coordinator.join(position.slot, position.run.spec.is_finite, must_agree=not self.chosen, timeout=timeout)
-        return coordinator
+        return PassCoordinator(peers, name, rank, world_size, timeout, None if self.chosen else position.slot)
 
     def check_unchanged(self) -> None:
         if self._began_alone and cluster.has_group() and cluster.find_rank()[1] > 1:

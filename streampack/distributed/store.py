@@ -1,72 +1,91 @@
-"""The process group's key-value store."""
+"""The job's key-value store, which may be slow, frozen or gone."""
 
-import atexit
 import json
-import os
+import threading
 import time
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from .._util.threads import STALL_SECONDS, Pool, pause
+from .._util.threads import Pool
+from ..errors import logger
 
-HEARTBEAT_SECONDS = 1.0
+T = TypeVar("T")
+
+PEER_TIMEOUT = 30.0
 
 
-class PeerStore:
-    """This process's line to the others. torch reports a store that has gone as a RuntimeError."""
+class Store:
+    """torch's calls to a store block for as long as its host is frozen, so they run on a thread of their own.
 
-    def __init__(self, store: Any, process_rank: int) -> None:
-        self.store, self.process_rank = store, process_rank
-        self.openings: list[str] = []
-        self._instances: Counter[str] = Counter()
+    A store that is gone or does not answer gives a RuntimeError.
+    """
+
+    def __init__(self, connect: Callable[[], Any]) -> None:
+        self.timeout = PEER_TIMEOUT
+        self._connect = connect
+        self._store: Any = None
+        self._thread, self._lock = Pool(1), threading.Lock()
+        self._stuck: Future[Any] | None = None  # a call that was given up on
+        self._unsent: dict[str, str | None] = {}  # None deletes the key
         self._present: set[str] = set()
-        self._beating: set[str] = set()
-        self._farewells: list[str] = []
-        self._process = os.getpid()
-        self._heart = Pool(1)
-        atexit.register(self._wait_for_farewells)
-
-    def name_stream(self, digest: str) -> str:
-        """Two datasets can look alike and differ, in a text function say, so they are also counted."""
-        self._instances[digest] += 1
-        return f"{digest}.{self._instances[digest]}"
 
     def put(self, key: str, value: Any) -> None:
-        with suppress(RuntimeError):  # only a rank that has to wait needs to know
-            self.store.set(f"streampack/{key}", json.dumps(value))
+        """What cannot be sent now goes with the next call. Only a rank that has to wait needs to know."""
+        self._unsent[f"streampack/{key}"] = json.dumps(value)
+        with suppress(RuntimeError):
+            self._call(lambda store: None)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        self._unsent.update(dict.fromkeys(f"streampack/{key}" for key in keys))
+        self.forget()
 
     def get(self, keys: Iterable[str]) -> dict[str, Any]:
-        """The values that are there. Asking the store for one that is not would block."""
+        """The values that are there."""
         full = {f"streampack/{key}": key for key in keys}
-        if doubtful := [key for key in full if key not in self._present]:
-            are_all_there = self.store.check(doubtful)
-            self._present.update(key for key in doubtful if are_all_there or self.store.check([key]))
-        there = [key for key in full if key in self._present]
-        values = self.store.multi_get(there) if there else []
-        return {full[key]: json.loads(value) for key, value in zip(there, values, strict=True)}
 
-    def beat(self, key: str) -> None:
-        if not self._beating:
-            self._heart.submit(self._keep_beating)
-        self._beating = self._beating | {key}
+        def get(store: Any) -> dict[str, Any]:
+            # Asking for a key that is not there would block.
+            there = self._present.intersection(full)
+            if doubtful := [key for key in full if key not in there]:
+                are_all_there = store.check(doubtful)
+                there.update(key for key in doubtful if are_all_there or store.check([key]))
+                self._present.update(there)
+            values = store.multi_get(list(there)) if there else []
+            return {full[key]: json.loads(value) for key, value in zip(there, values, strict=True)}
 
-    def _keep_beating(self) -> None:
-        while True:
-            for key in self._beating:
-                self.put(key, time.time())
-            pause(HEARTBEAT_SECONDS)
+        return self._call(get) if full else {}
 
-    def stay_for(self, keys: list[str]) -> None:
-        """Rank 0 may host the store, so it must not exit before the others have read the end of the pass."""
-        if self.process_rank == 0:
-            self._farewells = keys
+    def add(self, key: str) -> int:
+        """Count up by one, and give the new count."""
+        return int(self._call(lambda store: store.add(f"streampack/{key}", 1)))
 
-    def _wait_for_farewells(self) -> None:
-        deadline = time.monotonic() + STALL_SECONDS
-        with suppress(RuntimeError):
-            while os.getpid() == self._process and len(self.get(self._farewells)) < len(self._farewells):
-                if time.monotonic() > deadline:
-                    return
-                time.sleep(0.02)
+    def forget(self) -> None:
+        """Keys that were seen may have been deleted since."""
+        self._present = set()
+
+    def _call(self, action: Callable[[Any], T]) -> T:
+        with self._lock:
+            if self._stuck is None or self._stuck.done():
+                began = time.monotonic()
+                future: Future[T] = self._thread.submit(self._run, action)
+                if wait([future], self.timeout).done:
+                    return future.result()
+                self._stuck = future
+                logger.warning(
+                    "streampack: the job's key-value store has not answered for %.0f s. The process that hosts it, "
+                    "which is rank 0 or the launcher, may be frozen.",
+                    time.monotonic() - began,
+                )
+        raise RuntimeError("the job's key-value store does not answer")
+
+    def _run(self, action: Callable[[Any], T]) -> T:
+        store = self._store = self._store or self._connect()
+        for key in list(self._unsent):
+            value = self._unsent.pop(key)
+            if value is None:
+                store.delete_key(key)
+            else:
+                store.set(key, value)
+        return action(store)

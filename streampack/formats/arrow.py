@@ -9,7 +9,7 @@ import pyarrow as pa
 from ..errors import DamagedFileError, DataError, warn_once
 from ..storage.archives import held_in_memory
 from ..storage.content import Content, peek
-from ..storage.disk import Disk
+from ..storage.disk import Disk, kept_open
 from ..storage.handles import RandomAccess, Sequential
 from .base import FileReader
 from .fields import TRUNCATED
@@ -40,16 +40,18 @@ class ArrowReader(FileReader):
                     so_far = stored + (reached - stored) * end / len(data)
                     places = range(row + start, row + end)
                     yield RawRows(data.slice(start, step), column.decode, places, so_far, stretch=stretch)
-                    if mapped is not None and hasattr(mmap, "MADV_DONTNEED"):
-                        mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
+                    if mapped is not None:
+                        self.file.read(0, 1)  # this has the file checked for changes
+                        if hasattr(mmap, "MADV_DONTNEED"):
+                            mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
                 row, stored = row + len(data), reached
 
     def _map(self) -> mmap.mmap | None:
         """A local file is mapped, so that other columns, and batches skipped on a resume, are never read."""
         if not isinstance(self.file.storage, Disk) or not self.file.read(0, 8).startswith((_FILE_MAGIC, _STREAM_START)):
             return None
-        with open(self.file.path, "rb") as handle:
-            return mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
+        with kept_open:
+            return self.file.storage.patiently(self.file.path, lambda: kept_open.use(self.file, _mapped))
 
     def _in_place(self, mapped: mmap.mmap) -> Iterator[tuple[Any, float]]:
         source = pa.BufferReader(pa.py_buffer(mapped))
@@ -97,6 +99,10 @@ class ArrowReader(FileReader):
         index = int.from_bytes(tail[:4], "little") + _TAIL_BYTES if tail.endswith(b"ARROW1") else 0
         if rest > index + _MOST_PADDING:
             raise DamagedFileError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
+
+
+def _mapped(descriptor: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
 
 
 def _stream_offset(head: bytes) -> int | None:

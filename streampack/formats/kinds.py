@@ -93,9 +93,10 @@ CODE = _BY_EXTENSION["py"]
 
 def extension(label: str, compressed: Collection[str] = compression.EXTENSIONS) -> tuple[str, bool]:
     """The extension that tells the format, and whether one for compression follows it."""
-    parts = label.rpartition("/")[2].lower().split(".")[1:]
-    is_compressed = bool(parts) and parts[-1] in compressed
-    return "".join(parts[:-1][-1:] if is_compressed else parts[-1:]), is_compressed
+    stem, dot, last = label[label.rfind("/") + 1 :].lower().rpartition(".")
+    if dot and last in compressed:
+        return stem.rpartition(".")[2] if "." in stem else "", True
+    return last if dot else "", False
 
 
 def kind_by_name(label: str) -> Kind | None:
@@ -103,7 +104,13 @@ def kind_by_name(label: str) -> Kind | None:
 
 
 def format_by_name(label: str) -> str | None:
-    return kind.format if (kind := kind_by_name(label)) else None
+    return kind.format if (kind := _BY_EXTENSION.get(extension(label)[0])) else None
+
+
+def stem_of(label: str) -> str:
+    """Without the extensions that tell the format and the compression."""
+    ending, is_compressed = extension(label)
+    return label.rsplit(".", is_compressed + bool(ending in _BY_EXTENSION and _BY_EXTENSION[ending].format))[0]
 
 
 def kind_by_content(label: str, head: bytes, encoding: str | None) -> Kind | None:

@@ -85,7 +85,7 @@ class Consumer:
             lane_id = LaneId(pass_number, lane, lanes, position.tokens_before)
             self.lanes[lane] = Lane(
                 windows(spec, lane_id, start, tuple(bookmarks.earlier.get(lane, ())), resources),
-                resources.builder,
+                resources,
                 spec.stages.labeler,
                 key_of(spec.order.seed, "masks", pass_number, lane),
                 lambda window: entered()(window),  # type: ignore[misc]

@@ -9,8 +9,9 @@ from torch.utils.data import get_worker_info
 
 from .._util.arrays import Columns
 from ..distributed import cluster
-from ..distributed.ranks import PEER_TIMEOUT, ConsumerRank, Ranks
+from ..distributed.ranks import ConsumerRank, Ranks
 from ..distributed.signals import SignalGuard
+from ..distributed.store import PEER_TIMEOUT
 from ..errors import warn_once
 from ..state.position import Position
 from ..state.run import Run

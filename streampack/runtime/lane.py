@@ -1,14 +1,13 @@
 """Taking blocks from a lane while its next window is being built."""
 
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
 import numpy as np
 
-from .._util.threads import STALL_SECONDS, Pool
-from ..errors import logger
+from .._util.threads import wait_for
 from ..objectives.base import Blocks, Labeler
+from ..stream.resources import Resources
 from ..stream.windows import Window
 
 
@@ -16,9 +15,14 @@ class Lane:
     """Holds one lane's current window, renders blocks from it, and moves on to the next when it is used up."""
 
     def __init__(
-        self, windows: Iterator[Window], builder: Pool, labeler: Labeler, key: int, entered: Callable[[Window], None]
+        self,
+        windows: Iterator[Window],
+        resources: Resources,
+        labeler: Labeler,
+        key: int,
+        entered: Callable[[Window], None],
     ) -> None:
-        self._windows, self._builder = windows, builder
+        self._windows, self._resources = windows, resources
         self.coming: Future[Window] | None = None
         self._labeler, self._key, self._entered = labeler, key, entered
         self._window: Window | None = None
@@ -27,7 +31,7 @@ class Lane:
 
     def prefetch(self) -> Future[Window]:
         """Begin to build the next window, unless that has begun."""
-        self.coming = self.coming or self._builder.submit(next, self._windows)
+        self.coming = self.coming or self._resources.builder.submit(next, self._windows)
         return self.coming
 
     def has(self, block: int) -> bool:
@@ -50,9 +54,5 @@ class Lane:
         return self._labeler.render(window.plan, rows, self._key, numbers)
 
     def _wait(self) -> Window:
-        began, coming = time.monotonic(), self.prefetch()
-        while not wait([coming], STALL_SECONDS).done:
-            waited = time.monotonic() - began
-            logger.warning("streampack: no batch for %.0f s; still %s", waited, self._builder.activity)
-        window, self.coming = coming.result(), None
+        window, self.coming = wait_for(self.prefetch(), self._resources.pools, "no batch"), None
         return window

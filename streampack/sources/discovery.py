@@ -48,7 +48,8 @@ def discover(source: Source, revision: str | None) -> Listing:
 def discover_as_first_release(source: Source, revision: str | None, now: Listing | None) -> Listing:
     """`now` is what a new run would read."""
     if isinstance(dataset := source.data, HubDataset):
-        revision, card = hub.look_up(source, dataset, dataset.revision or revision)
+        dataset, card = hub.look_up(source, dataset, dataset.revision or revision)
+        revision = dataset.revision
         dataset = replace(dataset, split="train") if dataset.split == "all" else dataset  # it had no such split
         paths, is_exact = first_release.hub_patterns(dataset, card)
         found = find_all(source, [f"hf://datasets/{dataset.name}@{revision}{path}" for path in paths])
@@ -149,10 +150,11 @@ class _Discovery:
         return False
 
     def _add_repository(self, dataset: HubDataset, revision: str | None) -> str:
-        commit, card = hub.look_up(self._source, dataset, revision)
+        dataset, card = hub.look_up(self._source, dataset, revision)
+        commit = str(dataset.revision)
         config, root = card.choose(dataset.config), f"hf://datasets/{dataset.name}@{commit}"
         is_one_of_many = len(card.configs) > 1
-        (found,) = find_all(self._source, [root + folder_of(config) * is_one_of_many])
+        (found,) = find_all(self._source, [f"{root}{folder_of(config) * is_one_of_many}/"])
         self._excluded = set(excluded_files(self._source, found.files))
         names = {file.label.partition(commit)[2]: file for file in found.files}
         has_script = f"/{dataset.name.rpartition('/')[2]}.py" in names and not config.get("data_files")
@@ -231,7 +233,8 @@ def _no_data(pattern: str, left_out: dict[File, str]) -> DataError:
     kind = kind_by_name(largest.label)
     remedy = kind.advice if kind and kind.name == left_out[largest] else "To train on such files, name them in a list."
     return DataError(
-        f"{pattern} holds no data files. The largest file, {largest.label}, is left out as {left_out[largest]}. {remedy}"
+        f"{pattern} holds no data files. The largest file, {largest.label}, is left out as "
+        f"{left_out[largest]}. {remedy}"
     )
 
 

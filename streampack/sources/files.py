@@ -3,13 +3,14 @@
 import glob
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from .._util.arrays import Array, starts_of
-from .._util.threads import map_concurrently
+from .._util.threads import map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
 from ..formats.kinds import PRESUMED_TEXT, extension, format_by_name, kind_by_content
@@ -18,6 +19,7 @@ from ..formats.running_text import PIECE_BYTES
 from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE
 from ..storage.content import Content
+from ..storage.sharing import once_a_job
 from . import first_release
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
 from .discovery import EXCLUDED, Listing
@@ -62,7 +64,7 @@ class FileCorpus(Corpus):
         self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
         self.has_ranges &= not source.sequential and (np.array(options.field is None) | (formats == "text"))
         self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
-        self._surveyed = plan.surveyed if isinstance(plan, FilePlan) else self._survey(formats)
+        self._surveyed = plan.surveyed if isinstance(plan, FilePlan) else self._shared_survey(formats)
         for part, weights in self._surveyed.items():
             self.counts[part], self.has_ranges[part] = len(weights), False
             if part in self._readers:
@@ -148,6 +150,15 @@ class FileCorpus(Corpus):
         if callable(self.options.text) and (named := [label for label in texts if format_by_name(label)]):
             raise ValueError(no_rows_for_function(named[0]))
 
+    def _shared_survey(self, formats: Array) -> dict[int, list[int]]:
+        """A look into each file from each rank would use up the Hub's rate limit."""
+        if not all(file.storage.is_pinned for file in self.files):
+            return self._survey(formats)
+        options = replace(self.options, cutter=None, text=callable(self.options.text) or self.options.text)  # type: ignore[arg-type]
+        facts = [file.path for file in self.files], self.formats, self.counts.tolist(), options, self.source.on_error
+        key = xxhash.xxh3_128_hexdigest(repr(facts).encode("utf-8", "surrogatepass"))
+        return dict(once_a_job(f"survey {key}", lambda: list(self._survey(formats).items())))
+
     def _survey(self, formats: Array) -> dict[int, list[int]]:
         parts = np.flatnonzero(self.sizes).tolist()
         if len(self.files) > _MOST_SURVEYED:
@@ -158,6 +169,7 @@ class FileCorpus(Corpus):
         damage: list[DataError] = []
 
         def survey(part: int) -> list[int] | None:
+            report(f"reading the start of {self.files[part].label}")
             try:
                 return self.reader(part).survey()
             except DataError as error:

@@ -9,7 +9,7 @@ from .._util.threads import map_concurrently
 from ..errors import DataError
 from ..storage.base import File, Origin
 from ..storage.retries import redact
-from ..storage.schemes import storage_for
+from ..storage.schemes import storages_for
 from .exclusion import is_excluded
 from .source import Source
 
@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
 def find_all(source: Source, patterns: list[str]) -> list[Found]:
     patterns = [path for pattern in patterns for path in _expanded(pattern)]
-    storages = [storage_for(pattern, source.storage_options or {}, source.retry_seconds) for pattern in patterns]
+    storages = list(storages_for(patterns, source.storage_options or {}, source.retry_seconds))
 
     def find(index: int) -> Found | None:
         label = redact(patterns[index]) if "://" in patterns[index] else patterns[index]

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..errors import DataError
+from ..errors import DataError, warn_of_misreading
 from ..formats.kinds import PRESUMED_TEXT, extension
 from ..storage.base import File
 from .cards import Card
@@ -42,7 +42,9 @@ _SPLIT_WORDS = {
 
 def data_files(found: Found, format: str | None) -> dict[File, str]:
     """The files that were trained on, with their formats."""
-    pattern, origin, files = found
+    pattern, origin, _ = found
+    if len(files := [file for file in found.files if file.storage.is_matched_itself(file)]) < len(found.files):
+        warn_of_misreading(f"the files in the folders that {pattern} matches are not read", pattern)
     labels = {file: file.label for file in files}
     formats = {file: _FORMAT_OF_EXTENSION.get(extension(label, COMPRESSED)[0]) for file, label in labels.items()}
     names = {file: label.rpartition("/")[2].lower() for file, label in labels.items()}

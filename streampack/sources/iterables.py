@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from .._util.threads import cached, pause, reading_alone
+from .._util.threads import cached, pause, reading_alone, watched
 from ..errors import DataError, StreamPackError, warn_once
 from ..formats.options import ReadOptions
 from ..formats.reader import RawRows, Reader
@@ -106,7 +106,7 @@ class IterableCorpus(Corpus):
     @cached
     def _first(self) -> _Rows:
         reader = _Rows(self.label, self.source.data, self.options, 0, self.segments)
-        reader.first_text = reader.read_first_text() or None
+        reader.first_text = watched(reader.read_first_text, f"reading the first row of {self.label}") or None
         return reader
 
     def reader(self, part: int) -> Reader:

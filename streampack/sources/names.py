@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 _MOST_VOTES, _MOST_CANDIDATES = 2000, 4
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def common_folder(labels: list[str]) -> str:
@@ -50,3 +51,8 @@ def find_root(old: list[tuple[str, int]], new: Mapping[str, int], last_root: str
 
     candidates = [last_root, *(root for root, _ in votes.most_common(_MOST_CANDIDATES)), common_folder(list(new))]
     return max(dict.fromkeys(root for root in candidates if root is not None), key=score)
+
+
+def shape_of(name: str) -> str:
+    """With every digit as 0. Numbered files then look alike, so what a name means is worked out once for all."""
+    return name.encode("utf-8", "surrogatepass").translate(_ZEROS).decode("utf-8", "surrogatepass")

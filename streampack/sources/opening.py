@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from .._util.threads import watched
 from ..formats.options import ReadOptions
 from .corpus import Corpus
 from .discovery import Listing, discover, discover_as_first_release
@@ -36,12 +38,7 @@ def open_corpus(
     if not paths:
         raise ValueError("The source is an empty list. Name at least one file.")
     if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
-        listing = (
-            discover_as_first_release(source, revision, now)
-            if options.keeps_misreadings
-            else discover(source, revision)
-        )
-        corpus = FileCorpus(source, options, listing, buffer_bytes)
+        corpus = watched(partial(_open_files, source, options, buffer_bytes, revision, now), "looking for the files")
         if source.delimiter and not corpus.may_hold_text_files:
             raise ValueError(
                 f"delimiter= parts the documents of a text file, and {corpus.label} is none. For the delimiter of a "
@@ -63,3 +60,12 @@ def open_corpus(
     else:
         remedy = "For rows in memory, pass a function: lambda: rows."
     raise TypeError(f"A source is a path, URL, list of those, dataset or function, not {type(data).__name__}. {remedy}")
+
+
+def _open_files(
+    source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None, now: Listing | None
+) -> FileCorpus:
+    listing = (
+        discover_as_first_release(source, revision, now) if options.keeps_misreadings else discover(source, revision)
+    )
+    return FileCorpus(source, options, listing, buffer_bytes)

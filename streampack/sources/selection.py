@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from ..errors import warn_once
-from ..formats.kinds import CODE, PRESUMED_TEXT, extension, format_by_name, kind_by_name
+from ..formats.kinds import CODE, PRESUMED_TEXT, extension, kind_by_name, stem_of
 from ..storage.base import File
-from .names import common_folder
+from .names import common_folder, shape_of
 from .splits import by_split, canonical, splits_of
 
 HELD_OUT = "held out for evaluation (Source(split='all') includes every split)"
@@ -23,7 +24,7 @@ _NEVER_DATA = {  # patterns for the end of a path, from the start of a name on
     "metadata or checksums": (
         r"(dataset_infos?|dataset_dict|state|metadata|meta|manifest|index|stats|info|schema|config)\.json"
         r"|[^/]*[._-](meta|metadata|manifest)\.json|(metadata|manifest)\.(csv|tsv|txt|ya?ml)"
-        r"|(md5|sha\d*|check)_?sums?(\.\w+)?|[^/]*\.(md5|sha\d*|sha\d+sum|crc|sig|asc|lock|incomplete)"
+        r"|(md\d|sha\d*|check)_?sums?(\.\w+)?|[^/]*\.(md\d|sha\d*|sha\d+sum|crc|sig|asc|lock|incomplete)"
         r"|cache-[0-9a-f]{16}[^/]*\.arrow"  # what Dataset.map leaves in a save_to_disk folder
     ),
     "about the corpus": (
@@ -49,7 +50,12 @@ _LARGEST_SIDECAR = 64 << 10
 def _matcher(patterns: dict[str, str]) -> Callable[[str], str | None]:
     reasons = list(patterns)
     whole = re.compile("/(?:" + "|".join(f"(?P<g{at}>{each})" for at, each in enumerate(patterns.values())) + r")\Z")
-    return lambda name: reasons[int(str(match.lastgroup)[1:])] if (match := whole.search(name.lower())) else None
+
+    @lru_cache(4096)
+    def reason_for(shape: str) -> str | None:
+        return reasons[int(str(match.lastgroup)[1:])] if (match := whole.search(shape.lower())) else None
+
+    return lambda name: reason_for(shape_of(name))
 
 
 _never_data, _seldom_data = _matcher(_NEVER_DATA), _matcher(_SELDOM_DATA)
@@ -68,7 +74,8 @@ class Selection:
         start = len(common_folder(list(labels.values())) if root is None else root)
         self.names = {file: label[start:] for file, label in labels.items()}  # each begins with a slash
         self._format = format
-        self._named = {file: format_by_name(label) for file, label in labels.items()}
+        self._kinds = {file: kind_by_name(label) for file, label in labels.items()}
+        self._named = {file: kind.format if kind else None for file, kind in self._kinds.items()}
         self.kept = {file: self._format_of(file) for file in labels}
         self.left_out: dict[File, str] = {}
         self.is_code = False
@@ -83,7 +90,7 @@ class Selection:
         self._leave_out_by(lambda file: _never_data(self.names[file]))
         if is_folder:
             self._leave_out_by(self._unreadable)
-        code = [file for file in self.kept if kind_by_name(self.names[file]) is CODE]
+        code = [file for file in self.kept if self._kinds[file] is CODE]
         self.is_code = 2 * len(code) > len(self.kept) or 4 * _size(code) > _size(self.kept)
         if not all(_seldom_data(self.names[file]) for file in self.kept.keys() - code if file.size) or self.is_code:
             self._leave_out_by(lambda file: _seldom_data(self.names[file]))
@@ -115,7 +122,7 @@ class Selection:
     def _format_of(self, file: File) -> str:
         if (named := self._named[file]) == "archive":
             return named
-        return self._format or named or ("text" if kind_by_name(self.names[file]) is CODE else PRESUMED_TEXT)
+        return self._format or named or ("text" if self._kinds[file] is CODE else PRESUMED_TEXT)
 
     def _leave_out_by(self, reason_for: Callable[[File], str | None]) -> None:
         for file in list(self.kept):
@@ -123,16 +130,17 @@ class Selection:
                 self.leave_out([file], reason)
 
     def _unreadable(self, file: File) -> str | None:
-        kind = kind_by_name(self.names[file])
+        kind = self._kinds[file]
         return kind.name if kind and kind.is_binary and not kind.format else None
 
     def _sort_out_archives(self) -> None:
-        archives = {file for file in self.kept if self._named[file] == "archive"}
-        stems = {_stem(self.names[file]) for file in self.kept if file not in archives}
-        folders = {self.names[file].lower().rpartition("/")[0] for file in self.kept if file not in archives}
+        if not (archives := {file for file in self.kept if self._named[file] == "archive"}):
+            return
+        stems = {stem_of(self.names[file]) for file in self.kept if file not in archives}
+        folders = {self.names[file].rpartition("/")[0] for file in self.kept if file not in archives}
         folders |= {folder[:end] for folder in folders for end, mark in enumerate(folder) if mark == "/"}
         is_minor = 10 * _size(self.kept.keys() - archives) >= _size(archives)
-        copies = [file for file in archives if is_minor or _stem(self.names[file]) in stems | folders]
+        copies = [file for file in archives if is_minor or stem_of(self.names[file]) in stems | folders]
         self.leave_out(copies, "archives, which may be copies of the unpacked data beside them")
 
     def _sort_out_unknown(self) -> None:
@@ -143,7 +151,7 @@ class Selection:
             self.is_code = False
             self.leave_out(unknown if self._format is None else (), "of an unknown kind, beside data files")
         elif not self.is_code:
-            self.leave_out([file for file in unknown if kind_by_name(self.names[file]) is CODE], "scripts")
+            self.leave_out([file for file in unknown if self._kinds[file] is CODE], "scripts")
             self.leave_out(loose_tables if self._format is None else (), "tables, beside far more plain text")
         elif self._format is None:
             # JSON, CSV and XML are part of a program's source, and no tables or dumps of documents.
@@ -169,19 +177,11 @@ class Selection:
 
 def namesakes(names: dict[File, str]) -> list[list[File]]:
     """Groups of files whose paths differ only in the format or the compression."""
-    groups = defaultdict(list)
-    for file, name in names.items():
-        groups[_FORMAT_IN_FOLDER.sub("", _stem(name))].append(file)
-    return [files for files in groups.values() if len({_ending(names[file]) for file in files}) > 1]
-
-
-def _ending(name: str) -> str:
-    return name[len(_stem(name)) :].lower()
-
-
-def _stem(name: str) -> str:
-    """Without the extensions that tell the format and the compression."""
-    return name.lower().rsplit(".", extension(name)[1] + bool(format_by_name(name)))[0]
+    endings, groups = {file: extension(name) for file, name in names.items()}, defaultdict(list)
+    stems = {file: stem_of(name).lower() for file, name in names.items()} if len(set(endings.values())) > 1 else {}
+    for file, stem in stems.items():
+        groups[_FORMAT_IN_FOLDER.sub("", stem)].append(file)
+    return [files for files in groups.values() if len({names[file][len(stems[file]) :].lower() for file in files}) > 1]
 
 
 def _size(files: Iterable[File]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._util.checks import check_choice, check_count, check_text
 from ..formats.options import Text
+from ..storage.retries import RETRY_SECONDS
 
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
 SAMPLE_BY = ("document", "paragraph", "line")
@@ -59,7 +60,7 @@ class Source:
         max_row_bytes: A longer row is a bad row.
         open_files: How many files or ranges a lane reads at once when shuffling. By default, the
             sources share 4 to 32 by their weights; the more lanes there are, the fewer.
-        retry_seconds: How long a remote read may go on failing before it is an error.
+        retry_seconds: How long a read may go on failing before it is an error.
     """
 
     data: Any = dataclasses.field(repr=False)  # a URL can hold credentials
@@ -82,7 +83,7 @@ class Source:
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     max_row_bytes: int = 256 << 20
     open_files: int | None = None
-    retry_seconds: float = 300.0
+    retry_seconds: float = RETRY_SECONDS
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, (None, *FORMATS))

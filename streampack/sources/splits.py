@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import warn_once
-from ..formats.kinds import extension, format_by_name
+from ..formats.kinds import stem_of
 from ..storage.base import File
+from .names import shape_of
 
 _WORDS = {
     "train": "train|training",
@@ -42,7 +44,7 @@ def splits_of(names: dict[File, str], asked: str | None, warns: bool = True) -> 
     A held-out word counts if it is the whole name, or if the same name is there with "train" in its place. So it counts
     in c4-validation.0.json beside c4-train.0.json, and not in web_dev_blogs.jsonl beside train_stories.jsonl.
     """
-    marks = {file: _marks(name) for file, name in names.items() if has_split_word(name)}
+    marks = {file: found for file, name in names.items() if (found := _marks(shape_of(stem_of(name))))}
     trains = {mark.rest for found in marks.values() for mark in found if mark.split == "train"}
     splits, doubtful = {}, []
     for file, found in marks.items():
@@ -71,9 +73,10 @@ def by_split(files: list[File], splits: dict[File, str]) -> dict[str, list[File]
     return dict(groups)
 
 
-def _marks(name: str) -> list[_Mark]:
+@lru_cache(4096)
+def _marks(stem: str) -> list[_Mark]:
     marks = []
-    for part in name.rsplit(".", extension(name)[1] + bool(format_by_name(name)))[0].split("/"):
+    for part in stem.split("/"):
         part = _HUMP.sub(" ", part).lower()
         found = [str(match.lastgroup) for match in _WORD.finditer(part)]
         if found and len({split == "train" for split in found}) == 1:  # "train_test_split" is neither

@@ -187,7 +187,8 @@ class SourceFinder:
     def _find(self, label: str, size: int) -> File:
         if label in self._at_hand and self._at_hand[label][0].size == size:
             return self._at_hand[label][0]
-        with suppress(OSError):
-            if os.path.isabs(label) and os.path.getsize(label) == size:
-                return File(Disk(label), label, size)
+        with suppress(DataError):
+            origin, files = Disk(label).find() if os.path.isabs(label) else ("", [])
+            if origin == "file" and files[0].size == size:
+                return files[0]
         return File(Missing(), label, size)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..errors import DataError
 
@@ -10,11 +10,12 @@ Origin = Literal["file", "glob", "folder"]
 
 
 class File(NamedTuple):
-    """One file, with the size that it had when it was listed."""
+    """One file, with the size and the version that it had when it was listed."""
 
     storage: "Storage"
     path: str
     size: int  # UNKNOWN_SIZE where a server does not tell
+    version: Any = None  # its ETag or the time of its last change, if the storage tells
 
     @property
     def label(self) -> str:
@@ -42,6 +43,7 @@ class Storage(ABC):
     """Where some files lie. It holds no open handle, so it can be pickled and forked."""
 
     remote = False
+    is_pinned = False  # whether a path always means the same bytes, in every process
     overshoot = 8 << 10
     largest_read = STREAM_BYTES
 
@@ -63,6 +65,10 @@ class Storage(ABC):
     def label(self, path: str) -> str:
         return path
 
+    def is_matched_itself(self, file: File) -> bool:
+        """False for a remote file that was found only because a glob matched one of its folders."""
+        return True
+
 
 class Missing(Storage):
     """Stands in for the storage of a file that a run once read, and that can no longer be found."""
@@ -79,4 +85,12 @@ def changed_size(file: File) -> DataError:
         f"{file.label} changed size while it was being read (it had {file.size:,} bytes). "
         "Train on files that nothing writes to. To go on with the file as it is now, resume from the last checkpoint "
         "with PackedDataset(..., allow_changes='files')."
+    )
+
+
+def rewritten(file: File) -> DataError:
+    return DataError(
+        f"{file.label} was written again while this job was reading it, so rows could be lost or repeated. If its "
+        "bytes are still the same, just resume from the last checkpoint. If they are not, give it another name, and "
+        "resume with PackedDataset(..., allow_changes='files')."
     )

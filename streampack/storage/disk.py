@@ -1,20 +1,34 @@
-"""The local disk."""
+"""The local disk, or a cluster's file system."""
 
+import errno
 import glob
 import os
 import stat
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from .._util.threads import pause, report
 from ..errors import DataError, warn_once
-from .base import File, Origin, Storage, changed_size
+from .base import File, Origin, Storage, changed_size, rewritten
+from .globs import Child, Glob
+from .retries import RETRY_SECONDS, Retries
+
+T = TypeVar("T")
 
 _MOST_OPEN = 32
+_NEVER_DATA = (".git", "lost+found")
+_PASSING_NAMES = (
+    "EIO ESTALE ETIMEDOUT EAGAIN EBUSY ENOTCONN ESHUTDOWN EHOSTDOWN EHOSTUNREACH ENETDOWN ECONNRESET EREMOTEIO"
+)
+_PASSING = {getattr(errno, name, None) for name in _PASSING_NAMES.split()} - {None}  # what NFS and Lustre recover from
 
 
 class _KeptOpen(threading.local):
-    """Inside `with`, the files that this thread reads stay open. Their sizes are checked as they are closed.
+    """Inside `with`, the files that this thread reads stay open. They are checked for changes as they are closed.
 
     Every system call hands the GIL to the training thread and back, so a read should be just one.
     """
@@ -33,22 +47,32 @@ class _KeptOpen(threading.local):
                 for file in self._descriptors:
                     closing.callback(self._close, file)
 
-    def descriptor(self, file: File) -> int:
+    def use(self, file: File, action: Callable[[int], T]) -> T:
+        """After a failure the file is opened anew, since a stale handle stays stale."""
         if file not in self._descriptors:
             if len(self._descriptors) == _MOST_OPEN:
                 self._close(next(iter(self._descriptors)))
             self._descriptors[file] = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        return self._descriptors[file]
+        try:
+            return action(self._descriptors[file])
+        except OSError:
+            self._forget(file)
+            raise
 
     def _close(self, file: File) -> None:
-        descriptor = self._descriptors.pop(file)
+        assert isinstance(file.storage, Disk)
         try:
-            if os.fstat(descriptor).st_size != file.size:
-                raise changed_size(file)
-        except OSError as error:
-            raise _unreadable(file, error) from error
+            status = file.storage.patiently(file.path, partial(self.use, file, os.fstat))
         finally:
-            os.close(descriptor)
+            self._forget(file)
+        if status.st_size != file.size:
+            raise changed_size(file)
+        if file.version not in (None, status.st_mtime_ns):
+            raise rewritten(file)
+
+    def _forget(self, file: File) -> None:
+        with suppress(KeyError, OSError):
+            os.close(self._descriptors.pop(file))
 
 
 kept_open = _KeptOpen()
@@ -57,52 +81,96 @@ kept_open = _KeptOpen()
 class Disk(Storage):
     """The files under one local path, glob or folder."""
 
-    def __init__(self, pattern: str) -> None:
-        self._pattern = os.path.abspath(os.path.expanduser(pattern))
+    def __init__(self, pattern: str, retry_seconds: float = RETRY_SECONDS) -> None:
+        self._pattern, self._retry_seconds = os.path.abspath(os.path.expanduser(pattern)), retry_seconds
 
     def find(self) -> tuple[Origin, list[File]]:
-        try:
-            if os.path.isdir(self._pattern):
-                return "folder", self._files(_walk(self._pattern))
-            if os.path.lexists(self._pattern) or not glob.has_magic(self._pattern):
-                return "file", self._files([self._pattern])
-            # What exists as written is meant as written, brackets included.
-            root = next(parent for parent in Path(self._pattern).parents if parent.is_dir())
-            rest = os.path.relpath(self._pattern, root)
-            matches = [str(root / match) for match in glob.glob(rest, root_dir=root, recursive=True)]
-            paths = {path for match in matches for path in self._expand(match)}
-            return "glob", self._files(list(paths))
-        except OSError as error:
-            raise DataError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from error
+        report(f"listing {self._pattern}")
+        if not glob.has_magic(self._pattern) or self._exists(self._pattern):
+            if stat.S_ISDIR(self._stat(self._pattern).st_mode):
+                return "folder", self._files(self._walk(self._pattern, set()))
+            return "file", self._files([self._pattern])
+        # What exists as written is meant as written, brackets included.
+        root = next(parent for parent in map(str, Path(self._pattern).parents) if self._exists(parent))
+        pattern, paths = Glob(os.path.relpath(self._pattern, root).replace(os.sep, "/"), matches_hidden=False), set()
+        matches = [Child(root, True)] if pattern.is_match(pattern.start) else pattern.walk(root, self._children)
+        for path, is_folder, _ in matches:
+            paths |= set(
+                self._walk(path, set()) if is_folder and self._pattern.endswith("*") else [path] * (not is_folder)
+            )
+        return "glob", self._files(list(paths))
 
-    def _expand(self, match: str) -> list[str]:
-        if not os.path.isdir(match):
-            return [match]
-        return _walk(match) if self._pattern.endswith("*") else []
+    def read(self, file: File, start: int, end: int) -> bytes:
+        with kept_open:
+            data = self.patiently(file.path, partial(kept_open.use, file, partial(_read_range, start, end)))
+        if len(data) < end - start:
+            raise changed_size(file)
+        return data
+
+    def patiently(self, path: str, action: Callable[[], T]) -> T:
+        """Try a system call again after those errors that a network file system recovers from."""
+        retries = None
+        while True:
+            try:
+                return action()
+            except OSError as error:
+                if error.errno not in _PASSING:
+                    remedy = " Check the path." * isinstance(error, FileNotFoundError | NotADirectoryError)
+                    raise DataError(f"Cannot read {path}: {error.strerror}.{remedy}") from error
+                retries = retries or Retries(path, self._retry_seconds)
+                retries.back_off(str(error.strerror))
+
+    def _exists(self, path: str) -> bool:
+        def exists() -> bool:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return bool(os.lstat(path))
+            return False
+
+        return self.patiently(path, exists)
+
+    def _stat(self, path: str) -> os.stat_result:
+        pause(0)
+        return self.patiently(path, partial(os.stat, path))
+
+    def _children(self, folder: str) -> list[Child]:
+        def children() -> list[Child]:
+            with os.scandir(folder) as entries:
+                return [
+                    Child(entry.path.replace(os.sep, "/"), entry.is_dir())
+                    for entry in entries
+                    if entry.name not in _NEVER_DATA
+                ]
+
+        report(f"listing {folder}")
+        return sorted(self.patiently(folder, children))
+
+    def _walk(self, folder: str, seen: set[str]) -> list[str]:
+        if (real := os.path.realpath(folder)) in seen:  # a link to a folder already walked would repeat its data
+            return []
+        seen.add(real)
+        children = self._children(folder)
+        return [
+            path for child in children for path in (self._walk(child.path, seen) if child.is_folder else [child.path])
+        ]
 
     def _files(self, paths: list[str]) -> list[File]:
         files, first_names = [], dict[tuple[int, int], str]()
         for path in sorted(paths):
-            status = os.stat(path)
+            status = self._stat(path)
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{path} is not a regular file, so it could not be read again on a resume.")
             first_name = first_names.setdefault((status.st_dev, status.st_ino), path)
             if first_name != path and status.st_ino and status.st_size:
                 warn_once(f"{path} and {first_name} are one file, so its text is repeated", f"links in {self._pattern}")
-            files.append(File(self, path, status.st_size))
+            files.append(File(self, path, status.st_size, status.st_mtime_ns))
         return files
 
-    def read(self, file: File, start: int, end: int) -> bytes:
-        with kept_open:
-            try:
-                descriptor, data = kept_open.descriptor(file), b""
-                while start < end and (more := _read_at(descriptor, end - start, start)):
-                    data, start = data + more, start + len(more)
-            except OSError as error:
-                raise _unreadable(file, error) from error
-        if start < end:
-            raise changed_size(file)
-        return data
+
+def _read_range(start: int, end: int, descriptor: int) -> bytes:
+    data = b""
+    while start < end and (more := _read_at(descriptor, end - start, start)):
+        data, start = data + more, start + len(more)
+    return data
 
 
 def _read_at(descriptor: int, size: int, start: int) -> bytes:
@@ -110,24 +178,3 @@ def _read_at(descriptor: int, size: int, start: int) -> bytes:
         return os.pread(descriptor, size, start)
     os.lseek(descriptor, start, os.SEEK_SET)
     return os.read(descriptor, size)
-
-
-def _unreadable(file: File, error: OSError) -> DataError:
-    return DataError(f"Cannot read {file.label}: {error.strerror}.")
-
-
-def _walk(root: str) -> list[str]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    paths: list[str] = []
-    seen: set[str] = set()
-    for folder, children, names in os.walk(root, followlinks=True, onerror=fail):
-        real = os.path.realpath(folder)
-        if real in seen:  # a link to a folder already walked would repeat its data
-            children.clear()
-            continue
-        seen.add(real)
-        children[:] = sorted(child for child in children if child != ".git")
-        paths += [os.path.join(folder, name) for name in names]
-    return paths

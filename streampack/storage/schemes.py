@@ -1,6 +1,6 @@
 """Choosing the storage for a path or URL."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .base import Storage
@@ -8,13 +8,20 @@ from .disk import Disk
 from .remote import Remote
 
 
-def storage_for(pattern: str, options: Mapping[str, Any], retry_seconds: float) -> Storage:
-    scheme, separator, rest = pattern.partition("://")
-    if not separator or scheme == "file":
-        return Disk(rest if separator else pattern)
-    kind = Remote
-    if scheme in ("http", "https"):  # aiohttp is slow to import
-        from .web import Web as kind
-    elif scheme == "hf":
-        from .hub import Hub as kind
-    return kind(pattern, options, retry_seconds)
+def storages_for(patterns: list[str], options: Mapping[str, Any], retry_seconds: float) -> Iterator[Storage]:
+    api = None
+    for pattern in patterns:
+        scheme, separator, rest = pattern.partition("://")
+        if not separator or scheme == "file":
+            yield Disk(rest if separator else pattern, retry_seconds)
+        elif scheme in ("http", "https"):
+            from .web import Web  # aiohttp is slow to import
+
+            yield Web(pattern, options, retry_seconds)
+        elif scheme == "hf" and not rest.startswith("buckets/"):
+            from .hub import Hub, HubApi
+
+            api = api or HubApi(options, retry_seconds, patterns)
+            yield Hub(pattern, options, retry_seconds, api)
+        else:
+            yield Remote(pattern, options, retry_seconds)

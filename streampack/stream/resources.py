@@ -22,6 +22,7 @@ class Resources:
     def __init__(self, threads: int, lanes_held: int = 1) -> None:
         self.threads = threads
         self.builder, self.tokenizers, self.network = Pool(1), Pool(threads), Pool(_NETWORK_THREADS)
+        self.pools = self.builder, self.tokenizers, self.network
         self.bytes_ahead = _BYTES_FETCHED_AHEAD // lanes_held  # that one lane may fetch before it needs them
         self._heavy: WeakKeyDictionary[_Reader, int] = WeakKeyDictionary()  # with their lanes, the longest unused first
 
@@ -35,5 +36,5 @@ class Resources:
                 other.close()
 
     def close(self) -> None:
-        for pool in (self.builder, self.tokenizers, self.network):
+        for pool in self.pools:
             pool.close()

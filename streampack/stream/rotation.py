@@ -17,7 +17,7 @@ class Rotation(Schedule):
 
     def __init__(self, assignment: Assignment, opened: int, open: tuple[SegmentCursor, ...]) -> None:
         self._assignment, self._opened = assignment, opened
-        self._shard = LaneShard(assignment.corpus, assignment.key, assignment.shard, assignment.lanes)
+        self._shard = LaneShard(assignment)
         if opened > len(self._shard):
             raise misfit()
         self._open = deque(map(self._start, open))

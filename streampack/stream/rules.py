@@ -17,6 +17,7 @@ class OrderRules:
     keeps_misreadings: bool  # train on held-out files, on markup and on doubled BOS and EOS, with a warning
     open_files: Callable[[int, float], int]  # for a lane and a source, from the lanes and the source's share
     chunks_a_window: Callable[[float], int]  # a chunk's size as a part of a window, from its source's share
+    stride_bytes: Callable[[int, int], int]  # the most that is read in a row from one file, by the lanes and the files
     staggers_below: float  # a source with a smaller share reaches each lane at another time
 
 
@@ -38,8 +39,17 @@ def _chunks_2(share: float) -> int:
     return max(128, int(4 / share))
 
 
+def _stride_bytes_1(lanes: int, files: int) -> int:
+    return 0
+
+
+def _stride_bytes_2(lanes: int, files: int) -> int:
+    """The Hub counts a request for each file that a rank turns to. If those are many, it stays longer at each."""
+    return 64 << 20 if lanes * files > 4096 else 0
+
+
 RULES = {
-    1: OrderRules(1, False, True, _open_files_1, _chunks_1, staggers_below=0.0),
-    2: OrderRules(2, True, False, _open_files_2, _chunks_2, staggers_below=1 / 16),
+    1: OrderRules(1, False, True, _open_files_1, _chunks_1, _stride_bytes_1, staggers_below=0.0),
+    2: OrderRules(2, True, False, _open_files_2, _chunks_2, _stride_bytes_2, staggers_below=1 / 16),
 }
 NEWEST_RULES = RULES[max(RULES)]

@@ -1,14 +1,43 @@
 """What the two ways of going through a corpus have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from .._util.arrays import Array
 from ..errors import ChangedDataError, StateError
 from ..sources.corpus import Corpus
 from .bookmarks import SegmentCursor
+from .rules import OrderRules
 from .segments import Reading, RowChunk
 
 MOST_SEGMENTS_AHEAD = 64  # that a lane fetches from one remote corpus before it needs them
+_LEAST_STRIDES = 4  # one after another, for each file that a lane has open
+
+
+class Strides(NamedTuple):
+    """A *stride* is some neighbouring segments that are shuffled as one, and read one after another."""
+
+    length: int  # in segments
+    at_once: int  # how many a lane goes through side by side
+
+    @classmethod
+    def of(cls, corpus: Corpus, lanes: int, rules: OrderRules) -> "Strides":
+        """They are short enough for each lane to get many."""
+        at_once, most = rules.open_files(lanes, 1.0), rules.stride_bytes(lanes, len(corpus.counts))
+        if corpus.stored_bytes is None or corpus.segments <= len(corpus.counts):
+            return cls(1, at_once)
+        return cls(
+            max(1, min(most // corpus.segment_weight, corpus.segments // (_LEAST_STRIDES * lanes * at_once))), at_once
+        )
+
+    def shuffled(self, order_of_strides: Callable[[int], Array], count: int) -> Array:
+        """A permutation of `range(count)`, from a function that permutes so many strides."""
+        order = (order_of_strides(-(-count // self.length))[:, None] * self.length + np.arange(self.length)).ravel()
+        kept: Array = order[order < count]
+        return kept
 
 
 class Assignment(NamedTuple):
@@ -20,6 +49,7 @@ class Assignment(NamedTuple):
     lanes: int
     width: int  # how many segments to have open at once
     bytes_ahead: int  # that may be fetched from remote storage before they are needed
+    strides: Strides
 
     @property
     def corpus(self) -> Corpus:

@@ -5,7 +5,7 @@ import numpy as np
 from .._util.arrays import Array
 from .._util.randomness import ordering, permute
 from ..formats.reader import WHOLE, Segment
-from ..sources.corpus import Corpus
+from .schedule import Assignment
 
 _PAGE = 256
 _NEAR = 100  # an edge within 1/_NEAR of a share from a segment's own moves there, to spare a file a second reader
@@ -20,8 +20,9 @@ class LaneShard:
     A segment under an edge, 5 here, is shared by rows. So one big file feeds every lane.
     """
 
-    def __init__(self, corpus: Corpus, key: int | None, index: int, lanes: int) -> None:
-        self._corpus, self._key = corpus, key
+    def __init__(self, assignment: Assignment) -> None:
+        corpus, key, index, lanes = assignment.corpus, assignment.key, assignment.shard, assignment.lanes
+        self._corpus, self._key, self._strides = corpus, key, assignment.strides
         self._order: Array | None = None
         self._page: tuple[int, list[int], list[int]] = (-1, [], [])
         if corpus.weights is None:
@@ -47,7 +48,17 @@ class LaneShard:
         positions = np.arange(page * _PAGE, min((page + 1) * _PAGE, self._corpus.segments))
         if self._order is not None:
             return self._order.take(positions)
-        return positions if self._key is None else permute(self._key, self._corpus.segments, positions)
+        if self._key is None:
+            return positions
+        (length, at_once), count = self._strides, self._corpus.segments
+        if length == 1:
+            return permute(self._key, count, positions)
+        # The segments of `at_once` strides take turns. Those that fill no such set stay last, from a random place on.
+        sets, inside = np.divmod(positions, length * at_once)
+        is_in_set = sets < (whole := count // (length * at_once))
+        strides = permute(self._key, whole * at_once, (sets * at_once + inside % at_once)[is_in_set])
+        positions[is_in_set] = strides * length + (inside // at_once)[is_in_set]
+        return (positions + self._key % count) % count
 
 
 def stretch_of(ends: Array, index: int, lanes: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from .._util.randomness import key_of
 from .bookmarks import Cursor, GroupCursor, LaneId
 from .resources import Resources
 from .rotation import Rotation
-from .schedule import Assignment, Schedule
+from .schedule import Assignment, Schedule, Strides
 from .segments import ALL_READ, GoneError, Reading, RowChunk
 from .spec import StreamSpec
 from .tracks import Tracks
@@ -100,6 +100,7 @@ class SourceIterator:
             lane.lanes,
             (corpus.source.open_files or order.rules.open_files(lane.lanes, share)) if order.shuffle else 1,
             int(self._resources.bytes_ahead * share),
+            Strides.of(corpus, lane.lanes, order.rules),
         )
         kind = Tracks if order.shuffle and order.rules.paces_files and corpus.strata else Rotation
         return kind(assignment, cursor.opened, cursor.open)

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import deque
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from .._util.randomness import key_of, spread
 from ..formats.reader import WHOLE, Segment
 from ..sources.strata import Stratum
 from .bookmarks import SegmentCursor
-from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, misfit
+from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
 from .segments import ALL_READ, OpenSegment, RowChunk
 from .shards import stretch_of
 
@@ -128,16 +129,22 @@ class _Track:
 def _routes(assignment: Assignment, width: int) -> list[_Route]:
     """At most `width` tracks, shared out among the strata by weight."""
     keys = [key_of(assignment.key or 0, number) for number in range(len(assignment.corpus.strata))]
-    dealt = [_deal(assignment, stratum, key) for stratum, key in zip(assignment.corpus.strata, keys, strict=True)]
+    strides = [Strides(1, 1) if stratum.is_sequential else assignment.strides for stratum in assignment.corpus.strata]
+    dealt = [_deal(assignment, *each) for each in zip(assignment.corpus.strata, keys, strides, strict=True)]
     if len(dealt) > width:
         dealt = [np.concatenate(dealt)]
     counts, weights = [min(1, len(pieces)) for pieces in dealt], [int(pieces[:, 3].sum()) for pieces in dealt]
     while sum(counts) < width and (wanting := [at for at, pieces in enumerate(dealt) if counts[at] < len(pieces)]):
         counts[max(wanting, key=lambda at: weights[at] / counts[at])] += 1
-    return [route for share in zip(dealt, counts, keys, strict=False) if share[1] for route in _cut(assignment, *share)]
+    return [
+        route
+        for share in zip(dealt, counts, keys, strides, strict=False)
+        if share[1]
+        for route in _cut(assignment, *share)
+    ]
 
 
-def _cut(assignment: Assignment, pieces: Array, count: int, key: int) -> list[_Route]:
+def _cut(assignment: Assignment, pieces: Array, count: int, key: int, strides: Strides) -> list[_Route]:
     """Up to `count` tracks of about equal weight, each a run of these pieces."""
     ends = np.cumsum(pieces[:, 3])
     owners = np.arange(count) if count == len(pieces) else (2 * ends - pieces[:, 3]) * count // (2 * ends[-1])
@@ -147,15 +154,15 @@ def _cut(assignment: Assignment, pieces: Array, count: int, key: int) -> list[_R
         # All tracks take one order, each from another point of it. If the files are all sorted alike inside, the
         # tracks are then always at different depths.
         turn = (index / len(runs) + assignment.shard / assignment.lanes) % 1
-        order = np.roll(spread(key_of(key, "track"), len(run)), -int(turn * len(run)))
+        order = np.roll(strides.shuffled(partial(spread, key_of(key, "track")), len(run)), -int(turn * len(run)))
         routes.append(_Route(run[order], key_of(key, "inside"), turn))
     return routes
 
 
-def _deal(assignment: Assignment, stratum: Stratum, key: int) -> Array:
+def _deal(assignment: Assignment, stratum: Stratum, key: int, strides: Strides) -> Array:
     """The lane's pieces of a stratum, in the order of their names. Neighbours in that order go to different lanes."""
     assert assignment.corpus.weights is not None
-    segments = stratum.segments[spread(key, len(stratum.segments))]
+    segments = stratum.segments[strides.shuffled(partial(spread, key), len(stratum.segments))]
     weights = assignment.corpus.weights[segments]
     ends = _in_whole_lanes(weights, assignment.lanes) if stratum.is_sequential else np.cumsum(weights)
     start, end = stretch_of(ends, assignment.shard, assignment.lanes)

@@ -107,6 +107,16 @@ def test_server_without_ranges(server, make, small, texts, tells_size):
             stream_of(plain, small)
 
 
+@pytest.mark.slow
+def test_over_a_hundred_open_files_on_a_server_without_ranges(server, small):
+    server.has_ranges = False
+    write(server.root / "0.jsonl", ["a few words " * 40] * 12_000)
+    for number in range(1, 130):
+        (server.root / f"{number}.jsonl").symlink_to(server.root / "0.jsonl")
+    source = Source(urls(server), sequential=True, open_files=130, retry_seconds=20)
+    assert next(iter(PackedLoader(PackedDataset(source, small, buffer_bytes=200_000), 1)))
+
+
 def test_file_replaced_on_the_server(server, make, texts):
     write(server.root / "a.jsonl", texts)
     loader = make(urls(server))
@@ -169,7 +179,7 @@ def test_s3_in_workers(s3, make, small, texts, context):
 def hub(server, texts):
     for commit, rows in ((OLD, texts), (NEW, documents(200, seed=1))):
         write(server.root / commit / "en" / "train-0.parquet", rows[:100])
-        write(server.root / commit / "en" / "train-1.jsonl.gz", rows[100:])
+        write(server.root / commit / "en" / "train-1.parquet", rows[100:])
         write(server.root / commit / "en" / "test-0.parquet", ["held out"])
         (server.root / commit / "README.md").write_text("about")
     server.commits = [OLD]

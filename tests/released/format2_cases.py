@@ -6,6 +6,7 @@ A case is a list of jobs. Each but the last takes some steps and hands its state
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -45,6 +46,19 @@ def cases(folder):
         "every format": [job([*formats, long_text], 50, block_size=128)] * 2,
         "fewer tracks than strata": [job(Source(formats, open_files=2), 20)] * 2,
         "whole lanes": [job([shared, Path(shutil.copy(shared, folder / "copy.jsonl.gz"))], 20, lanes=17)] * 2,
+        "strides, too many to list": [
+            replace(of_format_1["Feistel, files"], options={"lanes": 8192, "buffer_bytes": 500}, resumed_on=(77, 8192))
+        ]
+        * 2,
+        "strides": [
+            replace(
+                of_format_1["4 GiB"],
+                source=["vast://524288.jsonl", "vast://900.jsonl", "vast://901.jsonl"],
+                options={"lanes": 1400, "buffer_bytes": 500},
+                resumed_on=(77, 1400),
+            )
+        ]
+        * 2,
         "rare source": [job(mixture(medium=99, digits=1), 30, lanes=3)] * 2,
         "schedule": [job(mixture(medium={0: 1, 9000: 0, 14_000: 2}, digits=1), 30)] * 2,
         "capped source": [job([Source(medium, weight=1), Source(small, weight=3, epochs=2)], 10)] * 2,

@@ -18,6 +18,7 @@ from support import digests, real_tokens
 from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError
+from streampack.distributed import peers
 from streampack.errors import logger
 
 
@@ -117,6 +118,60 @@ def peer_dies():
     return error_of(loop)
 
 
+def store_host_freezes():
+    logger.addHandler(handler := BufferingHandler(99))
+    loader = PackedLoader(dataset(), 4, peer_timeout=1.5)
+    batches, host = iter(loader), [os.getpid()]
+    next(batches)
+    dist.broadcast_object_list(host)
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return None
+    try:
+        time.sleep(0.3)
+        state = loader.state_dict()
+        return {"slot": state["slot"], "error": error_of(lambda: list(batches)), "log": handler.buffer[0].getMessage()}
+    finally:
+        os.kill(host[0], signal.SIGCONT)
+
+
+def slow_rank():
+    """Rank 1 begins late, in a store that holds what it said before a restart. Then it lags by over 64 passes."""
+    peers.HEARTBEAT_SECONDS, store = 0.1, dist.distributed_c10d._get_default_store()
+    store.set("streampack/openings/1", json.dumps(["a place in the attempt before"]))
+    store.set("streampack/alive/2/1", json.dumps([0, 99]))
+    dist.barrier()
+    loader = PackedLoader(dataset("one", epochs=None), 1, peer_timeout=1)
+
+    def linger():
+        for _ in islice(loader, 35):
+            time.sleep(0.1)
+
+    def hurry(passes):
+        for number in passes:
+            loader.set_epoch(number)
+            next(iter(loader))
+
+    if rank == 0:
+        linger(), hurry(range(1, 71)), dist.barrier(), linger()
+    else:
+        dist.barrier(), linger()
+    dist.barrier()
+    most = store.num_keys()
+    hurry(range(71 if rank == 0 else 1, 80))
+    dist.barrier()
+    deadline = time.monotonic() + 20
+    while store.num_keys() > most / 2 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    dist.barrier()
+    return {"most": most, "left": store.num_keys()}
+
+
+def shared_listing():
+    source = Source.from_hub("org/data", storage_options={"endpoint": os.environ["HUB"]})
+    return PackedDataset(source, tokenizer).state_dict()["sources"]["files"]
+
+
 def signals():
     stops = []
     plain, copied = dataset(epochs=None), copy.deepcopy(dataset(epochs=None))
@@ -148,5 +203,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", rank=rank, world_size=world_size)
     results = {scenario: globals()[scenario]() for scenario in scenarios}
     (folder / f"rank{rank}.json").write_text(json.dumps(results))
-    if "misuse" in scenarios or "signals" in scenarios:
+    if {"misuse", "signals", "store_host_freezes", "slow_rank", "shared_listing"} & set(scenarios):
         dist.barrier()

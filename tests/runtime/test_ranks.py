@@ -3,18 +3,23 @@
 import json
 import re
 import shutil
+import signal
+import sys
 from collections import Counter
 from itertools import islice
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import unique
 from hypothesis import given
 from hypothesis import strategies as st
-from support import digests, expected_counts, finish, real_tokens, start_ranks, write, write_files
+from servers import Server
+from support import digests, expected_counts, finish, free_port, put, real_tokens, start_ranks, write, write_files
 
-from streampack import PackedDataset, PackedLoader, StateError, guard_loss
+from streampack import PackedDataset, PackedLoader, Preemption, StateError, guard_loss
+from streampack.distributed.cluster import usable_cpus
 
 PROGRAM = Path(__file__).with_name("ranks_program.py")
 
@@ -211,6 +216,70 @@ def test_ranks_that_disagree_get_errors(run):
 def test_waiting_for_a_dead_peer_ends_in_an_error(run, victim, message):
     (survivor,) = run(2, "peer_dies", VICTIM=victim)
     assert message in survivor["peer_dies"]
+
+
+@pytest.mark.slow
+def test_a_frozen_host_of_the_store_is_logged_and_blocks_nothing(run):
+    result = run(2, "store_host_freezes")[1]["store_host_freezes"]
+    assert result["slot"] == 8 and "store has not answered" in result["log"] and "does not answer" in result["error"]
+
+
+@pytest.mark.slow
+def test_a_late_or_slow_rank_is_no_disagreement_and_old_keys_are_deleted(run):
+    for result in run(2, "slow_rank"):
+        assert result["slow_rank"]["left"] <= result["slow_rank"]["most"] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["a process group", "torchrun, before any group"])
+def test_real_ranks_list_the_hub_once(run, tmp_path, texts, small_file, launcher):
+    write_files(tmp_path / ("a" * 40), texts, 2, "jsonl.gz")
+    with Server(tmp_path) as hub:
+        hub.commits = ["a" * 40]
+        if launcher == "a process group":
+            first, second = run(2, "shared_listing", HUB=hub.url)
+            assert first == second
+        else:
+            program = f"from streampack import *; PackedDataset(Source.from_hub('org/data'), {small_file!r})"
+            options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
+            command = ["-m", "torch.distributed.run", *options, sys.executable, "-c", program]
+            finish(start_ranks(1, *command, env={"HF_ENDPOINT": hub.url}))
+        assert len(hub.requests) == 2
+
+
+def test_preemption_needs_no_gloo(monkeypatch):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    monkeypatch.setattr(dist, "new_group", None)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        with Preemption() as preemption:
+            assert not preemption.should_stop()
+            signal.raise_signal(signal.SIGUSR1)
+            assert preemption.should_stop()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cpus"),
+    [
+        ("4:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": 300_000, "cpu/cpu.cfs_period_us": 100_000}, 3),
+        (
+            "4:cpu,cpuacct:/job/a",
+            {"cpu,cpuacct/job/cpu.cfs_quota_us": 50_000, "cpu,cpuacct/job/cpu.cfs_period_us": 100_000},
+            1,
+        ),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100_000}, 64),
+        ("0::/job/step", {"job/cpu.max": "400000 100000", "job/step/cpu.max": "max 100000"}, 4),
+    ],
+)
+def test_cpus_are_counted_in_both_versions_of_control_groups(tmp_path, monkeypatch, groups, files, cpus):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64), raising=False)
+    put(tmp_path / "proc/self/cgroup", f"7:memory:/other\n{groups}\n")
+    for name, value in files.items():
+        put(tmp_path / "sys/fs/cgroup" / name, f"{value}\n")
+    assert usable_cpus(tmp_path) == cpus
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Every part of an epoch is a fair sample, and what is open at once is bounded."""
 
 import random
+from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -10,13 +12,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import Server
-from support import assert_resumes, digests, joined, write
+from support import assert_resumes, digests, documents, expected_counts, joined, real_tokens, write, write_files
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from streampack import PackedDataset, PackedLoader, Source
 from streampack._util.randomness import spread
 from streampack.formats.parquet import ParquetReader
+from streampack.state.position import Position
+from streampack.state.run import Run
+from streampack.state.saving import save
 from streampack.storage.disk import Disk
+from streampack.stream.rules import RULES
+from streampack.stream.schedule import Strides
 
 TOPICS = 3
 SUFFIXES = ["jsonl", "jsonl.gz", "jsonl.zst", "json", "csv", "parquet", "arrow"]
@@ -156,3 +163,22 @@ def test_spread_is_a_permutation_whose_halves_are_even_samples(count, key):
     assert sorted(order) == list(range(count))
     below = np.cumsum(np.isin(np.arange(count), order[: count // 2]))
     assert np.abs(below - np.arange(1, count + 1) / 2).max(initial=0) <= 2
+
+
+@pytest.mark.parametrize("most_weighed", [1 << 18, 0], ids=["tracks", "rotation"])
+def test_reading_in_strides_gives_every_row_once_and_resumes(tmp_path, small, monkeypatch, most_weighed):
+    monkeypatch.setattr("streampack.sources.files.MOST_WEIGHED", most_weighed)
+    monkeypatch.setitem(
+        RULES, 2, replace(RULES[2], stride_bytes=lambda lanes, files: 64 << 20, open_files=lambda *_: 3)
+    )
+    texts = documents(900, lines=1)
+    request = PackedDataset(write_files(tmp_path, texts, 7), small, 64, buffer_bytes=2000, lanes=3).runtime.run.request
+
+    def loader():
+        loader = PackedLoader(PackedDataset(tmp_path, small, 64, buffer_bytes=2000, lanes=3), 8)
+        loader.load_state_dict(save(Position(Run(request.under(RULES[2])), 3)))
+        return loader
+
+    assert Strides.of(request.sources[0].corpus, 3, RULES[2]).length > 9
+    assert Counter(real_tokens(loader())) == expected_counts(small, texts)
+    assert_resumes(loader, every=29, following=3)

@@ -32,7 +32,6 @@ from support import (
 
 from streampack import CausalLM, DataError, PackedDataset, PackedLoader, Source
 from streampack._util.randomness import hashes, permute
-from streampack.runtime import lane
 
 
 @pytest.mark.parametrize("name", [GPT2, ROBERTA, T5])
@@ -227,7 +226,7 @@ def test_a_stall_is_logged_with_its_cause(small, monkeypatch, caplog):
         time.sleep(0.5)
         yield "second"
 
-    monkeypatch.setattr(lane, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr("streampack._util.threads.STALL_SECONDS", 0.1)
     with caplog.at_level(logging.WARNING):
         stream_of(slow_rows, small)
     assert "still reading the function slow_rows" in caplog.text
