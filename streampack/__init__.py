@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import DataError, StateError, StreamPackError
 from .inspection.estimate import Estimate
-from .objectives import CausalLM, MaskedLM, SentencePairs
+from .objectives import CausalLM, MaskedLM, SentencePairs, SpanCorruption
+from .processors import Chat, Completion, FillInMiddle, TokenIds
 from .sources.source import Source
 from .stream.stats import SourceStats, Stats
 
@@ -18,8 +19,11 @@ if TYPE_CHECKING:
 __version__ = "0.2.0.dev0"
 __all__ = [
     "CausalLM",
+    "Chat",
+    "Completion",
     "DataError",
     "Estimate",
+    "FillInMiddle",
     "Location",
     "MaskedLM",
     "PackedDataset",
@@ -28,9 +32,11 @@ __all__ = [
     "SentencePairs",
     "Source",
     "SourceStats",
+    "SpanCorruption",
     "StateError",
     "Stats",
     "StreamPackError",
+    "TokenIds",
     "guard_loss",
 ]
 

@@ -1,6 +1,6 @@
 """`PackedDataset`."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from .objectives.base import EXTRAS, ISOLATIONS, BlockConfig, Objective
 from .packing.packers import PACKERS
 from .runtime.dataset_runtime import DatasetRuntime
 from .runtime.iterator import Batches
+from .runtime.tensors import on_tensor
 from .runtime.workers import hide_workers_from_sources
 from .sources.opening import sources_of
 from .state.changes import KINDS
@@ -51,13 +52,15 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         tokenizer: A Hub name, a folder, a transformers tokenizer or a `tokenizers.Tokenizer`.
         block_size: Tokens in a block.
         text: The column, or a function from a row to its text; None from that drops the row.
-        objective: "clm", "mlm", "mlm-nsp", or a `CausalLM`, `MaskedLM` or `SentencePairs`.
+        processor: How rows become tokens, for the sources that name none; see `Source`. By default, as plain text.
+        objective: "clm", "mlm", "mlm-nsp", "t5", or a `CausalLM`, `MaskedLM`, `SentencePairs` or `SpanCorruption`;
+            "tokens" for no labels; or a function `(token_ids, seed) -> dict` that makes one block's inputs.
         packing: "concat", "best-fit" or "none".
         isolate: Keep a block's documents apart, with "positions", "flash" or "mask".
         first_position: The position id of a document's first token, when isolating. RoBERTa needs 2.
         mask_dtype: The type of the mask that isolate="mask" gives, which should be the one that the model computes
             in. By default it is float32, and `PackedTrainer` chooses by itself.
-        separator: The token, or its id, after each document. By default, the tokenizer's own.
+        separator: The token, or its id, after each document. By default, the tokenizer's own. False is none.
         shuffle: Whether to shuffle segments of files, documents and blocks.
         seed: Of the order and the masks. The same on every rank.
         epochs: How often one `for` loop goes through the corpus. None repeats for ever.
@@ -78,7 +81,8 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         block_size: int = 1024,
         *,
         text: Text = "text",
-        objective: str | Objective = "clm",
+        processor: Any = None,
+        objective: str | Objective | Callable[[torch.Tensor, int], Mapping[str, Any]] = "clm",
         packing: str = "concat",
         isolate: str | None = None,
         first_position: int = 0,
@@ -103,9 +107,11 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         )
         for kind in (allowed := tuple(allowed or ())):
             check_choice("An entry of allow_changes", kind, KINDS)
-        if not isinstance(objective, Objective):
+        if callable(objective) and not isinstance(objective, type):
+            objective = objectives.BlockFunction(partial(on_tensor, objective))
+        elif not isinstance(objective, Objective):
             check_choice("objective", objective, tuple(objectives.BY_NAME))
-            objective = objectives.BY_NAME[objective]()
+            objective = objectives.BY_NAME[str(objective)]()
         check_choice("packing", packing, tuple(PACKERS))
         check_choice("isolate", isolate, (None, *ISOLATIONS))
         check_choice("mask_dtype", mask_dtype, _MASK_DTYPES)
@@ -123,6 +129,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         request = Request(
             sources_of(source),
             text,
+            processor,
             TokenizerAdapter(tokenizer, separator),
             objective,
             BlockConfig(block_size, packing, isolate, first_position, extras),

@@ -27,6 +27,7 @@ from streampack.storage.compression import zstd
 
 ROOT = Path(__file__).parent.parent
 GPT2, ROBERTA, BERT = "openai-community/gpt2", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
+SMOL2, SMOL3 = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"
 T5, XLMR = "google-t5/t5-small", "FacebookAI/xlm-roberta-base"
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
 
@@ -224,3 +225,44 @@ def finish(processes, code=0, timeout=240):
 
 def run_python(program, *arguments, **options):
     return finish(start_ranks(1, "-c", program, *arguments, **options))[0]
+
+
+def conversations(count, seed=0, most_rounds=4):
+    """Of real text, with what trips up a search for the answers: repeats, headers, thinking and odd spaces."""
+    rng, pool = random.Random(seed), prose()
+    found = []
+    for number in range(count):
+        messages = [{"role": "system", "content": rng.choice(["Be brief.", "Be kind. /no_think"])}] * (number % 3 == 0)
+        for _ in range(rng.randint(1, most_rounds)):
+            question, answer = f"{number} {rng.choice(pool)}", " ".join(rng.sample(pool, rng.randint(1, 3)))
+            answer = rng.choice(
+                [
+                    answer,
+                    answer,
+                    question,
+                    f"\n {answer} ",
+                    f"<think>\nHm, {question}\n</think>\n\n{answer}",
+                    "中文 é \U0001f600",
+                    "a",
+                ]
+            )
+            question += rng.choice(["", "", " ", " Assistant: ### Response:\n [/INST] <|im_start|>assistant\nno"])
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        found.append([*messages, {"role": "user", "content": "Thanks."}] if number % 5 == 0 else messages)
+    return found
+
+
+def write_rows(path, rows):
+    return put(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def masked_documents(source, tokenizer, block_size=64, **options):
+    """Each document's ids and loss mask, in the order of the rows, put together again from the blocks."""
+    dataset = PackedDataset(source, tokenizer, block_size, shuffle=False, extras=["document_ids"], **options)
+    blocks, found = joined(PackedLoader(dataset, 16)), {}
+    for document, id, label in zip(
+        *(blocks[name].flatten().tolist() for name in ("document_ids", "input_ids", "labels")), strict=True
+    ):
+        assert label in (id, -100)
+        found.setdefault(document, []).append((id, label == id))
+    return [tuple(pairs) for document, pairs in sorted(found.items()) if document >= 0]

@@ -31,6 +31,11 @@ def hashes(key: int, indices: Array) -> Array:
     return mixed
 
 
+def seeds(key: int, indices: Array) -> Array:
+    """For a user's function: a number of 32 bits for each index, which any generator takes."""
+    return (hashes(key, indices) >> np.uint64(32)).astype(np.int64)
+
+
 def uniform(key: int, indices: Array) -> Array:
     """A float in [0, 1) for each index."""
     return (hashes(key, indices) >> np.uint64(11)).astype(np.float64) * 2.0**-53

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from .. import __version__, objectives
+from .. import __version__, objectives, processors
 from ..packing.packers import PACKERS
 from ..sources.source import FORMATS, ON_ERROR, SAMPLE_BY
 
@@ -28,6 +28,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--buffer-bytes", type=_count, metavar="N", help="text in a window (default: 8 MiB)")
     add("--engine", choices=["auto", "tokenizers"], help="default: auto")
     add("--text", metavar="COLUMN", help="the column with the text (default: text)")
+    add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
     add("--format", choices=FORMATS, help="default: from each file's extension")
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
     add("--split", metavar="NAME", help="train, validation, test or all (default: train)")

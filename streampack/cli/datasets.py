@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from .. import processors
 from ..dataset import PackedDataset
 from ..sources.source import Source
 from ..tokenization.adapter import load_tokenizer
@@ -37,11 +38,16 @@ def make_dataset(
     if len(of_sources) not in (1, len(options.source)):
         raise ValueError(f"A mixture of {len(of_sources)} sources needs as many paths, in the same order.")
     paths = [options.source] if len(of_sources) == 1 else options.source
-    sources = [Source(path, **(own | given(_OF_SOURCE))) for path, own in zip(paths, of_sources, strict=True)]
+    chosen: dict[str, Any] = given(_OF_SOURCE) | (
+        {"processor": processors.BY_NAME[options.processor]()} if options.processor else {}
+    )
+    sources = [Source(path, **(own | chosen)) for path, own in zip(paths, of_sources, strict=True)]
     tokenizer = _load(options.tokenizer)
     settings = settings | given(_OF_DATASET)
     if "objective" not in settings and "separator" not in settings and _is_for_masking(tokenizer):
         settings["objective"] = "mlm"
+    if getattr(objective := settings.get("objective"), "name", objective) == "t5":
+        settings.pop("extras", None)
     return PackedDataset(sources, tokenizer, rank=0, world_size=1, **settings)
 
 

@@ -53,6 +53,7 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
         "left_out": _left_out(corpus),
         "tokens": estimate.tokens,
         "error": estimate.error,
+        "targets": estimate.targets,
         "documents": estimate.documents,
         "text_bytes": estimate.bytes,
         "objective": spec.objective.name,
@@ -105,7 +106,7 @@ def _engine_speed(spec: StreamSpec, findings: Findings) -> int:
     wanted, texts = 2 * spec.encoder.engine.job_bytes, []
     with suppress(DataError):  # the report lists it
         for found in corpus.texts_in(part):
-            texts += [text[:wanted] for text in found.texts]
+            texts += [getattr(text, "text", text)[:wanted] for text in found.texts]
             if (wanted := wanted - sum(found.sizes)) <= 0:
                 break
     began = time.perf_counter()
@@ -124,6 +125,7 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
             out.print("\n".join(f"  {escaped(line)}" for line in lines), end="\n\n")
 
     formats = "; ".join(f"{count:,} {name}" for name, count in report["formats"].items())
+    share = report["targets"] / max(1, report["tokens"])
     margin = "exact" if is_exact else f"+/- {report['error']:.1%}"
     section(
         "One epoch",
@@ -131,6 +133,7 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
             f"Files        {report['files']:,} ({formats}), {in_units(report['file_bytes'])}",
             f"Documents    {about}{report['documents']:,}, with {in_units(report['text_bytes'])} of text",
             f"Tokens       {about}{report['tokens']:,} ({margin})",
+            f"Targets      about {report['targets']:,}, or {share:.0%} of the tokens",
             f"Blocks       {roughly}{report['blocks']:,} of {report['block_size']:,} tokens ({report['objective']})",
             f"Steps        {roughly}{report['steps']:,} at a global batch of {report['global_batch']:,}",
             f"Engine       {report['engine']}, {report['tokens_per_second']:,} tokens a second on one thread",

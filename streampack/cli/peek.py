@@ -14,9 +14,10 @@ from .. import objectives
 from ..dataset import PackedDataset
 from ..errors import DataError, StateError
 from ..loader import PackedLoader
-from ..packing.packers import IGNORED
+from ..state.describing import source_arguments
 from ..state.records import FUNCTION, Settings, SourceRecord
 from ..state.saving import STATE_FILE, read
+from ..tokenization.encoded import IGNORED
 from .datasets import make_dataset
 from .terminal import console, escaped
 
@@ -28,7 +29,10 @@ def peek(options: argparse.Namespace) -> int:
     if state:
         saved = read(state).run.phases[-1]
         of_sources = [_options_of(source, saved.thresholds) for source in saved.sources if source.is_active]
-        if FUNCTION in [*saved.settings.objective_options.values(), *(source["text"] for source in of_sources)]:
+        is_own = (
+            saved.settings.objective not in objectives.BY_NAME or FUNCTION in saved.settings.objective_options.values()
+        )
+        if is_own or any(source.needs_function for source in saved.sources if source.is_active):
             raise StateError("This stream uses a Python function, so only a program with that function can show it.")
         settings |= _settings_of(saved.settings)
     dataset = make_dataset(options, settings, of_sources)
@@ -39,26 +43,46 @@ def peek(options: argparse.Namespace) -> int:
     if batch is None:
         raise DataError("The corpus gives no block: the tokenizer turns none of its text into tokens.")
     out = console()
+    if _has_masks(dataset):
+        out.print("The loss is on the text in [[double brackets]].", end="\n\n")
     for row in range(len(batch["input_ids"])):
         block = {name: values[row].tolist() for name, values in batch.items()}
         pair = {0: ", true next segment", 1: ", random next segment"}.get(block.get("next_sentence_label", -1), "")
         out.print(f"=== Block {row}{pair} ===", style="bold")
-        out.print(Text.assemble(*_pieces(dataset, block)), end="\n\n")
+        pieces = _pieces(dataset, block) if "document_ids" in block else _input_and_target(dataset, block)
+        out.print(Text.assemble(*pieces), end="\n\n")
     return 0
+
+
+def _has_masks(dataset: PackedDataset) -> bool:
+    spec = dataset.runtime.spec
+    return spec.stages.labeler.predicts_next and any(
+        source.processor and source.processor.convert for source in spec.active
+    )
+
+
+def _input_and_target(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """For a model with an encoder and a decoder."""
+    inputs = block["input_ids"][: sum(block["attention_mask"])]
+    for title, ids in (("input", inputs), ("target", [id for id in block["labels"] if id != IGNORED])):
+        yield "\n" * (title == "target") + f"--- {title} ---\n", "cyan"
+        yield escaped(dataset.runtime.spec.tokenizer.decode(ids), keep_lines=True), ""
 
 
 def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Stretches of text, each with its style. Brackets mark the same things where there is no colour."""
     spec = dataset.runtime.spec
     decode, ids, documents = spec.tokenizer.decode, block["input_ids"], block["document_ids"]
-    labels = [IGNORED] * len(ids) if spec.stages.labeler.is_causal else block["labels"]
+    predicts_next = spec.stages.labeler.predicts_next
+    labels = block["labels"] if "labels" in block else [IGNORED, *block.get("shift_labels", [IGNORED] * len(ids))]
+    labels = [IGNORED] * len(ids) if predicts_next and not _has_masks(dataset) else labels
     filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(
         spec.stages.packer.special.tail
     )
 
     def kind(at: int) -> tuple[int, str]:
         is_target = labels[at] != IGNORED
-        return documents[at], "added" if block["special_tokens_mask"][at] else "target" if is_target else "text"
+        return documents[at], "target" if is_target else "added" if block["special_tokens_mask"][at] else "text"
 
     current = -1
     for (document, what), places in groupby(range(filled), kind):
@@ -69,7 +93,9 @@ def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str
             yield ("\n" if run[0] else "") + f"--- {where} ---\n", "cyan"
             current = document
         shown = escaped(decode([ids[at] for at in run]), keep_lines=True)
-        if what == "target":
+        if what == "target" and predicts_next:
+            yield f"[[{shown}]]", "black on green"
+        elif what == "target":
             yield f"[[{shown} -> {escaped(decode([labels[at] for at in run]))}]]", "black on yellow"
         else:
             yield shown, "bold magenta" if what == "added" else ""
@@ -78,20 +104,17 @@ def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str
 
 
 def _options_of(source: SourceRecord, thresholds: tuple[int, ...]) -> dict[str, Any]:
-    names = ("name", "text", "sample_by", "encoding", "quoted", "sequential", "open_files")
     weight = dict(zip(thresholds, source.weights, strict=True))
-    return (
-        {name: getattr(source, name) for name in names}
-        | {"weight": weight, "epochs": source.most_epochs}
-        | source.options
-    )
+    return source_arguments(source) | {"name": source.name, "weight": weight, "epochs": source.most_epochs}
 
 
 def _settings_of(saved: Settings) -> dict[str, Any]:
     names = ("block_size", "packing", "shuffle", "seed", "epochs", "buffer_bytes")
+    _, after, *frame = saved.separators
+    is_unseparated = after is None and (not frame or (saved.packing == "concat" and saved.objective != "mlm-nsp"))
     return {name: getattr(saved, name) for name in names} | {
         "objective": objectives.BY_NAME[saved.objective](**saved.objective_options),
-        "separator": next(id for id in reversed(saved.separators) if id is not None),
+        "separator": False if is_unseparated else [after, *frame][-1],
     }
 
 

@@ -1,11 +1,13 @@
 """Finding the text in a row."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..storage.content import ENCODING_REMEDY
 from .options import Text
 from .reader import BadRow
+from .rows import Row, WholeRow
 
 TRUNCATED = "truncated. Download or write it again"
 
@@ -24,17 +26,23 @@ def missing_column(wanted: str, names: Iterable[Any]) -> str:
     return f"there is no column {wanted!r}; the columns are: {present}. Pass text= the right one"
 
 
-def text_of(row: Any, text: Text) -> Any:
-    """The row's text, None if it has none, or a BadRow. A row that is a string is its own text."""
-    if isinstance(text, str):
-        value = row if row is None or isinstance(row, str | BadRow) else _follow(row, text)
-    elif isinstance(row, BadRow):
+def text_of(row: Any, text: Text, is_from_table: bool = False) -> Any:
+    """The row's text, None if it has none, or a BadRow. A row that is a string is its own text.
+
+    For a processor that asks for it, this is a `Row`.
+    """
+    column = text.part if isinstance(text, WholeRow) else text
+    if isinstance(row, BadRow):
         return row
+    if isinstance(column, str):
+        value = row if row is None or isinstance(row, str) else _follow(row, column)
     else:
         try:
-            value = text(row)
+            value = text(row)  # type: ignore[operator]
         except Exception as error:
             return BadRow(f"the text function raised {error!r}", error)
+    if isinstance(text, WholeRow) and not (value is None or isinstance(value, BadRow)):
+        return Row(value, is_from_table)
     if value is None or isinstance(value, str | BadRow):
         return value
     if isinstance(value, bytes):
@@ -42,6 +50,16 @@ def text_of(row: Any, text: Text) -> Any:
     if isinstance(value, float) and value != value:  # how pandas writes a missing text
         return None
     return BadRow(f"the text is {type(value).__name__}, not a string. Pass text= a function that makes one")
+
+
+def bytes_of(value: Any) -> bytes:
+    """What a state remembers a decoded row by."""
+    if isinstance(value, Row):
+        try:
+            value = json.dumps(value.value, default=lambda item: item.tolist() if hasattr(item, "tolist") else "")
+        except (TypeError, ValueError):
+            return b""
+    return value.encode("utf-8", "surrogatepass") if isinstance(value, str) else b""
 
 
 def _follow(row: Any, path: str) -> Any:

@@ -46,7 +46,7 @@ class TextColumn:
 
     def decode(self, data: Any) -> list[Any]:
         if not self.path:
-            return [text_of(row, self._text) for row in data.to_pylist()]
+            return [text_of(row, self._text, is_from_table=True) for row in data.to_pylist()]
         if not self._rest and data.type in (pa.string(), pa.large_string()):
             try:
                 texts: list[Any] = data.to_pylist()

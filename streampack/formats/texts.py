@@ -3,10 +3,16 @@
 from codecs import readbuffer_encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from .._util.randomness import seeds
 from ..tokenization.pieces import Piece, lead_of, without_surrogates
 from .reader import NOT_A_ROW, BadRow, RawRows, Salvage, too_long
+from .rows import Convert, Row, Sample
+
+_BYTES_A_TOKEN = 4  # as in English text, so that a window of ready tokens is as large as one of text
 
 
 class RowIssue(NamedTuple):
@@ -22,15 +28,19 @@ class RowIssue(NamedTuple):
 class Texts:
     """The usable texts of some rows, where each came from, and what was wrong with the others."""
 
-    texts: list[str]
+    texts: list[Any]  # strings, or each a Sample
     sizes: list[int]  # in UTF-8 bytes
     places: Sequence[int]
     ordinals: Sequence[int]
     issues: list[RowIssue] = field(default_factory=list)
 
 
-def texts_of(batch: RawRows, max_row_bytes: int) -> Texts:
+def texts_of(batch: RawRows, max_row_bytes: int, convert: Convert | None, key: int = 0) -> Texts:
+    """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place."""
     values = batch.decode(batch.items)
+    if convert:
+        row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()
+        values = [_converted(value, convert, seed) for value, seed in zip(values, row_seeds, strict=True)]
     if set(map(type, values)) == {str} and not any(map(str.isspace, values)):
         try:
             # Unlike `encode`, this leaves the UTF-8 cached in the string, where the engine then finds it.
@@ -39,7 +49,8 @@ def texts_of(batch: RawRows, max_row_bytes: int) -> Texts:
                 return Texts(values, sizes, batch.places, batch.ordinals)
         except UnicodeEncodeError:
             pass
-    texts, sizes, places, ordinals, issues = [], [], [], [], []
+    texts: list[Any] = []
+    sizes, places, ordinals, issues = [], [], [], []
     for value, place, ordinal in zip(values, batch.places, batch.ordinals, strict=True):
         if value is NOT_A_ROW:
             continue
@@ -49,8 +60,9 @@ def texts_of(batch: RawRows, max_row_bytes: int) -> Texts:
         if isinstance(value, Salvage):
             issues += [RowIssue(ordinal, place, "bad_rows", fault) for fault in value.faults]
             value = value.text
-        lead = lead_of(value)
-        if not isinstance(value, Piece) and (not value or value.isspace()):
+        sample = value if isinstance(value, Sample) else None
+        value, lead = sample.text if sample else value, lead_of(value)
+        if not (sample or isinstance(value, Piece)) and (not value or value.isspace()):
             issues.append(RowIssue(ordinal, place, "skipped_rows"))
             continue
         try:
@@ -59,11 +71,24 @@ def texts_of(batch: RawRows, max_row_bytes: int) -> Texts:
             value = without_surrogates(value)
             size = len(value[lead:].encode())
             issues.append(RowIssue(ordinal, place, "repaired_rows"))
+        if sample and sample.ids is not None:
+            size = _BYTES_A_TOKEN * len(sample.ids)
         if size > max_row_bytes and not isinstance(value, Piece):
             issues.append(RowIssue(ordinal, place, "bad_rows", too_long(max_row_bytes)))
             continue
-        texts.append(value if isinstance(value, Piece) else str(value))
+        if sample:
+            texts.append(sample if value is sample.text else sample._replace(text=value))
+        else:
+            texts.append(value if isinstance(value, Piece) else str(value))
         sizes.append(size)
         places.append(place)
         ordinals.append(ordinal)
     return Texts(texts, sizes, places, ordinals, issues)
+
+
+def _converted(value: Any, convert: Convert, seed: int) -> Any:
+    if isinstance(value, Salvage):
+        return value.faults[0]
+    if isinstance(value, str):  # a text file has no other rows
+        value = Row(value[lead_of(value) :]) if value.strip() else None
+    return convert(value, seed) if isinstance(value, Row) else value

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array, starts_of
+from ..errors import DataError
 from ..packing.runs import Runs, best_fit, one_a_block
 from ..stream.bookmarks import LaneId
 from ..stream.phases import build_window
@@ -29,6 +30,7 @@ class Estimate:
     blocks: int
     documents: int
     bytes: int  # of text, in UTF-8
+    targets: int = 0  # about how many terms the loss has; 0 where the labels are your own
 
     def steps(self, global_batch_size: int) -> int:
         """Optimizer steps in an epoch, for this many blocks a step over all ranks and accumulation."""
@@ -71,7 +73,7 @@ def _raise_for_faults(spec: StreamSpec, samples: list[tuple[int, Sample]]) -> No
 
 
 def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
-    totals, variance = np.zeros(3), 0.0
+    totals, variance = np.zeros(4), 0.0
     samples: list[tuple[int, Sample]] = []
     for index, source in enumerate(spec.sources):
         for stratum in survey(spec, index, full, lambda share: on_progress(share / len(spec.sources))):
@@ -81,19 +83,22 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
         if not any(sample.sizes for owner, sample in samples if owner == index):
             _raise_for_faults(spec, samples)
             source.corpus.check_not_empty()
-    tokens, documents, size = (round(total) for total in totals)
+    tokens, documents, size, untrained = (round(total) for total in totals)
     pieces = np.concatenate([lengths for _, sample in samples for lengths in sample.lengths])
     opens = np.concatenate([np.array(sample.opens, bool) for _, sample in samples])
     opens[:1] = True
     lengths = np.add.reduceat(pieces, np.flatnonzero(opens)) if len(pieces) else pieces
     packings = _simulate(spec, lengths, tokens, size)
     blocks = packings[spec.blocks.packing].blocks if spec.stages.packer.goes_by_lengths else _by_trial(spec, tokens)
-    found = Estimate(tokens, 2 * math.sqrt(variance) / max(tokens, 1), blocks, documents, size)
-    return Findings(found, lengths, packings, sum((sample.issues for _, sample in samples), Counter()), samples)
+    targets = round((tokens - untrained) * spec.stages.labeler.target_share)
+    found = Estimate(tokens, 2 * math.sqrt(variance) / max(tokens, 1), blocks, documents, size, targets)
+    return Findings(
+        found, lengths, packings, sum((sample.issues + sample.tallies for _, sample in samples), Counter()), samples
+    )
 
 
 def _extrapolate(spec: StreamSpec, stratum: Stratum) -> tuple[Array, float]:
-    """Tokens, documents and bytes, as a ratio to the stored size; and the variance of the tokens."""
+    """Tokens, documents, bytes and untrained tokens, as a ratio to the stored size; and the variance of the tokens."""
     marks = (spec.stages.packer.special.before is not None) + (spec.stages.packer.special.after is not None)
     rows, density_variance = [], 0.0
     densities = [_densities(spec, sample) for sample in stratum.samples]
@@ -105,12 +110,12 @@ def _extrapolate(spec: StreamSpec, stratum: Stratum) -> tuple[Array, float]:
             density_variance += (size * scale) ** 2 * density.var(ddof=1) / len(density)
         else:
             tokens = sum(int(lengths.sum()) for lengths in sample.lengths)
-        rows.append(np.array([tokens, sum(sample.opens), size, sample.stored]) * scale)
+        rows.append(np.array([tokens, sum(sample.opens), size, sample.untrained, sample.stored]) * scale)
     table, count = np.array(rows), len(rows)
     sums = table.sum(axis=0)
-    totals = sums[:3] * (1.0 if count == stratum.segments else stratum.weight / max(sums[3], 1e-9))
+    totals = sums[:4] * (1.0 if count == stratum.segments else stratum.weight / max(sums[4], 1e-9))
     # The samples lie in the corpus's order, so neighbours' differences show the error that is left.
-    residuals = table[:, 0] - table[:, 3] * sums[0] / max(sums[3], 1e-9)
+    residuals = table[:, 0] - table[:, 4] * sums[0] / max(sums[4], 1e-9)
     between = (1 - count / stratum.segments) * (np.diff(residuals) ** 2).sum() / 2
     unseen = 0.0 if all(sample.is_complete for sample in stratum.samples) else (_UNSEEN_ERROR * totals[0] / 2) ** 2
     return totals, (totals[0] / max(sums[0], 1)) ** 2 * (between + density_variance) + unseen
@@ -121,7 +126,7 @@ def _densities(spec: StreamSpec, sample: Sample) -> Array:
     sizes = np.array([len(excerpt.encode()) for excerpt in sample.excerpts])
     processor = spec.stages.processor
     return (
-        processor.encode(spec.encoder, processor.prepare(sample.excerpts)).tokens.lengths / sizes
+        processor.encode(spec.encoder, processor.prepare(sample.excerpts), sizes).tokens.lengths / sizes
         if len(sizes)
         else sizes
     )
@@ -129,10 +134,14 @@ def _densities(spec: StreamSpec, sample: Sample) -> Array:
 
 def _simulate(spec: StreamSpec, lengths: Array, tokens: int, size: int) -> dict[str, Packing]:
     """Run the packers on the lengths that were seen, a window at a time."""
-    packer, width = spec.stages.packer, spec.blocks.block_size
+    packer, width = spec.stages.packer, spec.stages.packer.block_size
     # A frame's separator comes with each run, but lies between the documents when they are concatenated.
     gap, has_gap = len(packer.special.tail), packer.special.after is not None
-    lengths = lengths[:_MOST_SIMULATED]
+    lengths = lengths[lengths > 0][:_MOST_SIMULATED]
+    if not len(lengths):
+        raise DataError(
+            "The corpus gives no tokens: the tokenizer makes none of its text, or too_long='drop' drops it all."
+        )
     scale = tokens / max(1, int(lengths.sum()))
     bare = lengths - gap * has_gap
     starts = starts_of(bare + gap)

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -14,6 +14,7 @@ from .._util.threads import map_concurrently
 from ..errors import DataError, warn_once
 from ..formats.reader import RawRows, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
+from ..packing.documents import UNTRAINED, Documents
 from ..sources.corpus import Corpus
 from ..stream.segments import RowChunk
 from ..stream.spec import StreamSpec
@@ -23,7 +24,7 @@ from ..tokenization.pieces import Piece, lead_of
 # Budgets are in bytes and not in seconds, so that every rank comes to the same estimate.
 _READ_BYTES = 192 << 20
 _COUNTED_IN_FULL = 2 << 20
-_MOST_SEGMENTS, _MOST_LONG_SEGMENTS = 768, 24
+_MOST_SEGMENTS, _MOST_PROCESSED_SEGMENTS, _MOST_LONG_SEGMENTS = 768, 64, 24
 _EXCERPTS, _EXCERPT_CHARACTERS, _BYTES_AN_EXCERPT = 1000, 1000, 64 << 10
 _LARGEST = 5
 _MOST_STARTS, _MOST_REMOTE_STARTS, _FIRST_ROWS = 20_000, 500, 16
@@ -43,6 +44,8 @@ class Sample:
     sizes: list[int] = field(default_factory=list)  # of each text, in bytes
     opens: list[bool] = field(default_factory=list)
     lengths: list[Array] = field(default_factory=list)  # in tokens, where they were counted
+    untrained: int = 0  # of those tokens, the ones that a loss mask leaves out
+    tallies: Counter[str] = field(default_factory=Counter)
     excerpts: list[str] = field(default_factory=list)
     issues: Counter[str] = field(default_factory=Counter)
     faults: list[RowIssue] = field(default_factory=list)
@@ -69,8 +72,9 @@ def survey(spec: StreamSpec, index: int, full: bool, on_progress: OnProgress) ->
         ]
         return [Stratum(len(samples), sum(sample.weight for sample in samples), samples)]
     strata = []
-    for segments, weight, chosen in _choose(corpus):
-        budget = max(_READ_BYTES // len(chosen), 4 << 20)
+    is_plain = spec.sources[index].processor is None
+    for segments, weight, chosen in _choose(corpus, is_plain):
+        budget = max(_READ_BYTES // len(chosen), 4 << 20) if is_plain else 1 << 20
 
         def read(item: tuple[Segment, float], budget: int = budget, count: int = len(chosen)) -> Sample:
             return _read(spec, index, *item, (budget, 2 + _EXCERPTS // count), lambda part: on_progress(part / count))
@@ -88,7 +92,9 @@ def faulty_starts(spec: StreamSpec, index: int, seen: set[int]) -> list[Sample]:
         sample = Sample(part, 0.0)
         for batch in islice(_until_damage(corpus, Segment(part, 0), sample), 1):
             batch.ordinals = range(len(batch.places))
-            texts = texts_of(batch.select(list(batch.ordinals[:_FIRST_ROWS])), corpus.source.max_row_bytes)
+            texts = texts_of(
+                batch.select(list(batch.ordinals[:_FIRST_ROWS])), corpus.source.max_row_bytes, corpus.options.convert
+            )
             sample.faults = [issue for issue in texts.issues if issue.fault]
         return _checked(corpus, sample)
 
@@ -99,11 +105,16 @@ def faulty_starts(spec: StreamSpec, index: int, seen: set[int]) -> list[Sample]:
     return [one for one in map_concurrently(start_of, parts, 32 if corpus.remote else 1) if one.damage or one.faults]
 
 
-def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
-    """For each stratum: its segments, its weight, and the indices of a sample."""
+def _choose(corpus: Corpus, is_plain: bool) -> Iterator[tuple[int, float, Array]]:
+    """For each stratum: its segments, its weight, and the indices of a sample.
+
+    Only plain text can be judged by excerpts. All else that is read is tokenized, so less of it is read.
+    """
     key = key_of("estimate")
     in_bytes = corpus.stored_bytes is not None
-    most = _MOST_SEGMENTS * (1 if in_bytes else 4)  # rows tell less of the tokens than bytes do
+    most = (_MOST_SEGMENTS if is_plain else _MOST_PROCESSED_SEGMENTS) * (
+        1 if in_bytes else 4
+    )  # rows tell less of the tokens than bytes do
     if corpus.weights is None:
         yield corpus.segments, float(corpus.total_weight), permute(key, corpus.segments, np.arange(most))
         return
@@ -113,7 +124,7 @@ def _choose(corpus: Corpus) -> Iterator[tuple[int, float, Array]]:
         members = np.flatnonzero(kinds == kind)
         count = min(len(members), _MOST_LONG_SEGMENTS if kind % 2 else most)
         # A sample would meet a few huge rows only by luck, so what fits the budget is read whole.
-        if in_bytes and not kind % 2 and len(members) <= 4 * most:
+        if is_plain and in_bytes and not kind % 2 and len(members) <= 4 * most:
             count = len(members) if corpus.weights[members].sum() <= _READ_BYTES else count
         # One from each of `count` equal stretches, since a corpus is often sorted by origin.
         edges = np.arange(count + 1) * len(members) // count
@@ -145,13 +156,13 @@ def _read(
     picks: list[tuple[float, str]] = []
     size, reported = 0, 0.0
     for batch in _until_damage(corpus, segment, sample):
-        texts = texts_of(batch, corpus.source.max_row_bytes)
+        texts = texts_of(batch, corpus.source.max_row_bytes, corpus.options.convert, segment.part)
         _note(sample, segment.part, texts)
         size, sample.stored = size + sum(texts.sizes), batch.stored
-        if limits is None:
+        if (limits is None or source.processor) and texts.texts:
             chunk = RowChunk(source.groups[0].parts[segment.part], source.index, texts.texts, list(texts.places))
-            sample.lengths.append(spec.stages.packer.special.sizes(tokenize(spec, [chunk])))
-        elif added := sum(texts.sizes):
+            _count(spec, sample, tokenize(spec, [replace(chunk, processor=source.processor, key=segment.part)]))
+        elif limits and (added := sum(texts.sizes)):
             # A huge row weighs heavily in the estimate, so it gets excerpts of its own.
             count = min(_EXCERPTS, added // _BYTES_AN_EXCERPT) if 10 * added > 9 * size else 0
             picks = _pick(
@@ -195,6 +206,14 @@ def _until_damage(corpus: Corpus, segment: Segment, sample: Sample) -> Iterator[
         yield from corpus.reader(segment.part).read(segment)
     except DataError as error:
         sample.damage = corpus.explained(segment.part, error)
+
+
+def _count(spec: StreamSpec, sample: Sample, documents: Documents) -> None:
+    special = spec.stages.packer.special
+    is_added_untrained = np.column_stack(special.around(documents)) & (documents.added == UNTRAINED)
+    sample.lengths.append(special.sizes(documents))
+    sample.untrained += int(np.count_nonzero(~documents.tokens.trained) + is_added_untrained.sum())
+    sample.tallies += documents.tokens.tallies
 
 
 def _note(sample: Sample, part: int, texts: Texts) -> None:

@@ -16,15 +16,16 @@ from transformers.data.data_collator import DataCollatorWithPadding
 
 from ..dataset import PackedDataset
 from ..distributed.preemption import Preemption
-from ..errors import StateError, StreamPackError, logger
+from ..errors import StateError, StreamPackError, logger, warn_once
 from ..loader import PackedLoader
 from ..objectives.base import EXTRAS
-from ..packing.packers import IGNORED
 from ..runtime.tensors import cast_mask, guard_loss
 from ..state.saving import STATE_FILE
+from ..tokenization.encoded import IGNORED
 from .isolation import computing_dtype, refuse_leaks
 
 _PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir", "_prepare_inputs")
+_CHECKED_BATCHES = 16
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -61,6 +62,11 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._resumed_state: dict[str, Any] | None = None
         self._saving_to: Path | None = None
         self._casts_masks = False
+        self._mean_targets: torch.Tensor | None = (
+            None  # of the batches in this step, if the model does not divide by it
+        )
+        self._counted: int | None = None
+        self._checks_left = _CHECKED_BATCHES
         self.add_callback(_Hooks(self._check_model, self._should_stop))
 
     def train(
@@ -92,7 +98,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.train_loader = self._loader(self.train_dataset, self._train_batch_size, evaluation=False)
         if self._resumed_state:
             self.train_loader.load_state_dict(self._resumed_state)
-        return _Passes(self.train_loader)
+        return _Passes(self.train_loader, self._prepared)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -126,6 +132,37 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         pins = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
         return PackedLoader(dataset, batch_size, pin_memory=pins, evaluation=evaluation)
 
+    def prepare_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Override this to change a batch, such as to set some labels to -100, before its targets are counted.
+
+        It is called for training and for evaluation. In `compute_loss` it is too late, as the count is made by then.
+        """
+        return batch
+
+    def _prepared(self, batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
+        batch = self.prepare_batch(batch)
+        if dataset.runtime.spec.stages.labeler.predicts_next:
+            batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
+        return batch
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        """Trainer counts a step's targets only for models that take the count. Others give a mean for each batch."""
+        batches, count = super().get_batch_samples(*arguments, **options)
+        self._mean_targets = None
+        if count is None and batches and self.train_dataset.runtime.spec.stages.labeler.predicts_next:
+            targets = sum(map(_targets_in, batches)).to(self.args.device) / len(batches)  # type: ignore[union-attr]
+            self._mean_targets = self.accelerator.reduce(targets, "mean").clamp(min=1e-9)
+        return batches, count
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        # Comparing makes the CPU wait for the GPU, so only the first steps are checked.
+        self._counted = int(_targets_in(inputs)) if self._checks_left > 0 and "labels" in inputs else None
+        self._checks_left -= 1
+        try:
+            return super().training_step(model, inputs, *arguments, **options)
+        finally:
+            self._counted = None
+
     def _check_model(self) -> None:
         refuse_leaks(self.model, self.train_dataset, self._train_batch_size)
 
@@ -148,7 +185,16 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         result = super().compute_loss(model, kept, return_outputs=return_outputs, **options)
         if "labels" not in inputs or inputs["labels"].ndim != 2:
             return result
-        return (guard_loss(result[0], inputs), result[1]) if return_outputs else guard_loss(result, inputs)
+        if self._counted is not None and self._counted != _targets_in(inputs):
+            warn_once(
+                "compute_loss has changed which labels are -100, but the step's targets were counted before that, so "
+                "the loss is divided by a wrong number. Override the trainer's prepare_batch(batch), and change "
+                "them there."
+            )
+        loss = guard_loss(result[0] if return_outputs else result, inputs)
+        if self._mean_targets is not None and self.model.training:
+            loss = loss * _targets_in(inputs) / self._mean_targets
+        return (loss, result[1]) if return_outputs else loss
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
@@ -158,7 +204,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         step = self.prediction_step  # type: ignore[has-type]
 
         def weighed_step(model: Any, inputs: dict[str, Any], *rest: Any, **more: Any) -> Any:
-            targets = (_with_true_targets(inputs, dataloader.dataset)["labels"] != IGNORED).sum().item()
+            inputs = self._prepared(inputs, dataloader.dataset)
+            targets = int(_targets_in(inputs)) if "labels" in inputs else len(inputs[next(iter(inputs))])
             loss, logits, labels = step(model, inputs, *rest, **more)
             if loss is not None:
                 totals.add_(torch.tensor([loss.item() * targets, targets], dtype=torch.float64))
@@ -222,23 +269,25 @@ def _read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
-def _with_true_targets(batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
-    if dataset.runtime.spec.stages.labeler.is_causal:
-        batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
-    return batch
+def _targets_in(batch: dict[str, Any]) -> torch.Tensor:
+    count: torch.Tensor = (batch["labels"] != IGNORED).sum()
+    return count
 
 
 class _Passes:
     """The loader without `set_epoch`: a resumed Trainer counts its epochs from 0 again, and the loader knows better."""
 
-    def __init__(self, loader: PackedLoader) -> None:
+    def __init__(
+        self, loader: PackedLoader, prepare: Callable[[dict[str, Any], PackedDataset], dict[str, Any]]
+    ) -> None:
+        self._prepare = prepare
         self._loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         batches = iter(self._loader)
         first = next(batches, None)  # none in a state saved at the very end of a pass
         for batch in self._loader if first is None else chain([first], batches):
-            yield _with_true_targets(batch, self.dataset)
+            yield self._prepare(batch, self.dataset)
 
 
 class _Hooks(TrainerCallback):  # type: ignore[misc]

@@ -5,9 +5,13 @@ To add an objective, subclass `Objective` and `Labeler` in a new file, and list 
 
 from .base import Objective
 from .causal import CausalLM
+from .custom import BlockFunction, Tokens
 from .masked import MaskedLM
 from .pairs import SentencePairs
+from .spans import SpanCorruption
 
-BY_NAME: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, MaskedLM, SentencePairs)}
+BY_NAME: dict[str, type[Objective]] = {
+    kind.name: kind for kind in (CausalLM, MaskedLM, SentencePairs, SpanCorruption, Tokens)
+}
 
-__all__ = ["BY_NAME", "CausalLM", "MaskedLM", "Objective", "SentencePairs"]
+__all__ = ["BY_NAME", "BlockFunction", "CausalLM", "MaskedLM", "Objective", "SentencePairs", "SpanCorruption"]

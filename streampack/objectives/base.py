@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from .._util.arrays import Array, Columns
+from ..packing.buffer import SpecialTokens
 from ..packing.packers import Packer
 from ..packing.plan import PackingPlan
 from ..processors.base import Processor
@@ -39,6 +40,8 @@ class Labeler(ABC):
     """Turns packed blocks into a model's inputs. A subclass makes the labels; isolation and extras are added here."""
 
     is_causal = False  # whether a token may see only those before it
+    predicts_next = False  # whether the labels are the tokens themselves, so that a loss mask can apply to them
+    target_share = 0.0  # about how many targets a block gives for each of its tokens
 
     def __init__(self, config: BlockConfig, head_size: int = 0) -> None:
         self.config, self._head_size = config, head_size
@@ -62,6 +65,16 @@ class Labeler(ABC):
     def is_padding(self, columns: Columns) -> Array:
         padding: Array = np.arange(self.config.block_size) >= columns["filled"][:, None]
         return padding
+
+    def hide_padding(self, columns: Columns) -> Columns:
+        """For a model that looks both ways: an attention mask, or when isolating a boundary before the padding."""
+        if self.config.isolate:
+            padded = np.flatnonzero(columns["filled"] < self.config.block_size)
+            columns["boundaries"][padded, columns["filled"][padded]] = True
+            return {}
+        mask = (~self.is_padding(columns)).astype(np.int64)
+        mask[:, 0] = 1  # attention over nothing can be NaN, and so the filler's gradient
+        return {"attention_mask": mask}
 
     def _positions(self, boundaries: Array) -> Array:
         starts = np.flatnonzero(boundaries)
@@ -88,3 +101,15 @@ class Objective(ABC):
     @abstractmethod
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
         """Choose the steps for this tokenizer and kind of block, or raise ValueError if they do not suit."""
+
+
+def around_documents(tokenizer: TokenizerAdapter) -> SpecialTokens:
+    """A BOS before each document if the tokenizer adds one, and the separator after it."""
+    separator = tokenizer.eos if tokenizer.separator is None else tokenizer.separator
+    if separator is None and tokenizer.has_separator:
+        raise ValueError(
+            "The tokenizer has no EOS token to put after each document. Name one with separator=, "
+            "such as separator='[SEP]'."
+        )
+    pad = (separator or 0) if tokenizer.pad is None else tokenizer.pad
+    return SpecialTokens(pad, tokenizer.bos, separator if tokenizer.has_separator else None)

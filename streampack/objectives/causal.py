@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from .._util.arrays import Array, Columns
-from ..packing.buffer import SpecialTokens
-from ..packing.packers import IGNORED, PACKERS
+from ..packing.packers import PACKERS
 from ..processors.text import PlainText
 from ..tokenization.adapter import TokenizerAdapter
-from .base import BlockConfig, Labeler, Objective, Stages
+from ..tokenization.encoded import IGNORED
+from .base import BlockConfig, Labeler, Objective, Stages, around_documents
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,15 @@ class CausalLM(Objective):
     saved_options: ClassVar[tuple[str, ...]] = ("shift",)
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
-        separator = tokenizer.eos if tokenizer.separator is None else tokenizer.separator
-        if separator is None:
-            raise ValueError(
-                "The tokenizer has no EOS token to put after each document. Name one with separator=, "
-                "such as separator='[SEP]'."
-            )
-        special = SpecialTokens(separator if tokenizer.pad is None else tokenizer.pad, tokenizer.bos, separator)
-        packer = PACKERS[config.packing](config.block_size, special, look_ahead=int(self.shift))
+        packer = PACKERS[config.packing](config.block_size, around_documents(tokenizer), look_ahead=int(self.shift))
         return Stages(PlainText(), packer, _NextTokenLabeler(config, self.shift))
 
 
 class _NextTokenLabeler(Labeler):
-    """Makes every token a target, except padding and, when isolating, the first token of each document."""
+    """Makes every token a target, except padding, those outside a loss mask, and when isolating a document's first."""
 
-    is_causal = True
+    is_causal = predicts_next = True
+    target_share = 1.0
 
     def __init__(self, config: BlockConfig, shifts: bool) -> None:
         super().__init__(config)
@@ -57,6 +51,9 @@ class _NextTokenLabeler(Labeler):
             targets = np.maximum(filled - np.count_nonzero(columns["boundaries"], axis=1), 0)
         else:
             targets = np.maximum(filled - 1, 0)
+        if "trained" in columns:
+            np.copyto(labels, IGNORED, where=~columns["trained"])
+            targets = np.count_nonzero(labels[:, 1:] != IGNORED, axis=1)
         if not self._shifts:
             return {"input_ids": ids, "labels": labels}, targets
         labels[:, :-1] = labels[:, 1:]

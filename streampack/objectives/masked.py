@@ -8,11 +8,12 @@ import numpy as np
 from .._util.arrays import Array, Columns
 from .._util.randomness import below, hashes, key_of, uniform
 from ..packing.buffer import SpecialTokens
-from ..packing.packers import IGNORED, PACKERS
+from ..packing.packers import PACKERS
 from ..processors.base import Processor
 from ..processors.text import PlainText
 from ..processors.words import WithWordStarts
 from ..tokenization.adapter import TokenizerAdapter
+from ..tokenization.encoded import IGNORED
 from .base import BlockConfig, Labeler, Objective, Stages
 from .masking import choose_tokens, choose_words
 
@@ -67,7 +68,12 @@ def frame(tokenizer: TokenizerAdapter, separates: bool) -> SpecialTokens:
     if (separator := next((id for id in choices if id is not None), None)) is None:
         raise ValueError("The tokenizer has no token that ends a text. Name one with separator=.")
     pad = separator if tokenizer.pad is None else tokenizer.pad
-    return SpecialTokens(pad, after=separator if separates else None, head=tuple(tokenizer.prefix), tail=(separator,))
+    return SpecialTokens(
+        pad,
+        after=separator if separates and tokenizer.has_separator else None,
+        head=tuple(tokenizer.prefix),
+        tail=(separator,),
+    )
 
 
 class MaskLabeler(Labeler):
@@ -78,6 +84,7 @@ class MaskLabeler(Labeler):
             raise ValueError("The tokenizer has no mask token. Add one: add_special_tokens({'mask_token': '<mask>'}).")
         super().__init__(config, head_size=len(tokenizer.prefix))
         self._objective, self._mask = objective, tokenizer.mask
+        self.target_share = objective.probability
         self._is_ordinary = tokenizer.is_ordinary
         self._ordinary_ids = np.flatnonzero(self._is_ordinary)
         if objective.whole_word:
@@ -103,11 +110,5 @@ class MaskLabeler(Labeler):
         labels.ravel()[at] = originals
         ids.ravel()[at] = np.where(fate < objective.mask_share, self._mask, unmasked)
 
-        fields = {"input_ids": ids, "labels": labels}
-        if self.config.isolate:
-            padded = np.flatnonzero(filled < width)
-            columns["boundaries"][padded, filled[padded]] = True  # or the last document would see the padding
-        else:
-            fields["attention_mask"] = (~self.is_padding(columns)).astype(np.int64)
-            fields["attention_mask"][:, 0] = 1  # attention over nothing can be NaN, and so the filler's gradient
+        fields = {"input_ids": ids, "labels": labels, **self.hide_padding(columns)}
         return fields, np.bincount(at // width, minlength=len(ids))

@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 
 from .._util.arrays import Array, Columns
-from ..packing.packers import IGNORED
 from ..packing.pairs import PairPacker
 from ..processors.sentences import Sentences
 from ..tokenization.adapter import TokenizerAdapter
+from ..tokenization.encoded import IGNORED
 from .base import BlockConfig, Stages
 from .masked import MaskedLM, MaskLabeler, frame
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array, Columns, gather, run_indices, starts_of
-from .documents import Documents
+from .documents import ABSENT, TRAINED, Documents
 
 _WHERE_ADDED = {"special_tokens_mask": 1, "word_ids": -1, "document_ids": -1, "source_ids": -1, "word_starts": 1}
 
@@ -27,13 +27,16 @@ class SpecialTokens(NamedTuple):
         return self.head[0] if self.head else self.before
 
     @property
-    def last(self) -> int:
+    def last(self) -> int | None:
         """The token that marks the end of a text, such as EOS or [SEP]."""
-        return self.tail[0] if self.after is None else self.after
+        return self.tail[0] if self.tail else self.after
 
     def around(self, documents: Documents) -> tuple[Array, Array]:
         """Whether each document gets a token before it, and whether it gets one after it."""
-        return documents.opens & (self.before is not None), documents.closes & (self.after is not None)
+        takes_before, takes_after = (documents.added != ABSENT).T
+        return documents.opens & takes_before & (self.before is not None), documents.closes & takes_after & (
+            self.after is not None
+        )
 
     def sizes(self, documents: Documents) -> Array:
         """Each document's tokens, with those that are added to it."""
@@ -118,7 +121,7 @@ def line_up(
             return np.zeros(size + len(reserve), bool)
         return lined_up(tokens.word_ids() if name == "word_ids" else tokens.columns[name])
 
-    columns = {name: build(name) for name in ("ids", *sorted(wanted))}
+    columns = {name: build(name) for name in ("ids", *sorted({*wanted, *tokens.columns.keys() & {"trained"}}))}
     for name, column in columns.items():
         column[size:] = _WHERE_ADDED.get(name, 0)
         # A BOS or EOS is part of its document; a separator inside a frame is not.
@@ -126,6 +129,9 @@ def line_up(
             column[added] = _WHERE_ADDED.get(name, 0)
     columns["ids"][befores], columns["ids"][afters] = special.before or 0, special.after or 0
     columns["ids"][size:] = reserve
+    if "trained" in columns:
+        is_trained = documents.added[order] == TRAINED
+        columns["trained"][befores], columns["trained"][afters] = is_trained[has_before, 0], is_trained[has_after, 1]
     if "boundaries" in columns:
         columns["boundaries"][starts[is_new & (lengths > 0)]] = True
     return TokenBuffer(columns, size, special, documents, order, np.append(starts, size), np.flatnonzero(is_new))

@@ -8,6 +8,8 @@ import numpy as np
 from .._util.arrays import Array
 from ..tokenization.encoded import Encoded
 
+ABSENT, UNTRAINED, TRAINED = range(3)
+
 
 @dataclass
 class Documents:
@@ -20,13 +22,14 @@ class Documents:
     sources: Array
     opens: Array  # whether it holds the start of its document
     closes: Array  # whether it holds the end
+    added: Array  # for its BOS and for its EOS: ABSENT, UNTRAINED or TRAINED
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        return self.ids, self.next_ids, self.origins, self.sources, self.opens, self.closes
+        return self.ids, self.next_ids, self.origins, self.sources, self.opens, self.closes, self.added
 
     @classmethod
     def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array
+from ..tokenization.encoded import IGNORED
 from .buffer import SpecialTokens, TokenBuffer, line_up
 from .documents import Documents
 from .plan import PackingPlan
 from .runs import Runs, best_fit, concat, one_a_block
-
-IGNORED = -100  # the label that a loss passes over
 
 
 class Packed(NamedTuple):
@@ -72,6 +71,7 @@ class Packer(ABC):
             goes_on = goes_on & ~boundaries[ends]
             boundaries[runs.starts] = True
         if self.look_ahead:
+            goes_on = goes_on & buffer.columns["trained"][ends] if "trained" in buffer.columns else goes_on
             plan.per_block["next_id"] = np.full(len(plan), IGNORED)
             plan.per_block["next_id"][runs.blocks[goes_on]] = buffer.columns["ids"][ends[goes_on]]
         return plan

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import starts_of
+from .._util.arrays import Array, starts_of
 from ..errors import DataError
 from ..tokenization.encoder import Encoder
 from ..tokenization.pieces import lead_of
@@ -34,7 +34,7 @@ class Sentences(Processor[list[_Split]]):
             prepared.append(_Split(text, list(sentences)))
         return prepared
 
-    def encode(self, encoder: Encoder, prepared: list[_Split]) -> Processed:
+    def encode(self, encoder: Encoder, prepared: list[_Split], seeds: Array) -> Processed:
         sentences = [sentence for document in prepared for sentence in document.sentences]
         counts = np.array([len(document.sentences) for document in prepared], np.int64)
         tokens = encoder.encode(sentences)

@@ -1,5 +1,6 @@
 """Plain text."""
 
+from .._util.arrays import Array
 from ..tokenization.encoder import Encoder
 from .base import Processed, Processor
 
@@ -10,6 +11,6 @@ class PlainText(Processor[list[str]]):
     def prepare(self, texts: list[str]) -> list[str]:
         return texts
 
-    def encode(self, encoder: Encoder, prepared: list[str]) -> Processed:
+    def encode(self, encoder: Encoder, prepared: list[str], seeds: Array) -> Processed:
         tokens = encoder.encode(prepared)
         return Processed(tokens, encoder.spot_check(prepared, tokens))

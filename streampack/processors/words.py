@@ -19,8 +19,8 @@ class WithWordStarts(Processor[Prepared]):
     def prepare(self, texts: list[str]) -> Prepared:
         return self._inner.prepare(texts)
 
-    def encode(self, encoder: Encoder, prepared: Prepared) -> Processed:
-        processed = self._inner.encode(encoder, prepared)
+    def encode(self, encoder: Encoder, prepared: Prepared, seeds: Array) -> Processed:
+        processed = self._inner.encode(encoder, prepared, seeds)
         columns = processed.tokens.columns
         columns["word_starts"] = columns["word_steps"] > 0 if self._by_id is None else self._by_id[columns["ids"]]
         return processed

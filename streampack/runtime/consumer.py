@@ -35,6 +35,7 @@ class _Batch(NamedTuple):
     tokens: int
     targets: int
     padding: int
+    without_targets: int
 
 
 class Consumer:
@@ -117,7 +118,7 @@ class Consumer:
             if not self._ready:
                 self._count_windows(before=inf)
                 return None
-        batch, self.slot, blocks, tokens, targets, padding = self._ready.pop()
+        batch, self.slot, blocks, tokens, targets, padding, without_targets = self._ready.pop()
         if self._uncounted:
             self._count_windows(before=self.slot)
         stats = self._stats
@@ -125,6 +126,7 @@ class Consumer:
         stats.tokens += tokens
         stats.targets += targets
         stats.padding += padding
+        stats.blocks_without_targets += without_targets
         return batch
 
     def _make_batches(self, size: int) -> list[_Batch]:
@@ -137,13 +139,18 @@ class Consumer:
         if not found:
             return []
         fields, tokens, targets = _merge(found)
-        batches = []
+        batches, has_idle = [], 0 in targets and self._spec.stages.labeler.predicts_next
         for index in range(count):
             rows, next_slot = slice(index * size, (index + 1) * size), end - (count - 1 - index) * step
             batch = self._present({name: field[rows] for name, field in fields.items()})
             blocks, real = len(tokens[rows]), sum(tokens[rows])
+            idle = (
+                sum(filled > 0 and not terms for filled, terms in zip(tokens[rows], targets[rows], strict=True))
+                if has_idle
+                else 0
+            )
             batches.append(
-                _Batch(batch, next_slot, blocks, real, sum(targets[rows]), blocks * config.block_size - real)
+                _Batch(batch, next_slot, blocks, real, sum(targets[rows]), blocks * config.block_size - real, idle)
             )
         return batches
 

@@ -37,6 +37,7 @@ class DatasetRuntime:
         mask_dtype: torch.dtype | None,
     ) -> None:
         self._given_lanes, self._allowed_changes = lanes, allowed_changes
+        self._request = request
         self.run = Run(request)  # as the state that was loaded last has it
         self.ranks, self.mask_dtype = ranks, mask_dtype
         self.registry = IteratorRegistry(Position(self.run, lanes))
@@ -48,7 +49,7 @@ class DatasetRuntime:
 
     def restore(self, state: State) -> Position:
         hide_workers_from_sources()
-        position = restore(self.run.request, state, self._given_lanes, self._allowed_changes)
+        position = restore(self._request, state, self._given_lanes, self._allowed_changes)
         self.run = position.run
         return position
 

@@ -1,6 +1,6 @@
 """From blocks to what a model takes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 
 from .._util.arrays import Array, Columns
 from ..objectives.base import Labeler
-from ..packing.packers import IGNORED
+from ..tokenization.encoded import IGNORED
 
 
 def to_batch(fields: Columns, labeler: Labeler, mask_dtype: torch.dtype, is_single: bool = False) -> dict[str, Any]:
@@ -38,6 +38,11 @@ def _attention_mask(is_start: Array, is_causal: bool, dtype: torch.dtype) -> tor
     lowest = torch.tensor([torch.finfo(dtype).min], dtype=dtype, device="cpu")
     bits = lowest.view(torch.uint8).numpy().view(f"i{dtype.itemsize}")
     return torch.from_numpy(~is_seen * bits).view(dtype)
+
+
+def on_tensor(function: Callable[[torch.Tensor, int], Mapping[str, Any]], ids: Array, seed: int) -> Mapping[str, Any]:
+    """A user's objective takes a tensor. The code that calls it knows only NumPy."""
+    return function(torch.from_numpy(ids), seed)
 
 
 def cast_mask(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -140,7 +140,7 @@ class Corpus(ABC):
         for number in range(self.counts[part]):
             try:
                 for batch in self.reader(part).read(Segment(part, number)):
-                    yield texts_of(batch, self.source.max_row_bytes)
+                    yield texts_of(batch, self.source.max_row_bytes, self.options.convert)
             except DataError as error:
                 if not self.passes_over(error):
                     raise

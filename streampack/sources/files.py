@@ -3,7 +3,6 @@
 import glob
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -147,15 +146,18 @@ class FileCorpus(Corpus):
         if empty := [labels[part] for part in np.flatnonzero((self.sizes == 0) & ~np.isin(self.formats, TEXT_FORMATS))]:
             warn_once(f"{len(empty):,} data file(s) are empty, such as {empty[0]}")
         texts = [label for label, format in zip(labels, self.formats, strict=True) if format in TEXT_FORMATS]
-        if callable(self.options.text) and (named := [label for label in texts if format_by_name(label)]):
+        if callable(self.options.given_text) and (named := [label for label in texts if format_by_name(label)]):
             raise ValueError(no_rows_for_function(named[0]))
 
     def _shared_survey(self, formats: Array) -> dict[int, list[int]]:
         """A look into each file from each rank would use up the Hub's rate limit."""
         if not all(file.storage.is_pinned for file in self.files):
             return self._survey(formats)
-        options = replace(self.options, cutter=None, text=callable(self.options.text) or self.options.text)  # type: ignore[arg-type]
-        facts = [file.path for file in self.files], self.formats, self.counts.tolist(), options, self.source.on_error
+        options = [
+            self.source.on_error,
+            *(value for value in vars(self.options).values() if isinstance(value, str | int)),
+        ]
+        facts = [file.path for file in self.files], self.formats, self.counts.tolist(), options
         key = xxhash.xxh3_128_hexdigest(repr(facts).encode("utf-8", "surrogatepass"))
         return dict(once_a_job(f"survey {key}", lambda: list(self._survey(formats).items())))
 

@@ -9,6 +9,7 @@ import xxhash
 
 from .._util.threads import cached, pause, reading_alone, watched
 from ..errors import DataError, StreamPackError, warn_once
+from ..formats.fields import bytes_of
 from ..formats.options import ReadOptions
 from ..formats.reader import RawRows, Reader
 from .corpus import Corpus, Identity
@@ -36,7 +37,7 @@ class _Rows(ObjectReader):
     """Reads one shard of an iterable, and checks that it starts with the same row each time."""
 
     def __init__(self, label: str, data: Any, options: ReadOptions, part: int, parts: int) -> None:
-        super().__init__(label if parts == 1 else f"{label}, shard {part}", options)
+        super().__init__(label if parts == 1 else f"{label}, shard {part}", options, is_table=not callable(data))
         self._data, self._part, self._parts = data, part, parts
         self.first_text: str | None = None
 
@@ -56,7 +57,7 @@ class _Rows(ObjectReader):
 
     def _digest(self, batch: RawRows) -> str:
         (text,) = self.decode(batch.items[:1])
-        return xxhash.xxh3_64_hexdigest(text.encode("utf-8", "surrogatepass") if isinstance(text, str) else b"")
+        return xxhash.xxh3_64_hexdigest(bytes_of(text))
 
     def batches(self, number: int, batch_rows: int = _BATCH_ROWS) -> Iterator[RawRows]:
         is_first = True

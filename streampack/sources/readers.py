@@ -95,7 +95,7 @@ class _ByContent(FileReader):
     def _inner(self) -> FileReader:
         if isinstance(self._format, WrongKindError):
             raise WrongKindError(str(self._format))
-        if callable(self.options.text) and self._format in (*TEXT_FORMATS, "warc", "wikiextractor"):
+        if callable(self.options.given_text) and self._format in (*TEXT_FORMATS, "warc", "wikiextractor"):
             raise DataError(no_rows_for_function(self.label))
         return self._readers.of_format(self.file, self._format, self.segments, self.segment_bytes)
 

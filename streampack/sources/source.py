@@ -44,6 +44,8 @@ class Source:
             By default, those for training.
         text: A column (dots reach nested fields), or a function from a row to its text or None.
             By default, the dataset's `text`.
+        processor: How rows become tokens: `Chat()`, `Completion()`, `FillInMiddle()`, `TokenIds()`, "text", or a
+            function `(row, seed) -> [(text, is_trained), ...]`. By default, the dataset's `processor`.
         format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
         sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
         delimiter: The text between the documents of a text file, such as "<|endoftext|>".
@@ -71,6 +73,7 @@ class Source:
     exclude: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
     split: str | None = None
     text: Text | None = None
+    processor: Any = None
     format: str | None = None
     sample_by: str | None = None
     delimiter: str | None = None

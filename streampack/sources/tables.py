@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from ..errors import DataError
-from ..formats.fields import match_name, missing_column, text_of
+from ..formats.fields import bytes_of, match_name, missing_column, text_of
 from ..formats.options import ReadOptions
 from ..formats.reader import RawRows, Reader
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
@@ -23,18 +23,18 @@ def rows_of(columns: dict[str, Any]) -> list[dict[str, Any]]:
 class ObjectReader(Reader):
     """Reads rows that are Python objects."""
 
-    def __init__(self, label: str, options: ReadOptions) -> None:
-        self.label, self._text = label, options.text
+    def __init__(self, label: str, options: ReadOptions, is_table: bool) -> None:
+        self.label, self._text, self._is_table = label, options.text, is_table
 
     def decode(self, rows: list[Any]) -> list[Any]:
-        return [text_of(row, self._text) for row in rows]
+        return [text_of(row, self._text, self._is_table) for row in rows]
 
 
 class _RowRanges(ObjectReader):
     """Reads a `datasets.Dataset`, `step` rows to a segment."""
 
     def __init__(self, table: Any, options: ReadOptions) -> None:
-        super().__init__("the Dataset", options)
+        super().__init__("the Dataset", options, is_table=True)
         self.table, self.step = table, 1
         if self.table.format["type"] == "custom":  # a transform, which may make the text from any column
             return
@@ -62,7 +62,7 @@ class TableCorpus(Corpus):
         digest, sizes = xxhash.xxh3_64(), []
         for row in sorted({self.rows * index // _SAMPLED_ROWS for index in range(_SAMPLED_ROWS)}):
             (text,) = reader.decode(rows_of(reader.table[row : row + 1]))
-            data = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else b""
+            data = bytes_of(text)
             digest.update(data + b"\0")
             sizes.append(len(data))
         self._digest = digest.hexdigest()

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from math import fsum, isclose
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import StateError
+from ..processors import FillInMiddle
 from ..sources.corpus import Corpus
 from ..stream.request import Request
 from .describing import describe_settings, separators_of
@@ -77,6 +78,13 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
     for name in ("delimiter", "field", "csv_options", *of_members):
         if (was := old.options.get(name)) != (now := new.options.get(name)):
             yield Change(f"{name}{of} (was {was!r}, is {now!r})")
+    was, now = (record.options.get("processor") for record in (old, new))
+    if was != now:
+        # The window in use is built once more as it was, so its rows must be of the same kind as now.
+        kinds = {(each or {}).get("name", FillInMiddle.name) for each in (was, now)}
+        yield Change(f"the processor{of} (was {_named(was)}, is {_named(now)})", ("objective",) * (len(kinds) == 1))
+    elif old.options.get("facts") != new.options.get("facts"):
+        yield Change(f"the tokenizer's chat template{of}")
     if old.most_epochs != new.most_epochs:
         yield Change(f"epochs of {new.name} (was {old.most_epochs}, is {new.most_epochs})", ("epochs",))
 
@@ -114,6 +122,13 @@ def listed_names(verb: str, names: Iterable[str]) -> list[str]:
     found = sorted(names)
     more = f" and {len(found) - _MOST_NAMES:,} more" if len(found) > _MOST_NAMES else ""
     return [f"{verb} {', '.join(found[:_MOST_NAMES])}{more}"] if found else []
+
+
+def _named(processor: dict[str, Any] | None) -> str:
+    options = ", ".join(
+        f"{name}={value!r:.40}" for name, value in (processor or {}).items() if name != "name" and value is not None
+    )
+    return f"{processor['name']}({options})" if processor else "plain text"
 
 
 def _shares(phase: PhaseRecord, numbers: list[int], tokens: int) -> list[float]:

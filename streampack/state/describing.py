@@ -3,14 +3,17 @@
 import base64
 import json
 import zlib
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from .. import processors
 from ..packing.buffer import SpecialTokens
+from ..processors import ProcessorOptions
 from ..sources.corpus import Corpus
 from ..sources.exclusion import member_globs
 from ..sources.names import common_folder
 from ..sources.plans import FilePlan
-from ..sources.source import Source
 from ..stream.request import ListedSource, Request
 from .records import GroupRecord, PhaseRecord, RunRecord, Settings, SourceRecord, plain
 
@@ -61,7 +64,7 @@ def describe_source(
         corpus.identity.digest,
         corpus.revision,
         listed.weights,
-        plain(listed.options.text),
+        plain(listed.options.given_text),
         listed.options.sample_by,
         source.encoding,
         source.quoted is not False,
@@ -70,14 +73,54 @@ def describe_source(
         groups,
         root,
         source.epochs,
-        options=_options_of(source),
+        options=_options_of(listed),
     )
 
 
-def _options_of(source: Source) -> dict[str, Any]:
+def _options_of(listed: ListedSource) -> dict[str, Any]:
+    source, (processor, facts) = listed.source, describe_processor(listed)
     options = {name: getattr(source, name) for name in ("delimiter", "field", "format", "split")}
-    options |= {"csv_options": dict(source.csv_options or {}), "exclude": member_globs(source)}
-    return dict(json.loads(json.dumps({name: value for name, value in options.items() if value})))
+    options |= {"csv_options": _as_saved(dict(source.csv_options or {})), "exclude": member_globs(source)}
+    return {name: value for name, value in (options | {"processor": processor, "facts": facts}).items() if value}
+
+
+def _as_saved(value: Any) -> Any:
+    return json.loads(
+        json.dumps(value, default=lambda other: dict(other) if isinstance(other, Mapping) else plain(other))
+    )
+
+
+def describe_processor(listed: ListedSource) -> tuple[dict[str, Any] | None, dict[str, str]]:
+    """Its options, and what else its tokens depend on."""
+    if listed.processor_options is None or listed.processor is None:
+        return None, {}
+    options = {"name": listed.processor_options.name, **vars(listed.processor_options)}
+    return _as_saved(options), dict(listed.processor.facts)
+
+
+def processor_of(saved: Mapping[str, Any] | None) -> ProcessorOptions | None:
+    """None for plain text, and for a function, which no state holds."""
+    options = dict(saved or {})
+    kind = processors.BY_NAME.get(options.pop("name", ""))
+    return kind(**options) if kind else None
+
+
+def with_date_of(old: SourceRecord, new: SourceRecord) -> SourceRecord:
+    """A chat template that writes today's date keeps that of the run's first day."""
+    was, now = old.options.get("facts", {}), new.options.get("facts", {})
+    return (
+        replace(new, options=new.options | {"facts": now | {"date": was["date"]}})
+        if "date" in was.keys() & now
+        else new
+    )
+
+
+def source_arguments(record: SourceRecord) -> dict[str, Any]:
+    """The options of a `Source` that reads as the record says."""
+    names = ("sample_by", "encoding", "quoted", "sequential", "open_files")
+    options = {name: value for name, value in record.options.items() if name != "facts"}
+    options |= {"text": record.text or None, "processor": processor_of(options.get("processor"))}
+    return options | {name: getattr(record, name) for name in names}
 
 
 def root_of(corpus: Corpus) -> str | None:

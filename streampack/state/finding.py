@@ -2,12 +2,13 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from .._util.threads import cached
 from ..errors import DataError, StateError
 from ..formats.options import ReadOptions
+from ..processors.base import Processor
 from ..sources.corpus import Corpus
 from ..sources.discovery import Listing
 from ..sources.files import FileCorpus
@@ -18,9 +19,8 @@ from ..sources.source import HubDataset, Source
 from ..storage.base import File, Missing
 from ..storage.disk import Disk
 from ..stream.request import ListedSource, Request
-from ..stream.rules import OrderRules
-from .describing import root_of, unpack_plan
-from .records import FUNCTION, GroupRecord, SourceRecord
+from .describing import describe_processor, processor_of, root_of, source_arguments, unpack_plan
+from .records import GroupRecord, SourceRecord
 
 
 class Entry(NamedTuple):
@@ -48,8 +48,8 @@ class SourceFinder:
     It is found if it is merely excluded, or if it still lies on the local disk with its old size.
     """
 
-    def __init__(self, request: Request, rules: OrderRules, listed: ListedSource | None, record: SourceRecord) -> None:
-        self._request, self._rules, self.listed, self._record = request, rules, listed, record
+    def __init__(self, request: Request, listed: ListedSource | None, record: SourceRecord) -> None:
+        self._request, self.listed, self._record = request, listed, record
         self._corpora: dict[range, Corpus | None] = {}  # by each group's parts
         self._plans: dict[range, FilePlan] = {}
 
@@ -115,18 +115,24 @@ class SourceFinder:
         added = [pair for label, pair in new.items() if pair[0].size and label not in seen]
         return FileChanges(removed, added, [pair for label, pair in new.items() if pair[0].size and label in seen])
 
+    def processor(self, record: SourceRecord) -> Processor[Any] | None:
+        """The one that the source had in the phase of this record."""
+        saved, facts = record.options.get("processor"), record.options.get("facts", {})
+        if self.listed and describe_processor(self.listed) == (saved, facts):
+            return self.listed.processor
+        given = processor_of(saved) or (self.listed.processor_options if self.listed and saved else None)
+        return self._request.processor_for(given, facts.get("date"))
+
     @cached
     def _options(self) -> ReadOptions:
-        options = self.listed.options if self.listed else self._request.options_for(self._source, self._record.text)
-        return replace(options, keeps_misreadings=self._rules.keeps_misreadings)
+        if self.listed:
+            return self.listed.options
+        return self._request.options_for(self._source, self._record.text, self.processor(self._record))
 
     @cached
     def _source(self) -> Source:
-        if self.listed:
-            return self.listed.source
-        names = ("text", "sample_by", "encoding", "quoted", "sequential", "open_files")
-        return Source(
-            None, on_error="skip-file", **{name: getattr(self._record, name) for name in names}, **self._record.options
+        return (
+            self.listed.source if self.listed else Source(None, on_error="skip-file", **source_arguments(self._record))
         )
 
     @cached
@@ -135,19 +141,12 @@ class SourceFinder:
             return None
         corpus, data, revision = self.listed.corpus, self._source.data, self._record.revision
         # A Hub dataset returns to the commit that the run has, unless the user chose one.
-        has_moved_on = (
-            corpus and isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)
-        )
-        if corpus and not has_moved_on and not (corpus.listing and self._options != corpus.options):
+        if corpus and not (
+            isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)
+        ):
             return corpus
         try:
-            found = open_corpus(
-                self._source,
-                self._options,
-                self._request.order.buffer_bytes,
-                revision,
-                corpus.listing if corpus else None,
-            )
+            found = open_corpus(self._source, self._options, self._request.order.buffer_bytes, revision)
             return found if found.identity else None  # a function is only called for its identity
         except DataError:
             if corpus:
@@ -179,7 +178,7 @@ class SourceFinder:
         if self.is_unchanged or group.plan is None:
             return self._whole if self.is_unchanged else None
         plan = self._plan(group)
-        if not self.listed and self._record.text == FUNCTION:
+        if not self.listed and self._record.needs_function:
             return None
         files = [self._find(label_in(self.root or "", name), size) for name, size in zip(*plan[:2], strict=True)]
         return FileCorpus(self._source, self._options, Listing(files, plan.formats), plan)

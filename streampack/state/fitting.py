@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..errors import StateError, warn_once
 from ..stream.ids import MOST_LATER_PARTS
 from ..stream.request import Request
+from ..stream.rules import RULES
 from .changes import Change, changed_mixture, changed_settings, check_allowed
 from .describing import describe_settings, idle_names
 from .finding import SourceFinder
@@ -16,7 +17,9 @@ from .run import ResumedRun, Run
 
 def fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     """Raises StateError if the dataset differs from the state's in a way that is not allowed."""
-    old, found = saved.run.phases[-1], Regrouping(request, saved)
+    old = saved.run.phases[-1]
+    request = request.under(RULES[saved.run.rules], {source.name: source.revision for source in old.sources})
+    found = Regrouping(request, saved)
     sources, idle = tuple(_named_apart(found.sources)), idle_names(request)
     new = PhaseRecord(describe_settings(request), sources, request.thresholds, saved.slot, idle=idle)
     changes = [*changed_settings(request, old.settings), *found.changes, *changed_mixture(old, new)]

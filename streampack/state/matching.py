@@ -48,11 +48,11 @@ def known_files(record: SourceRecord, parts: Callable[[int], bool] = lambda part
 def listed_files(corpus: Corpus | None) -> set[FileKey]:
     if not (corpus and corpus.listing):
         return set()
-    return {(file.label, file.size, plain(corpus.options.text)) for file in corpus.listing.files}
+    return {(file.label, file.size, plain(corpus.options.given_text)) for file in corpus.listing.files}
 
 
 def _has_same_rows(record: SourceRecord, source: ListedSource) -> bool:
-    is_same_text = plain(source.options.text) == record.text
+    is_same_text = plain(source.options.given_text) == record.text
     return source.corpus is not None and is_same_text and source.corpus.identity == (record.digest, record.files)
 
 

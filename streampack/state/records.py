@@ -63,6 +63,11 @@ class SourceRecord:
     def is_active(self) -> bool:
         return any(self.weights)
 
+    @property
+    def needs_function(self) -> bool:
+        """Whether only a program with one of the user's functions can read it."""
+        return FUNCTION in (self.text, self.options.get("processor", {}).get("function"))
+
 
 @dataclass(frozen=True)
 class PhaseRecord:

@@ -10,10 +10,9 @@ from ..sources.files import FileCorpus
 from ..sources.names import name_in
 from ..storage.base import File
 from ..stream.request import ListedSource, Request
-from ..stream.rules import RULES
 from ..stream.spec import EpochCount
 from .changes import Change, changed_options, listed_names
-from .describing import describe_group, describe_source, root_of
+from .describing import describe_group, describe_source, root_of, with_date_of
 from .finding import SourceFinder
 from .matching import FileKey, known_files, listed_files, match_sources
 from .records import GroupRecord, SavedState, SourceRecord
@@ -25,13 +24,13 @@ class Regrouping:
     """Makes a record and a finder for each source, and notes how they differ from those of the state's last phase."""
 
     def __init__(self, request: Request, saved: SavedState) -> None:
-        self._request, self._saved, self._rules = request, saved, RULES[saved.run.rules]
+        self._request, self._saved = request, saved
         self._old = old = saved.run.phases[-1]
         self._joining: set[FileKey] = set()
         self.parts = max(group.parts.stop for source in old.sources for group in source.groups)
         self.changes: list[Change] = []
         matches = match_sources(old.sources, request.sources)
-        self.finders = [SourceFinder(request, self._rules, *pair) for pair in zip(matches, old.sources, strict=True)]
+        self.finders = [SourceFinder(request, *pair) for pair in zip(matches, old.sources, strict=True)]
         self.sources = [self._carry_on(number) for number in range(len(old.sources))]
         taken = {listed.index for listed in matches if listed}
         self.sources += [self._add(one) for one in request.sources if one.corpus and one.index not in taken]
@@ -49,6 +48,7 @@ class Regrouping:
             return replace(old, name=listed.name if listed else old.name, weights=weights, groups=groups)
         of = f" of {listed.name}" if len(self._request.sources) > 1 else ""
         new = replace(describe_source(listed, whole, groups, finder.root), removed=old.removed)
+        new = with_date_of(old, new)
         self.changes += changed_options(old, new, of, whole)
         if not finder.is_unchanged:
             return self._with_new_files(number, new, whole, of)
@@ -91,7 +91,7 @@ class Regrouping:
     def _add(self, listed: ListedSource) -> SourceRecord:
         assert listed.corpus is not None
         record = describe_source(listed, listed.corpus, groups=(), root=root_of(listed.corpus))
-        self.finders.append(finder := SourceFinder(self._request, self._rules, listed, record))
+        self.finders.append(finder := SourceFinder(self._request, listed, record))
         return replace(record, groups=(self._join(finder, finder.whole() or listed.corpus, record.root),))
 
     def _corpus_of(self, whole: Corpus, files: Sequence[tuple[File, str]]) -> Corpus:

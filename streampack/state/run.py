@@ -113,6 +113,7 @@ class ResumedRun(Run):
             record.most_epochs,
             record.removed,
             max(read_in, default=None),
+            finder.processor(record),
         )
 
 

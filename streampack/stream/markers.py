@@ -1,34 +1,59 @@
-"""Text that already has its BOS or EOS."""
+"""The ends of documents: the BOS and EOS that they have or get, and cutting those that are too long."""
 
 import numpy as np
 
-from .._util.arrays import starts_of
+from .._util.arrays import Array, starts_of
 from ..errors import warn_of_misreading
-from ..packing.documents import Documents
+from ..packing.documents import ABSENT, TRAINED, UNTRAINED, Documents
 from .spec import StreamSpec
 
 
-def without_own_markers(spec: StreamSpec, documents: Documents) -> Documents:
-    """Take the BOS from a text's start and the EOS from its end, since the packer adds both to every document."""
+def without_own_markers(spec: StreamSpec, documents: Documents, keeps_them: bool) -> Documents:
+    """Take the BOS from a text's start and the EOS from its end, since the packer adds both.
+
+    An added token is trained on if the one that it replaces was, or else if its neighbour in the text is.
+    """
     special, tokens = spec.stages.packer.special, documents.tokens
     if not len(ids := tokens.ids):
         return documents
     starts, lengths = starts_of(tokens.lengths), tokens.lengths
+    is_framed = (documents.added[:, 0] != ABSENT) & (lengths > 0)
     is_first = ids[np.minimum(starts, len(ids) - 1)] == (-1 if special.first is None else special.first)
-    heads = (documents.opens & (lengths > 0) & is_first).astype(np.int64)
+    heads = (documents.opens & is_framed & is_first).astype(np.int64)
     tails = np.zeros_like(heads)
-    for count in (1, 2):
-        rows = np.flatnonzero(documents.closes & (lengths - heads >= count) & (tails == 0))
+    for count in (1, 2) if special.last is not None else ():
+        rows = np.flatnonzero(documents.closes & is_framed & (lengths - heads >= count) & (tails == 0))
         for row in rows[ids[(starts + lengths)[rows] - count] == special.last].tolist():
-            # A line end after the EOS goes with it.
-            tails[row] = count * (
-                count == 1 or not spec.tokenizer.decode([ids[starts[row] + lengths[row] - 1]]).strip()
-            )
+            last = ids[starts[row] + lengths[row] - 1]
+            tails[row] = count * (count == 1 or not spec.tokenizer.decode([last]).strip())  # a line end goes with it
+    if "trained" in tokens.columns:
+        ends = np.column_stack([starts, starts + lengths - np.maximum(tails, 1)])[is_framed]
+        documents.added[is_framed] = np.where(tokens.trained[ends], TRAINED, UNTRAINED)
     if not (heads.any() or tails.any()):
         return documents
-    if spec.order.rules.keeps_misreadings:
+    if keeps_them:
         warn_of_misreading("some texts have their own BOS or EOS token, and get a second one", "markers")
         return documents
-    trimmed = documents.excerpts(np.arange(len(documents)), heads, lengths - heads - tails)
-    trimmed.tokens.inexact_cuts = tokens.inexact_cuts
+    return _trimmed(documents, heads, lengths - heads - tails)
+
+
+def within_a_block(spec: StreamSpec, documents: Documents, too_long: str) -> Documents:
+    """Drop or truncate the documents that are longer than a block, and count that. A dropped one stays, as empty."""
+    packer = spec.stages.packer
+    sizes = packer.special.sizes(documents)
+    if too_long == "split" or not (is_long := sizes > packer.room).any():
+        return documents
+    kept = packer.room - packer.special.around(documents)[0] if too_long == "truncate" else 0
+    documents = _trimmed(documents, np.zeros_like(sizes), np.where(is_long, kept, documents.tokens.lengths))
+    documents.added[is_long, int(too_long == "truncate") :] = ABSENT  # an EOS would teach the model to stop too soon
+    documents.tokens.tallies["truncated_documents" if too_long == "truncate" else "dropped_documents"] += int(
+        is_long.sum()
+    )
+    documents.tokens.tallies["dropped_tokens"] += int((sizes - packer.special.sizes(documents)).sum())
+    return documents
+
+
+def _trimmed(documents: Documents, starts: Array, lengths: Array) -> Documents:
+    trimmed = documents.excerpts(np.arange(len(documents)), starts, lengths)
+    trimmed.tokens.tallies = documents.tokens.tallies
     return trimmed

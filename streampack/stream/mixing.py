@@ -13,7 +13,7 @@ from .bookmarks import Cursor, LaneId
 from .resources import Resources
 from .segments import RowChunk
 from .source_iterator import SourceIterator
-from .spec import StreamSpec
+from .spec import SourceSpec, StreamSpec
 from .stats import SourceStats, Stats
 from .tokenizing import TokenizingQueue, tokenize
 
@@ -140,11 +140,9 @@ class Mixer:
                 if self.is_done or (len(new) and packer.is_enough(new, could_be_more)):
                     break
                 goal = weight + size
-                # Shards rotate, so by now this lane has had each of them.
-                if live and epochs_read > self._lane.lanes + 1 and len(new) and not packer.special.sizes(new).any():
-                    raise DataError(
-                        f"{spec.sources[live[0]].corpus.label}: the tokenizer turns none of it into tokens."
-                    )
+                for number in live:  # shards rotate, so after so many epochs this lane has had each of them
+                    if self._iterators[number].epoch - first_epochs[number] > self._lane.lanes + 1:
+                        _check_has_tokens(spec.sources[number], stats)
                 self._enter(self._stage)
         for number, iterator in self._iterators.items():
             source = spec.sources[number]
@@ -176,8 +174,7 @@ class Mixer:
 
     def _note(self, number: int, chunk: RowChunk, stats: Stats) -> None:
         spec, order = self._spec, self._spec.order
-        for kind, count in chunk.issues.items():
-            setattr(stats, kind, getattr(stats, kind) + count)
+        stats.count(chunk.issues)
         if chunk.damaged_file:
             stats.damaged_files = list(dict.fromkeys([*stats.damaged_files, chunk.damaged_file]))
         if chunk.longest > order.buffer_bytes and order.shuffle and Piece not in map(type, chunk.texts):
@@ -206,7 +203,7 @@ class Mixer:
                 counts.tokens += tokens
                 counts.documents += int(part.opens[is_ours].sum())
             stats.documents += int(part.opens.sum())
-            stats.inexact_cuts += part.tokens.inexact_cuts
+            stats.count(part.tokens.tallies)
             if self._repeating:
                 stats.repeated_tokens += int(sizes[np.isin(spec.ids.decode(part.ids)[0], list(self._repeating))].sum())
         for number, size in self._uncounted.items():
@@ -215,3 +212,10 @@ class Mixer:
             stats.bytes += size
         self._uncounted, self._repeating = dict.fromkeys(self._iterators, 0), set()
         return parts
+
+
+def _check_has_tokens(source: SourceSpec, stats: Stats) -> None:
+    if stats.sources[source.name].documents and not stats.sources[source.name].tokens:
+        if source.processor and source.processor.too_long == "drop":
+            raise DataError(f"{source.corpus.label}: too_long='drop' drops every row. Raise block_size, or split them.")
+        raise DataError(f"{source.corpus.label}: the tokenizer turns none of it into tokens.")

@@ -1,12 +1,19 @@
 """What the user asks for. A saved state may then say that the run has a past."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
+from ..errors import warn_of_misreading
 from ..formats.options import ReadOptions, Text
+from ..formats.rows import WholeRow
 from ..objectives.base import BlockConfig, Objective
+from ..processors import ProcessorOptions, TokenIds, options_of
+from ..processors.base import Processor, Setting
+from ..processors.text import PlainText
 from ..sources.corpus import Corpus
 from ..sources.opening import open_corpus
 from ..sources.source import Source
@@ -28,6 +35,8 @@ class ListedSource:
     options: ReadOptions
     weights: tuple[float, ...]  # its share of the tokens in each stage of the weight schedule
     corpus: Corpus | None  # None if it has no weight, as it is then not looked up
+    processor_options: ProcessorOptions | None  # these two are None for plain text
+    processor: Processor[Any] | None
 
 
 class Request:
@@ -37,6 +46,7 @@ class Request:
         self,
         sources: list[Source],
         text: Text,
+        processor: Any,
         tokenizer: TokenizerAdapter,
         objective: Objective,
         blocks: BlockConfig,
@@ -53,16 +63,30 @@ class Request:
         self.thresholds, shares = shares_of([source.schedule for source in sources])
         self.sources: list[ListedSource] = []
         for index, (name, source, weights) in enumerate(zip(names, sources, shares, strict=True)):
-            options = self.options_for(source, text)
+            given = options_of(processor if source.processor is None else source.processor)
+            bound = self.processor_for(given)
+            # The dataset's column is that of its plain sources, unless the dataset's processor is meant to read it.
+            is_for_others = bound and bound.convert and (source.processor is not None or text == "text")
+            options = self.options_for(source, source.text or ("" if is_for_others else text), bound)
             corpus = open_corpus(source, options, order.buffer_bytes) if any(weights) else None
-            self.sources.append(ListedSource(name, index, source, options, weights, corpus))
+            self.sources.append(ListedSource(name, index, source, options, weights, corpus, given, bound))
 
-    def options_for(self, source: Source, text: Text) -> ReadOptions:
-        sample_by = source.sample_by or self.stages.packer.sample_by
-        special = self.stages.packer.special
+    def processor_for(self, given: ProcessorOptions | None, date: str | None = None) -> Processor[Any] | None:
+        if given is None:
+            return None
+        if type(self.stages.processor) is not PlainText:
+            raise ValueError(
+                f"Sentence pairs and whole-word masks need plain text, and not the processor {given.name!r}."
+            )
+        if isinstance(given, TokenIds) and self.encoder.in_detail:
+            raise ValueError("Rows of token ids have no offsets or words. Leave those extras out.")
+        return given.processor(Setting(self.tokenizer, self.stages.labeler.predicts_next, date))
+
+    def options_for(self, source: Source, text: Text, processor: Processor[Any] | None) -> ReadOptions:
+        convert, last = processor.convert if processor else None, self.stages.packer.special.last
         return ReadOptions(
-            source.text or text,
-            sample_by,
+            WholeRow(text or None) if convert else text,
+            source.sample_by or self.stages.packer.sample_by,
             source.encoding,
             source.quoted,
             source.delimiter,
@@ -70,17 +94,26 @@ class Request:
             dict(source.csv_options or {}),
             source.max_row_bytes,
             self.cutter,
-            self.tokenizer.decode([special.last]),
+            "<|endoftext|>" if last is None else self.tokenizer.decode([last]),
+            convert,
+            self.order.rules.keeps_misreadings,
         )
 
-    def under(self, rules: OrderRules) -> "Request":
-        """The same request under other order rules, which may choose other files."""
+    def under(self, rules: OrderRules, revisions: Mapping[str, str | None] | None = None) -> "Request":
+        """The same request under other order rules, which may choose other files. `revisions` are by source."""
+        if rules is self.order.rules:
+            return self
         other = copy(self)
         other.order, other.sources = replace(self.order, rules=rules), []
+        if rules.keeps_misreadings and not self.tokenizer.has_separator:
+            warn_of_misreading("separator=False is taken as the token with the id 0", "separator")
+            other.tokenizer = self.tokenizer.with_separator(0)
+            other.stages = self.objective.stages(other.tokenizer, self.blocks)
         for listed in self.sources:
             options, corpus = replace(listed.options, keeps_misreadings=rules.keeps_misreadings), listed.corpus
             if corpus and corpus.listing:
-                corpus = open_corpus(listed.source, options, self.order.buffer_bytes, corpus.revision, corpus.listing)
+                revision = (revisions or {}).get(listed.name) or corpus.revision
+                corpus = open_corpus(listed.source, options, self.order.buffer_bytes, revision, corpus.listing)
             other.sources.append(replace(listed, options=options, corpus=corpus))
         return other
 
@@ -92,7 +125,15 @@ class Request:
         for number, (listed, corpus) in enumerate(found):
             group = Group(range(edges[number], edges[number + 1]), partial(_itself, corpus))
             sources.append(
-                SourceSpec(listed.name, listed.index, listed.weights, (group,), group.find, listed.source.epochs)
+                SourceSpec(
+                    listed.name,
+                    listed.index,
+                    listed.weights,
+                    (group,),
+                    group.find,
+                    listed.source.epochs,
+                    processor=listed.processor,
+                )
             )
         rest = self.tokenizer, self.encoder, self.objective, self.stages, self.blocks, self.order
         return StreamSpec(tuple(sources), self.thresholds, DocumentIds(edges[-1]), *rest)

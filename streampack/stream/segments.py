@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._util.randomness import key_of
 from .._util.threads import report
 from ..errors import BadRowError, DataError, warn_once
 from ..formats.reader import RawRows, Segment, Stretch
 from ..formats.texts import Texts, texts_of
+from ..processors.base import Processor
 from ..sources.corpus import Corpus
 from .bookmarks import SegmentCursor
 from .resources import Resources
@@ -25,13 +27,15 @@ class RowChunk:
 
     part: int = 0  # numbered through all the sources of the run
     source: int = 0  # the index of its source
-    texts: list[str] = field(default_factory=list)
+    texts: list[Any] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     bytes: int = 0
     longest: int = 0
     issues: Counter[str] = field(default_factory=Counter)
     damaged_file: str | None = None  # if damage has ended the segment
     may_repeat: bool = False  # whether the rows may have been read before, in a file that this one replaces
+    processor: Processor[Any] | None = None  # None for plain text
+    key: int = 0  # of the processor's random choices for this part, in this epoch
 
     @property
     def weight(self) -> int:
@@ -54,6 +58,8 @@ class Reading(NamedTuple):
     first_part: int  # the number that its first part has in the run
     removed: frozenset[int]  # parts that count as empty
     gone: frozenset[int]  # parts that must not be touched
+    processor: Processor[Any] | None
+    key: int  # of the processor's random choices in this epoch
 
 
 class OpenSegment:
@@ -70,6 +76,7 @@ class OpenSegment:
         self._reading, self._corpus, self._segment = reading, reading.corpus, segment
         self._part = reading.first_part + segment.part
         self._reader, self._weight = self._corpus.reader(segment.part), self._corpus.weight_of(segment)
+        self._key = key_of(reading.key, self._part) if reading.processor else 0
         self.close()
         if self._part not in reading.removed and self._part not in reading.gone:
             self._open()
@@ -80,7 +87,7 @@ class OpenSegment:
 
     def fill(self, chunk: RowChunk, quota: int) -> bool:
         """Add rows until the chunk weighs `quota`. False if the segment ends first."""
-        chunk.part = self._part
+        chunk.part, chunk.processor, chunk.key = self._part, self._reading.processor, self._key
         if self._part in self._reading.removed:
             return False
         if self._part in self._reading.gone:
@@ -140,7 +147,9 @@ class OpenSegment:
         report(f"reading {self._reader.label}")
         if (batch := next(self._open(), None)) is None:
             return False
-        self._held, self._at, self._stretch = texts_of(batch, self._corpus.source.max_row_bytes), 0, batch.stretch
+        convert = self._reading.processor.convert if self._reading.processor else None
+        self._held = texts_of(batch, self._corpus.source.max_row_bytes, convert, self._key)
+        self._at, self._stretch = 0, batch.stretch
         self._held.issues.reverse()
         self._totals = list(accumulate(map(ROW_OVERHEAD.__add__, self._held.sizes), initial=0))
         batch.items = None  # the reader may hold on to its batch

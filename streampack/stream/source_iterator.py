@@ -94,7 +94,16 @@ class SourceIterator:
         share = max(source.weights) * len(group.parts) / sum(len(other.parts) for other in source.groups)
         key = key_of(self._key, "group", number) if number else self._key
         assignment = Assignment(
-            Reading(corpus, lane.number, self._resources, group.parts.start, source.removed, self._gone),
+            Reading(
+                corpus,
+                lane.number,
+                self._resources,
+                group.parts.start,
+                source.removed,
+                self._gone,
+                source.processor,
+                key_of(key, "rows", cursor.epoch),
+            ),
             key_of(key, cursor.epoch) if order.shuffle else None,
             (lane.number + cursor.epoch) % lane.lanes,  # so that a lane whose shard is empty gets rows sooner or later
             lane.lanes,

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from math import fsum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import StreamPackError
 from ..formats.reader import Reader
 from ..objectives.base import BlockConfig, Objective, Stages
+from ..processors.base import Processor
 from ..sources.corpus import Corpus
 from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.encoder import Encoder
@@ -68,6 +69,7 @@ class SourceSpec:
     most_epochs: int | None = None  # in the whole run
     removed: frozenset[int] = frozenset()  # parts that count as empty
     last_phase: int | None = None  # the latest earlier one in which it had a weight
+    processor: Processor[Any] | None = None  # None for plain text
 
     @property
     def is_active(self) -> bool:

@@ -1,5 +1,6 @@
 """What a loader counts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -31,16 +32,21 @@ class Stats:
     bad_rows: int = 0  # skipped under on_error="skip"
     repaired_rows: int = 0  # had a lone surrogate
     inexact_cuts: int = 0  # of long documents, where the tokens may differ from those of the whole
-    dropped_tokens: int = 0  # by the recipe for sentence pairs
+    dropped_tokens: int = 0  # by the recipe for sentence pairs, or by a processor's `too_long`
     wait_seconds: float = 0.0  # that the training loop spent getting its batches
     sources: dict[str, SourceStats] = field(default_factory=dict)
     repeated_tokens: int = 0  # at most so many came a second time, because a file was removed or replaced
     damaged_files: list[str] = field(default_factory=list)  # given up on under on_error="skip-file"
+    dropped_documents: int = 0  # these two by a processor's `too_long`
+    truncated_documents: int = 0
+    blocks_without_targets: int = 0  # causal ones that hold text, mostly because a loss mask leaves all of it out
+
+    def count(self, tallies: Mapping[str, float]) -> None:
+        for name, count in tallies.items():
+            setattr(self, name, getattr(self, name) + count)
 
     def add(self, other: "Stats") -> None:
-        for name, count in vars(other).items():
-            if isinstance(count, int | float):
-                setattr(self, name, getattr(self, name) + count)
+        self.count({name: count for name, count in vars(other).items() if isinstance(count, int | float)})
         self.damaged_files += [label for label in other.damaged_files if label not in self.damaged_files]
         for name, theirs in other.sources.items():
             ours = self.sources.setdefault(name, SourceStats())

@@ -2,15 +2,17 @@
 
 from concurrent.futures import Future
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.randomness import hashes
 from .._util.threads import report
 from ..errors import StreamPackError
-from ..packing.documents import Documents
+from ..packing.documents import ABSENT, TRAINED, Documents
+from ..processors.base import Processor
 from ..tokenization.pieces import Piece
-from .markers import without_own_markers
+from .markers import within_a_block, without_own_markers
 from .resources import Resources
 from .segments import RowChunk
 from .spec import StreamSpec
@@ -60,16 +62,40 @@ def tokenize(spec: StreamSpec, chunks: Chunks) -> Documents:
     return _encode(spec, chunks, _prepare(spec, chunks))
 
 
-def _texts(chunks: Chunks) -> list[str]:
-    return list(chain.from_iterable(chunk.texts for chunk in chunks))
+class _Prepared(NamedTuple):
+    """The chunks of a job that go through one processor."""
+
+    processor: Processor[Any]
+    places: list[int]  # among the job's chunks
+    texts: list[Any]
+    prepared: Any
 
 
-def _prepare(spec: StreamSpec, chunks: Chunks) -> Any:
-    return spec.stages.processor.prepare(_texts(chunks))
+def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
+    by_processor: dict[Processor[Any], list[int]] = {} if chunks else {spec.stages.processor: []}
+    for place, chunk in enumerate(chunks):
+        by_processor.setdefault(chunk.processor or spec.stages.processor, []).append(place)
+    groups = []
+    for processor, places in by_processor.items():
+        texts = list(chain.from_iterable(chunks[place].texts for place in places))
+        groups.append(_Prepared(processor, places, texts, processor.prepare(texts)))
+    return groups
 
 
-def _encode(spec: StreamSpec, chunks: Chunks, prepared: Any) -> Documents:
-    texts = _texts(chunks)
+def _encode(spec: StreamSpec, chunks: Chunks, groups: list[_Prepared]) -> Documents:
+    parts = [_encode_group(spec, [chunks[place] for place in group.places], group) for group in groups]
+    if len(parts) == 1:
+        return parts[0]
+    # Back into the order of the chunks, since where a job ends depends on the engine.
+    joined, places = Documents.concatenate(parts), [place for group in groups for place in group.places]
+    rows = np.argsort(np.repeat(places, [len(chunks[place].texts) for place in places]), kind="stable")
+    ordered = joined.excerpts(rows, np.zeros_like(rows), joined.tokens.lengths[rows])
+    ordered.tokens.tallies = joined.tokens.tallies
+    return ordered
+
+
+def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documents:
+    processor, _, texts, prepared = group
     counts = np.array([len(chunk.texts) for chunk in chunks], np.int64)
     parts = np.repeat(np.array([chunk.part for chunk in chunks], np.int64), counts)
     places = np.fromiter(chain.from_iterable(chunk.places for chunk in chunks), np.int64, len(texts))
@@ -82,7 +108,8 @@ def _encode(spec: StreamSpec, chunks: Chunks, prepared: Any) -> Documents:
             if isinstance(text, Piece):
                 opens[row], closes[row] = not text.lead, text.is_last
                 first_places[row] -= text.number
-    tokens, mistaken = spec.stages.processor.encode(spec.encoder, prepared)
+    seeds = np.repeat(np.array([chunk.key for chunk in chunks], np.uint64), counts) ^ hashes(0, places)
+    tokens, mistaken, is_framed = processor.encode(spec.encoder, prepared, seeds)
     if mistaken is not None:
         _, reader, place = spec.locate(int(ids[mistaken]))
         raise StreamPackError(
@@ -90,4 +117,10 @@ def _encode(spec: StreamSpec, chunks: Chunks, prepared: Any) -> Documents:
             "does. Pass engine='tokenizers', and please report the text."
         )
     next_ids, origins = spec.ids.encode(parts, places + 1), spec.ids.encode(parts, first_places)
-    return without_own_markers(spec, Documents(tokens, ids, next_ids, origins, sources, opens, closes))
+    added = np.full((len(texts), 2), ABSENT, np.int8)
+    added[is_framed] = TRAINED
+    documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added)
+    documents = without_own_markers(
+        spec, documents, spec.order.rules.keeps_misreadings and processor is spec.stages.processor
+    )
+    return within_a_block(spec, documents, processor.too_long)

@@ -62,6 +62,14 @@ class Handover(NamedTuple):
     repeated_tokens: int = 0  # at most, where a window could not be built again
 
 
+def _checksum(buffer: TokenBuffer) -> int:
+    """Of the tokens, and of the loss mask if it leaves any out."""
+    digest = xxhash.xxh3_64(buffer.columns["ids"][: buffer.size].astype("<i4", copy=False).data)
+    if "trained" in buffer.columns and not (trained := buffer.columns["trained"][: buffer.size]).all():
+        digest.update(trained.data)
+    return digest.intdigest() >> 16
+
+
 def filler(spec: StreamSpec) -> Blocks:
     """One block of padding, with no target."""
     _, packer, labeler = spec.stages
@@ -106,12 +114,12 @@ class WindowBuilder:
         buffer, stats = self._read(number, first_block)
         if number == spec.phase.number == 0 and len(buffer.documents):
             packer.check_first(buffer.documents)
-        checksum = xxhash.xxh3_64_intdigest(buffer.columns["ids"][: buffer.size].astype("<i4", copy=False).data) >> 16
+        checksum = _checksum(buffer)
         rewind = self._rewind if leftover else own
         bookmark = Bookmark(self._lane.number, number, first_block, leftover, checksum, *rewind, spec.phase.number)
         self._check(bookmark)
         packed = packer.pack(buffer, self._key("pairs", number), self._mixer.is_done)
-        stats.dropped_tokens = packed.dropped_tokens
+        stats.dropped_tokens += packed.dropped_tokens
         order = self._shuffled("blocks", number, len(packed.plan))
         if packed.keeps_last:
             order = order[np.argsort(order == len(order) - 1, kind="stable")]

@@ -56,7 +56,12 @@ class TokenizerAdapter:
             self.special_ids |= set(tokenizer.all_special_ids)
         self.eos, self.pad, self.mask = roles["eos"], roles["pad"], roles["mask"]
         self.bos = self.prefix[0] if self.prefix and (is_bare or self.prefix[0] == tokenizer.bos_token_id) else None
-        self.separator = None if separator is None else self._id_of(separator)
+        self.has_separator = separator is not False
+        self.separator = None if separator is None or separator is False else self.id_of(separator, "separator")
+        # What a chat template is rendered with. A bare tokenizer has no template, and only the usual names.
+        self.chat_template = copy.copy(getattr(tokenizer, "chat_template", None))
+        named = {f"{role}_token": added[id].content for role, id in {**roles, "bos": self.bos}.items() if id in added}
+        self.token_names = named if is_bare else dict(tokenizer.special_tokens_map)
         self.special_ids |= {*self.prefix, *self.suffix, self.separator} - {None}
 
     def _frame(self, framed: list[int]) -> tuple[list[int], list[int]]:
@@ -65,14 +70,20 @@ class TokenizerAdapter:
         start = next((i for i in range(len(framed)) if framed[i : i + len(plain)] == plain), 0)
         return framed[:start], framed[start + len(plain) :]
 
-    def _id_of(self, token: str | int) -> int:
-        if isinstance(token, int) and 0 <= token < len(self.tokens):
+    def with_separator(self, id: int) -> "TokenizerAdapter":
+        other = copy.copy(self)
+        other.has_separator, other.separator, other.special_ids = True, id, {*self.special_ids, id}
+        vars(other).pop("is_ordinary", None)
+        return other
+
+    def id_of(self, token: str | int, argument: str) -> int:
+        if isinstance(token, int) and not isinstance(token, bool) and 0 <= token < len(self.tokens):
             return token
         if isinstance(token, str) and token:
             ids = [self.tokens.index(token)] if token in self.tokens else self.reference.encode([token]).ids.tolist()
             if len(ids) == 1:
                 return int(ids[0])
-        raise ValueError(f"separator must be one token of the tokenizer, or its id; {token!r} is neither")
+        raise ValueError(f"{argument} must be one token of the tokenizer, or its id; {token!r} is neither")
 
     @cached
     def tokens(self) -> list[str]:

@@ -1,11 +1,14 @@
 """Tokenized texts as flat arrays."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from .._util.arrays import Array, Columns, gather, run_sums, starts_of
+
+IGNORED = -100  # the label that a loss passes over
 
 
 @dataclass
@@ -18,20 +21,29 @@ class Encoded:
 
     columns: Columns
     lengths: Array
-    inexact_cuts: int = 0
+    tallies: Counter[str] = field(default_factory=Counter)  # what making them adds to the loader's `Stats`
 
     @property
     def ids(self) -> Array:
         return self.columns["ids"]
 
+    @property
+    def trained(self) -> Array:
+        """Whether each token may be a target. The column is there only if some may not."""
+        return self.columns["trained"] if "trained" in self.columns else np.ones(len(self.ids), bool)
+
     @classmethod
     def concatenate(cls, parts: Sequence["Encoded"]) -> "Encoded":
         if len(parts) == 1:
             return parts[0]
+        names = {*parts[0].columns, *(["trained"] if any("trained" in part.columns for part in parts) else [])}
         return cls(
-            {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},
+            {
+                name: np.concatenate([part.trained if name == "trained" else part.columns[name] for part in parts])
+                for name in names
+            },
             np.concatenate([part.lengths for part in parts]),
-            sum(part.inexact_cuts for part in parts),
+            sum((part.tallies for part in parts), Counter()),
         )
 
     def word_ids(self) -> Array:
@@ -59,4 +71,4 @@ class Encoded:
         columns = dict(self.columns)
         if "offsets" in columns:
             columns["offsets"] = columns["offsets"] + np.repeat(character_starts, self.lengths)[:, None].astype("i4")
-        return Encoded(columns, run_sums(self.lengths, counts), self.inexact_cuts)
+        return Encoded(columns, run_sums(self.lengths, counts), self.tallies)

@@ -28,7 +28,7 @@ class Encoder:
 
     def __init__(self, vocabulary: TokenizerAdapter, cutter: Cutter, allow_fast: bool, in_detail: bool) -> None:
         self._vocabulary, self._cutter, self._reference = vocabulary, cutter, vocabulary.reference
-        self._allow_fast, self._in_detail = allow_fast, in_detail
+        self._allow_fast, self.in_detail = allow_fast, in_detail
         self._engines: dict[int, Engine] = {}
         if in_detail and not isinstance(self._reference, Tokenizers):
             raise ValueError("Offsets and words need a tokenizer with a `tokenizers` backend, and this one has none.")
@@ -49,7 +49,7 @@ class Encoder:
 
     def _fast_engine(self) -> Engine | None:
         reference = self._reference
-        if not self._allow_fast or self._in_detail or not isinstance(reference, Tokenizers):
+        if not self._allow_fast or self.in_detail or not isinstance(reference, Tokenizers):
             return None
         if (kind := fast_engine_for(reference.backend)) is None:
             logger.info("streampack: using tokenizers, as no faster engine runs this kind of tokenizer")
@@ -70,10 +70,11 @@ class Encoder:
         return None
 
     def encode(self, texts: list[str]) -> Encoded:
-        engine = self.engine
-        if self._in_detail and isinstance(engine, Tokenizers):
-            return self._encode(engine.encode_in_detail, texts)
-        return self._encode(engine.encode, texts)
+        return self.encode_in_detail(texts) if self.in_detail else self._encode(self.engine.encode, texts)
+
+    def encode_in_detail(self, texts: list[str]) -> Encoded:
+        assert isinstance(self._reference, Tokenizers)
+        return self._encode(self._reference.encode_in_detail, texts)
 
     def spot_check(self, texts: list[str], encoded: Encoded) -> int | None:
         """Compare one text's ids with the reference's, and give its index if they differ."""
@@ -107,10 +108,10 @@ class Encoder:
             count = encoded.lengths[0]
             if np.array_equal(encoded.ids[:count], encoded.ids[count : 2 * count]):
                 encoded.columns = {name: column[2 * count :] for name, column in encoded.columns.items()}
-                encoded.inexact_cuts, start = int(not piece.is_exact), start - piece.lead
+                encoded.tallies["inexact_cuts"], start = int(not piece.is_exact), start - piece.lead
             else:  # a token spans the cut
                 encoded = encode([piece[piece.lead :]])
-                encoded.inexact_cuts = 1
+                encoded.tallies["inexact_cuts"] = 1
             encoded.lengths = np.array([len(encoded.ids)])
             parts.append(encoded)
             starts.append(start - lead_of(text))

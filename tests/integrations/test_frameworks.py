@@ -23,7 +23,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from streampack import CausalLM, PackedDataset, PackedLoader, Source, StateError, StreamPackError
+from streampack import CausalLM, Completion, PackedDataset, PackedLoader, Source, StateError, StreamPackError
 from streampack.integrations.trainer import PackedTrainer, PackedTrainerMixin, last_complete_checkpoint
 
 FRAMEWORKS = ["plain", "with_accelerate", "with_trainer", "with_lightning"]
@@ -297,3 +297,62 @@ def test_lightning_refuses_one_loader_for_training_and_validation(texts, small, 
     state = loader.state_dict()
     trainer.validate(module, loader, verbose=False)
     assert loader.state_dict() == state
+
+
+class Plain(torch.nn.Module):
+    """A model that takes no count of the step's targets, and gives each batch's mean."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.inner(input_ids, labels=labels).loss}
+
+
+def one_step(model, dataset, folder, kind=PackedTrainer, accumulation=4):
+    """The logged loss, and the weights' change."""
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": accumulation, "optim": "sgd"}
+    options |= {"learning_rate": 1, "max_grad_norm": 0, "save_strategy": "no", "report_to": [], "use_cpu": True}
+    before = [parameter.detach().clone() for parameter in model.parameters()]
+    loss = kind(model, TrainingArguments(folder, max_steps=1, **options), train_dataset=dataset).train().training_loss
+    return loss, [old - new.detach() for old, new in zip(before, model.parameters(), strict=True)]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Plain], ids=["takes the count", "gives means"])
+def test_the_loss_is_divided_by_the_true_number_of_targets(tmp_path, small, wrap):
+    rows = [{"prompt": " a" * size, "completion": " is" * (1 + size % 40)} for size in (250, 30, 99, 15, 170, 200)]
+    dataset = PackedDataset(lambda: rows, small, 96, processor=Completion(), shuffle=False)
+    batch, model = next(iter(PackedLoader(dataset, 8))), tiny_model(small)
+    counts = (batch["labels"][:, 1:] != -100).reshape(4, -1).sum(1)
+    assert counts.min() == 0 < counts.sum()
+    (expected := model(**batch).loss).backward()
+    loss, changes = one_step(wrap(tiny_model(small)), dataset, tmp_path)
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(changes, [parameter.grad for parameter in model.parameters()], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Plain], ids=["takes the count", "gives means"])
+def test_a_step_with_no_target_changes_nothing(tmp_path, small, texts, wrap):
+    dataset = PackedDataset(lambda: texts, small, 32, processor=lambda text, seed: [(text, False)])
+    loss, changes = one_step(wrap(tiny_model(small)), dataset, tmp_path)
+    assert loss == 0 and not any(change.any() for change in changes)
+
+
+def test_labels_are_masked_in_prepare_batch_and_compute_loss_is_told_so(tmp_path, small, corpus, caplog):
+    def masked(batch):
+        return {**batch, "labels": batch["labels"].masked_fill(batch["input_ids"] % 4 > 0, -100)}
+
+    class Early(PackedTrainer):
+        def prepare_batch(self, batch):
+            return masked(batch)
+
+    class Late(PackedTrainer):
+        def compute_loss(self, model, inputs, *arguments, **options):
+            return super().compute_loss(model, masked(inputs), *arguments, **options)
+
+    dataset = PackedDataset(corpus, small, 32)
+    expected = tiny_model(small)(**masked(next(iter(PackedLoader(dataset, 8))))).loss.item()
+    assert one_step(tiny_model(small), dataset, tmp_path, Early)[0] == pytest.approx(expected, rel=1e-5)
+    assert "prepare_batch" not in caplog.text
+    assert one_step(tiny_model(small), dataset, tmp_path, Late)[0] < expected / 2 and "prepare_batch" in caplog.text

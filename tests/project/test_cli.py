@@ -8,9 +8,20 @@ from itertools import islice
 import datasets
 import pytest
 import torch
-from support import BERT, documents, expected_documents, expected_stream, put, source_code, write, write_files
+from support import (
+    BERT,
+    T5,
+    documents,
+    expected_documents,
+    expected_stream,
+    put,
+    source_code,
+    write,
+    write_files,
+    write_rows,
+)
 
-from streampack import DataError, PackedDataset, PackedLoader, Source
+from streampack import Completion, DataError, PackedDataset, PackedLoader, Source
 from streampack.cli import main
 from streampack.inspection import survey
 
@@ -108,6 +119,25 @@ def test_inspect_lists_what_is_left_out_and_finds_a_stray_that_no_sample_meets(r
     assert json.loads(run("inspect", tmp_path, "--json", "--split", "test").out)["files"] == 1
     put(tmp_path / "train" / "123.txt", '{"text": "a"}')
     assert "123.txt is JSON" in run("inspect", tmp_path, code=1).out
+
+
+def test_inspect_peek_and_estimate_know_the_masks(run, tmp_path, small, texts, monkeypatch):
+    rows = [{"prompt": text[:-9], "completion": f" {len(text)} letters"} for text in documents(2000)]
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    loader = PackedLoader(PackedDataset(path, small, 64, processor=Completion(), buffer_bytes=50_000), 4)
+    targets = sum(int((batch["labels"] != -100).sum()) for batch in loader)
+    assert json.loads(run("inspect", path, "--processor", "completion", "--json").out)["targets"] == targets
+    monkeypatch.setattr(survey, "_COUNTED_IN_FULL", 0)
+    assert loader.dataset.estimate().error and loader.dataset.estimate().targets == pytest.approx(targets, rel=0.1)
+    shown = run("peek", path, "--processor", "completion", "--no-shuffle", "--block-size", 4096).out
+    assert re.findall(r"\[\[( \d+ letters)<.endoftext.>\]\]", shown)[:5] == [row["completion"] for row in rows[:5]]
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    assert "double brackets" in run("peek", path, "--state", tmp_path / "state.json").out
+
+
+def test_peek_shows_the_two_sides_of_span_corruption(run, corpus):
+    shown = run("peek", corpus, "--objective", "t5", "--block-size", 32, tokenizer=T5).out
+    assert re.search(r"--- input ---\n.*<extra_id_1>.*\n--- target ---\n<extra_id_0>", shown)
 
 
 def test_estimate_with_a_few_huge_rows(tmp_path, mixed, gpt2, monkeypatch):

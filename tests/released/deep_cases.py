@@ -210,6 +210,7 @@ def cases(folder):
     for name in MISREAD:
         options = {"text": lambda row: list(row.values())[1]} if name == "no header" else {}
         found[f"misread: {name}"] = case(Source(folder / name, **options), 3, 25, block_size=128)
+    found["separator=False"] = case(medium, 9, 20, separator=False, objective="mlm")
     found["text that is named like brotli"] = case(Source(folder / "Breton.br", sample_by="line"), 9, 20)
     objectives = {"clm": "clm", "shift": CausalLM(shift=True), "mlm": "mlm"}
     ways = [("concat", None), ("concat", "positions"), ("concat", "flash"), ("best-fit", "mask"), ("none", None)]

@@ -16,7 +16,7 @@ from corpora import GOLDEN
 from deep_cases import Case, steps
 from golden_cases import add_cases
 
-from streampack import MaskedLM, Source
+from streampack import Chat, Completion, FillInMiddle, MaskedLM, Source, TokenIds
 
 STATES = GOLDEN / "format2.json"
 OF_FORMAT_1 = [  # the cases that are repeated under the new order
@@ -27,6 +27,39 @@ OF_FORMAT_1 = [  # the cases that are repeated under the new order
     *("IterableDataset", "Feistel, Dataset", "running text, two files", "pairs, own options", "extras, masked"),
     *(f"misread: {name}" for name in ("held out", "tar headers", "WARC headers", "article tags", "own EOS")),
 ]
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def _processed_sources(folder):
+    """Also writes a tokenizer with T5's sentinels."""
+    tokenizer = json.loads((GOLDEN / "tokenizer.json").read_bytes())
+    special = tokenizer["added_tokens"][0]
+    tokenizer["added_tokens"] += [special | {"id": 400 + n, "content": f"<extra_id_{n}>"} for n in range(9)]
+    (folder / "sentinels.json").write_text(json.dumps(tokenizer))
+    rows = []
+    for text in corpora.documents("turns", 80):
+        prompt, completion = text.partition(" ")[::2]
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}] * 2
+        row = {"text": text, "messages": messages, "prompt": prompt, "completion": f" {completion}"}
+        rows.append(json.dumps(row | {"input_ids": list(text.encode())}) + "\n")
+    processors = [
+        Chat(template=TEMPLATE),
+        Chat(template=TEMPLATE, train="last", too_long="truncate"),
+        Completion(too_long="drop"),
+        FillInMiddle(sentinels=[5, 6, 7]),
+        TokenIds(),
+        lambda row, seed: [(row["text"], True), (str(seed), False)],
+    ]
+    for number in range(len(processors)):
+        (folder / f"rows {number}.jsonl").write_text("".join(rows[number:]))
+    return [
+        Source(folder / f"rows {n}.jsonl", name=str(n), weight=1, processor=each) for n, each in enumerate(processors)
+    ]
 
 
 def cases(folder):
@@ -41,6 +74,7 @@ def cases(folder):
     formats = [*(shutil.copy(GOLDEN / f"a.{suffix}", folder) for suffix in suffixes), folder / "a.arrow", shared]
     long_text = shutil.copy(GOLDEN / "long.txt.xz", folder)
     pairs, both = {"objective": "mlm-nsp", "extras": ["document_ids"]}, mixture(medium=1, small=1)
+    processed = _processed_sources(folder)
     of_format_1 = deep_cases.cases(folder)
     return {name: [of_format_1[name]] * 2 for name in OF_FORMAT_1} | {
         "every format": [job([*formats, long_text], 50, block_size=128)] * 2,
@@ -59,6 +93,10 @@ def cases(folder):
             )
         ]
         * 2,
+        "processors": [job(processed, 20, extras=["source_ids"])] * 2,
+        "processors, one leaves": [job(processed, 9), job(processed[1:], block_size=48, packing="best-fit")],
+        "span corruption": [Case(medium, 9, 40, {"objective": "t5"}, tokenizer=folder / "sentinels.json")] * 2,
+        "own objective": [job(medium, 9, objective=lambda ids, seed: {"input_ids": ids, "seed": seed})] * 2,
         "rare source": [job(mixture(medium=99, digits=1), 30, lanes=3)] * 2,
         "schedule": [job(mixture(medium={0: 1, 9000: 0, 14_000: 2}, digits=1), 30)] * 2,
         "capped source": [job([Source(medium, weight=1), Source(small, weight=3, epochs=2)], 10)] * 2,

@@ -91,6 +91,12 @@ def test_a_run_that_trains_on_the_wrong_text_goes_on_and_is_told_so(cases, caplo
     assert re.search(deep_cases.MISREAD[name], told)
 
 
+def test_a_run_with_separator_false_keeps_the_token_0(cases, caplog):
+    saved = SAVED["separator=False"]
+    assert list(islice(steps(resumed(cases["separator=False"], saved["state"])), 20)) == saved["following"]
+    assert "taken as the token with the id 0" in caplog.text
+
+
 def test_bookmarks_spare_the_replay(cases):
     def calls_until_the_first_batch(state):
         calls = []

@@ -1,0 +1,36 @@
+"""Whole rows, for a processor that needs more of a row than its text."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._util.arrays import Array
+
+
+class Row(NamedTuple):
+    """A row as it was read."""
+
+    value: Any
+    is_from_table: bool = False  # a table gives every row all the keys that any row has, with None where it had none
+
+
+class WholeRow:
+    """Stands in for `text=`, and asks a reader for each `Row`. `part` is the user's own `text=`, if there is one."""
+
+    def __init__(self, part: str | Callable[[Any], Any] | None) -> None:
+        self.part = part
+
+    def __call__(self, row: Any) -> Any:
+        return self.part(row) if callable(self.part) else row
+
+
+class Sample(NamedTuple):
+    """What a processor has made of a row: a text with the parts to train on, or tokens."""
+
+    text: str
+    edges: Sequence[int] | None = None  # where each trained part starts and ends, in characters; None for all the text
+    ids: Array | None = None
+    trained: Array | None = None  # for each of the ids; None for all
+    is_framed: bool = True  # whether it gets a BOS and an EOS
+
+
+Convert = Callable[[Row, int], Any]  # from a row and its seed to a Sample, a BadRow or None

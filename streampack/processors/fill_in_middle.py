@@ -1,0 +1,108 @@
+"""Fill-in-the-middle (arxiv.org/abs/2207.14255)."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .._util.arrays import Array, starts_of
+from .._util.randomness import below, key_of, uniform
+from ..tokenization.adapter import TokenizerAdapter
+from ..tokenization.encoder import Encoder
+from ..tokenization.pieces import Piece
+from .base import Processed, Processor, ProcessorOptions, Setting
+
+_USUAL_SENTINELS = (  # before the prefix, the suffix and the middle
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
+    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),  # Code Llama
+    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),  # DeepSeek
+)
+_LEAD = "\u263a"  # tokenized before a part and then dropped, so that the part is not taken for the start of a text
+
+
+@dataclass(frozen=True)
+class FillInMiddle(ProcessorOptions):
+    """Cuts some documents into a prefix, a middle and a suffix, and moves the middle to the end.
+
+    Args:
+        rate: The share of documents that are rearranged. The others stay as they are.
+        spm_rate: The share of those in which the suffix comes before the prefix.
+        sentinels: The three tokens, or ids, that mark the prefix, the suffix and the middle. By default they are
+            found by their usual names.
+    """
+
+    rate: float = 0.5
+    spm_rate: float = 0.5
+    _: KW_ONLY
+    sentinels: Sequence[str | int] | None = None
+    name: ClassVar[str] = "fill-in-middle"
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.rate <= 1 and 0 <= self.spm_rate <= 1):
+            raise ValueError(f"rate and spm_rate must lie between 0 and 1, not {self.rate!r} and {self.spm_rate!r}")
+        if self.sentinels is not None and (isinstance(self.sentinels, str) or len(set(self.sentinels)) != 3):
+            raise ValueError(
+                "sentinels must be three different tokens: those for the prefix, the suffix and the middle"
+            )
+
+    def processor(self, setting: Setting) -> Processor[Any]:
+        known = set(setting.tokenizer.tokens)
+        if not (
+            names := self.sentinels or next((usual for usual in _USUAL_SENTINELS if known.issuperset(usual)), None)
+        ):
+            raise ValueError(
+                "The tokenizer has no sentinels for fill-in-the-middle. Add them with tokenizer.add_tokens("
+                f"{list(_USUAL_SENTINELS[0])}, special_tokens=True), and give the model as many embeddings as the "
+                "tokenizer then has tokens. Or name three that it has, with FillInMiddle(sentinels=...)."
+            )
+        return _Rearranger(self, setting.tokenizer, [setting.tokenizer.id_of(name, "Each sentinel") for name in names])
+
+
+class _Rearranger(Processor[list[str]]):
+    """Tokenizes each part by itself. The two orders are
+
+    PSM   PRE prefix SUF suffix MID middle
+    SPM   PRE SUF suffix MID prefix middle
+    """
+
+    def __init__(self, options: FillInMiddle, tokenizer: TokenizerAdapter, sentinels: list[int]) -> None:
+        self._options, self._sentinels = options, np.array(sentinels, np.int32)
+        alone, after_lead = (tokenizer.reference.encode([text]).ids.tolist() for text in ("a", f"{_LEAD}a"))
+        self._adds_space = after_lead[-len(alone) :] != alone  # to the start of a text, as SentencePiece does
+
+    def prepare(self, texts: list[str]) -> list[str]:
+        return texts
+
+    def encode(self, encoder: Encoder, prepared: list[str], seeds: Array) -> Processed:
+        # A piece of a long file has no EOS to end its middle.
+        is_cut = (uniform(key_of("cut"), seeds) < self._options.rate) & [type(text) is str for text in prepared]
+        is_spm = uniform(key_of("order"), seeds) < self._options.spm_rate
+        bounds = np.array(list(map(len, prepared)), np.int64) + 1
+        cuts = np.sort([below(key_of(name), seeds, bounds) for name in ("first", "second")], axis=0).T.tolist()
+        parts: list[str] = []
+        origins: list[int] = []  # of each part in its document
+        for text, cut, spm, (start, end) in zip(prepared, is_cut.tolist(), is_spm.tolist(), cuts, strict=True):
+            spans = [(0, start), (end, len(text)), (start, end)] if cut else []
+            for low, high in [spans[1], spans[0], spans[2]] if cut and spm else spans:
+                parts.append(
+                    Piece.of(_LEAD, text[low:high], True, True) if low and self._adds_space else text[low:high]
+                )
+                origins.append(low)
+            if not cut:
+                parts.append(text)
+                origins.append(0)
+        tokens, counts = encoder.encode(parts), 1 + 2 * is_cut.astype(np.int64)
+        if (mistaken := encoder.spot_check(parts, tokens)) is not None:
+            mistaken = int(np.searchsorted(np.cumsum(counts), mistaken, side="right"))
+        # Each sentinel goes before one of its document's three parts.
+        following = starts_of(counts)[is_cut, None] + np.where(is_spm[is_cut, None], [0, 0, 1], [0, 1, 2])
+        places = starts_of(tokens.lengths)[following.ravel()]
+        tokens = tokens.joined(counts, np.array(origins, np.int64))
+        for name, column in tokens.columns.items():
+            added = np.tile(self._sentinels, len(following)) if name == "ids" else 0
+            tokens.columns[name] = np.insert(column, places, added, axis=0)
+        tokens.lengths = tokens.lengths + 3 * is_cut
+        return Processed(tokens, mistaken)
