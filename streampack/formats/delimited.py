@@ -117,8 +117,11 @@ class DelimitedReader(FileReader):
 
     def _would_train_on(self, header: Header) -> bool:
         """Whether a text function finds text in the header itself, without the help of any column's name."""
-        text = text_of({f"unnamed {index}": cell for index, cell in enumerate(header.names)}, self.options.text)
-        return isinstance(text, str) and any(cell.strip() and cell.strip() in text for cell in header.names)
+        text, other = (
+            text_of({f"unnamed {index}": cell for index, cell in enumerate(cells)}, self.options.text)
+            for cells in (header.names, ["0"] * len(header.names))
+        )
+        return isinstance(text, str) and bool(text.strip()) and text != other
 
     def _decode(self, names: list[str], rows: list[Any]) -> list[Any]:
         text = self.options.text

@@ -6,11 +6,13 @@ from typing import Any
 from xml.sax.saxutils import unescape
 
 from .._util.threads import cached
+from ..errors import warn_once
 from ..storage.content import Content, with_line_feeds
 from .fields import TRUNCATED
 from .lines import LineReader
 from .reader import NOT_A_ROW, BadRow, RawRows
 
+_LONG_TEXT = 1 << 20
 _OPENING_TAG = re.compile(r'\s*<doc id="[^\n]*? title="([^\n]*)">\n')
 
 
@@ -21,7 +23,7 @@ class DelimitedTextReader(LineReader):
 
     @cached
     def ending(self) -> bytes:
-        return (self.options.delimiter or "").encode()
+        return (self.options.delimiter or "").replace("\r\n", "\n").encode()
 
     def can_enter(self, head: bytes) -> bool:
         # In "=====", only a reader that comes from the start knows where the delimiter "===" begins.
@@ -36,7 +38,12 @@ class DelimitedTextReader(LineReader):
         return [text if isinstance(text, BadRow) else self._document(text.replace("\r\n", "\n")) for text in texts]
 
     def _document(self, text: str) -> Any:
-        return text.removesuffix(self.ending.decode()).strip("\n") or NOT_A_ROW
+        document = text.removesuffix(self.ending.decode())
+        if len(document) == len(text) and (len(text) > _LONG_TEXT or self.options.end_marker in text.strip()[1:-1]):
+            warn_once(
+                f"{self.label} ends with a long text in which delimiter= does not occur. Check its spelling.", "unmet"
+            )
+        return document.strip("\n") or NOT_A_ROW
 
 
 class WikiExtractorReader(DelimitedTextReader):

@@ -107,7 +107,7 @@ class JsonReader(LineReader):
         if self._has_row_a_line(head):
             yield from super().whole_batches(content, chunks)
             return
-        values, rows = JsonValues(chunks, self.limit, self.options.field), []
+        values, rows = JsonValues(chunks, self.limit, self.options.field, self.options.text), []
         count = stored = 0
         try:
             for row in values:

@@ -20,8 +20,9 @@ class JsonValues:
     Streaming parsers built on yajl refuse NaN and turn lone surrogates into "?", so this uses Python's.
     """
 
-    def __init__(self, chunks: Iterator[bytes], limit: int, field: str | None) -> None:
+    def __init__(self, chunks: Iterator[bytes], limit: int, field: str | None, column: Any) -> None:
         self._chunks, self._limit, self._field = chunks, limit, field
+        self._column = column
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
         self._parse = json.JSONDecoder().raw_decode
         self._text, self._at = "", 0
@@ -54,6 +55,8 @@ class JsonValues:
             elif path:
                 self._value()
                 keys += [key] * (len(keys) < 30)
+            elif key is not None and key == self._column:
+                raise ValueError(f"field={self._field!r} leads to one row. Pass text='{self._field}.{key}' instead")
             else:
                 yield self._value()
         if not is_found:

@@ -8,6 +8,8 @@ from ..storage import compression
 from ..storage.content import loosely_decoded
 
 PRESUMED_TEXT = "presumed text"  # the format of a file that is plain text, unless its first bytes show otherwise
+SPLIT_ARCHIVE = "archive of splits"  # the format of an archive in which only the members can tell the split asked for
+ARCHIVES = ("archive", SPLIT_ARCHIVE)
 
 
 class Kind(NamedTuple):
@@ -28,7 +30,7 @@ def _binary(name: str, extensions: str, signature: str = "", advice: str = "Leav
 _RENAME = "Give it its usual extension."
 _EXPORT = "Export its text as JSONL or Parquet first."
 _RAW_TEXT = "streampack tokenizes as it reads, so give it the text that these tokens were made from."
-_JSON = r"""\s*(\{\s*["'][^"'\n]*["']\s*:|\[\s*(\{\s*"|\[\s*"|"[^\n]*",\s*")|"\{\\")"""
+_JSON = r"""\s*(\{\s*["'][^"'\n]*["']\s*:|\[\s*(\{\s*"|\[\s*"|("[^\n]*"|\d+),\s*")|"\{\\"|\{\}\s+\{)"""
 _URL = r"(https?|ftp|s3|gs|hf)://\S+"
 _CODE = (
     "asm bash bat c cc cjs clj cmake cpp cs css cu cxx dart el erl ex f90 go h hpp hs ipynb java jl js jsx kt lua m "
@@ -65,8 +67,8 @@ KINDS = (
     Kind(
         "XML or HTML",
         "xml nxml sgml html htm xhtml",
-        r"(?i:\s*(<\?xml\s|<!doctype\s|<html[\s>]|<doc>\s*<))",
-        advice="Extract its text first.",
+        r"(?i:\s*(<\?xml\s|<!doctype\s|<html[\s>]|<doc>\s*<|<doc\s\w+=|<(a\shref|head|pre|title)\b))",
+        advice="Extract its text first. If it is a folder's page on a web server, end the URL with a slash.",
     ),
     Kind(
         "a list of URLs",

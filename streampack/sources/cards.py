@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, NamedTuple
 
-from ..errors import DataError
+from ..errors import DataError, warn_once
 from ..storage.base import File
 
 _PROTOCOL = "streampack-listing"
@@ -65,6 +65,11 @@ def folder_of(config: dict[str, Any]) -> str:
     return re.split(r"[*?\[]", os.path.commonprefix(paths))[0].rpartition("/")[0]  # noqa: RUF071
 
 
+def training_paths(root: str, config: dict[str, Any]) -> list[str]:
+    base = "/".join(filter(None, [root, config.get("data_dir")]))
+    return [f"{base}/{glob}" for glob in _patterns(config).get("train", [])] if config.get("data_files") else [base]
+
+
 def files_by_split(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
     """Of these paths in a repository, each with a slash before it. A split whose files are missing is empty."""
     from datasets import data_files, load
@@ -75,13 +80,19 @@ def files_by_split(config: dict[str, Any], names: list[str]) -> dict[str, list[s
         patterns = _patterns(config) if config.get("data_files") else data_files.get_data_patterns(base)
         for split, globs in patterns.items():
             splits[str(split)] = found = []
+            missing = []
             for glob in globs:
-                with suppress(FileNotFoundError):
+                try:
                     paths = data_files.resolve_pattern(glob.removeprefix("./"), base, _allowed_extensions())
                     found += [path.removeprefix(root) for path in paths]
+                except FileNotFoundError:
+                    missing.append(glob)
+            if found and missing and config.get("data_files"):
+                warn_once(f"a dataset card names {missing[0]} for its split {split}, but there is no such data file.")
         if not config.get("data_files"):  # the library then keeps to the most common format
             of_first = next(iter(splits.values()))
-            module, _ = load.infer_module_for_data_files_list([name for name in of_first if not name.endswith(".zip")])
+            unpacked = [name for name in of_first if not name.endswith(".zip")]  # it would open a zip file
+            module, _ = load.infer_module_for_data_files_list(unpacked * (2 * len(unpacked) > len(of_first)))
             wanted = {*load._MODULE_TO_EXTENSIONS.get(module, ()), ".zip"}  # noqa: SLF001 - there is no public way
             for found in splits.values():
                 found[:] = [name for name in found if wanted & set(re.findall(r"\.[^./]+(?=[^/]*$)", name))]

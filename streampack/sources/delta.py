@@ -1,11 +1,14 @@
 """Delta Lake tables, whose folders keep the files of earlier versions too."""
 
 import json
+import os
 import re
 from urllib.parse import unquote
 
 from ..errors import DataError
 from ..storage.base import File
+from ..storage.disk import Disk
+from .finding import Found
 
 _LOG = re.compile(r"(.*)/_delta_log/(\d{20})\.(json|checkpoint.*)")
 
@@ -20,7 +23,7 @@ def outdated_files(files: list[File]) -> list[File]:
     for table, commits in logs.items():
         live = _live_files(table, commits)
         tables = (file for file in files if file.label.startswith(f"{table}/") and file.label.endswith(".parquet"))
-        outdated += [file for file in tables if file.label not in live]
+        outdated += [file for file in tables if file.label not in live and "/_delta_log/" not in file.label]
     return outdated
 
 
@@ -41,6 +44,13 @@ def _live_files(table: str, commits: dict[int, File]) -> set[str]:
         raise DataError(
             f"{table} is a Delta Lake table, and its log does not tell which of its rows still count: the log is "
             "incomplete, or it marks single rows as deleted. Export the table as plain Parquet. To read every file in "
-            "the folder, old versions too, pass Source(..., exclude=['_delta_log'])."
+            "the folder, old versions too, name the folder itself and pass Source(..., exclude=['_delta_log'])."
         )
     return {f"{table}/{path}" for path in live}
+
+
+def log_beside(found: Found, folder: str) -> list[File]:
+    """A glob such as table/*.parquet does not find the table's log by itself."""
+    if found.is_folder or not os.path.isdir(f"{folder}/_delta_log"):
+        return []
+    return Disk(f"{folder}/_delta_log").find()[1]

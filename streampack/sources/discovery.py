@@ -2,23 +2,22 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import DataError, warn_of_misreading, warn_once
-from ..formats.kinds import PRESUMED_TEXT, format_by_name, kind_by_name
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_name, kind_by_name
 from ..storage.base import File
 from ..storage.retries import redact
 from . import first_release, hub
-from .cards import Card, files_by_split, folder_of
-from .delta import outdated_files
+from .cards import Card, files_by_split, folder_of, training_paths
+from .delta import log_beside, outdated_files
 from .exclusion import excluded_files
 from .finding import Found, find_all
 from .names import common_folder
 from .selection import HELD_OUT, Selection, namesakes
 from .source import HubDataset, Source
-from .splits import canonical
+from .splits import canonical, is_usual, splits_of, warn_of_doubt
 
 EXCLUDED = "matched by exclude="
 _MOST_NAMED = 5
@@ -50,9 +49,8 @@ def discover_as_first_release(source: Source, revision: str | None, now: Listing
     if isinstance(dataset := source.data, HubDataset):
         dataset, card = hub.look_up(source, dataset, dataset.revision or revision)
         revision = dataset.revision
-        dataset = replace(dataset, split="train") if dataset.split == "all" else dataset  # it had no such split
         paths, is_exact = first_release.hub_patterns(dataset, card)
-        found = find_all(source, [f"hf://datasets/{dataset.name}@{revision}{path}" for path in paths])
+        found = find_all(source, paths)
     else:
         found, is_exact = find_all(source, _paths(source)), True
     kept = {file: format for each in found for file, format in first_release.data_files(each, source.format).items()}
@@ -111,7 +109,10 @@ class _Discovery:
             return
         selection = Selection(files, self._source.format, root)
         if found.origin != "file":
-            selection.leave_out(outdated_files(files), "replaced in a later version of their Delta Lake table")
+            selection.leave_out(
+                outdated_files([*files, *log_beside(found, root)]),
+                "replaced in a later version of their Delta Lake table",
+            )
             selection.sort_out(found.is_folder)
         if files and not selection.kept and not self._excluded & set(found.files):
             raise _no_data(found.pattern, selection.left_out)
@@ -137,11 +138,11 @@ class _Discovery:
             ]
             if len(filled) > 1 and self._source.split != "all":
                 choices = _some(
-                    [f"{config.get('config_name')} in {card.dataset}{folder_of(config)}" for config, _ in filled]
+                    [f"{config.get('config_name')} is {training_paths(card.dataset, config)}" for config, _ in filled]
                 )
                 raise DataError(
-                    f"{card.dataset} holds several configs of a dataset, whose texts may overlap: {choices}. Name the "
-                    "folder or the files of one. To read all that is there, held-out files too, pass "
+                    f"{card.dataset} holds several configs of a dataset, whose texts may overlap. Name the training "
+                    f"files of one as the source: {choices}. To read all that is there, held-out files too, pass "
                     "Source(..., split='all')."
                 )
             if len(filled) == 1:
@@ -159,6 +160,10 @@ class _Discovery:
         names = {file.label.partition(commit)[2]: file for file in found.files}
         has_script = f"/{dataset.name.rpartition('/')[2]}.py" in names and not config.get("data_files")
         splits = {} if has_script else files_by_split(config, list(names))
+        is_filled = any(splits[name] for name in _named(splits, dataset.split))
+        if not is_filled and dataset.split != "all" and ("data_files" in config or not is_usual(dataset.split)):
+            self._add_as_named(dataset, card)
+            return commit
         if any(splits.values()) or config.get("data_files"):
             self._add_config(
                 dataset.name, splits, names, tells_of_others=not (is_one_of_many and "data_files" in config)
@@ -169,23 +174,44 @@ class _Discovery:
         self._add(found)
         return commit
 
+    def _add_as_named(self, dataset: HubDataset, card: Card) -> None:
+        """A split that `datasets` does not find: of files with unknown extensions, or with a word of its own."""
+        paths, is_exact = first_release.hub_patterns(dataset, card)
+        for found in find_all(self._source, paths):
+            files = (
+                found.files if is_exact else first_release.files_of_split(dataset, str(dataset.revision), found.files)
+            )
+            self._excluded.update(excluded_files(self._source, files))
+            self._add(found._replace(files=files))
+        self._unsplit = []
+
     def _add_config(
         self, dataset: str, splits: dict[str, list[str]], names: dict[str, File], tells_of_others: bool = True
     ) -> None:
-        in_splits = {split: [names[name] for name in found] for split, found in splits.items()}
-        selection = Selection([file for files in in_splits.values() for file in files], self._source.format)
-        others = Selection([file for file in names.values() if file not in selection.kept], None)
+        in_splits: dict[str, list[File]] = {}
+        formats: dict[File, str] = {}
+        for split, found in splits.items():
+            selection = Selection([names[name] for name in found], self._source.format)
+            selection.sort_out(is_folder=False)  # the library would take a vocabulary or a licence for data
+            in_splits[split], formats = list(selection.kept), formats | selection.kept
+            self._left_out |= selection.left_out
+        if self._source.split in (None, "train"):
+            marks, doubtful = splits_of(
+                {file: file.label.rpartition("/")[2] for file in in_splits.get("train", ())}, "train"
+            )
+            warn_of_doubt([*doubtful, *(file for file, split in marks.items() if split != "train")])
+        others = Selection(
+            [file for file in names.values() if file not in formats and file not in self._left_out], None
+        )
         others.sort_out(is_folder=True)
         others.leave_out([file for file in others.kept if not format_by_name(file.label)], "of an unknown kind")
         others.leave_out(others.kept, "in none of the splits that `datasets` would load (name a file to include it)")
         self._left_out |= others.left_out if tells_of_others else {}
-        self._add_splits(dataset, in_splits, selection.kept)
+        self._add_splits(dataset, in_splits, formats)
 
     def _add_splits(self, dataset: str, splits: dict[str, list[File]], formats: dict[File, str]) -> None:
         wanted = self._source.split or "train"
-        names = [name for name in splits if wanted in (name, "all")] or [
-            n for n in splits if canonical(n) == canonical(wanted)
-        ]
+        names = _named(splits, wanted)
         if not (chosen := dict.fromkeys(file for name in names for file in splits[name])):
             raise self._no_split(dataset, [name for name, files in splits.items() if files])
         self._kept |= {file: formats[file] for file in chosen}
@@ -196,14 +222,16 @@ class _Discovery:
         if not (files := self._unsplit):
             return
         split, root = self._source.split, common_folder([file.label for file in files])
-        outer = "/" + root.rpartition("/")[2]
+        is_named_so = canonical(root.rpartition("/")[2]) == canonical(split or "")
         selection = Selection(files, None, root)
-        present = selection.keep_split(split, bool(self._code), outer * (canonical(outer[1:]) == split != "train"))
+        present = selection.keep_split(split, bool(self._code), split if split and is_named_so else "train")
+        if len(selection.doubtful) < len(files):  # held-out files alone are what the user asks for
+            warn_of_doubt([file for file in selection.doubtful if file not in self._excluded])
         if not selection.kept:  # an archive's splits show only inside it
-            archives = [file for file in files if self._kept.get(file) == "archive"]
-            selection.left_out = {file: why for file, why in selection.left_out.items() if file not in archives}
-            if not archives:
+            if not (archives := [file for file in files if self._kept.get(file) == "archive"]):
                 raise self._no_split(root, present)
+            selection.left_out = {file: why for file, why in selection.left_out.items() if file not in archives}
+            self._kept |= dict.fromkeys(archives, SPLIT_ARCHIVE)
         self._left_out |= selection.left_out
 
     def _no_split(self, dataset: str, present: list[str]) -> DataError:
@@ -213,6 +241,15 @@ class _Discovery:
             f"{dataset} has no split {self._source.split or 'train'!r}. It has: {', '.join(present) or 'none'}. "
             f"Choose one with split=, or all with split='all'.{remark}"
         )
+
+
+def _named(splits: Collection[str], wanted: str) -> list[str]:
+    """A card may have a split that is really called "all"."""
+    return (
+        [wanted]
+        if wanted in splits
+        else [name for name in splits if wanted == "all" or canonical(name) == canonical(wanted)]
+    )
 
 
 def _paths(source: Source) -> list[str]:
@@ -240,7 +277,7 @@ def _no_data(pattern: str, left_out: dict[File, str]) -> DataError:
 
 def _warn_of_mixed_files(listing: Listing) -> None:
     texts = [file for file, format in zip(listing.files, listing.formats, strict=True) if format == PRESUMED_TEXT]
-    if texts and set(listing.formats) - {PRESUMED_TEXT, "text", "archive"}:
+    if texts and set(listing.formats) - {PRESUMED_TEXT, "text", *ARCHIVES}:
         warn_once(
             f"plain text files are trained on beside tables of rows: {_some([file.label for file in texts])}. If they "
             "are no training text, leave them out with Source(exclude=...)."

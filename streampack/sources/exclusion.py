@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 from ..errors import DataError, warn_once
 from ..formats.kinds import format_by_name
@@ -63,5 +64,5 @@ def _patterns(source: Source) -> dict[str, re.Pattern[str]]:
 def _with_folders(label: str, root: int) -> Iterator[str]:
     """The path, and its folders below the one that all files share: the names above that are not the corpus's."""
     while len(label) > root:
-        yield label
+        yield from {label, unquote(label)} if label.startswith("http") else [label]
         label = label.rpartition("/")[0]

@@ -12,7 +12,7 @@ from .._util.arrays import Array, starts_of
 from .._util.threads import map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
-from ..formats.kinds import PRESUMED_TEXT, extension, format_by_name, kind_by_content
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, extension, format_by_name, kind_by_content
 from ..formats.options import ReadOptions
 from ..formats.running_text import PIECE_BYTES
 from ..storage import compression
@@ -49,8 +49,8 @@ class FileCorpus(Corpus):
         self.stored_bytes = int(self.sizes.sum())
         compressed = first_release.COMPRESSED if options.keeps_misreadings else compression.EXTENSIONS
         self.is_compressed = np.array([extension(label, compressed)[1] for label in labels])
-        self.may_hold_archives = "archive" in self.formats or not all(map(format_by_name, labels))
-        self.may_hold_text_files = not {*TEXT_FORMATS, "archive"}.isdisjoint(self.formats)
+        self.may_hold_archives = not set(ARCHIVES).isdisjoint(self.formats) or not all(map(format_by_name, labels))
+        self.may_hold_text_files = not {*TEXT_FORMATS, *ARCHIVES}.isdisjoint(self.formats)
         self.left_out_members: dict[str, dict[str, None]] = {}  # the first few, by the reason
         self._readers: dict[int, FileReader] = {}
         self._check(labels)
@@ -129,7 +129,7 @@ class FileCorpus(Corpus):
         )
 
     def _plain_formats(self) -> list[str]:
-        return ["text" if format == PRESUMED_TEXT else format for format in self.formats]
+        return [{PRESUMED_TEXT: "text", SPLIT_ARCHIVE: "archive"}.get(format, format) for format in self.formats]
 
     def _note_left_out(self, label: str, reason: str) -> None:
         if len(labels := self.left_out_members.setdefault(reason, {})) < _MOST_LEFT_OUT:

@@ -70,18 +70,19 @@ def data_files(found: Found, format: str | None) -> dict[File, str]:
 
 
 def hub_patterns(dataset: HubDataset, card: Card) -> tuple[list[str], bool]:
-    """The paths in the repository, and whether they are those of the split alone."""
+    """The hf:// paths, and whether they are those of the split alone."""
     config = card.choose(dataset.config)
-    root = f"/{config['data_dir']}" if config.get("data_dir") else ""
+    root = "/".join(filter(None, [f"hf://datasets/{dataset.name}@{dataset.revision}", config.get("data_dir")]))
     if "data_files" not in config:
         return [root], False
     entries = _as_list(config["data_files"])
     splits = {"train": entries}
     if isinstance(entries[0], dict):
         splits = {entry["split"]: _as_list(entry["path"]) for entry in entries}
-    if dataset.split not in splits:
+    split = "train" if dataset.split == "all" and "all" not in splits else dataset.split  # see `files_of_split`
+    if split not in splits:
         raise DataError(f"{dataset.name} has no split {dataset.split!r}. It has: {', '.join(splits)}.")
-    return [f"{root}/{path.removeprefix('./')}" for path in splits[dataset.split]], True
+    return [f"{root}/{path.removeprefix('./')}" for path in splits[split]], True
 
 
 def files_of_split(dataset: HubDataset, commit: str, files: list[File]) -> list[File]:
@@ -92,7 +93,9 @@ def files_of_split(dataset: HubDataset, commit: str, files: list[File]) -> list[
         return [file for file in files if word.search(file.label.partition(commit)[2])]
 
     present = [split for split in _SPLIT_WORDS if named(split)] or ["train"]
-    chosen = named(dataset.split) or (files if present == [dataset.split] else [])
+    # "all" is what lets a dataset be made that the newer rules refuse, and the run then had the training split.
+    split = "train" if dataset.split == "all" and not named("all") else dataset.split
+    chosen = named(split) or (files if present == [split] else [])
     if not chosen:
         raise DataError(f"{dataset.name} has no split {dataset.split!r}. It has: {', '.join(present)}.")
     return chosen

@@ -1,9 +1,9 @@
 """Which members of an archive are data. They are sorted out as the files of a folder are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from .._util.threads import cached
-from ..errors import DamagedFileError
+from ..errors import DamagedFileError, warn_once
 from ..formats.kinds import extension
 from ..storage.archives import Member, members
 from ..storage.base import File, Missing
@@ -11,7 +11,7 @@ from .discovery import EXCLUDED
 from .exclusion import is_excluded_member, member_patterns
 from .selection import Selection, is_suspect
 from .source import Source
-from .splits import has_split_word
+from .splits import has_split_word, splits_of, warn_of_doubt
 
 _FIRST_MEMBERS, _FIRST_BYTES = 32, 16 << 20
 
@@ -26,7 +26,9 @@ class MemberChooser:
     that is unlike those, or whose name may mean a split.
     """
 
-    def __init__(self, archive: File, source: Source, on_left_out: OnLeftOut) -> None:
+    def __init__(self, archive: File, source: Source, on_left_out: OnLeftOut, holds_splits: bool) -> None:
+        """Without `holds_splits`, a member that names no split belongs to the one that the archive was chosen for."""
+        self._default = "train" if holds_splits else source.split or "train"
         self._archive, self._source, self._on_left_out = archive, source, on_left_out
         self._excluded = member_patterns(source)
 
@@ -48,12 +50,11 @@ class MemberChooser:
     def _verdict(self, name: str) -> _Verdict:
         if is_excluded_member(self._excluded, name):
             return None, EXCLUDED
+        return self._guess(name) or self._all[name]
+
+    def _guess(self, name: str) -> _Verdict | None:
         by_name, by_extension = self._first
-        if name in by_name:
-            return by_name[name]
-        if self._is_ordinary(name) and extension(name) in by_extension:
-            return by_extension[extension(name)]
-        return self._all[name]
+        return by_name.get(name) or (by_extension.get(extension(name)) if self._is_ordinary(name) else None)
 
     def _is_ordinary(self, name: str) -> bool:
         inner = name[len(self._archive.label) :]
@@ -61,7 +62,7 @@ class MemberChooser:
 
     @cached
     def _first(self) -> tuple[dict[str, _Verdict], dict[tuple[str, bool], _Verdict]]:
-        files, is_complete = self._list(is_short=True)
+        files, is_complete = self._list(is_short=extension(self._archive.label)[0] != "zip")  # a zip file has its list
         if is_complete:
             return self._sort_out(files), {}
         if any(has_split_word(file.path[len(self._archive.label) :]) for file in files) and self._source.split != "all":
@@ -77,7 +78,9 @@ class MemberChooser:
 
     @cached
     def _all(self) -> dict[str, _Verdict]:
-        return self._sort_out(self._list(is_short=False)[0])
+        files = self._list(is_short=False)[0]
+        # What a guess has let in is read in any case, so its copies must not be.
+        return self._sort_out(files, {file.path for file in files if (self._guess(file.path) or [None])[0]})
 
     def _list(self, is_short: bool) -> tuple[list[File], bool]:
         """The members, and whether they are all."""
@@ -93,11 +96,17 @@ class MemberChooser:
             pass
         return files, True
 
-    def _sort_out(self, files: list[File]) -> dict[str, _Verdict]:
-        label, split = self._archive.label, self._source.split
-        selection = Selection(files, self._source.format, label)
-        selection.sort_out(is_folder=True)
-        own_name = "/" + label.rpartition("/")[2]
-        selection.keep_split(split, selection.is_code, own_name * (split not in (None, "train")))
+    def _sort_out(self, files: list[File], preferred: Container[str] = ()) -> dict[str, _Verdict]:
+        selection = Selection(files, self._source.format, label := self._archive.label)
+        selection.sort_out(is_folder=True, preferred=preferred)
+        selection.keep_split(self._source.split, selection.is_code, self._default)
+        if not has_split_word(label.rpartition("/")[2]):  # the training split may lie in another archive
+            held_out = splits_of({file: selection.names[file] for file in selection.kept}, "validation")[0]
+            is_for_training = self._source.split in (None, "train") and not selection.is_code
+            warn_of_doubt(
+                selection.doubtful or [file for file, split in held_out.items() if split != "train" and is_for_training]
+            )
+        if any("/_delta_log/" in file.path for file in files):
+            warn_once(f"{label} holds a Delta Lake table, and its old versions are read too. Unpack it to avoid that.")
         verdicts: dict[str, _Verdict] = {file.path: (format, "") for file, format in selection.kept.items()}
         return {file.path: (None, reason) for file, reason in selection.left_out.items()} | verdicts

@@ -9,7 +9,7 @@ from ..formats.base import FileReader
 from ..formats.delimited import DelimitedReader
 from ..formats.delimited_text import DelimitedTextReader, WikiExtractorReader
 from ..formats.json_rows import JsonReader
-from ..formats.kinds import PRESUMED_TEXT, format_by_name, kind_by_content, refusal
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_name, kind_by_content, refusal
 from ..formats.lines import TextLineReader
 from ..formats.options import ReadOptions
 from ..formats.paragraphs import ParagraphReader
@@ -49,8 +49,8 @@ class Readers:
         return self.of_format(file, format, segments, segment_bytes)
 
     def of_format(self, file: File, format: str, segments: int, segment_bytes: int) -> FileReader:
-        if format == "archive":
-            return _ArchiveReader(self, file, segments)
+        if format in ARCHIVES:
+            return _ArchiveReader(self, file, format, segments)
         if format == "parquet":
             file = held_in_memory(file, self.options.max_row_bytes)
         return self._class_of(format)(file, format, self.options, segments, segment_bytes)
@@ -126,10 +126,10 @@ class _ByContent(FileReader):
 class _ArchiveReader(FileReader):
     """Reads the members of a tar or zip archive one after another, as one segment. A place counts all their rows."""
 
-    def __init__(self, readers: Readers, file: File, segments: int) -> None:
-        super().__init__(file, "archive", readers.options, segments, 0)
+    def __init__(self, readers: Readers, file: File, format: str, segments: int) -> None:
+        super().__init__(file, format, readers.options, segments, 0)
         self._readers = replace(readers, depth=readers.depth + 1)
-        self._chooser = MemberChooser(file, readers.source, readers.on_left_out)
+        self._chooser = MemberChooser(file, readers.source, readers.on_left_out, format == SPLIT_ARCHIVE)
 
     def survey(self) -> list[int] | None:
         return [self.file.size] if self.segments > 1 else None

@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
+from urllib.parse import unquote
 
 from ..errors import warn_once
 from ..formats.kinds import CODE, PRESUMED_TEXT, extension, kind_by_name, stem_of
 from ..storage.base import File
 from .names import common_folder, shape_of
-from .splits import by_split, canonical, splits_of
+from .splits import canonical, splits_of
 
 HELD_OUT = "held out for evaluation (Source(split='all') includes every split)"
 
@@ -33,18 +34,21 @@ _NEVER_DATA = {  # patterns for the end of a path, from the start of a name on
 }
 _SELDOM_DATA = {  # left out only where there is other data
     "a tokenizer's files": (
-        r"([^/]*[._-])?(vocab|vocabulary|merges|bpe\.?codes|stop_?words)(\.txt|\.json|\.bpe)?|dict(\.\w+)?\.txt"
+        r"([^/]*[._-])?(vocab|vocabulary|merges|bpe\.?codes|stop_?words)([._-]?\d+k?)?(\.txt|\.json|\.bpe)?(\.gz)?"
+        r"|dict(\.\w+)?\.txt"
         r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|[^/]*\.(vocab|model|tiktoken)"
     ),
     "lists of URLs or of files": (
-        r"([^/]*[._-])?(urls?|links|paths|file_?list)(\.(txt|list|lst))?(\.gz)?|urls/[^/]*\.txt|requirements\.txt"
+        r"([^/]*[._-])?(urls?|links|paths|file_?list|file_?names)(\.(txt|list|lst))?(\.gz)?|urls/[^/]*\.txt|requirements\.txt"
     ),
-    "logs": r"[^/]*\.log|(slurm-\d+|nohup)\.out",
+    "logs": r"[^/]*\.log|log\.txt|(slurm-\d+|nohup)\.out",
     "documents that a filter has removed": r"removed/.*",
 }
 _PREFERRED = ("parquet", "jsonl", "arrow", "json", "csv", "tsv", PRESUMED_TEXT, "archive")
 _FORMAT_IN_FOLDER = re.compile(r"(?<![a-z])(parquet|jsonl?|arrow|csv|tsv|txt)(?![a-z])(?=.*/)")
+_CODEC = re.compile(r"\.(snappy|zstd|gzip|gz|jsonl?|csv)$")  # as in a.snappy.parquet
 _LARGEST_SIDECAR = 64 << 10
+_MOST_SCRIPTS = 50  # that may lie beside a corpus, which is then no source code itself
 
 
 def _matcher(patterns: dict[str, str]) -> Callable[[str], str | None]:
@@ -72,52 +76,55 @@ class Selection:
     def __init__(self, files: Iterable[File], format: str | None, root: str | None = None) -> None:
         labels = {file: file.label for file in files}
         start = len(common_folder(list(labels.values())) if root is None else root)
-        self.names = {file: label[start:] for file, label in labels.items()}  # each begins with a slash
+        self.names = {
+            file: (unquote if label.startswith("http") else str)(label[start:]) for file, label in labels.items()
+        }  # each begins with a slash
         self._format = format
         self._kinds = {file: kind_by_name(label) for file, label in labels.items()}
         self._named = {file: kind.format if kind else None for file, kind in self._kinds.items()}
         self.kept = {file: self._format_of(file) for file in labels}
         self.left_out: dict[File, str] = {}
         self.is_code = False
+        self.doubtful: list[File] = []  # kept for training, with a name that may mean a held-out split
 
     def leave_out(self, files: Iterable[File], reason: str) -> None:
         for file in list(files):
             del self.kept[file]
             self.left_out[file] = reason
 
-    def sort_out(self, is_folder: bool) -> None:
-        """For the files of a glob or a folder. Those that the user has named one by one are all data."""
-        self._leave_out_by(lambda file: _never_data(self.names[file]))
+    def sort_out(self, is_folder: bool, preferred: Container[str] = ()) -> None:
+        """For the files of a glob or a folder. Of two copies, one whose path is `preferred` stays."""
+        if is_folder or not all(_never_data(self.names[file]) for file in self.kept):
+            self._leave_out_by(lambda file: _never_data(self.names[file]))
         if is_folder:
             self._leave_out_by(self._unreadable)
         code = [file for file in self.kept if self._kinds[file] is CODE]
-        self.is_code = 2 * len(code) > len(self.kept) or 4 * _size(code) > _size(self.kept)
+        files, size = len(code) / max(1, len(self.kept)), _size(code) / max(1, _size(self.kept))
+        self.is_code = len(code) > _MOST_SCRIPTS or (files > 1 / 2 and size > 1 / 20) or min(files, size) > 1 / 4
         if not all(_seldom_data(self.names[file]) for file in self.kept.keys() - code if file.size) or self.is_code:
             self._leave_out_by(lambda file: _seldom_data(self.names[file]))
         if is_folder:
             self._sort_out_archives()
             self._sort_out_unknown()
         if not self.is_code:
-            self._sort_out_copies()
+            self._sort_out_copies(preferred)
 
-    def keep_split(self, split: str | None, is_code: bool, outer_name: str = "") -> list[str]:
-        """Leave out the other splits, and give the names of all that there are.
-
-        `outer_name` is that of the archive that the files lie in.
-        """
+    def keep_split(self, split: str | None, is_code: bool, default: str = "train") -> list[str]:
+        """Leave out the other splits, and give the names of all that there are. A file with none has `default`."""
         if split == "all":
             return [split]
-        # In source code, test.py and train.py are ordinary names. Only folders at the top can be splits.
-        names = {
-            file: outer_name + (re.sub("^(/[^/]*/)?.*", r"\1", self.names[file]) if is_code else self.names[file])
-            for file in self.kept
-        }
+        names = {file: self.names[file] for file in self.kept}
+        if is_code:  # there, test.py and train.py are ordinary names, and only folders at the top can be splits
+            start = len(common_folder(list(names.values())))
+            code = [file for file in names if self._kinds[file] is CODE]
+            names |= {file: re.sub("^(/[^/]*/)?.*", r"\1", names[file][start:]) for file in code}
         asked = split and canonical(split)
-        groups = by_split(list(self.kept), splits_of(names, asked, warns=not is_code))
-        for name, files in groups.items():
-            if name != (asked or "train"):
-                self.leave_out(files, HELD_OUT if asked in (None, "train") else f"not of the split {split!r}")
-        return list(groups)
+        splits, self.doubtful = splits_of(names, asked)
+        for file in names:
+            if splits.setdefault(file, canonical(default)) != (asked or "train"):
+                self.leave_out([file], HELD_OUT if asked in (None, "train") else f"not of the split {split!r}")
+        self.doubtful = self.doubtful if asked in (None, "train") and not is_code else []
+        return list(dict.fromkeys(splits[file] for file in names))
 
     def _format_of(self, file: File) -> str:
         if (named := self._named[file]) == "archive":
@@ -147,11 +154,13 @@ class Selection:
         unknown = [file for file in self.kept if self._named[file] is None]
         tables = [file for file in self.kept if self._named[file] not in (None, PRESUMED_TEXT, "archive")]
         loose_tables = [file for file in tables if self._named[file] in ("json", "csv", "tsv")]
+        if not self.is_code:
+            self.leave_out([file for file in unknown if self._kinds[file] is CODE], "scripts")
+            unknown = [file for file in unknown if file in self.kept]
         if 2 * _size(unknown) <= _size(self.kept) or 2 * len(tables) >= len(self.kept):
             self.is_code = False
             self.leave_out(unknown if self._format is None else (), "of an unknown kind, beside data files")
         elif not self.is_code:
-            self.leave_out([file for file in unknown if self._kinds[file] is CODE], "scripts")
             self.leave_out(loose_tables if self._format is None else (), "tables, beside far more plain text")
         elif self._format is None:
             # JSON, CSV and XML are part of a program's source, and no tables or dumps of documents.
@@ -164,10 +173,11 @@ class Selection:
                     topic="tables among code",
                 )
 
-    def _sort_out_copies(self) -> None:
-        def rank(file: File) -> tuple[bool, int, bool]:
+    def _sort_out_copies(self, preferred: Container[str]) -> None:
+        def rank(file: File) -> tuple[int, ...]:
             is_sidecar = self._named[file] == "json" and file.size < _LARGEST_SIDECAR  # as in WebDataset
-            return is_sidecar, _PREFERRED.index(self._named[file] or PRESUMED_TEXT), extension(self.names[file])[1]
+            order = _PREFERRED.index(self._named[file] or PRESUMED_TEXT)
+            return file.path not in preferred, not file.size, is_sidecar, order, extension(self.names[file])[1]
 
         for files in namesakes({file: self.names[file] for file in self.kept}):
             best = min(map(rank, files))
@@ -180,7 +190,7 @@ def namesakes(names: dict[File, str]) -> list[list[File]]:
     endings, groups = {file: extension(name) for file, name in names.items()}, defaultdict(list)
     stems = {file: stem_of(name).lower() for file, name in names.items()} if len(set(endings.values())) > 1 else {}
     for file, stem in stems.items():
-        groups[_FORMAT_IN_FOLDER.sub("", stem)].append(file)
+        groups[_FORMAT_IN_FOLDER.sub("", _CODEC.sub("", stem))].append(file)
     return [files for files in groups.values() if len({names[file][len(stems[file]) :].lower() for file in files}) > 1]
 
 

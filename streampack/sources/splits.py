@@ -1,7 +1,6 @@
 """Telling training files from held-out ones by the names of files and folders."""
 
 import re
-from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,12 +11,13 @@ from .names import shape_of
 
 _WORDS = {
     "train": "train|training",
-    "validation": "validation|valid|val|dev|holdout|held[-_ ]?out",
-    "test": "test|testing|eval|evaluation",
+    "validation": "validation|validate|valid|val|dev|devtest|holdout|held[-_ ]?out",
+    "test": "test[ab]?|testing|eval|evaluation",
 }
 _WORD = re.compile(
     "(?<![a-z])(?:" + "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items()) + ")(?:set|data)?(?![a-z])"
 )
+_BOTH = "both"  # as in "train_val"
 _HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
 _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*\d)[0-9a-f]{4,}(?![a-z0-9])")
 _FILLER = {"of", "part", "shard", "shards", "chunk", "data", "set", "split", "file", "files", "snappy", "raw"}
@@ -38,48 +38,58 @@ def canonical(split: str) -> str:
     return str(match.lastgroup) if (match := _WORD.fullmatch(split)) else split
 
 
-def splits_of(names: dict[File, str], asked: str | None, warns: bool = True) -> dict[File, str]:
-    """The split of each file that has one. `asked` is the split that the user has named, if any.
+def splits_of(names: dict[File, str], asked: str | None) -> tuple[dict[File, str], list[File]]:
+    """The split of each file that has one, and the others whose names leave a doubt. `asked` is the user's split.
 
-    A held-out word counts if it is the whole name, or if the same name is there with "train" in its place. So it counts
-    in c4-validation.0.json beside c4-train.0.json, and not in web_dev_blogs.jsonl beside train_stories.jsonl.
+    A held-out word counts if it is the whole name, or if the same name is there with "train" in its place or without
+    it. So it counts in c4-validation.0.json beside c4-train.0.json, and not in web_dev_blogs.jsonl.
     """
-    marks = {file: found for file, name in names.items() if (found := _marks(shape_of(stem_of(name))))}
+    shapes = {file: shape_of(stem_of(name)) for file, name in names.items()}
+    marks = {file: found for file, shape in shapes.items() if (found := _marks(shape))}
     trains = {mark.rest for found in marks.values() for mark in found if mark.split == "train"}
+    last_names = {shape.rpartition("/")[2] for shape in shapes.values()} if marks else set()
+    twins = trains | {_words(name) for name in last_names if not _marks(name) and _words(name)}
+    is_all_asked = all(any(mark.split == asked for mark in marks.get(file, ())) for file in names)
     splits, doubtful = {}, []
     for file, found in marks.items():
         held = [mark for mark in found if mark.split != "train"]
-        sure = [mark for mark in held if mark.rest in trains or (not mark.rest and (trains or asked))]
-        if sure := sure or [mark for mark in held if mark.split == asked]:
-            splits[file] = sure[0].split
-        elif len(held) < len(found):
+        sure = [
+            mark
+            for mark in held
+            if mark.split != _BOTH and (mark.rest in twins or (not mark.rest and (trains or asked)))
+        ]
+        if sure or (is_all_asked and held):
+            splits[file] = sure[0].split if sure else str(asked)
+            continue
+        if any(mark.split == "train" for mark in found):
             splits[file] = "train"
-        elif held and (trains or any(not mark.rest for mark in held)):
+        if held and (trains or any(not mark.rest or mark.split == _BOTH for mark in held)):
             doubtful.append(file)
-    if warns and 0 < len(doubtful) < len(names):
+    return splits, doubtful
+
+
+def warn_of_doubt(files: list[File]) -> None:
+    if files:
         warn_once(
-            f"{len(doubtful):,} file(s) such as {doubtful[0].label} are trained on, although their names may mean that "
-            "they are held out. If they are, leave them out with Source(exclude=...). Source(split='all') keeps them.",
-            topic=f"doubtful split {doubtful[0].label}",
+            f"{len(files):,} file(s) such as {files[0].label} are trained on, although their names may mean that "
+            "they are held out. If they are, leave them out with Source(exclude=...).",
+            topic=f"doubtful split {shape_of(files[0].label)}",
         )
-    return splits
-
-
-def by_split(files: list[File], splits: dict[File, str]) -> dict[str, list[File]]:
-    """A file with no split is for training."""
-    groups = defaultdict(list)
-    for file in files:
-        groups[splits.get(file, "train")].append(file)
-    return dict(groups)
 
 
 @lru_cache(4096)
 def _marks(stem: str) -> list[_Mark]:
     marks = []
     for part in stem.split("/"):
-        part = _HUMP.sub(" ", part).lower()
-        found = [str(match.lastgroup) for match in _WORD.finditer(part)]
-        if found and len({split == "train" for split in found}) == 1:  # "train_test_split" is neither
-            words = re.findall(r"[^\W\d_]+", _HASH.sub(" ", _WORD.sub(" ", part)))
-            marks.append(_Mark(found[0], tuple(word for word in words if word not in _FILLER)))
+        if found := [str(match.lastgroup) for match in _WORD.finditer(_HUMP.sub(" ", part).lower())]:
+            marks.append(_Mark(_BOTH if "train" in found and set(found) != {"train"} else found[0], _words(part)))
     return marks
+
+
+def _words(name: str) -> tuple[str, ...]:
+    words = re.findall(r"[^\W\d_]+", _HASH.sub(" ", _WORD.sub(" ", _HUMP.sub(" ", name).lower())))
+    return tuple(word for word in words if word not in _FILLER)
+
+
+def is_usual(split: str) -> bool:
+    return canonical(split) in _WORDS

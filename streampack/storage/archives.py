@@ -10,13 +10,14 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from .._util.threads import pause
-from ..errors import DamagedFileError
+from ..errors import DamagedFileError, warn_once
 from .base import UNKNOWN_SIZE, File, Origin, Storage
 from .content import Content, check_not_pointer, peek
 from .handles import RandomAccess, Sequential
 
 _HELD_BYTES = 1 << 20  # of each member, so that a look at its start does not use up the archive's stream
 _LONGEST_TAR_READ = 4 << 20
+_MOST_TAR_PADDING = 66 << 10  # tar pads to 10 KB, or to 64 KB for a tape
 
 
 class Member(NamedTuple):
@@ -99,7 +100,7 @@ def _entries(archive: File, most_held: int) -> Iterator[_Entry]:
         if head.startswith((b"PK\3\4", b"PK\5\6")):
             yield from _of_zip(held_in_memory(archive, most_held))
         else:
-            yield from _of_tar(content, chunks)
+            yield from _of_tar(archive.label, content, chunks)
 
 
 def _of_zip(archive: File) -> Iterator[_Entry]:
@@ -131,19 +132,29 @@ class _TarStream(Sequential):
         return super().read(size)
 
 
+class _Tar(tarfile.TarFile):
+    """Counts the zeros since its last member. They mark its end, but joined archives go on after them."""
+
+    zeros = 0
+    has_gaps = False
+
+
 class _CheckedHeader(tarfile.TarInfo):
     """tarfile takes a damaged or missing header for the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, tar: Any) -> Any:
         try:
-            header, tar.has_ended = super().fromtarfile(tar), False
+            header = super().fromtarfile(tar)
         except tarfile.HeaderError as error:
             kind = type(error).__name__
-            tar.has_ended = kind == "EOFHeaderError" or (kind == "EmptyHeaderError" and vars(tar).get("has_ended"))
-            if not tar.has_ended:
+            if not (kind == "EOFHeaderError" or (kind == "EmptyHeaderError" and tar.zeros)):
                 raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from None
+            if (zeros := tar.zeros + tarfile.BLOCKSIZE) > _MOST_TAR_PADDING:
+                raise tarfile.ReadError(f"a long run of NUL bytes before byte {tar.offset:,}") from None
+            tar.zeros = zeros
             raise
+        tar.has_gaps, tar.zeros = tar.has_gaps or bool(tar.zeros), 0
         return header
 
 
@@ -157,11 +168,13 @@ class _TarMember(io.RawIOBase):
         return b"".join(self._inner.read(min(_HELD_BYTES, size - start)) for start in range(0, size, _HELD_BYTES))
 
 
-def _of_tar(content: Content, chunks: Iterator[bytes]) -> Iterator[_Entry]:
+def _of_tar(label: str, content: Content, chunks: Iterator[bytes]) -> Iterator[_Entry]:
     stream: Any = _TarStream(chunks)
-    tar: Any = tarfile.TarFile(fileobj=stream, tarinfo=_CheckedHeader, ignore_zeros=True)  # reads on in joined tars
+    tar: Any = _Tar(fileobj=stream, tarinfo=_CheckedHeader, ignore_zeros=True)  # reads on in joined tars
     while info := tar.next():
         tar.members.clear()  # or memory would grow with their number
+        if tar.has_gaps:
+            warn_once(f"{label} has NUL bytes between two members. Unless it was joined from several, some are lost.")
         if info.isfile():
             yield _Entry(
                 info.name,
@@ -175,7 +188,7 @@ def _of_tar(content: Content, chunks: Iterator[bytes]) -> Iterator[_Entry]:
 def _explained(archive: File) -> Iterator[None]:
     try:
         yield
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RecursionError) as error:
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
         raise DamagedFileError(
             f"{archive.label} is truncated, corrupt or no tar or zip archive ({error}). Download or write it again."
         ) from error

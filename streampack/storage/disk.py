@@ -20,7 +20,6 @@ from .retries import RETRY_SECONDS, Retries
 T = TypeVar("T")
 
 _MOST_OPEN = 32
-_NEVER_DATA = (".git", "lost+found")
 _PASSING_NAMES = (
     "EIO ESTALE ETIMEDOUT EAGAIN EBUSY ENOTCONN ESHUTDOWN EHOSTDOWN EHOSTUNREACH ENETDOWN ECONNRESET EREMOTEIO"
 )
@@ -136,9 +135,9 @@ class Disk(Storage):
         def children() -> list[Child]:
             with os.scandir(folder) as entries:
                 return [
-                    Child(entry.path.replace(os.sep, "/"), entry.is_dir())
+                    Child(entry.path.replace(os.sep, "/"), _is_folder(entry))
                     for entry in entries
-                    if entry.name not in _NEVER_DATA
+                    if not _is_of_the_system(entry)
                 ]
 
         report(f"listing {folder}")
@@ -164,6 +163,19 @@ class Disk(Storage):
                 warn_once(f"{path} and {first_name} are one file, so its text is repeated", f"links in {self._pattern}")
             files.append(File(self, path, status.st_size, status.st_mtime_ns))
         return files
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        if error.errno != errno.ELOOP:  # a link that leads to itself is an error only if it is to be read
+            raise
+        return False
+
+
+def _is_of_the_system(entry: os.DirEntry[str]) -> bool:
+    return entry.name == ".git" or (entry.name == "lost+found" and not os.access(entry.path, os.R_OK))
 
 
 def _read_range(start: int, end: int, descriptor: int) -> bytes:

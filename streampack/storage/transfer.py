@@ -118,6 +118,11 @@ class Transfer:
     async def _request(self) -> aiohttp.ClientResponse:
         response = await self._get_from_target()
         if response.status == 416:  # nothing lies at or after this byte
+            if (
+                re.search(r"/\d+$", told := response.headers.get("Content-Range", ""))
+                and int(told.split("/")[1]) > self.position
+            ):
+                raise PassingError("HTTP 416 for bytes that the file has")
             self.file_size, self.is_partial = self.position, True
             return response
         response.raise_for_status()
@@ -133,8 +138,8 @@ class Transfer:
         elif self._start:
             raise DataError(
                 f"{redact(str(self._address.url))}: the server does not answer range requests. Pass "
-                "Source(..., sequential=True) to read the file from its start. Parquet cannot be read that way: "
-                "download it."
+                "Source(..., sequential=True) to read the file from its start. Parquet and zip files cannot be "
+                "read that way: download them."
             )
         else:
             self.file_size = UNKNOWN_SIZE if response.content_length is None else response.content_length

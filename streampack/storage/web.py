@@ -10,6 +10,7 @@ import aiohttp
 from yarl import URL
 
 from .._util.threads import map_concurrently, report
+from ..errors import warn_once
 from .base import UNKNOWN_SIZE, File, Origin, changed_size
 from .globs import Glob, split_glob, to_all_depths
 from .remote import LISTING_THREADS, Remote, check_unchanged
@@ -61,7 +62,8 @@ class Web(Remote):
 
     def _links(self, folder: str) -> Any:
         """An index page also has links that sort it, and that lead up or back to it."""
-        found = self._list(folder)
+        if not (found := self._list(folder)):
+            warn_once(f"the page of the folder {redact(folder)} lists nothing, so it is taken as empty.")
         return [
             link
             for link in found

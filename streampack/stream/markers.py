@@ -21,11 +21,11 @@ def without_own_markers(spec: StreamSpec, documents: Documents, keeps_them: bool
     is_first = ids[np.minimum(starts, len(ids) - 1)] == (-1 if special.first is None else special.first)
     heads = (documents.opens & is_framed & is_first).astype(np.int64)
     tails = np.zeros_like(heads)
-    for count in (1, 2) if special.last is not None else ():
+    for count in range(1, 5) if special.last is not None else ():
         rows = np.flatnonzero(documents.closes & is_framed & (lengths - heads >= count) & (tails == 0))
         for row in rows[ids[(starts + lengths)[rows] - count] == special.last].tolist():
-            last = ids[starts[row] + lengths[row] - 1]
-            tails[row] = count * (count == 1 or not spec.tokenizer.decode([last]).strip())  # a line end goes with it
+            after = ids[starts[row] + lengths[row] - count + 1 : starts[row] + lengths[row]].tolist()
+            tails[row] = count * (not after or not spec.tokenizer.decode(after).strip())  # line ends go with it
     if "trained" in tokens.columns:
         ends = np.column_stack([starts, starts + lengths - np.maximum(tails, 1)])[is_framed]
         documents.added[is_framed] = np.where(tokens.trained[ends], TRAINED, UNTRAINED)

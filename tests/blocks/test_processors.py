@@ -201,6 +201,8 @@ def test_fill_in_middle_adds_no_space_and_takes_given_sentinels():
 
 
 def test_offsets_of_moved_parts_and_another_rate_at_a_resume(coder, texts):
+    texts = [text.encode("ascii", "ignore").decode() for text in texts]  # so that no block ends inside a character
+
     def loader(processor, **options):
         return PackedLoader(
             PackedDataset(lambda: texts[::4], coder, 64, processor=processor, buffer_bytes=3000, **options), 4
@@ -211,7 +213,7 @@ def test_offsets_of_moved_parts_and_another_rate_at_a_resume(coder, texts):
         zip(*(blocks[name].flatten(0, 1).tolist() for name in ("input_ids", "document_ids", "offsets")), strict=True),
         3000,
     ):
-        assert id in coder.added_tokens_decoder or coder.decode([id]).strip("\ufffd") in texts[4 * row][start:end]
+        assert id in coder.added_tokens_decoder or coder.decode([id]) == texts[4 * row][start:end]
     first = loader(FillInMiddle(1))
     head = list(islice(first, 9))
     with pytest.raises(StateError, match=r"the processor.*rate=1.*allow_changes=\['objective'\]"):

@@ -78,3 +78,9 @@ def test_the_mixture_anneals(start, tmp_path):
     (output,) = finish(start("anneal_mixture.py", "--steps", 120, "--batch-size", 32))
     before, after = map(int, re.findall(r"step 90, the final source had (\d+)%", output))
     assert before == pytest.approx(10, abs=2) and after == pytest.approx(70, abs=6)
+
+
+def test_the_loss_falls_on_a_mixture_of_prose_code_and_chat(start):
+    (output,) = finish(start("train_on_a_mixture.py", "--steps", 80, "--buffer-bytes", 100_000))
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+),", output).groups())
+    assert last < first - 0.5

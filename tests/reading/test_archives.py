@@ -95,6 +95,38 @@ def test_archives_that_are_themselves_the_splits(tmp_path, small):
     )
 
 
+def test_archives_in_the_folder_of_a_split(tmp_path, small):
+    for split in ("train", "validation"):
+        put(tmp_path / split / "shard-0.tar", packed({"0.txt": split}))
+    assert trained_texts(Source(tmp_path, split="validation"), small) == ["validation"]
+    with pytest.raises(DataError, match="holds no text"):
+        stream_of(Source(tmp_path / "train", split="test"), small)
+
+
+@pytest.mark.parametrize("name", ["test/a.txt", "c4-validation.0.txt"])
+def test_a_held_out_member_whose_training_split_is_in_another_archive_is_pointed_out(tmp_path, small, caplog, name):
+    put(tmp_path / "part0.tar", packed({name.replace("test", "train").replace("validation", "train"): "a"}))
+    put(tmp_path / "part1.tar", packed({name: "b"}))
+    stream_of(tmp_path, small)
+    assert f"part1.tar/{name} are trained on, although" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["tar", "zip"])
+def test_copies_that_come_late_in_an_archive_are_left_out(tmp_path, small, texts, suffix):
+    for format in ("jsonl", "parquet"):
+        for number, text in enumerate(texts[:40]):
+            write(tmp_path / "folder" / format / f"{number:02}.{format}", [text])
+    assert trained_texts(put(tmp_path / f"a.{suffix}", pack_folder(tmp_path / "folder", suffix)), small) == texts[:40]
+
+
+def test_zeros_in_a_tar_never_cost_members_in_silence(tmp_path, small, caplog):
+    data = packed(pages(["a page"] * 200))
+    with pytest.raises(DataError, match="a long run of NUL bytes"):
+        stream_of(put(tmp_path / "a.tar", data[: 100 << 10].ljust(len(data), b"\0")), small)
+    assert len(trained_texts(put(tmp_path / "a.tar", data[:4096] + bytes(4096) + data[8192:]), small)) == 196
+    assert "NUL bytes between two members" in caplog.text
+
+
 def test_webdataset(tmp_path, small, texts):
     parts = {"jpg": lambda text: os.urandom(300), "json": lambda text: jsonl([f"about {text}"]), "txt": str}
     members = {f"{n:05}.{ending}": make(text) for n, text in enumerate(texts[:50]) for ending, make in parts.items()}

@@ -96,6 +96,28 @@ def test_a_split_that_is_missing_names_the_files_outside_all(server, small):
         PackedDataset(from_hub(server), small)
 
 
+@pytest.mark.parametrize(
+    ("names", "configs", "split", "expected"),
+    [
+        ("all.jsonl test.jsonl", [config(all="all.jsonl", test="test.jsonl")], "all", ["all.jsonl"]),
+        ("a-en-0.jsonl a-fr-0.jsonl", [], "en", ["a-en-0.jsonl"]),
+        ("data/wiki.train", [config(train="data/*")], "train", ["data/wiki.train"]),
+        ("data/a.jsonl b.jsonl", [config(train="data")], "train", ["data/a.jsonl"]),
+        ("corpus.txt vocab.txt LICENSE.txt", [], "train", ["corpus.txt"]),
+        ("a.jsonl manifest.json", [], "train", ["a.jsonl"]),
+    ],
+)
+def test_repositories_that_need_more_than_datasets_gives(server, small, names, configs, split, expected):
+    publish(server, names, configs)
+    assert trained_texts(from_hub(server, None, split), small) == expected
+
+
+def test_a_doubt_about_what_datasets_gives_is_told(server, small, caplog):
+    publish(server, "a.jsonl holdout.jsonl", [config(train=["a.jsonl", "absent.jsonl", "holdout.jsonl"])])
+    PackedDataset(from_hub(server), small)
+    assert "names absent.jsonl" in caplog.text and "holdout.jsonl are trained on, although" in caplog.text
+
+
 def test_a_loading_scripts_lists_of_urls_are_not_trained_on(server, small):
     clone = publish(server, "data.py", [])
     put(clone / "urls" / "arxiv.txt", "".join(f"https://example.org/arxiv_{n}.jsonl\n" for n in range(100)))
@@ -113,9 +135,9 @@ def test_files_that_datasets_does_not_know_are_read_as_a_folder(server, small, c
 def test_a_clone_with_several_configs_or_with_a_part_of_its_files(server, small):
     configs = [config(name, train=f"{name}/train-*", test=f"{name}/test-*") for name in ("raw", "clean")]
     clone = publish(server, "raw/train-0.jsonl raw/test-0.jsonl clean/train-0.jsonl", configs)
-    with pytest.raises(DataError, match=rf"several configs.*raw in {clone}/raw.*split='all'"):
+    with pytest.raises(DataError, match=rf"several configs.*raw is \['{clone}/raw/train-\*'\].*split='all'"):
         PackedDataset(clone, small)
-    assert trained_texts(clone / "raw", small) == ["raw/train-0.jsonl"]
+    assert trained_texts([f"{clone}/raw/train-*"], small) == ["raw/train-0.jsonl"]
     assert len(trained_texts(Source(clone, split="all"), small)) == 3
     (clone / "clean" / "train-0.jsonl").unlink()
     assert trained_texts(clone, small) == ["raw/train-0.jsonl"]

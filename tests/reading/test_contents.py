@@ -66,7 +66,7 @@ READ = {  # the file's name, its bytes, and the options that it needs
     "WikiExtractor": ("wiki_00", articles, {}),
     "WikiExtractor, compressed": ("wiki_00.gz", lambda texts: gzip.compress(articles(texts).encode()), {}),
     "encoded twice": ("a.jsonl", lambda texts: "".join(json.dumps(jsonl([t])) + "\n" for t in texts), {}),
-    "own EOS": ("a.jsonl", lambda texts: jsonl(f"{t}<|endoftext|>" + "\n" * (len(t) % 2) for t in texts), {}),
+    "own EOS": ("a.jsonl", lambda texts: jsonl(f"{t}<|endoftext|>" + "\n" * (len(t) % 3) for t in texts), {}),
     "lz4": ("a.jsonl.lz4", lambda texts: stream_compressed(jsonl(texts).encode(), "lz4"), {}),
     "brotli": ("a.jsonl.br", lambda texts: stream_compressed(jsonl(texts).encode(), "brotli"), {}),
     "TinyStories": (
@@ -185,6 +185,8 @@ MARKUP = {
     "article.nxml": ("<article><front>", "XML or HTML"),
     "page.txt": ("<!DOCTYPE html>\n<html>", "XML or HTML"),
     "shards.txt": ("https://example.org/a.jsonl\n" * 900, "list of URLs"),
+    "index": ('<a href="../">up</a>', "end the URL with a slash"),
+    "untitled": ('<doc url="u" id="1">\ntext\n</doc>', "XML or HTML"),
     "a.warc": (b"".join(warc([("response", "HTTP/1.1 200 OK\r\n\r\n<html>")])), "raw web pages.*wet"),
 }
 BINARY = {
@@ -284,6 +286,15 @@ def test_rows_under_a_key_point_to_it(tmp_path, small):
             assert trained_texts(Source(path, field=key), small) == ["a"]
 
 
+def test_options_that_miss_are_pointed_out(tmp_path, small, caplog):
+    refused(
+        Source(put(tmp_path / "a.json", '{"data": {"text": "a", "id": "b"}}'), field="data"), small, "text='data.text'"
+    )
+    assert trained_texts(tmp_path / "a.json", small, text="data.text") == ["a"]
+    path = put(tmp_path / "a.txt", "a\r\n\r\nb<|endoftext|>c")
+    assert trained_texts(Source(path, delimiter="\r\n\r\n"), small)[0] == "a" and "Check its spelling" in caplog.text
+
+
 def test_rows_encoded_twice_without_the_column(tmp_path, small):
     path = put(tmp_path / "a.jsonl", json.dumps('{"body": "a"}'))
     refused(path, small, "encoded twice.*'body'.*text=str")
@@ -293,7 +304,7 @@ def test_rows_encoded_twice_without_the_column(tmp_path, small):
 
 def test_a_missing_header_never_costs_a_row_in_silence(tmp_path, small, caplog):
     def last(row):
-        return list(row.values())[-1]
+        return " ".join(list(row.values())[-1].split()).capitalize()
 
     path = put(tmp_path / "a.tsv", "0\tThe first story.\n1\tThe second.\n")
     for text in (last, "text"):
@@ -303,7 +314,7 @@ def test_a_missing_header_never_costs_a_row_in_silence(tmp_path, small, caplog):
     assert trained_texts(Source(path, csv_options={"fieldnames": None}), small, text=last) == ["The second."]
     assert trained_texts(put(path, "2024\ttext\n1\ta\n"), small, text=lambda row: row["text"]) == ["a"]
     assert "taken as the header" not in caplog.text
-    assert trained_texts(put(path, "hello\tbonjour\nyes\toui\n"), small, text=last) == ["oui"]
+    assert trained_texts(put(path, "hello\tbonjour\nyes\toui\n"), small, text=last) == ["Oui"]
     assert "taken as the header" in caplog.text
 
 

@@ -29,6 +29,11 @@ LAYOUTS = {
     "ordinary names": "+train_stories.jsonl +web_dev_blogs.jsonl +test_kitchen_recipes.jsonl "
     "+contest.jsonl +medieval.jsonl",
     "no train split": "+news.jsonl +dev/posts.jsonl",
+    "a twin without a word": "+training_data/owt.jsonl vtraining_data/owt_val.jsonl "
+    "ttraining_data/owt_test.jsonl +b.jsonl",
+    "an ordinary name beside splits": "+train.jsonl vvalidation.jsonl +web_dev_blogs.jsonl +train/web_dev_notes.jsonl",
+    "scripts beside splits": f"+wiki.train.{'long' * 60} vwiki.valid.{'long' * 60} -a.py -b.sh -c.py",
+    "a codec in the name": "+a.snappy.parquet -a.jsonl",
     "both words": "+train_test_split/a.jsonl +train/a.jsonl",
     "source code": "+src/train.py +src/test.py +src/test/a.py +src/train/a.py +eval.py +pom.xml",
     "source code in splits": "+train/a.py +train/test.py ttest/a.py",
@@ -100,6 +105,25 @@ def test_a_doubtful_name_is_pointed_out(tmp_path, small, caplog):
     assert trained_texts(Source(tmp_path, split="train"), small) == ["00.jsonl", "01.jsonl"]
 
 
+@pytest.mark.parametrize(
+    "layout", ["+train.jsonl +train_val.jsonl", "+train/a.jsonl +train/my_test_rows.jsonl +b.jsonl"]
+)
+def test_other_doubtful_names(tmp_path, small, caplog, layout):
+    assert (
+        len(lay_out(tmp_path, layout)) == len(trained_texts(tmp_path, small))
+        and "may mean that they are held out" in caplog.text
+    )
+
+
+def test_what_a_glob_names_on_purpose_is_read(tmp_path, small):
+    lay_out(tmp_path, "+.a.jsonl +b.jsonl +lost+found/c.jsonl")
+    put(tmp_path / "b.parquet", "")
+    assert trained_texts(f"{tmp_path}/.*.jsonl", small) == [".a.jsonl"]
+    assert trained_texts(tmp_path, small) == ["b.jsonl", "lost+found/c.jsonl"]
+    (tmp_path / "loop").symlink_to("loop")
+    assert trained_texts(f"{tmp_path}/*.jsonl", small) == ["b.jsonl"]
+
+
 def test_saved_dataset_dict(tmp_path, small):
     splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "test", "unsupervised")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
@@ -127,6 +151,7 @@ def test_delta_table_gives_its_latest_version(tmp_path, small):
     commit(0, {"metaData": {}}, {"add": {"path": "day%3D1/old.parquet"}}, {"add": {"path": "kept.parquet"}})
     commit(1, {"add": {"path": "day=1/new%25.parquet"}}, {"remove": {"path": "day%3D1/old.parquet"}})
     assert trained_texts(tmp_path, small) == ["day=1/new%.parquet", "kept.parquet"]
+    assert trained_texts(f"{tmp_path}/**/*.parquet", small) == ["day=1/new%.parquet", "kept.parquet"]
     commit(
         2, {"remove": {"path": "kept.parquet"}}, {"add": {"path": "kept.parquet", "deletionVector": {"cardinality": 1}}}
     )
