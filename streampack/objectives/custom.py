@@ -86,7 +86,7 @@ class _FunctionLabeler(Labeler):
             )
         fields = {
             name: np.full((len(made), *like.shape), IGNORED if "label" in name else self._pads.get(name, 0)).astype(
-                like.dtype
+                np.int64 if "label" in name and like.dtype.kind in "bu" else like.dtype  # those cannot hold IGNORED
             )
             for name, like in self._of_full_block.items()
         }

@@ -92,7 +92,7 @@ def _messages(given: Any) -> list[Message]:
         # As transformers does, since many templates would write "None".
         message = {key: value for key, value in message.items() if value is not None}
         if "role" not in message and "from" in message:
-            message["role"], message["content"] = message.pop("from"), message.pop("value", "")
+            message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
         if (role := str(message.get("role"))) not in _ROLES:
             if role not in _SHARE_GPT_ROLES:
                 raise BadConversationError(
