@@ -94,7 +94,10 @@ def cases(folder):
         ]
         * 2,
         "processors": [job(processed, 20, extras=["source_ids"])] * 2,
-        "processors, one leaves": [job(processed, 9), job(processed[1:], block_size=48, packing="best-fit")],
+        "processors, one is paused": [
+            job(processed, 9),
+            job([replace(processed[0], weight=0), *processed[1:]], block_size=48, packing="best-fit"),
+        ],
         "span corruption": [Case(medium, 9, 40, {"objective": "t5"}, tokenizer=folder / "sentinels.json")] * 2,
         "own objective": [job(medium, 9, objective=lambda ids, seed: {"input_ids": ids, "seed": seed})] * 2,
         "rare source": [job(mixture(medium=99, digits=1), 30, lanes=3)] * 2,
