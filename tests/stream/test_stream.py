@@ -269,7 +269,7 @@ def test_dropping_a_loader_ends_its_threads(corpus, small, request):
     request.addfinalizer(gc.enable)
     loader = PackedLoader(PackedDataset(corpus, small, 64, epochs=None), 4, threads=2)
     next(iter(loader))
-    threads = list(loader._position._consumer.lanes[0]._builder._threads)
+    threads = list(loader._position._consumer.lanes[0]._resources.builder._threads)
     del loader
     for thread in threads:
         thread.join(30)
