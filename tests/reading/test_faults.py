@@ -6,12 +6,11 @@ import random
 import threading
 from pathlib import Path
 
-import boto3
 import fsspec
 import pytest
 from botocore.exceptions import ClientError
 from fsspec.implementations.memory import MemoryFileSystem
-from moto.server import ThreadedMotoServer
+from local_s3 import start_s3
 from s3fs import S3FileSystem
 from servers import Server
 from support import digests, stream_of, trained_texts, write, write_files
@@ -38,12 +37,7 @@ def tree(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3(tree):
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    endpoint = "http://{}:{}".format(*moto.get_host_and_port())
-    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    client = boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
-    client.create_bucket(Bucket="faults")
+    moto, endpoint, client = start_s3("faults")
     for name in NAMES:
         client.put_object(Bucket="faults", Key=f"corpus/{name}", Body=(tree / name).read_bytes())
     options = {

@@ -6,9 +6,8 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
+from local_s3 import start_s3
 from servers import Server
 from support import (
     assert_resumes,
@@ -144,12 +143,7 @@ def test_secrets_reach_the_server_and_nothing_else(server, make, texts, caplog):
 
 @pytest.fixture(scope="module")
 def s3(corpus, texts, tmp_path_factory):
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    endpoint = "http://{}:{}".format(*moto.get_host_and_port())
-    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    client = boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
-    client.create_bucket(Bucket="bucket")
+    moto, endpoint, client = start_s3("bucket")
     for path in Path(corpus).iterdir():
         client.put_object(Bucket="bucket", Key=f"corpus/{path.name}", Body=path.read_bytes())
     client.put_object(Bucket="bucket", Key="corpus/README.md", Body=b"about")
