@@ -42,7 +42,7 @@ def text_of(row: Any, text: Text, is_from_table: bool = False) -> Any:
         except Exception as error:
             return BadRow(f"the text function raised {error!r}", error)
     if isinstance(text, WholeRow) and not (value is None or isinstance(value, BadRow)):
-        return Row(value, is_from_table)
+        return Row(value, is_from_table, row)
     if value is None or isinstance(value, str | BadRow):
         return value
     if isinstance(value, bytes):

@@ -11,6 +11,7 @@ class Row(NamedTuple):
 
     value: Any
     is_from_table: bool = False  # a table gives every row all the keys that any row has, with None where it had none
+    whole: Any = None  # the row, of which `value` is the part that `text=` chose
 
 
 class WholeRow:

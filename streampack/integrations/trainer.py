@@ -146,10 +146,12 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         return batch
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
-        """Trainer counts a step's targets only for models that take the count. Others give a mean for each batch."""
+        """Causal models divide their loss by the step's targets. Others give each batch's mean, which is weighed."""
         batches, count = super().get_batch_samples(*arguments, **options)
         self._mean_targets = None
-        if count is None and batches and self.train_dataset.runtime.spec.stages.labeler.predicts_next:
+        if not (self.train_dataset.runtime.spec.stages.labeler.predicts_next or self.compute_loss_func):
+            count = None  # BERT and T5 accept the count and ignore it, so their loss would grow with the accumulation
+        if count is None and batches and "labels" in batches[0]:
             targets = sum(map(_targets_in, batches)).to(self.args.device) / len(batches)  # type: ignore[union-attr]
             self._mean_targets = self.accelerator.reduce(targets, "mean").clamp(min=1e-9)
         return batches, count

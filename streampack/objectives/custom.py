@@ -1,6 +1,7 @@
 """Blocks for an objective of the user's own: with no labels, or as a function makes them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -107,7 +108,7 @@ class _FunctionLabeler(Labeler):
         made = self._function(ids.astype(np.int64), seed)
         if not (isinstance(made, Mapping) and made):
             raise TypeError(f"The objective function must return a dict of tensors or lists, not {made!r:.60}")
-        return {name: np.asarray(values) for name, values in made.items()}
+        return {name: _as_array(name, values) for name, values in made.items()}
 
     def _check_shapes(self, own: Columns, is_short: bool) -> None:
         full, found = (
@@ -121,3 +122,13 @@ class _FunctionLabeler(Labeler):
                 f"The objective function gave {found} for one block, and {full} for another. Blocks are stacked into "
                 f"batches, so give the same keys and shapes for every full block. Pad labels with {IGNORED}."
             )
+
+
+def _as_array(name: str, values: Any) -> Array:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if (array := np.asarray(values)).dtype.kind in "biuf":
+            return array
+    raise TypeError(
+        f"The objective function's {name!r} must be whole numbers, booleans or float32 values on the CPU, in rows of "
+        f"one length, not {values!r:.60}. Convert to other types, such as bfloat16, in the training loop."
+    )

@@ -32,6 +32,7 @@ class Processor(ABC, Generic[Prepared]):
 
     needs_detail = False  # whether the encoder must also give offsets and words
     convert: Convert | None = None
+    is_exact = False  # whether a line end after a document's own EOS has to stay
     too_long = "split"  # what becomes of a document that is longer than a block
     facts: Mapping[str, str] = {}  # what its tokens depend on, beside its options
 

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import date
+from functools import reduce
+from itertools import combinations
 from typing import Any, ClassVar
 
 import xxhash
@@ -20,10 +22,16 @@ from .conversations import (
     Message,
     conversation_of,
     functions_of,
+    with_content,
     with_other_arguments,
+    with_parts_joined,
 )
 from .masked_text import MaskedText
 from .templates import Template
+from .turns import TurnFinder
+
+_CHANGES = (with_other_arguments, with_content, with_parts_joined)
+_FORMS = [changes for count in range(len(_CHANGES) + 1) for changes in combinations(_CHANGES, count)]
 
 
 @dataclass(frozen=True)
@@ -62,12 +70,13 @@ class Chat(ProcessorOptions):
         if any("strftime_now" in source for source in sources):  # a resume on another day must give the same tokens
             facts["date"] = setting.date or once_a_job("today", lambda: date.today().isoformat())
         variables = {**tokenizer.token_names, **(self.template_kwargs or {})}
-        special = [tokenizer.tokens[id] for id in tokenizer.special_ids]
-        plain, with_tools = (
-            Template(source, variables, special, facts.get("date", "2000-01-01")) for source in sources
-        )
+        # Some tokenizers do not call their role and tool tokens special.
+        tokens = {tokenizer.tokens[id] for id in tokenizer.special_ids}
+        tokens |= {token for token in tokenizer.added_tokens if token[0] in "<[" and token in "".join(sources)}
+        today = facts.get("date", "2000-01-01")
+        plain, with_tools = (TurnFinder(Template(source, variables, today), tokens) for source in sources)
         try:
-            plain.check() if self.train != "all" else plain.render([{"role": "user", "content": "Hi"}], {})
+            plain.check() if self.train != "all" else plain.template.render([{"role": "user", "content": "Hi"}], {})
         except BadConversationError as error:
             raise ValueError(f"On a plain conversation, {error}.") from error.__cause__
         processor = MaskedText(tokenizer, _Converter(plain, with_tools, self.train), self.too_long)
@@ -78,6 +87,11 @@ class Chat(ProcessorOptions):
         """The template for conversations without tools, and that for those with tools."""
         named = own if isinstance(own, dict) else {"default": own} if own else {}
         if self.template is not None:
+            if self.template not in named and not ("{{" in self.template or "{%" in self.template):
+                raise ValueError(
+                    f"template={self.template!r:.60} is neither the text of a chat template nor one of the tokenizer's "
+                    f"names for them, {list(named)}. For a template in a file, pass Path(file).read_text()."
+                )
             return (named.get(self.template, self.template),) * 2
         if "default" not in named:
             choice = f"one of its names {list(named)}" if named else "a chat model's tokenizer.chat_template"
@@ -88,50 +102,57 @@ class Chat(ProcessorOptions):
 class _Converter:
     """Makes a row into the text of its conversation, with the parts to train on."""
 
-    def __init__(self, plain: Template, with_tools: Template, train: str) -> None:
+    def __init__(self, plain: TurnFinder, with_tools: TurnFinder, train: str) -> None:
         self._plain, self._with_tools, self._train = plain, with_tools, train
 
     def __call__(self, row: Row, seed: int) -> Sample | BadRow:
         try:
             conversation = conversation_of(row)
-            if functions := [
-                function
-                for message in conversation.messages
-                if "tool_calls" in message
-                for function in functions_of(message)
-            ]:
-                return self._with_calls(conversation, functions)
-            return self._sample(conversation, conversation.messages)
+            finder = self._with_tools if "tools" in conversation.variables else self._plain
+            messages, variables = conversation.messages, conversation.variables
+            if any("tool_calls" in message or type(message.get("content")) is list for message in messages):
+                messages = _form_for(finder.template, messages, variables)
+            if self._train == "all":
+                return Sample(finder.template.render(messages, variables), is_framed=False)
+            return Sample(*finder.find(messages, variables, self._wanted(conversation)), is_framed=False)
         except BadConversationError as error:
             return BadRow(str(error), error.__cause__)
 
-    def _sample(self, conversation: Conversation, messages: list[Message]) -> Sample:
-        template = self._with_tools if "tools" in conversation.variables else self._plain
-        if self._train == "all":
-            return Sample(template.render(messages, conversation.variables), is_framed=False)
-        if conversation.answers == 0 or not any(message["role"] == "assistant" for message in messages):
-            raise BadConversationError("the conversation has no assistant turn, so nothing in it would be trained on")
-        text, edges = template.turns(messages, conversation.variables)
-        turns = 1 if self._train == "last" else conversation.answers or len(edges)
-        return Sample(text, edges[-2 * turns :], is_framed=False)
+    def _wanted(self, conversation: Conversation) -> set[int] | None:
+        """The assistant's turns that are trained on, counted from 0; None for all."""
+        weights = [message.get("weight", 1) for message in conversation.messages if message["role"] == "assistant"]
+        if any(weight not in (0, 1) for weight in weights):
+            raise BadConversationError("a message's `weight` must be 0 or 1, since a turn is trained on or it is not")
+        first = 0 if conversation.answers is None else len(weights) - conversation.answers
+        if not (wanted := [turn for turn in range(first, len(weights)) if weights[turn]]):
+            raise BadConversationError("the conversation has no assistant turn that would be trained on")
+        if self._train == "last":
+            wanted = wanted[-1:]
+        return None if len(wanted) == len(weights) else set(wanted)
 
-    def _with_calls(self, conversation: Conversation, functions: list[Any]) -> Sample:
-        """Templates differ in whether they take a call's arguments as an object or as JSON, and need a `content`."""
-        given, faults = conversation.messages, []
-        for messages in (given, [{"content": "", **message} for message in given]):
-            for swaps in (False, True):
-                try:
-                    sample = self._sample(conversation, with_other_arguments(messages) if swaps else messages)
-                except BadConversationError as error:
-                    faults.append(error)
-                    continue
-                strings = (each.get("arguments") for each in functions)
-                if swaps or not any(
-                    isinstance(one, str) and json.dumps(one, ensure_ascii=False) in sample.text for one in strings
-                ):
-                    if not all(str(function.get("name")) in sample.text for function in functions):
-                        warn_once(
-                            "the chat template does not write tool calls, so the model learns those turns without them."
-                        )
-                    return sample
-        raise faults[0]
+
+def _form_for(template: Template, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
+    """The messages as they are, or else in the first other form that the template writes properly.
+
+    Templates differ in whether they take a call's arguments as an object or as JSON, whether they take content as a
+    list of parts, and whether they need a `content` at all.
+    """
+    faults = []
+    for changes in _FORMS:
+        try:
+            form = reduce(lambda given, change: change(given), changes, messages)
+            text = template.render(form, variables)
+        except BadConversationError as error:
+            faults.append(error)
+            continue
+        functions = [function for message in form for function in functions_of(message)]
+        strings = [each["arguments"] for each in functions if isinstance(each.get("arguments"), str)]
+        garbled = [json.dumps(string, ensure_ascii=False) for string in strings]
+        garbled += [str(each["content"]) for each in form if each.get("content") and type(each["content"]) is list]
+        if any(junk in text for junk in garbled):
+            faults.append(BadConversationError("the chat template garbles a message's content or a call's arguments"))
+            continue
+        if not all(str(function.get("name")) in text for function in functions):
+            warn_once("the chat template does not write tool calls, so the model learns those turns without them.")
+        return form
+    raise faults[0]

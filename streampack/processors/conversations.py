@@ -9,6 +9,7 @@ from ..formats.rows import Row
 Message = dict[str, Any]
 
 _COLUMNS = ("messages", "conversations", "conversation")
+_VARIABLES = {"tools": list, "documents": list, "enable_thinking": bool}
 _ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -28,7 +29,12 @@ class Conversation(NamedTuple):
 
 def conversation_of(row: Row) -> Conversation:
     value = _without_nulls(row.value) if row.is_from_table else row.value
-    fields = value if isinstance(value, Mapping) else {"messages": value}
+    fields = value
+    if not isinstance(value, Mapping):  # the messages alone, as `text=` may give them. The row still has their tools.
+        whole = row.whole if isinstance(row.whole, Mapping) else {}
+        fields = {name: whole[name] for name in (*_VARIABLES, "chat_template_kwargs", "system") if name in whole}
+        fields = _without_nulls(fields) if row.is_from_table else fields
+        fields["messages" if "messages" in whole else "conversations"] = value
     answers = None
     if column := next((name for name in _COLUMNS if fields.get(name) is not None), None):
         messages = _messages(fields[column])
@@ -52,9 +58,9 @@ def conversation_of(row: Row) -> Conversation:
             "Pass Source(text=...) the column with the messages"
         )
     variables = dict(_parsed(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs"))
-    for name, kind in (("tools", list), ("documents", list), ("enable_thinking", bool)):
-        if fields.get(name) not in (None, ""):
-            variables[name] = _parsed(fields[name], kind, name)
+    for name, kind in _VARIABLES.items():
+        if (given := fields.get(name)) is not None and not (isinstance(given, str) and not given):
+            variables[name] = _parsed(given, kind, name)
     return Conversation(messages, variables, answers)
 
 
@@ -69,6 +75,23 @@ def with_other_arguments(messages: list[Message]) -> list[Message]:
         )
 
     return [with_arguments(message, swapped) for message in messages]
+
+
+def with_content(messages: list[Message]) -> list[Message]:
+    return [{"content": "", **message} for message in messages]
+
+
+def with_parts_joined(messages: list[Message]) -> list[Message]:
+    """With a string for each content that is a list of texts."""
+
+    def joined(parts: list[Any]) -> str:
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+            raise BadConversationError("a message has a part that is not text")
+        return "".join(part["text"] for part in parts)
+
+    return [
+        {**each, "content": joined(each["content"])} if type(each.get("content")) is list else each for each in messages
+    ]
 
 
 def with_arguments(message: Message, change: Any) -> Message:
@@ -93,6 +116,8 @@ def _messages(given: Any) -> list[Message]:
         message = {key: value for key, value in message.items() if value is not None}
         if "role" not in message and "from" in message:
             message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
+        if message.get("role") == "function_call":
+            message = _as_tool_calls(message.get("content"))
         if (role := str(message.get("role"))) not in _ROLES:
             if role not in _SHARE_GPT_ROLES:
                 raise BadConversationError(
@@ -108,6 +133,13 @@ def _messages(given: Any) -> list[Message]:
     return messages
 
 
+def _as_tool_calls(content: Any) -> Message:
+    """ShareGPT has a role for calls, whose text is one call or a list of them."""
+    is_one = isinstance(content, Mapping) or (isinstance(content, str) and content.lstrip().startswith("{"))
+    calls = [_parsed(content, dict, "function_call")] if is_one else _parsed(content, list, "function_call")
+    return {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+
+
 def _complete(message: Message) -> None:
     if "tool_calls" in message:
         calls = message["tool_calls"] = _parsed(message["tool_calls"], list, "tool_calls")
@@ -121,10 +153,13 @@ def _complete(message: Message) -> None:
 
 def _parsed(value: Any, kind: type, name: str) -> Any:
     """Tables cannot hold objects of many shapes, so these are often stored as strings of JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
-    except ValueError:
-        value = None
+    if isinstance(value, str):
+        try:
+            value = json.loads(value.lower() if kind is bool else value)  # a CSV file says "False"
+        except ValueError:
+            value = None
+    elif type(value) is not kind:
+        value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
     if not isinstance(value, kind):
         raise BadConversationError(f"`{name}` must be a {kind.__name__}, or a string with one as JSON")
     return value

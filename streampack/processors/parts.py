@@ -65,8 +65,12 @@ def _by_function(function: Callable[[Any, int], Any], row: Row, seed: int) -> Sa
         return BadRow(f"the processor raised {error!r}", error)
     edges, end = [], 0
     for part in parts:
-        if not (isinstance(part, tuple | list) and len(part) == 2 and isinstance(part[0], str) and part[1] in (0, 1)):
+        if not (isinstance(part, tuple | list) and len(part) == 2 and isinstance(part[0], str) and _is_flag(part[1])):
             return BadRow(f"the processor must return a list of (text, is_trained) pairs, and one item is {part!r:.60}")
         end += len(part[0])
         edges += [end - len(part[0]), end] if part[1] else []
     return Sample("".join(text for text, _ in parts), edges) if end else None
+
+
+def _is_flag(value: Any) -> bool:
+    return getattr(value, "ndim", 0) == 0 and value in (0, 1)

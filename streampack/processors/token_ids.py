@@ -30,6 +30,8 @@ class TokenIds(ProcessorOptions):
 class _Ready(Processor[list[Sample]]):
     """Checks the ids of each row, and joins them."""
 
+    is_exact = True
+
     def __init__(self, setting: Setting) -> None:
         self._vocabulary, self._takes_masks = len(setting.tokenizer.tokens), setting.takes_masks
         self.convert = self._convert

@@ -1,14 +1,17 @@
 """The ends of documents: the BOS and EOS that they have or get, and cutting those that are too long."""
 
+from typing import Any
+
 import numpy as np
 
 from .._util.arrays import Array, starts_of
 from ..errors import warn_of_misreading
 from ..packing.documents import ABSENT, TRAINED, UNTRAINED, Documents
+from ..processors.base import Processor
 from .spec import StreamSpec
 
 
-def without_own_markers(spec: StreamSpec, documents: Documents, keeps_them: bool) -> Documents:
+def without_own_markers(spec: StreamSpec, documents: Documents, processor: Processor[Any]) -> Documents:
     """Take the BOS from a text's start and the EOS from its end, since the packer adds both.
 
     An added token is trained on if the one that it replaces was, or else if its neighbour in the text is.
@@ -29,9 +32,11 @@ def without_own_markers(spec: StreamSpec, documents: Documents, keeps_them: bool
     if "trained" in tokens.columns:
         ends = np.column_stack([starts, starts + lengths - np.maximum(tails, 1)])[is_framed]
         documents.added[is_framed] = np.where(tokens.trained[ends], TRAINED, UNTRAINED)
+    if processor.is_exact:  # its EOS stays where it is, and it gets no other
+        documents.added[tails > 1, 1], tails[tails > 1] = ABSENT, 0
     if not (heads.any() or tails.any()):
         return documents
-    if keeps_them:
+    if spec.order.rules.keeps_misreadings and processor is spec.stages.processor:
         warn_of_misreading("some texts have their own BOS or EOS token, and get a second one", "markers")
         return documents
     return _trimmed(documents, heads, lengths - heads - tails)

@@ -120,7 +120,5 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     added = np.full((len(texts), 2), ABSENT, np.int8)
     added[is_framed] = TRAINED
     documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added)
-    documents = without_own_markers(
-        spec, documents, spec.order.rules.keeps_misreadings and processor is spec.stages.processor
-    )
+    documents = without_own_markers(spec, documents, processor)
     return within_a_block(spec, documents, processor.too_long)

@@ -66,6 +66,13 @@ TRAPS = {
     "it ends with an EOS of its own": _chatml(
         "«{{ m.content + '<|im_end|>' }}»", prompt=_PROMPT.replace("{% endif %}", "{% else %}<|endoftext|>{% endif %}")
     ),
+    "it ends a turn with two tokens": _chatml("«{{ m.content + '<|endoftext|><|im_end|>' }}»"),
+    "only the next role's token ends a turn": (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ '<|im_start|>' }}«{{ m.content }}"
+        "{% if not loop.last %}{{ '<|im_end|>' }}{% endif %}»{% else %}"
+        "{% if not loop.previtem or loop.previtem.role != 'assistant' %}{{ '<|im_end|>' }}{% endif %}{{ m.content }}"
+        "{% endif %}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>' }}{% endif %}"
+    ),
 }  # fmt: skip
 WITH_TOOLS = {
     "calls follow the content": _chatml("«{{ m.content or '' }}" + _CALLS + "{{ '<|im_end|>' }}»", _TOOLS),
@@ -78,6 +85,29 @@ WITH_TOOLS = {
         "{% for m in messages %}{% if m.role == 'tool' "
         "and not (loop.previtem.tool_calls or loop.previtem.role == 'tool') %}"
         "{{ raise_exception('A result without a call.') }}{% endif %}{% endfor %}",
+    ),
+    "it writes only a turn's first call, and names that in the result": (
+        "{% set ns = namespace(name=none) %}{% for m in messages %}{% if m.role == 'assistant' %}"
+        "{{ '<|im_start|>assistant' }}«{% if m.tool_calls %}{% set ns.name = m.tool_calls[0].function.name %}"
+        "{{ ' <tool_call>' + ns.name + ' ' }}{{ m.tool_calls[0].function.arguments | tojson }}{{ '<|endoftext|>' }}"
+        "{% else %}{{ ' ' + m.content + '<|im_end|>' }}{% endif %}»"
+        "{% else %}{{ '<|im_start|>' + (ns.name if m.role == 'tool' else m.role) + ' ' }}{{ m.content }}"
+        "{{ '<|im_end|>' }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant' }}{% endif %}"
+    ),
+    "results lie inside the turn, and only after their calls": (
+        "{% set ns = namespace(called=false) %}{% for m in messages %}{% if m.role == 'assistant' %}"
+        "{% if not ns.called %}{{ '<|im_start|>assistant\\n' }}{% endif %}{% set ns.called = m.tool_calls %}"
+        "«" + _CALLS + "{{ '<|endoftext|>' if m.tool_calls else m.content + '<|im_end|>' }}»"
+        "{% for r in m.tool_responses or [] %}{{ r | tojson }}{{ '<file_sep>' }}{% endfor %}"
+        "{% elif m.role == 'tool' %}{% if ns.called %}{{ m.content | tojson }}{{ '<file_sep>' }}{% endif %}"
+        "{% else %}{% set ns.called = false %}" + _CHATML_OTHERS + "{% endif %}{% endfor %}" + _PROMPT
+    ),
+    "the question brings the header, and no header follows a result": (
+        "{% for m in messages %}{% if m.role == 'assistant' %}«{{ m.content or '' }}" + _CALLS + "{{ '<|im_end|>' }}»"
+        "{% elif m.role == 'tool' %}{% if loop.previtem.tool_calls or loop.previtem.role == 'tool' %}"
+        "{{ '<repo_name>' }}{{ m.content }}{{ '<file_sep>' }}{% endif %}"
+        "{% else %}{{ '<|im_start|>' + m.content + '<|endoftext|>' }}{% endif %}{% endfor %}"
     ),
 }  # fmt: skip
 

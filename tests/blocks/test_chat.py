@@ -7,6 +7,7 @@ from collections import Counter
 from itertools import islice
 
 import datasets
+import numpy as np
 import pytest
 from chat_templates import TRAPS, WITH_TOOLS, stock, twin
 from support import (
@@ -131,6 +132,90 @@ def test_tools_as_objects_or_as_json(smol, name):
         assert of_rows([row], smol, chat=Chat(template=stock(WITH_TOOLS[name]))) == wanted
 
 
+@pytest.mark.parametrize("name", WITH_TOOLS)
+@pytest.mark.parametrize("result", ["Add them.", "0", "a longer result"])
+def test_calls_in_a_row_are_trained_on_and_their_results_are_not(smol, name, result):
+    question, calls, _, answer = with_calls()
+    results = [{"role": "tool", "content": result}] * 2
+    one_call = {**calls, "tool_calls": calls["tool_calls"][:1]}
+    chats = [[question, calls, *results, one_call, results[0], answer] * 2, [question, answer, question, calls]]
+    assert of_rows(chats, smol, chat=Chat(template=stock(WITH_TOOLS[name]))) == expected(
+        smol, chats, twin(WITH_TOOLS[name])
+    )
+
+
+def test_results_in_parts_or_inside_a_message_are_not_trained_on(smol):
+    template = WITH_TOOLS["results lie inside the turn, and only after their calls"]
+    question, calls, result, answer = with_calls()
+    chats = [
+        [question, calls, {**result, "content": [{"type": "text", "text": "three"}]}, answer],
+        [question, {**calls, "tool_responses": [{"sum": "three"}]}, answer],
+    ]
+    found = of_rows(chats, smol, chat=Chat(template=stock(template)))
+    assert found == expected(smol, chats, twin(template))
+    assert all("three" in smol.decode([id for id, _ in each]) for each in found)
+    assert not any("three" in trained_text(smol, each) for each in found)
+
+
+def test_a_result_whose_end_cannot_be_told_is_an_error(smol):
+    template = WITH_TOOLS["the question brings the header, and no header follows a result"]
+    template = template.replace("<file_sep>", " ").replace("<repo_name>", " ")
+    question, calls, result, answer = with_calls()
+    chats = [[question, calls, result, calls, result, answer]]
+    with pytest.raises(DataError, match="cannot be found"):
+        of_rows(chats, smol, chat=Chat(template=stock(template)))
+    assert of_rows(chats, smol, chat=Chat(template=twin(template))) == expected(smol, chats, twin(template))
+
+
+@pytest.mark.parametrize("form", [stock, twin])
+def test_turns_are_chosen_whole_however_many_tags_they_have(smol, form):
+    template = form(TRAPS["ChatML"].replace("m.content + '<|im_end|>' }}»", "m.content }}»«{{ '<|im_end|>' }}»"))
+    chat = [{"role": role, "content": f"{role} {at}"} for at, role in enumerate(["user", "assistant"] * 3)]
+    weighted = [{**message, "weight": int(at != 3)} for at, message in enumerate(chat)]
+    for row, train, turns in (
+        (chat, "last", [5]),
+        ({"prompt": chat[:3], "completion": chat[3:]}, "assistant", [3, 5]),
+        (weighted, "assistant", [1, 5]),
+        (weighted[:4], "last", [1]),
+    ):
+        (found,) = of_rows([row], smol, chat=Chat(template=template, train=train))
+        assert trained_text(smol, found) == "".join(f"assistant {at}<|im_end|>" for at in turns)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("text", ["turns", lambda row: row["turns"]])
+def test_messages_from_another_column_keep_the_tools_of_their_row(smol, tmp_path, suffix, text):
+    template, chat = WITH_TOOLS["calls follow the content"], CHATS[1][-2:]
+    table = datasets.Dataset.from_list([{"turns": chat, "tools": json.dumps(TOOLS), "system": "Be brief."}])
+    (table.to_json if suffix == "jsonl" else table.to_parquet)(path := tmp_path / f"a.{suffix}")
+    assert masked_documents(Source(path, text=text), smol, processor=Chat(template=stock(template))) == expected(
+        smol, [[{"role": "system", "content": "Be brief."}, *chat]], twin(template), tools=TOOLS
+    )
+
+
+def test_rows_as_other_tools_write_them(smol):
+    template = WITH_TOOLS["calls follow the content"].replace("m.content or ''", "(m.content or '') | trim")
+    template = "{{ enable_thinking is false }}" + template
+    chat = with_calls()
+    calls = json.dumps([call["function"] for call in chat[1]["tool_calls"]])
+    texts = {"human": "Add them.", "function_call": calls, "observation": "three", "gpt": "It is 3."}
+    in_parts = {"role": "assistant", "content": [{"type": "text", "text": text} for text in ("It ", "is 3.")]}
+    rows = [
+        {"conversations": [{"from": role, "value": text} for role, text in texts.items()], "enable_thinking": False},
+        {"messages": np.array(chat), "enable_thinking": np.False_},
+        {"messages": [*chat[:3], in_parts], "enable_thinking": "False"},
+    ]
+    wanted = expected(smol, [chat], twin(template), enable_thinking=False)
+    assert of_rows(rows, smol, chat=Chat(template=stock(template))) == wanted * 3
+
+
+@pytest.mark.parametrize("train", ["assistant", "all"])
+@pytest.mark.parametrize(("template", "message"), [("chatml", "neither the text"), ("{% for %}", "template raised")])
+def test_a_mistyped_template_is_refused(smol, train, template, message):
+    with pytest.raises(ValueError, match=message):
+        of_rows(CHATS, smol, chat=Chat(template=template, train=train))
+
+
 def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(smol, caplog):
     template = WITH_TOOLS["calls follow the content"].replace(
         "call.function.arguments | tojson", "'' + call.function.arguments"
@@ -184,6 +269,7 @@ def test_the_shapes_of_rows(smol):
     [
         ({"messages": [{"role": "user", "content": "a"}, {"role": "bot", "content": "b"}]}, "the role 'bot'"),
         ({"messages": [{"role": "user", "content": "a"}]}, "no assistant turn"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": []}, "no messages"),
         ({"messages": ["a", "b"]}, "must have a `role`"),
         ({"messages": [{"role": "user"}, {"role": "assistant", "content": "b"}]}, "no `content`"),

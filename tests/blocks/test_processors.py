@@ -7,6 +7,7 @@ from itertools import islice
 
 import datasets
 import pytest
+import torch
 from support import (
     ROBERTA,
     XLMR,
@@ -312,3 +313,32 @@ def test_processors_that_do_not_suit(coder, texts):
     ):
         with pytest.raises(ValueError, match=message):
             PackedDataset(lambda: texts, coder, **options)
+
+
+def test_token_ids_keep_a_line_end_after_their_own_eos(small):
+    ids = [5, 6, small.eos_token_id, *small("\n")["input_ids"]]
+    rows = [{"input_ids": ids, "loss_mask": [0, 1, 1, 0]}]
+    assert masked_documents(lambda: rows, small, processor=TokenIds()) == [
+        tuple(zip(ids, [False, True, True, False], strict=True))
+    ]
+
+
+def test_fill_in_middle_cuts_no_special_token_and_leaves_the_eos_at_the_end(small_folder):
+    tokenizer = AutoTokenizer.from_pretrained(small_folder)
+    tokenizer.add_tokens([*SENTINELS, "<filename>"], special_tokens=True)
+    rows = [f"a<filename>b{tokenizer.eos_token}\n"] * 200
+    found = masked_documents(lambda: rows, tokenizer, processor=FillInMiddle(rate=1))
+    wanted = tokenizer.convert_tokens_to_ids([*SENTINELS, "a", "<filename>", "b", tokenizer.eos_token])
+    assert len(found) == 200 and len(set(found)) > 9
+    for each in found:
+        assert sorted(id for id, _ in each) == sorted(wanted) and each[-1][0] == tokenizer.eos_token_id
+    with pytest.raises(ValueError, match="three different"):
+        PackedDataset(lambda: rows, tokenizer, processor=FillInMiddle(sentinels=[*SENTINELS[:2], wanted[0]]))
+
+
+@pytest.mark.parametrize("value", [torch.ones(2, dtype=torch.bfloat16), "text", [[1], [2, 3]]])
+def test_functions_that_give_the_wrong_types_are_told_so(small, value):
+    with pytest.raises(TypeError, match="function's 'noise' must be"):
+        list(PackedDataset(lambda: ["one"], small, objective=lambda ids, seed: {"noise": value}))
+    with pytest.raises(DataError, match=r"\(text, is_trained\) pairs"):
+        list(PackedDataset(lambda: ["one"], small, processor=lambda row, seed: [(row, value)]))

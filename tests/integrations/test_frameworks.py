@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+import transformers
 import unique
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
@@ -337,6 +338,29 @@ def test_a_step_with_no_target_changes_nothing(tmp_path, small, texts, wrap):
     dataset = PackedDataset(lambda: texts, small, 32, processor=lambda text, seed: [(text, False)])
     loss, changes = one_step(wrap(tiny_model(small)), dataset, tmp_path)
     assert loss == 0 and not any(change.any() for change in changes)
+
+
+@pytest.mark.parametrize("objective", ["mlm", "t5"])
+def test_accumulation_does_not_multiply_the_loss_of_bert_or_t5(tmp_path, small_folder, corpus, objective):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(small_folder, sep_token="<sep>", cls_token="<cls>")
+    tokenizer.add_tokens([f"<extra_id_{number}>" for number in range(20)], special_tokens=True)
+
+    def model():
+        torch.manual_seed(0)
+        if objective == "t5":
+            sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 1, "dropout_rate": 0}
+            return transformers.T5ForConditionalGeneration(
+                transformers.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes)
+            )
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+        sizes |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+        return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes))
+
+    dataset, plain = PackedDataset(corpus, tokenizer, 48, objective=objective), model()
+    (expected := plain(**next(iter(PackedLoader(dataset, 8)))).loss).backward()
+    loss, changes = one_step(model(), dataset, tmp_path)
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(changes, [parameter.grad for parameter in plain.parameters()], rtol=1e-3, atol=1e-5)
 
 
 def test_labels_are_masked_in_prepare_batch_and_compute_loss_is_told_so(tmp_path, small, corpus, caplog):
