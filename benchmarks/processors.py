@@ -1,4 +1,4 @@
-"""Conversations against `datasets.map`, and fill-in-the-middle and T5's spans against causal blocks."""
+"""Conversations against `datasets.map`, and other processors and options against causal blocks."""
 
 import json
 import tempfile
@@ -52,6 +52,7 @@ def streampack(path, name, kind):
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.add_tokens(SENTINELS * (name == GPT2), special_tokens=True)
     options = {"chat": {"processor": Chat()}, "fim": {"processor": FillInMiddle()}, "t5": {"objective": "t5"}}
+    options["guard"] = {"skip_repetition": True}
     loader = PackedLoader(PackedDataset(path, tokenizer, BLOCK, **options.get(kind, {})), BATCH, threads=1)
     loader.dataset.runtime.spec.encoder.encode(
         ["Loading the engine is not timed, just as loading the tokenizer is not."]
@@ -59,7 +60,7 @@ def streampack(path, name, kind):
     began = time.process_time()
     for _ in loader:
         pass
-    return {"speed": loader.stats.sources["source0"].tokens / (time.process_time() - began)}
+    return {"speed": loader.progress()["source0"].tokens / (time.process_time() - began)}
 
 
 def datasets_map(path, name):
@@ -92,7 +93,7 @@ def main():
             cases[f"Chat {at}"] = "processors", "streampack", ours, name, "chat"
             cases[f"map {at}"] = "processors", "datasets_map", theirs, name
         every, few = write_jsonl(folder / "every", texts), write_jsonl(folder / "few", texts[:: 2 * SLOW_SHARE])
-        for kind, path, name in (("fim", every, GPT2), ("t5", few, T5)):
+        for kind, path, name in (("fim", every, GPT2), ("t5", few, T5), ("guard", every, GPT2)):
             cases[kind] = "processors", "streampack", path, name, kind
             cases[f"causal for {kind}"] = "processors", "streampack", path, name, "causal"
         speeds = {name: found["speed"] / 1e6 for name, found in medians(cases, options.runs).items()}
@@ -110,6 +111,7 @@ def main():
     rows = [
         ["`FillInMiddle()`, gpt2", *pair("fim", "causal for fim")],
         ['`"t5"`, t5-small', *pair("t5", "causal for t5")],
+        ["`skip_repetition=True`, gpt2", *pair("guard", "causal for guard")],
     ]
     print_table(["Case", "Its speed", "Causal blocks", "Ratio"], rows)
 

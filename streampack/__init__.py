@@ -8,11 +8,12 @@ from .inspection.estimate import Estimate
 from .objectives import CausalLM, MaskedLM, SentencePairs, SpanCorruption
 from .processors import Chat, Completion, FillInMiddle, TokenIds
 from .sources.source import Source
-from .stream.stats import SourceStats, Stats
+from .stream.stats import SourceProgress, SourceStats, Stats
 
 if TYPE_CHECKING:
-    from .dataset import Location, PackedDataset
+    from .dataset import Location, PackedDataset, Step
     from .distributed.preemption import Preemption
+    from .integrations.evaluation import evaluate
     from .loader import PackedLoader
     from .runtime.tensors import guard_loss
 
@@ -31,12 +32,15 @@ __all__ = [
     "Preemption",
     "SentencePairs",
     "Source",
+    "SourceProgress",
     "SourceStats",
     "SpanCorruption",
     "StateError",
     "Stats",
+    "Step",
     "StreamPackError",
     "TokenIds",
+    "evaluate",
     "guard_loss",
 ]
 
@@ -46,6 +50,8 @@ _MODULE_OF = {
     "PackedDataset": ".dataset",
     "PackedLoader": ".loader",
     "Preemption": ".distributed.preemption",
+    "Step": ".dataset",
+    "evaluate": ".integrations.evaluation",
     "guard_loss": ".runtime.tensors",
 }
 

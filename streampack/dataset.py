@@ -1,7 +1,8 @@
 """`PackedDataset`."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,20 +15,23 @@ from ._util.threads import watched
 from .distributed.cluster import share_lookups
 from .distributed.ranks import Ranks
 from .errors import StateError, StreamPackError, warn_once
-from .formats.options import Text
+from .formats.options import Side, Text
 from .inspection.estimate import Estimate, estimate
+from .inspection.replay import blocks_of_step
 from .integrations.callers import Callers, find_callers
 from .objectives.base import EXTRAS, ISOLATIONS, BlockConfig, Objective
 from .packing.packers import PACKERS
 from .runtime.dataset_runtime import DatasetRuntime
 from .runtime.iterator import Batches
-from .runtime.tensors import on_tensor
+from .runtime.tensors import on_tensor, to_batch
 from .runtime.workers import hide_workers_from_sources
 from .sources.opening import sources_of
 from .state.changes import KINDS
+from .state.epochs import restart
+from .state.run import ResumedRun
 from .state.saving import State
 from .stream.request import Request
-from .stream.spec import OrderConfig
+from .stream.spec import OrderConfig, StreamSpec
 from .tokenization.adapter import TokenizerAdapter
 
 _MASK_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -41,6 +45,27 @@ class Location:
     file: str
     row: int  # from 0: the line in a JSONL, CSV or text file, and the row in anything else
     start: int  # the characters before it in its file, for a piece of a long text file; otherwise 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step of a run trained on."""
+
+    batch: dict[str, Any]  # the blocks of all ranks, without filler, and with the extra `document_ids`
+    _spec: StreamSpec = field(repr=False)
+
+    def locate(self, document_id: int | torch.Tensor) -> Location:
+        """The origin of an entry of `batch["document_ids"]`."""
+        return _locate(self._spec, int(document_id))
+
+
+def _locate(spec: StreamSpec, document_id: int) -> Location:
+    if document_id < 0:
+        raise ValueError(f"{document_id} marks padding or a block's frame, which come from no document")
+    source, reader, place = spec.locate(document_id)
+    return watched(
+        lambda: Location(source.name, reader.label_of(place), *reader.locate(place)), f"reading {reader.label}"
+    )
 
 
 class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
@@ -66,6 +91,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         epochs: How often one `for` loop goes through the corpus. None repeats for ever.
         buffer_bytes: The text in one window. More shuffles better and takes more memory.
         extras: Any of "offsets", "word_ids", "special_tokens_mask", "document_ids" and "source_ids".
+        skip_repetition: Take the labels off each block in which 1 to 13 tokens repeat 32 times in a row.
         engine: "auto", or "tokenizers" to switch the fast engines off.
         allow_changes: What may differ from the dataset of a loaded state. True, or any of "weights", "sources",
             "files", "block_size", "packing", "epochs" and "objective". The run then goes on with the change.
@@ -93,6 +119,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         epochs: int | None = 1,
         buffer_bytes: int = 8 << 20,
         extras: Sequence[str] = (),
+        skip_repetition: bool = False,
         engine: str = "auto",
         allow_changes: bool | str | Collection[str] = False,
         lanes: int | None = None,
@@ -132,7 +159,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             processor,
             TokenizerAdapter(tokenizer, separator),
             objective,
-            BlockConfig(block_size, packing, isolate, first_position, extras),
+            BlockConfig(block_size, packing, isolate, first_position, extras, bool(skip_repetition)),
             OrderConfig(bool(shuffle), seed, epochs, buffer_bytes),
             allow_fast=engine == "auto",
         )
@@ -149,6 +176,8 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         if get_worker_info():
             runtime.begin_in_worker()
         else:
+            if runtime.request.order.is_evaluation:
+                own.move(restart(own.standing, 0))
             runtime.begin(own, is_single=True)
             runtime.registry.note_training(own)
         return Batches(own, partial(own.take, 1))
@@ -189,12 +218,43 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
 
     def locate(self, document_id: int | torch.Tensor) -> Location:
         """The origin of an entry of the extra `document_ids`. This may read the file up to that row."""
-        if int(document_id) < 0:
-            raise ValueError(f"{int(document_id)} marks padding or a block's frame, which come from no document")
-        source, reader, place = self.runtime.spec.locate(int(document_id))
-        return watched(
-            lambda: Location(source.name, reader.label_of(place), *reader.locate(place)), f"reading {reader.label}"
+        return _locate(self.runtime.spec, int(document_id))
+
+    def split(self, *, validation: float) -> tuple["PackedDataset", "PackedDataset"]:
+        """A dataset to train on, and one with the share `validation` of each source, which is ready for evaluation.
+
+        A document's side depends on that share and on its own file alone.
+        """
+        request = self.runtime.request
+        if not 0 < validation < 1:
+            raise ValueError(f"validation must be a share above 0 and below 1, such as 0.001, not {validation!r}")
+        if request.sources[0].options.side:
+            raise ValueError("This dataset is one side of a split already.")
+        if isinstance(self.runtime.run, ResumedRun):
+            raise ValueError("Split the dataset first, and then load the state into its training side.")
+        train, held_out = (self.with_request(request.on_side(Side(float(validation), side))) for side in (False, True))
+        return train, held_out
+
+    def by_source(self) -> dict[str, "PackedDataset"]:
+        """A dataset for each source that has a weight, by its name. Each begins at its start."""
+        request = self.runtime.request
+        return {listed.name: self.with_request(request.only(listed)) for listed in request.sources if listed.corpus}
+
+    def peek(self, state: State, step: int, global_batch_size: int) -> Step:
+        """Any step of the run that `state` belongs to, counted from 1. The dataset's own position does not move."""
+        check_count("step", step)
+        check_count("global_batch_size", global_batch_size)
+        position = self.runtime.position_in(state)
+        spec, fields = watched(
+            partial(blocks_of_step, position, step, global_batch_size, "document_ids"), "replaying the run"
         )
+        return Step(to_batch(fields, spec.stages.labeler, self.runtime.mask_dtype or torch.float32), spec)
+
+    def with_request(self, request: Request) -> "PackedDataset":
+        """No part of the public API."""
+        other = copy.copy(self)
+        other.runtime = self.runtime.with_request(request)
+        return other
 
     def _check_callers(self, callers: Callers) -> None:
         self._is_read_ahead |= callers.splits or callers.is_lightning

@@ -15,7 +15,7 @@ from .integrations.callers import Callers, find_callers
 from .runtime.iterator import Batches, StreamIterator
 from .state import epochs
 from .state.saving import State
-from .stream.stats import Stats
+from .stream.stats import SourceProgress, SourceStats, Stats
 
 
 class PackedLoader:
@@ -55,7 +55,13 @@ class PackedLoader:
             warn_once("pin_memory=True has no effect, as there is no accelerator")
             pin_memory = False
         self.dataset, self.batch_size = dataset, batch_size
-        self._threads, self._steps, self._evaluation, self._peer_timeout = threads, steps, evaluation, peer_timeout
+        self._threads, self._steps, self._evaluation, self._peer_timeout = (
+            threads,
+            steps,
+            bool(evaluation),
+            peer_timeout,
+        )
+        self._evaluation |= dataset.runtime.request.order.is_evaluation
         self._device, self._pin_memory = None if device is None else torch.device(device), pin_memory
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
         self._position = dataset.runtime.registry.new_iterator(counts_steps=steps is not None)
@@ -80,7 +86,39 @@ class PackedLoader:
     @property
     def stats(self) -> Stats:
         """A copy of this rank's counts so far."""
-        return copy.deepcopy(self._position.stats)
+        stats = copy.deepcopy(self._position.stats)
+        for name, progress in self._position.progress(asks_others=False).items():
+            stats.sources.setdefault(name, SourceStats()).passes = int(progress.epochs)
+        return stats
+
+    def progress(self) -> dict[str, SourceProgress]:
+        """Each source's tokens and epochs in the whole run so far. Any one rank can ask, as it is no collective."""
+        return self._position.progress()
+
+    def metrics(self) -> dict[str, float]:
+        """For a logger: `progress()`, and this rank's share of padding and time waited for data."""
+        stats = self._position.stats
+        found = {
+            "data/padding": stats.padding / max(1, stats.padding + stats.tokens),
+            "data/wait_seconds": stats.wait_seconds,
+        }
+        if self.dataset.runtime.spec.blocks.skips_repetition:
+            found["data/repetitive_blocks"] = stats.repetitive_blocks
+        for name, progress in self.progress().items():
+            found |= {f"data/{name}/tokens": progress.tokens, f"data/{name}/epochs": progress.epochs}
+        return found
+
+    def skip(self, batches: int) -> int:
+        """Move on by so many batches without making them. Call it on every rank at the same step.
+
+        It stops at the end of the pass, and gives the number that it has skipped.
+        """
+        check_count("batches", batches, least=0)
+        runtime = self.dataset.runtime
+        runtime.registry.note_training(self._position)
+        if not self._position.has_begun:
+            runtime.begin(self._position, False, self._threads, self._peer_timeout)
+        return self._position.skip(self.batch_size, batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""

@@ -266,3 +266,11 @@ def masked_documents(source, tokenizer, block_size=64, **options):
         assert label in (id, -100)
         found.setdefault(document, []).append((id, label == id))
     return [tuple(pairs) for document, pairs in sorted(found.items()) if document >= 0]
+
+
+def tiny_model(tokenizer):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=1, **drops))

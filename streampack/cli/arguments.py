@@ -27,6 +27,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--seed", type=int, metavar="N", help="default: 0")
     add("--buffer-bytes", type=_count, metavar="N", help="text in a window (default: 8 MiB)")
     add("--engine", choices=["auto", "tokenizers"], help="default: auto")
+    add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
     add("--text", metavar="COLUMN", help="the column with the text (default: text)")
     add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
     add("--format", choices=FORMATS, help="default: from each file's extension")
@@ -49,17 +50,22 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     about = "estimate a corpus's tokens, blocks and steps, and find its bad rows"
     add = commands.add_parser("inspect", parents=[shared], help=about, description=about).add_argument
     add("--global-batch", type=_count, default=512, metavar="N", help="blocks in an optimizer step (default: 512)")
+    add(
+        "--tokens", type=float, metavar="N", help="the run's length, such as 1e10, to see how often each source repeats"
+    )
+    add("--ranks", type=_count, default=1, metavar="N", help="predict memory and filler for so many (default: 1)")
     add("--full", action="store_true", help="read everything: exact counts and every bad row")
     add("--json", action="store_true", help="print one JSON object")
 
     about = "show decoded blocks, with their documents, masks and padding"
     add = commands.add_parser("peek", parents=[shared], help=about, description=about).add_argument
-    add("--batch-size", type=_count, default=2, metavar="N", help="blocks to show: the global batch (default: 2)")
+    add("--batch-size", type=_count, metavar="N", help="blocks to show: the global batch (default: 2)")
+    add("--step", type=_count, metavar="N", help="show this step of the state's run, counted from 1")
+    add("--lanes", type=_count, metavar="N", help="the ranks that the run began with, if no state tells (default: 1)")
     add(
         "--state",
         metavar="PATH",
         help="show the batch after this state, with its settings: a JSON file, a torch checkpoint that holds a "
-        "state, or a PackedTrainer checkpoint folder",
+        "state, or a folder from PackedTrainer or torch.distributed.checkpoint",
     )
-    add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
     return parser.parse_args(arguments)

@@ -8,7 +8,7 @@ from ..dataset import PackedDataset
 from ..sources.source import Source
 from ..tokenization.adapter import load_tokenizer
 
-_OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine")
+_OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine", "lanes")
 _OF_SOURCE = (
     "text",
     "format",
@@ -32,7 +32,7 @@ def make_dataset(
     """`settings` and `of_sources` give what the options leave open. Several of the latter make a mixture."""
 
     def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(options, name)) is not None}
+        return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
     of_sources = of_sources or [{}]
     if len(of_sources) not in (1, len(options.source)):

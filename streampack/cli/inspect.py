@@ -4,53 +4,86 @@ import argparse
 import heapq
 import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 
 from .._util.threads import watched
-from ..errors import DataError
+from ..errors import DataError, warn_once
 from ..inspection.estimate import Findings, examine
+from ..inspection.predictions import filler_share, memory_bytes
 from ..inspection.survey import Sample, faulty_starts
 from ..sources.corpus import Corpus
 from ..sources.files import FileCorpus
+from ..storage.retries import redact
 from ..stream.spec import StreamSpec
 from .datasets import make_dataset
 from .terminal import console, escaped, in_units, progress_bar
 
 _BAR_WIDTH = 40
+_MOST_REPEATS = 4
 _FAULTS_FROM_A_SAMPLE = _LEFT_OUT_SHOWN = 10
 
 
 def inspect(options: argparse.Namespace) -> int:
-    spec = make_dataset(options, {}).runtime.spec
+    names = options.source if len(set(options.source)) == len(options.source) else [None] * len(options.source)
+    mixture = [
+        {"weight": weight, "name": name and redact(name)} for weight, name in zip_longest(options.weights or (), names)
+    ]
+    if options.weights and len(options.weights) != len(options.source):
+        raise ValueError(f"--weights needs a weight for each of the {len(options.source)} sources.")
+    spec = make_dataset(options, {"epochs": None}, mixture if options.weights else None).runtime.spec
     with progress_bar("Reading" if options.full else "Sampling") as advance:
         findings = watched(lambda: examine(spec, options.full, advance), "reading the corpus")
-        findings.samples += [(0, sample) for sample in faulty_starts(spec, 0, {s.part for _, s in findings.samples})]
+        for index in range(len(spec.sources)):
+            seen = {sample.part for owner, sample in findings.samples if owner == index}
+            findings.samples += [(index, sample) for sample in faulty_starts(spec, index, seen)]
     report = _report(spec, findings, options)
     if options.json:
         print(json.dumps(report, indent=2))
     else:
         _show(report, spec.stages.packer.wastes_nothing)
+    for name, source in report["sources"].items():
+        if source["repeats"] > _MOST_REPEATS:
+            warn_once(
+                f"{name} is read {source['repeats']:.1f} times in a run of {report['run_tokens']:,} tokens. A model "
+                f"learns little from more than {_MOST_REPEATS} (arxiv.org/abs/2305.16264). Lower its weight, or add "
+                "text."
+            )
     is_broken = any(
-        sample.damage and not spec.sources[0].corpus.passes_over(sample.damage) for _, sample in findings.samples
+        sample.damage and not spec.sources[index].corpus.passes_over(sample.damage)
+        for index, sample in findings.samples
     )
     return int(is_broken or (bool(report["bad_rows"]) and options.on_error in (None, "raise")))
 
 
 def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -> dict[str, Any]:
-    corpus, estimate = spec.sources[0].corpus, findings.estimate
-    samples = [sample for _, sample in findings.samples]
+    corpora, estimate = [source.corpus for source in spec.sources], findings.estimate
     powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
+    repeats = estimate.repeats(run_tokens := round(options.tokens or estimate.tokens))
+    largest = heapq.nlargest(5, ((*row, index) for index, sample in findings.samples for row in sample.largest))
     return {
-        "files": len(corpus.counts),
-        "file_bytes": corpus.stored_bytes,
-        "formats": dict(Counter(corpus.kinds())),
-        "left_out": _left_out(corpus),
+        "files": sum(len(corpus.counts) for corpus in corpora),
+        "file_bytes": sum(corpus.stored_bytes or 0 for corpus in corpora),
+        "formats": dict(Counter(kind for corpus in corpora for kind in corpus.kinds())),
+        "left_out": _left_out(corpora),
+        "run_tokens": run_tokens,
+        "sources": {
+            source.name: {
+                "weight": source.weights[0],
+                "tokens": own.tokens,
+                "documents": own.documents,
+                "repeats": repeats[source.name],
+            }
+            for source, own in zip(spec.sources, estimate.sources.values(), strict=True)
+        },
+        "ranks": options.ranks,
+        "memory_bytes": memory_bytes(spec, estimate.tokens, estimate.bytes, options.ranks),
+        "filler": filler_share(spec, findings.samples, options.ranks),
         "tokens": estimate.tokens,
         "error": estimate.error,
         "targets": estimate.targets,
@@ -68,8 +101,8 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
             if powers[: power + 1].any()
         ],
         "largest_rows": [
-            {"where": corpus.reader(part).describe(place), "bytes": size}
-            for size, part, place in heapq.nlargest(5, (row for sample in samples for row in sample.largest))
+            {"where": corpora[index].reader(part).describe(place), "bytes": size}
+            for size, part, place, index in largest
         ],
         "packings": {name: packing._asdict() for name, packing in findings.packings.items()},
         "engine": spec.encoder.engine.name,
@@ -78,31 +111,34 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
         "skipped_rows": findings.issues["skipped_rows"],
         "repaired_rows": findings.issues["repaired_rows"],
         "bad_row_count": findings.issues["bad_rows"],
-        "bad_rows": list(islice(_faults(corpus, samples), None if options.full else _FAULTS_FROM_A_SAMPLE)),
+        "bad_rows": list(islice(_faults(corpora, findings.samples), None if options.full else _FAULTS_FROM_A_SAMPLE)),
     }
 
 
-def _left_out(corpus: Corpus) -> dict[str, list[str]]:
+def _left_out(corpora: list[Corpus]) -> dict[str, list[str]]:
     """The names, by the reason. Of the members of archives, only the first few that were met."""
-    assert isinstance(corpus, FileCorpus)
-    by_reason = {reason: list(labels) for reason, labels in corpus.left_out_members.items()}
-    for file, reason in corpus.listing.left_out.items():
-        by_reason.setdefault(reason, []).append(file.label)
+    by_reason = defaultdict(list)
+    for corpus in corpora:
+        assert isinstance(corpus, FileCorpus)
+        for file, reason in corpus.listing.left_out.items():
+            by_reason[reason].append(file.label)
+        for reason, labels in corpus.left_out_members.items():
+            by_reason[reason] += labels
     return by_reason
 
 
-def _faults(corpus: Corpus, samples: list[Sample]) -> Iterator[str]:
-    yield from dict.fromkeys(str(sample.damage) for sample in samples if sample.damage)
-    for sample in samples:
+def _faults(corpora: list[Corpus], samples: list[tuple[int, Sample]]) -> Iterator[str]:
+    yield from dict.fromkeys(str(sample.damage) for _, sample in samples if sample.damage)
+    for index, sample in samples:
         for issue in sample.faults:
             assert issue.fault is not None
-            fault = f"{corpus.reader(sample.part).describe(issue.place)}: {issue.fault.cause}."
-            yield corpus.explain(sample.part, fault, issue.fault.lacks_column) if issue is sample.faults[0] else fault
+            fault = f"{corpora[index].reader(sample.part).describe(issue.place)}: {issue.fault.cause}."
+            is_first = issue is sample.faults[0]
+            yield corpora[index].explain(sample.part, fault, issue.fault.lacks_column) if is_first else fault
 
 
 def _engine_speed(spec: StreamSpec, findings: Findings) -> int:
-    corpus = spec.sources[0].corpus
-    part = next(sample.part for _, sample in findings.samples if sample.sizes)
+    corpus, part = next((spec.sources[index].corpus, sample.part) for index, sample in findings.samples if sample.sizes)
     wanted, texts = 2 * spec.encoder.engine.job_bytes, []
     with suppress(DataError):  # the report lists it
         for found in corpus.texts_in(part):
@@ -138,6 +174,20 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
             f"Steps        {roughly}{report['steps']:,} at a global batch of {report['global_batch']:,}",
             f"Engine       {report['engine']}, {report['tokens_per_second']:,} tokens a second on one thread",
             f"Disk saved   {in_units(report['cache_bytes'])}, the size of a token cache at 4 bytes a token",
+        ],
+    )
+    section(
+        f"Sources, in a run of {report['run_tokens']:,} tokens",
+        [
+            f"{own['weight']:>6.1%} of the run, {own['tokens']:>15,} tokens, read {own['repeats']:>6.2f} times: {name}"
+            for name, own in report["sources"].items()
+        ],
+    )
+    section(
+        f"On {report['ranks']:,} rank(s)",
+        [
+            f"Memory       about {in_units(report['memory_bytes'])} for the loader on each",
+            f"Filler       about {report['filler']:.1%} of the blocks with epochs=1, and none with epochs=None",
         ],
     )
     for reason, labels in report["left_out"].items():

@@ -1,30 +1,31 @@
 """`streampack peek`."""
 
 import argparse
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.text import Text
 
 from .. import objectives
 from ..dataset import PackedDataset
 from ..errors import DataError, StateError
+from ..inspection.replay import blocks_of_step
 from ..loader import PackedLoader
 from ..state.describing import source_arguments
 from ..state.records import FUNCTION, Settings, SourceRecord
-from ..state.saving import STATE_FILE, read
+from ..state.saving import read
+from ..stream.spec import StreamSpec
 from ..tokenization.encoded import IGNORED
+from .checkpoints import global_batch_size, read_state
 from .datasets import make_dataset
 from .terminal import console, escaped
 
 
 def peek(options: argparse.Namespace) -> int:
     settings: dict[str, Any] = {"extras": ("document_ids", "special_tokens_mask")}
-    state = _read_state(Path(options.state)) if options.state else None
+    state = read_state(Path(options.state)) if options.state else None
     of_sources: list[dict[str, Any]] = [{"weight": weight} for weight in options.weights or ()]
     if state:
         saved = read(state).run.phases[-1]
@@ -36,46 +37,56 @@ def peek(options: argparse.Namespace) -> int:
             raise StateError("This stream uses a Python function, so only a program with that function can show it.")
         settings |= _settings_of(saved.settings)
     dataset = make_dataset(options, settings, of_sources)
-    with PackedLoader(dataset, options.batch_size) as loader:
-        if state:
-            loader.load_state_dict(state)
-        batch = next(iter(loader), None) or next(iter(loader), None)  # a state may stand at the end of a pass
-    if batch is None:
-        raise DataError("The corpus gives no block: the tokenizer turns none of its text into tokens.")
+    if state and (side := read(state).run.phases[-1].sources[0].options.get("side")):
+        dataset = dataset.split(validation=side[0])[side[1]]
+    if options.step is None:
+        batch, spec = _next_batch(dataset, state, options.batch_size or 2), dataset.runtime.spec
+    elif not state or not (size := options.batch_size or global_batch_size(Path(options.state))):
+        raise ValueError("--step needs --state, and --batch-size with the blocks of one step over all ranks.")
+    else:
+        spec, batch = blocks_of_step(dataset.runtime.position_in(state), options.step, size, "document_ids")
     out = console()
-    if _has_masks(dataset):
+    if _has_masks(spec):
         out.print("The loss is on the text in [[double brackets]].", end="\n\n")
     for row in range(len(batch["input_ids"])):
         block = {name: values[row].tolist() for name, values in batch.items()}
         pair = {0: ", true next segment", 1: ", random next segment"}.get(block.get("next_sentence_label", -1), "")
         out.print(f"=== Block {row}{pair} ===", style="bold")
-        pieces = _pieces(dataset, block) if "document_ids" in block else _input_and_target(dataset, block)
+        pieces = _pieces(spec, block) if "document_ids" in block else _input_and_target(spec, block)
         out.print(Text.assemble(*pieces), end="\n\n")
     return 0
 
 
-def _has_masks(dataset: PackedDataset) -> bool:
-    spec = dataset.runtime.spec
+def _next_batch(dataset: PackedDataset, state: dict[str, Any] | None, size: int) -> dict[str, Any]:
+    with PackedLoader(dataset, size) as loader:
+        if state:
+            dataset.load_state_dict(state)
+        batch = next(iter(loader), None) or next(iter(loader), None)  # a state may stand at the end of a pass
+    if batch is None:
+        raise DataError("The corpus gives no block: the tokenizer turns none of its text into tokens.")
+    return batch
+
+
+def _has_masks(spec: StreamSpec) -> bool:
     return spec.stages.labeler.predicts_next and any(
         source.processor and source.processor.convert for source in spec.active
     )
 
 
-def _input_and_target(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _input_and_target(spec: StreamSpec, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """For a model with an encoder and a decoder."""
     inputs = block["input_ids"][: sum(block["attention_mask"])]
     for title, ids in (("input", inputs), ("target", [id for id in block["labels"] if id != IGNORED])):
         yield "\n" * (title == "target") + f"--- {title} ---\n", "cyan"
-        yield escaped(dataset.runtime.spec.tokenizer.decode(ids), keep_lines=True), ""
+        yield escaped(spec.tokenizer.decode(ids), keep_lines=True), ""
 
 
-def _pieces(dataset: PackedDataset, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _pieces(spec: StreamSpec, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Stretches of text, each with its style. Brackets mark the same things where there is no colour."""
-    spec = dataset.runtime.spec
     decode, ids, documents = spec.tokenizer.decode, block["input_ids"], block["document_ids"]
     predicts_next = spec.stages.labeler.predicts_next
     labels = block["labels"] if "labels" in block else [IGNORED, *block.get("shift_labels", [IGNORED] * len(ids))]
-    labels = [IGNORED] * len(ids) if predicts_next and not _has_masks(dataset) else labels
+    labels = [IGNORED] * len(ids) if predicts_next and not _has_masks(spec) else labels
     filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(
         spec.stages.packer.special.tail
     )
@@ -116,25 +127,3 @@ def _settings_of(saved: Settings) -> dict[str, Any]:
         "objective": objectives.BY_NAME[saved.objective](**saved.objective_options),
         "separator": False if is_unseparated else [after, *frame][-1],
     }
-
-
-def _read_state(path: Path) -> dict[str, Any]:
-    path = path / STATE_FILE if path.is_dir() else path
-    with path.open("rb") as file:
-        is_torch = file.read(2) == b"PK"
-    try:
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True) if is_torch else json.loads(path.read_bytes())
-    except Exception as error:  # torch raises many kinds
-        raise StateError(f"{path} is neither JSON nor a checkpoint that loads with weights_only=True.") from error
-    states = list(_states_in(saved))
-    if len(states) != 1:
-        raise StateError(f"{path} holds {len(states)} streampack states. Save the one to show as JSON.")
-    return states[0]
-
-
-def _states_in(saved: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(saved, Mapping) and "bookmarks" in saved:
-        yield dict(saved)
-    elif isinstance(saved, Mapping | list | tuple):
-        for inner in saved.values() if isinstance(saved, Mapping) else saved:
-            yield from _states_in(inner)

@@ -1,10 +1,7 @@
 """One rank makes a look-up, and the others take its result from the store."""
 
-import base64
-import json
 import os
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from .._util.packed_json import pack, unpack
 from .._util.threads import Pool, pause, report
 from .store import Store
 
@@ -39,7 +37,7 @@ class SharedLookups:
             while self._store.add(f"{key}/{turn}/askers") > 1 and (found := self._wait(f"{key}/{turn}")) is None:
                 turn += 1
         if found:
-            return json.loads(zlib.decompress(base64.b64decode(found)))
+            return unpack(found)
         return self._compute(f"{key}/{turn}", compute)
 
     def _compute(self, key: str, compute: Callable[[], Any]) -> Any:
@@ -47,7 +45,7 @@ class SharedLookups:
         heart.submit(self._beat, key)
         try:
             result = compute()
-            packed = base64.b64encode(zlib.compress(json.dumps(result).encode())).decode()
+            packed = pack(result)
             return result
         finally:
             heart.close()

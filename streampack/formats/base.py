@@ -38,7 +38,9 @@ class RangedReader(FileReader):
 
     @cached
     def in_ranges(self) -> bool:
-        return self.segments > 1 and self.can_enter(self.file.read(0, HEAD_BYTES))
+        # A row's side goes by its place, which must then not depend on how the file was planned.
+        needs_offsets = self.options.side is not None and self.segment_bytes > 0
+        return (self.segments > 1 or needs_offsets) and self.can_enter(self.file.read(0, HEAD_BYTES))
 
     def can_enter(self, head: bytes) -> bool:
         return is_plain_utf8(self.file, head, self.options.encoding)
@@ -56,4 +58,6 @@ class RangedReader(FileReader):
         return place
 
     def range_of(self, number: int) -> tuple[int, int]:
+        if self.segments == 1:
+            return 0, self.file.size
         return number * self.segment_bytes, min((number + 1) * self.segment_bytes, self.file.size)

@@ -15,7 +15,7 @@ from .lines import split_lines
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long
 
 _HEAD_BYTES = 64 << 10
-_BATCH_BYTES = 256 << 10
+_BATCH_BYTES = 64 << 10
 _UNQUOTED = "if quotes in this file are just text, pass Source(..., quoted=False)"
 _QUOTING = (
     f'Put a field that holds a delimiter, quote or line break in quotes, and write a quote in it as ""; {_UNQUOTED}; '

@@ -14,12 +14,13 @@ from typing import Any
 from .._util.threads import pause
 from ..storage.content import Content
 from .base import RangedReader
-from .reader import BadRow, RawRows, too_long
+from .reader import BadRow, RawRows, spans_of, too_long
 
 Lines = tuple[list[Any], list[int]]  # bytes or BadRows; where each starts, and then where the next one does
 
 _LONGEST_HELD = 4 << 20
 _LONGEST_COUNTED = 1 << 30
+_LONGEST_BLANK_LINE = 256  # a paragraph is found by the blank line before it
 
 
 def split_lines(
@@ -86,6 +87,12 @@ class LineReader(RangedReader):
             return self.range_batches(*self.range_of(number))
         content = Content(self.file)
         return self.whole_batches(content, content.text(self.options.encoding)) if number == 0 else iter(())
+
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        return spans_of(stripes, self.file.size) if self.in_ranges else None
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        return self.range_batches(max(0, places.start - _LONGEST_BLANK_LINE), places.stop)
 
     def whole_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
         count = 0

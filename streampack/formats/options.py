@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import warn_of_misreading
 from ..tokenization.cutting import Cutter
 from .rows import Convert, WholeRow
 
 Text = str | Callable[[Any], str | None]
+
+
+class Side(NamedTuple):
+    """One of the two sides of `PackedDataset.split`."""
+
+    share: float  # of the corpus that is held out
+    is_held_out: bool
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class ReadOptions:
     end_marker: str  # the text of the token that ends a document
     convert: Convert | None = None  # of a processor that takes whole rows
     keeps_misreadings: bool = False  # an order rule
+    side: Side | None = None
 
     @property
     def given_text(self) -> Text:

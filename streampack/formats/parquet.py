@@ -1,7 +1,8 @@
 """Parquet."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -12,7 +13,7 @@ from ..errors import DamagedFileError
 from ..storage.fetching import FetchedAhead
 from ..storage.handles import RandomAccess
 from .base import FileReader
-from .reader import WHOLE, RawRows, Segment, Stretch, too_long
+from .reader import WHOLE, RawRows, Segment, Stretch, spans_of, too_long
 from .tables import BATCH_BYTES, TextColumn, explained
 
 _MOST_BATCH_ROWS = 2048
@@ -64,17 +65,35 @@ class ParquetReader(FileReader):
             fetched.wait()  # for the footer too, which comes first
         stored, ordinal = 0.0, max(skip, self._share(segment).start)
         for group, wanted in self._runs(segment, skip):
-            row = self._edges[group]
-            for batch in self._record_batches(group, fetched):
-                places = range(max(row, wanted.start), min(row + len(batch), wanted.stop))
-                stored += self._weights[group] * len(batch) / (self._edges[group + 1] - self._edges[group])
-                if places:
-                    items, first = self._column.of(batch.slice(places.start - row, len(places))), places.start
-                    first += ordinal - wanted.start
-                    yield RawRows(items, self._column.decode, places, stored, range(first, first + len(places)))
-                if (row := row + len(batch)) >= wanted.stop:
-                    break
+            for batch in self._rows(group, wanted, fetched, stored):
+                first, stored = ordinal + batch.places[0] - wanted.start, batch.stored
+                batch.ordinals = range(first, first + len(batch.places))
+                yield batch
             ordinal += len(wanted)
+
+    def _rows(self, group: int, wanted: range, fetched: FetchedAhead | None, stored: float) -> Iterator[RawRows]:
+        row = self._edges[group]
+        for batch in self._record_batches(group, fetched):
+            places = range(max(row, wanted.start), min(row + len(batch), wanted.stop))
+            stored += self._weights[group] * len(batch) / (self._edges[group + 1] - self._edges[group])
+            if places:
+                items = self._column.of(batch.slice(places.start - row, len(places)))
+                yield RawRows(items, self._column.decode, places, stored)
+            if (row := row + len(batch)) >= wanted.stop:
+                break
+
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        """Each is moved back to the start of its row group, which is where reading has to begin."""
+        spans = [range(0)]
+        for span in spans_of(stripes, self._edges[-1]):
+            start = max(self._edges[bisect_right(self._edges, span.start) - 1], spans[-1].stop)
+            spans.append(range(start, start + len(span)))
+        return spans[1:]
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        for group, (start, end) in enumerate(pairwise(self._edges)):
+            if max(start, places.start) < min(end, places.stop):
+                yield from self._rows(group, places, None, 0)
 
     def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
         share = self._share(segment)

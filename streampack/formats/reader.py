@@ -1,5 +1,6 @@
 """What every reader does: turn a segment into batches of rows, the same rows however it is batched."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -123,6 +124,14 @@ class Reader(ABC):
         share = (ordinal + 1 - stretch.ordinals.start) / len(stretch.ordinals)
         return (stretch.before + (stretch.after - stretch.before) * share) / weight
 
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        """The places of the rows between each two shares of the part. None if it can only be read from its start."""
+        return None
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        """The rows of one of those spans, and perhaps a few beside them."""
+        raise NotImplementedError
+
     def locate(self, place: int) -> tuple[int, int]:
         """The row of a place, counted from 0, and the characters of that row that come before it."""
         return place, 0
@@ -135,3 +144,7 @@ class Reader(ABC):
         """The file and row, for a message. `quickly` forbids reading the file to count its lines."""
         row = self.locate(place)[0]
         return f"{self.label}, line {row + 1}" if self.counts_lines else f"{self.label}, row {row}"
+
+
+def spans_of(stripes: list[tuple[float, float]], size: float) -> list[range]:
+    return [range(math.ceil(start * size), math.ceil(end * size)) for start, end in stripes]

@@ -10,7 +10,7 @@ from ..errors import DamagedFileError, warn_once
 from ..storage.content import Content
 from ..tokenization.pieces import Piece, without_surrogates
 from .base import RangedReader
-from .reader import BadRow, RawRows, Salvage, Segment
+from .reader import BadRow, RawRows, Salvage, Segment, spans_of
 
 PIECE_BYTES = 64 << 10
 _HORIZON = PIECE_BYTES // 2
@@ -33,19 +33,24 @@ class RunningTextReader(RangedReader):
     """
 
     def batches(self, number: int) -> Iterator[RawRows]:
-        content, stored = Content(self.file), 0
         if self.in_ranges:
             start, end = self.range_of(number)
-            offset = max(0, start - self._margin)
-            chunks = self.file.chunks(offset, end + _HORIZON)
+            yield from self.between(range(start // PIECE_BYTES, -(-end // PIECE_BYTES)))
         elif number == 0:
-            start, end, offset, chunks = 0, None, 0, content.text(self.options.encoding)
-        else:
-            return
-        for place, piece in self._pieces(chunks, offset, start // PIECE_BYTES):
+            content = Content(self.file)
+            for place, piece in self._pieces(content.text(self.options.encoding), 0, 0):
+                yield RawRows([piece], self._decode, [place], content.stored_bytes)
+
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        return spans_of(stripes, self.file.size / PIECE_BYTES) if self.in_ranges else None
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        offset, stored = max(0, places.start * PIECE_BYTES - self._margin), 0
+        chunks = self.file.chunks(offset, places.stop * PIECE_BYTES + _HORIZON)
+        for place, piece in self._pieces(chunks, offset, places.start):
             stored += len(piece.body)
-            yield RawRows([piece], self._decode, [place], stored if self.in_ranges else content.stored_bytes)
-            if end is not None and (place + 1) * PIECE_BYTES >= end:
+            yield RawRows([piece], self._decode, [place], stored)
+            if place + 1 >= places.stop:
                 return
 
     def offset_of(self, place: int) -> int:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from ..packing.runs import Runs, best_fit, one_a_block
 from ..stream.bookmarks import LaneId
 from ..stream.phases import build_window
 from ..stream.spec import StreamSpec
+from .predictions import Mixture
 from .survey import OnProgress, Sample, Stratum, survey
 
 _MOST_SIMULATED = 1 << 20  # documents
@@ -31,6 +32,15 @@ class Estimate:
     documents: int
     bytes: int  # of text, in UTF-8
     targets: int = 0  # about how many terms the loss has; 0 where the labels are your own
+    sources: Mapping[str, "Estimate"] = field(default_factory=dict, hash=False, repr=False)  # the same for each
+    _mixture: Mixture | None = field(default=None, compare=False, repr=False)
+
+    def repeats(self, tokens: float) -> dict[str, float]:
+        """How many epochs of each source a run of so many tokens reads."""
+        if self._mixture is None:
+            raise ValueError("Ask the estimate of the whole dataset, and not that of one source.")
+        sizes = [source.tokens for source in self.sources.values()]
+        return dict(zip(self.sources, self._mixture.repeats(sizes, tokens), strict=True))
 
     def steps(self, global_batch_size: int) -> int:
         """Optimizer steps in an epoch, for this many blocks a step over all ranks and accumulation."""
@@ -73,25 +83,36 @@ def _raise_for_faults(spec: StreamSpec, samples: list[tuple[int, Sample]]) -> No
 
 
 def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
-    totals, variance = np.zeros(4), 0.0
+    by_source = np.zeros((len(spec.sources), 5))  # as `_extrapolate` gives them
     samples: list[tuple[int, Sample]] = []
     for index, source in enumerate(spec.sources):
         for stratum in survey(spec, index, full, lambda share: on_progress(share / len(spec.sources))):
-            stratum_totals, stratum_variance = _extrapolate(spec, stratum)
-            totals, variance = totals + stratum_totals, variance + stratum_variance
+            by_source[index] += np.append(*_extrapolate(spec, stratum))
             samples += [(index, sample) for sample in stratum.samples]
         if not any(sample.sizes for owner, sample in samples if owner == index):
             _raise_for_faults(spec, samples)
             source.corpus.check_not_empty()
-    tokens, documents, size, untrained = (round(total) for total in totals)
+    tokens, _, size = (round(total) for total in by_source.sum(axis=0)[:3])
     pieces = np.concatenate([lengths for _, sample in samples for lengths in sample.lengths])
     opens = np.concatenate([np.array(sample.opens, bool) for _, sample in samples])
     opens[:1] = True
     lengths = np.add.reduceat(pieces, np.flatnonzero(opens)) if len(pieces) else pieces
     packings = _simulate(spec, lengths, tokens, size)
     blocks = packings[spec.blocks.packing].blocks if spec.stages.packer.goes_by_lengths else _by_trial(spec, tokens)
-    targets = round((tokens - untrained) * spec.stages.labeler.target_share)
-    found = Estimate(tokens, 2 * math.sqrt(variance) / max(tokens, 1), blocks, documents, size, targets)
+
+    def estimate_of(totals: Array) -> Estimate:
+        own, documents, size, untrained = (round(total) for total in totals[:4])
+        targets = round((own - untrained) * spec.stages.labeler.target_share)
+        return Estimate(
+            own, 2 * math.sqrt(totals[4]) / max(own, 1), round(blocks * own / tokens), documents, size, targets
+        )
+
+    weights, limits = [each.weights for each in spec.sources], [each.most_epochs for each in spec.sources]
+    found = replace(
+        estimate_of(by_source.sum(axis=0)),
+        sources={source.name: estimate_of(totals) for source, totals in zip(spec.sources, by_source, strict=True)},
+        _mixture=Mixture(spec.thresholds, weights, limits, spec.order.epochs),
+    )
     return Findings(
         found, lengths, packings, sum((sample.issues + sample.tallies for _, sample in samples), Counter()), samples
     )

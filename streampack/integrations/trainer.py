@@ -4,9 +4,9 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +14,16 @@ import torch
 from transformers import Trainer, TrainerCallback, default_data_collator
 from transformers.data.data_collator import DataCollatorWithPadding
 
+from .._util.checks import check_count
 from ..dataset import PackedDataset
 from ..distributed.preemption import Preemption
 from ..errors import StateError, StreamPackError, logger, warn_once
 from ..loader import PackedLoader
 from ..objectives.base import EXTRAS
 from ..runtime.tensors import cast_mask, guard_loss
-from ..state.saving import STATE_FILE
+from ..state.saving import BATCH_FILE, STATE_FILE
 from ..tokenization.encoded import IGNORED
+from .evaluation import LossMeter
 from .isolation import computing_dtype, refuse_leaks
 
 _PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir", "_prepare_inputs")
@@ -40,9 +42,13 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     Args:
         time_limit: Seconds from the trainer's creation; see `Preemption`.
+        skip_steps: Steps whose data is not to be trained on, such as range(1200, 1400), counted from 1 as in the log.
+            At the first of each such run of steps, the data moves on by as many steps, and training goes on.
     """
 
-    def __init__(self, *arguments: Any, time_limit: float | None = None, **options: Any) -> None:
+    def __init__(
+        self, *arguments: Any, time_limit: float | None = None, skip_steps: Iterable[int] = (), **options: Any
+    ) -> None:
         trainer = super()
         if missing := [name for name in _PRIVATE_HOOKS if not callable(getattr(trainer, name, None))]:
             raise StreamPackError(
@@ -50,7 +56,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 "PackedTrainerMixin before Trainer among the bases; if it is, install transformers 5.27 or upgrade "
                 "streampack."
             )
-        self._preemption = Preemption(time_limit)
+        self._preemption, self._skips = Preemption(time_limit), _runs_of(skip_steps)
+        self._skipped: dict[int, int] = {}  # those that the run has made
         super().__init__(*arguments, **options)
         if getattr(self.args, "enable_jit_checkpoint", False):
             raise ValueError(
@@ -77,11 +84,12 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
                 raise ValueError(f"No complete checkpoint found in the output directory ({self.args.output_dir})")
-        self._resumed_state = None
+        self._resumed_state, self._skipped = None, {}
         if resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
             if not self.args.ignore_data_skip:
                 self._resumed_state = _read_state(Path(resume_from_checkpoint))
+                self._skipped = _skips_made(Path(resume_from_checkpoint), self._skips)
         self.preempted = False
         skips, self.args.ignore_data_skip = self.args.ignore_data_skip, True  # the loader seeks, so Trainer must not
         try:
@@ -98,7 +106,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.train_loader = self._loader(self.train_dataset, self._train_batch_size, evaluation=False)
         if self._resumed_state:
             self.train_loader.load_state_dict(self._resumed_state)
-        return _Passes(self.train_loader, self._prepared)
+        return _Passes(self.train_loader, self._prepared, self._skip_if_due)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -138,6 +146,14 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         It is called for training and for evaluation. In `compute_loss` it is too late, as the count is made by then.
         """
         return batch
+
+    def _skip_if_due(self) -> None:
+        """Called before each batch is taken. A checkpoint notes the skips made, so a requeue repeats none."""
+        step, loader = self.state.global_step + 1, self.train_loader
+        if loader and step in self._skips and step not in self._skipped:
+            self._skipped[step] = self._skips[step]
+            skipped = loader.skip(wanted := self._skips[step] * self.args.gradient_accumulation_steps)
+            logger.warning("streampack: skipped %d of %d batches before step %d", skipped, wanted, step)
 
     def _prepared(self, batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
         batch = self.prepare_batch(batch)
@@ -202,30 +218,45 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
         if not isinstance(dataloader, PackedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
-        totals = torch.zeros(2, dtype=torch.float64)
-        step = self.prediction_step  # type: ignore[has-type]
+        totals, meter, outputs = torch.zeros(2, dtype=torch.float64), LossMeter(dataloader.dataset), list[Any]()
+        step, extras = self.prediction_step, dataloader.dataset.runtime.spec.blocks.extras  # type: ignore[has-type]
+        if meter.dataset is not dataloader.dataset:
+            dataloader = self._loader(meter.dataset, dataloader.batch_size, evaluation=True)
 
         def weighed_step(model: Any, inputs: dict[str, Any], *rest: Any, **more: Any) -> Any:
+            owners = {"source_ids": inputs.pop("source_ids")} if "source_ids" in inputs.keys() - extras else {}
             inputs = self._prepared(inputs, dataloader.dataset)
+            batch = inputs | owners
             targets = int(_targets_in(inputs)) if "labels" in inputs else len(inputs[next(iter(inputs))])
             loss, logits, labels = step(model, inputs, *rest, **more)
             if loss is not None:
                 totals.add_(torch.tensor([loss.item() * targets, targets], dtype=torch.float64))
+            meter.add(batch, outputs.pop() if outputs else None)
+            outputs.clear()
             return loss, logits, labels
 
         # With this on, a rank's loss is its share of the global one, and not the mean over its own targets.
         averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         self.prediction_step = weighed_step
         try:
-            with dataloader:
+            with dataloader, self.model.register_forward_hook(lambda model, inputs, output: outputs.append(output)):
                 output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             del self.prediction_step
             self.args.average_tokens_across_devices = averages
-        loss, targets = self.accelerator.reduce(totals.float().to(self.args.device), "sum").tolist()
-        if targets:
-            output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / targets
+        (loss, targets), by_source = (
+            self.accelerator.reduce(each.float().to(self.args.device), "sum") for each in (totals, meter.totals)
+        )
+        found = meter.results(by_source) | ({"loss": (loss / targets).item()} if targets else {})
+        output.metrics.update(
+            {f"{options.get('metric_key_prefix', 'eval')}_{name}": value for name, value in found.items()}
+        )
         return output
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        if "loss" in logs and self.train_loader:
+            logs.update(self.train_loader.metrics())
+        super().log(logs, *arguments, **options)
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
         self._saving_to = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
@@ -240,6 +271,14 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()
         if self.args.should_save and self.train_loader:
+            size = (
+                self._train_batch_size
+                * self.args.gradient_accumulation_steps
+                * self.train_dataset.runtime.ranks.find()[1]
+            )
+            Path(output_dir, BATCH_FILE).write_text(
+                json.dumps({"global_batch_size": size, "skips": list(self._skipped.items())})
+            )
             Path(output_dir, STATE_FILE).write_text(json.dumps(self.train_loader.state_dict()))
         self._saving_to = None
 
@@ -271,6 +310,25 @@ def _read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
+def _runs_of(steps: Iterable[int]) -> dict[int, int]:
+    """The length of each run of steps, by its first."""
+    for step in (steps := sorted(set(steps))):
+        check_count("Each of skip_steps", step)
+    runs = (list(run) for _, run in groupby(enumerate(steps), lambda pair: pair[1] - pair[0]))
+    return {run[0][1]: len(run) for run in runs}
+
+
+def _skips_made(folder: Path, wanted: dict[int, int]) -> dict[int, int]:
+    made = dict(json.loads((folder / BATCH_FILE).read_text())["skips"]) if (folder / BATCH_FILE).exists() else {}
+    step = json.loads((folder / "trainer_state.json").read_text())["global_step"]
+    if late := [first for first, count in wanted.items() if first <= step and made.get(first) != count]:
+        raise StateError(
+            f"skip_steps has a run of steps from {late[0]} on, but {folder} is past that step and did not skip just "
+            "those. Resume from a checkpoint before it, or take them out of skip_steps."
+        )
+    return made
+
+
 def _targets_in(batch: dict[str, Any]) -> torch.Tensor:
     count: torch.Tensor = (batch["labels"] != IGNORED).sum()
     return count
@@ -280,16 +338,22 @@ class _Passes:
     """The loader without `set_epoch`: a resumed Trainer counts its epochs from 0 again, and the loader knows better."""
 
     def __init__(
-        self, loader: PackedLoader, prepare: Callable[[dict[str, Any], PackedDataset], dict[str, Any]]
+        self, loader: PackedLoader, prepare: Callable[..., dict[str, Any]], before_batch: Callable[[], None]
     ) -> None:
-        self._prepare = prepare
+        self._prepare, self._before_batch = prepare, before_batch
         self._loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         batches = iter(self._loader)
-        first = next(batches, None)  # none in a state saved at the very end of a pass
-        for batch in self._loader if first is None else chain([first], batches):
+        if (batch := self._next(batches)) is None:  # as in a state saved at the very end of a pass
+            batch = self._next(batches := iter(self._loader))
+        while batch is not None:
             yield self._prepare(batch, self.dataset)
+            batch = self._next(batches)
+
+    def _next(self, batches: Iterator[dict[str, Any]]) -> dict[str, Any] | None:
+        self._before_batch()
+        return next(batches, None)
 
 
 class _Hooks(TrainerCallback):  # type: ignore[misc]

@@ -9,7 +9,6 @@ import numpy as np
 from .._util.arrays import Array, Columns
 from ..packing.buffer import SpecialTokens
 from ..packing.packers import Packer
-from ..packing.plan import PackingPlan
 from ..processors.base import Processor
 from ..tokenization.adapter import TokenizerAdapter
 
@@ -26,14 +25,7 @@ class BlockConfig:
     isolate: str | None
     first_position: int
     extras: tuple[str, ...]
-
-
-class Blocks(NamedTuple):
-    """Rows for the model, and each one's count of real tokens and of terms in the loss."""
-
-    fields: Columns
-    tokens: list[int]
-    targets: list[int]
+    skips_repetition: bool = False
 
 
 class Labeler(ABC):
@@ -41,6 +33,7 @@ class Labeler(ABC):
 
     is_causal = False  # whether a token may see only those before it
     predicts_next = False  # whether the labels are the tokens themselves, so that a loss mask can apply to them
+    keeps_places = True  # whether the inputs and the labels have an entry for each token of the block
     target_share = 0.0  # about how many targets a block gives for each of its tokens
 
     def __init__(self, config: BlockConfig, head_size: int = 0) -> None:
@@ -51,16 +44,19 @@ class Labeler(ABC):
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
         """The model's fields and the count of targets, for blocks that have these numbers in their lane."""
 
-    def render(self, plan: PackingPlan, blocks: Array, key: int, numbers: Array) -> Blocks:
-        columns = plan.fill(blocks)
+    def render(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
+        """As `label`, with isolation and the extras."""
         if self.config.isolate:
             columns["boundaries"][:, : self._head_size + 1] = False
             columns["boundaries"][:, 0] = True
         fields, targets = self.label(columns, key, numbers)
         if self.config.isolate:
             fields["position_ids"] = self._positions(columns["boundaries"])
-        fields |= {name: columns[name].astype(np.int64) for name in self.config.extras}
-        return Blocks(fields, columns["filled"].tolist(), targets.tolist())
+        return fields | {name: columns[name].astype(np.int64) for name in self.config.extras}, targets
+
+    def input_sizes(self, filled: Array) -> Array:
+        """The positions of the model's input that are no padding, for blocks with so many tokens."""
+        return filled
 
     def is_padding(self, columns: Columns) -> Array:
         padding: Array = np.arange(self.config.block_size) >= columns["filled"][:, None]

@@ -9,11 +9,10 @@ import numpy as np
 from .._util.arrays import Array, Columns
 from .._util.randomness import hashes, key_of
 from ..packing.packers import PACKERS
-from ..packing.plan import PackingPlan
 from ..processors.text import PlainText
 from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.encoded import IGNORED
-from .base import BlockConfig, Blocks, Labeler, Objective, Stages, around_documents
+from .base import BlockConfig, Labeler, Objective, Stages, around_documents
 from .masking import choose_tokens
 
 _KEPT, _NOISE, _PADDING = range(3)
@@ -67,6 +66,8 @@ class SpanCorruption(Objective):
 class _SpanLabeler(Labeler):
     """Every way to place the spans is equally likely. A text starts with kept tokens, and ends with noise."""
 
+    keeps_places = False
+
     def __init__(
         self, objective: SpanCorruption, tokenizer: TokenizerAdapter, config: BlockConfig, size: int, pad: int
     ) -> None:
@@ -85,11 +86,9 @@ class _SpanLabeler(Labeler):
         self._target_size = noise + spans + 1
         self.target_share = self._target_size / size
 
-    def render(self, plan: PackingPlan, blocks: Array, key: int, numbers: Array) -> Blocks:
-        columns = plan.fill(blocks)
-        fields, targets = self.label(columns, key, numbers)
-        tokens = np.where(columns["filled"] > 0, fields["attention_mask"].sum(axis=1), 0)
-        return Blocks(fields, tokens.tolist(), targets.tolist())
+    def input_sizes(self, filled: Array) -> Array:
+        noise, spans = self._objective.counts(filled)
+        return np.asarray(filled - noise + spans + (filled > 0))
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
         ids, filled = columns["ids"], columns["filled"]

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util.randomness import key_of
 from ..errors import StreamPackError, warn_once
-from ..objectives.base import Blocks
 from ..state.position import Position
 from ..stream.bookmarks import Bookmarks, LaneId, next_block
 from ..stream.phases import warn_of_replay, windows
+from ..stream.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
 from ..stream.resources import Resources
-from ..stream.stats import Stats
+from ..stream.stats import SourceStats, Stats
 from ..stream.windows import Window, filler
 from .lane import Lane
 from .loop import Loop
@@ -32,10 +31,7 @@ class _Batch(NamedTuple):
     presented: Any
     next_slot: int
     blocks: int
-    tokens: int
-    targets: int
-    padding: int
-    without_targets: int
+    counts: list[int]  # as in `Blocks`
 
 
 class Consumer:
@@ -62,6 +58,11 @@ class Consumer:
         self.coordinator = loop.join(position)
         self._consumer = consumer = loop.consumer
         self._spec, self._lane_count, self._bookmarks, self._stats = spec, lanes, bookmarks, stats
+        self._of_sources = [
+            (BY_SOURCE + 2 * at, stats.sources.setdefault(each.name, SourceStats()))
+            for at, each in enumerate(spec.active)
+        ]
+        pass_number *= not spec.order.is_evaluation
         self._present = loop.present
         self._filler: Blocks | None = None
         self._ready: list[_Batch] = []  # the next one is last
@@ -87,8 +88,8 @@ class Consumer:
             self.lanes[lane] = Lane(
                 windows(spec, lane_id, start, tuple(bookmarks.earlier.get(lane, ())), resources),
                 resources,
-                spec.stages.labeler,
-                key_of(spec.order.seed, "masks", pass_number, lane),
+                spec,
+                mask_key(spec, pass_number, lane),
                 lambda window: entered()(window),  # type: ignore[misc]
             )
         self._prefetch()
@@ -118,16 +119,33 @@ class Consumer:
             if not self._ready:
                 self._count_windows(before=inf)
                 return None
-        batch, self.slot, blocks, tokens, targets, padding, without_targets = self._ready.pop()
+        batch, self.slot, blocks, counts = self._ready.pop()
         if self._uncounted:
             self._count_windows(before=self.slot)
         stats = self._stats
         stats.blocks += blocks
-        stats.tokens += tokens
-        stats.targets += targets
-        stats.padding += padding
-        stats.blocks_without_targets += without_targets
+        stats.tokens += counts[TOKENS]
+        stats.targets += counts[TARGETS]
+        stats.padding += blocks * self._spec.blocks.block_size - counts[TOKENS]
+        stats.blocks_without_targets += counts[WITHOUT_TARGETS]
+        stats.repetitive_blocks += counts[REPETITIVE]
+        for at, source in self._of_sources:
+            source.tokens += counts[at + TOKENS]
+            source.targets += counts[at + TARGETS]
         return batch
+
+    def skip(self, size: int) -> bool:
+        """Move past the next batch without making it. False at the end of the pass."""
+        if self._ready and size == self._ready_size:
+            _, self.slot, blocks, _ = self._ready.pop()
+        else:
+            self._ready = []
+            found, end = (self._with_filler if self._consumer.keeps_filler else self._without_filler)(size, False)
+            if not found:
+                return False
+            self.slot, blocks = end, sum(len(rows) for rows, _ in found)
+        self._stats.skipped_blocks += blocks
+        return True
 
     def _make_batches(self, size: int) -> list[_Batch]:
         """Only the very next batch may move a lane to another window, or meet the end of one."""
@@ -138,51 +156,43 @@ class Consumer:
         found, end = (self._with_filler if self._consumer.keeps_filler else self._without_filler)(size * count)
         if not found:
             return []
-        fields, tokens, targets = _merge(found)
-        batches, has_idle = [], 0 in targets and self._spec.stages.labeler.predicts_next
-        for index in range(count):
+        fields, counts = _merge(found)
+        batches = []
+        for index, sums in enumerate(np.add.reduceat(counts, np.arange(count) * size).tolist()):
             rows, next_slot = slice(index * size, (index + 1) * size), end - (count - 1 - index) * step
             batch = self._present({name: field[rows] for name, field in fields.items()})
-            blocks, real = len(tokens[rows]), sum(tokens[rows])
-            idle = (
-                sum(filled > 0 and not terms for filled, terms in zip(tokens[rows], targets[rows], strict=True))
-                if has_idle
-                else 0
-            )
-            batches.append(
-                _Batch(batch, next_slot, blocks, real, sum(targets[rows]), blocks * config.block_size - real, idle)
-            )
+            batches.append(_Batch(batch, next_slot, len(counts[rows]), sums))
         return batches
 
-    def _with_filler(self, size: int) -> tuple[_Found, int]:
+    def _with_filler(self, size: int, renders: bool = True) -> tuple[_Found, int]:
         """Our next `size` slots, and the slot after them."""
-        slot, found = self.slot, self._find(self.slot, size)
+        slot, found = self.slot, self._find(self.slot, size, renders)
         if found or self._has_more(slot) or (self.coordinator and self.coordinator.has_block_from(slot)):
             for row in set(range(size)).difference(*(rows for rows, _ in found)):
                 self._filler = self._filler or filler(self._spec)
                 found.append((range(row, row + 1), self._filler))
         return found, slot + size * self._consumer.size
 
-    def _without_filler(self, size: int) -> tuple[_Found, int]:
+    def _without_filler(self, size: int, renders: bool = True) -> tuple[_Found, int]:
         """Our next `size` real blocks, and the slot after them."""
         found: _Found = []
         slot, passed, missing = self.slot, 0, size
-        while missing and ((more := self._find(slot, missing)) or self._has_more(slot)):
+        while missing and ((more := self._find(slot, missing, renders)) or self._has_more(slot)):
             found += [(range(rows.start + passed, rows.stop + passed, rows.step), blocks) for rows, blocks in more]
             slot += missing * self._consumer.size
             passed += missing
             missing -= sum(len(rows) for rows, _ in more)
         return found, slot
 
-    def _find(self, slot: int, size: int) -> _Found:
+    def _find(self, slot: int, size: int, renders: bool) -> _Found:
         """The real blocks among our `size` slots from `slot` on."""
         consumer, period, found = self._consumer, len(self.lanes), []
         first = slot + (consumer.rank - slot) % consumer.size
         for offset in range(min(period, size)):
             block, lane = divmod(first + offset * consumer.size, self._lane_count)
             rows = range(offset, size, period)
-            while rows and (blocks := self.lanes[lane].take(block, self._stride, len(rows))):
-                count = len(blocks.tokens)
+            while rows and (blocks := self.lanes[lane].take(block, self._stride, len(rows), renders)):
+                count = len(blocks.counts)
                 found.append((rows[:count], blocks))
                 rows, block = rows[count:], block + count * self._stride
         return found
@@ -218,16 +228,16 @@ class Consumer:
 
 
 def _merge(found: _Found) -> Blocks:
-    if len(found) == 1 and found[0][1].tokens[0]:  # the filler is used again, so it is never handed out itself
+    if len(found) == 1 and found[0][1].counts[0, TOKENS]:  # the filler is used again, so it is never handed out itself
         return found[0][1]
     size = sum(len(rows) for rows, _ in found)
     places = np.empty(size, np.int64)  # rows that were passed over leave no gap
     places[np.argsort([row for rows, _ in found for row in rows])] = np.arange(size)
     fields = {name: np.empty((size, *values.shape[1:]), values.dtype) for name, values in found[0][1].fields.items()}
-    tokens, targets = np.empty((2, size), np.int64)
+    counts = np.empty((size, found[0][1].counts.shape[1]), np.int64)
     for rows, blocks in found:
         ours, places = places[: len(rows)], places[len(rows) :]
-        tokens[ours], targets[ours] = blocks.tokens, blocks.targets
+        counts[ours] = blocks.counts
         for name, values in blocks.fields.items():
             fields[name][ours] = values
-    return Blocks(fields, tokens.tolist(), targets.tolist())
+    return Blocks(fields, counts)

@@ -37,7 +37,7 @@ class DatasetRuntime:
         mask_dtype: torch.dtype | None,
     ) -> None:
         self._given_lanes, self._allowed_changes = lanes, allowed_changes
-        self._request = request
+        self.request = request
         self.run = Run(request)  # as the state that was loaded last has it
         self.ranks, self.mask_dtype = ranks, mask_dtype
         self.registry = IteratorRegistry(Position(self.run, lanes))
@@ -47,9 +47,19 @@ class DatasetRuntime:
     def spec(self) -> StreamSpec:
         return self.run.spec
 
-    def restore(self, state: State) -> Position:
+    def with_request(self, request: Request) -> "DatasetRuntime":
+        """For a dataset that is made from this one."""
+        lanes = None if request.order.is_evaluation else self._given_lanes
+        return DatasetRuntime(
+            request, lanes, self._allowed_changes, Ranks(*(self.ranks.chosen or (None, None))), self.mask_dtype
+        )
+
+    def position_in(self, state: State) -> Position:
         hide_workers_from_sources()
-        position = restore(self._request, state, self._given_lanes, self._allowed_changes)
+        return restore(self.request, state, self._given_lanes, self._allowed_changes)
+
+    def restore(self, state: State) -> Position:
+        position = self.position_in(state)
         self.run = position.run
         return position
 

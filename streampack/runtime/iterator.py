@@ -11,9 +11,11 @@ from ..errors import StateError
 from ..state import epochs
 from ..state.epochs import Standing
 from ..state.position import Position
+from ..state.progress import progress_at
+from ..state.records import Jump
 from ..state.saving import save
-from ..stream.bookmarks import Bookmarks, newest_before
-from ..stream.stats import Stats
+from ..stream.bookmarks import Bookmarks, worth_saving
+from ..stream.stats import SourceProgress, Stats
 from .consumer import Consumer
 from .loop import Loop
 
@@ -40,6 +42,11 @@ class StreamIterator:
             self._update(slot=self._slot, bookmarks=tuple(self._bookmarks))
         return self._standing
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it knows the circumstances of a loop."""
+        return self._loop is not None
+
     def move(self, standing: Standing) -> None:
         """Take on the result of an epoch rule."""
         if standing.position is not self._standing.position:
@@ -49,16 +56,52 @@ class StreamIterator:
         self._standing = standing
 
     def set_epoch(self, epoch: int) -> None:
-        self.move(epochs.select(self.standing, epoch, self._counts_steps))
+        self._leave_for(epochs.select(self.standing, epoch, self._counts_steps))
+
+    def progress(self, asks_others: bool = True) -> dict[str, SourceProgress]:
+        if asks_others:
+            self._fetch_bookmarks()
+        return progress_at(self._standing.position, self._slot, self._bookmarks)
+
+    def skip(self, size: int, batches: int) -> int:
+        """How many batches were left in the pass to skip."""
+        assert self._loop is not None
+        self._standing = epochs.take_batch(self._standing)
+        try:
+            consumer = self._consumer or self._open(self._loop)
+            first = consumer.slot
+            skipped = next((count for count in range(batches) if not consumer.skip(size)), batches)
+        except BaseException:
+            self.close()
+            raise
+        if skipped:
+            position, self._slot = self._standing.position, consumer.slot
+            self._update(
+                history=position.history.with_jump(Jump(position.pass_number, first, position.pass_number, self._slot))
+            )
+        return skipped
+
+    def _leave_for(self, standing: Standing) -> None:
+        """Take on a rule that may begin another pass, and note in the history what this one has had."""
+        old, new = self._standing.position, standing.position
+        if new is not old and not new.run.spec.order.is_evaluation:
+            history = old.history.with_jump(Jump(old.pass_number, self._slot, new.pass_number, new.slot))
+            tokens = tuple(source.tokens for source in self.progress().values())[: len(old.run.spec.sources)]
+            standing = standing._replace(position=replace(new, history=history._replace(tokens=tokens)))
+        self.move(standing)
+
+    def _fetch_bookmarks(self) -> None:
+        """Those of the lanes that other ranks hold."""
+        if self._coordinator and self._process == os.getpid():
+            lanes, held = self._standing.position.lanes or 0, self._consumer.lanes if self._consumer else ()
+            for history in self._coordinator.bookmarks(lane for lane in range(lanes) if lane not in held):
+                for bookmark in worth_saving(history, self._slot, lanes):
+                    self._bookmarks.add(bookmark)
 
     def state(self) -> dict[str, Any]:
+        self._fetch_bookmarks()
         position = self._standing.position
         lanes = position.lanes or 0
-        if self._coordinator and self._process == os.getpid():
-            held = self._consumer.lanes if self._consumer else ()
-            for history in self._coordinator.bookmarks(lane for lane in range(lanes) if lane not in held):
-                if bookmark := newest_before(history, self._slot, lanes):
-                    self._bookmarks.add(bookmark)
         # A paused source's unused text is found again through the bookmarks of the phase in which it was paused.
         paused_after = [source.last_phase for source in position.run.spec.sources if not source.is_active]
         kept_phases = max((phase + 1 for phase in paused_after if phase is not None), default=0)
@@ -102,7 +145,7 @@ class StreamIterator:
             raise
         self._slot = before if batch is not None and loop.looks_ahead() else consumer.slot
         if batch is None:
-            self.move(epochs.end_pass(self.standing, consumer.tokens_in_pass))
+            self._leave_for(epochs.end_pass(self.standing, consumer.tokens_in_pass))
         return batch
 
     def end_loop(self) -> None:
@@ -111,7 +154,10 @@ class StreamIterator:
             self._slot = self._consumer.slot
 
     def _open(self, loop: Loop) -> Consumer:
-        self._update(lanes=self._standing.position.lanes or loop.consumer.size)
+        lanes, history = self._standing.position.lanes or loop.consumer.size, self._standing.position.history
+        if lanes > 1 and not loop.consumer.keeps_filler:
+            history = history._replace(closes_gaps=True)
+        self._update(lanes=lanes, history=history)
         self._consumer = consumer = Consumer(self.standing.position, loop, self._bookmarks, self.stats)
         self._coordinator = consumer.coordinator
         return consumer

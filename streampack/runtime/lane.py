@@ -6,8 +6,9 @@ from concurrent.futures import Future
 import numpy as np
 
 from .._util.threads import wait_for
-from ..objectives.base import Blocks, Labeler
+from ..stream.rendering import Blocks, render
 from ..stream.resources import Resources
+from ..stream.spec import StreamSpec
 from ..stream.windows import Window
 
 
@@ -18,13 +19,13 @@ class Lane:
         self,
         windows: Iterator[Window],
         resources: Resources,
-        labeler: Labeler,
+        spec: StreamSpec,
         key: int,
         entered: Callable[[Window], None],
     ) -> None:
         self._windows, self._resources = windows, resources
         self.coming: Future[Window] | None = None
-        self._labeler, self._key, self._entered = labeler, key, entered
+        self._spec, self._key, self._entered = spec, key, entered
         self._window: Window | None = None
         self.known_blocks = 0
         self.is_known_in_full = False
@@ -38,21 +39,18 @@ class Lane:
         """Whether the lane is that long. It moves on to the block's window, and cannot go back."""
         while block >= self.known_blocks and not self.is_known_in_full:
             self._window = None
-            self._window = window = self._wait()
-            self.known_blocks, self.is_known_in_full = window.end, window.is_last
+            self._window = window = wait_for(self.prefetch(), self._resources.pools, "no batch")
+            self.coming, self.known_blocks, self.is_known_in_full = None, window.end, window.is_last
             self._entered(window)
         return block < self.known_blocks
 
-    def take(self, block: int, stride: int, most: int) -> Blocks | None:
+    def take(self, block: int, stride: int, most: int, renders: bool = True) -> Blocks | None:
         """Blocks `block`, `block + stride` and so on: at least one and up to `most`, or None past the end."""
         if not self.has(block):
             return None
         window = self._window
         assert window is not None
         numbers = np.arange(block, min(window.end, block + most * stride), stride)
-        rows = window.order[numbers - window.bookmark.first_block]
-        return self._labeler.render(window.plan, rows, self._key, numbers)
-
-    def _wait(self) -> Window:
-        window, self.coming = wait_for(self.prefetch(), self._resources.pools, "no batch"), None
-        return window
+        if not renders:
+            return Blocks({}, numbers)
+        return render(self._spec, window.plan, window.order[numbers - window.bookmark.first_block], self._key, numbers)

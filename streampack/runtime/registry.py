@@ -78,7 +78,7 @@ class IteratorRegistry:
         if news.is_repeat:
             self._keep_rules()
         self.own.move(epochs.begin_worker_loop(self.own.standing, self._start, news))
-        if news.is_repeat and worker == 0:
+        if news.is_repeat and worker == 0 and not self._start.position.run.spec.order.is_evaluation:
             warn_once("new DataLoader workers are repeating a pass in the same order. Call dataset.set_epoch(n).")
 
     def _keep_rules(self) -> None:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..formats.options import ReadOptions
 from ..formats.reader import Reader, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
 from .discovery import Listing
+from .held_out import HeldOut, HeldOutReader, TrainingReader
 from .plans import FilePlan
 from .source import Source
 from .strata import Stratum, find_strata
@@ -53,16 +55,38 @@ class Corpus(ABC):
 
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
         self.source, self.options = source, options
+        if options.side and options.side.is_held_out:
+            parts = [self._held_out(part, options.side.share) for part in range(len(counts))]
+            sizes = [[max(1, int((end - start) * held.size)) for start, end in held.stripes] for held in parts]
+            counts, weights = np.array(list(map(len, sizes))), np.array(list(chain.from_iterable(sizes)), np.int64)
         self.counts = counts  # segments in each part
         self.weights = weights  # of each segment; None where they are too many to list, and all alike
         self.segments = int(counts.sum())
-        self.segment_weight = LARGEST_SEGMENT if weights is None else max(1, int(weights.mean()))
+        self.segment_weight = LARGEST_SEGMENT if weights is None else max(1, int(weights.sum()) // max(1, len(weights)))
         self._firsts = starts_of(counts)
         self._readable: set[int] = set()
         self._reported: set[int] = set()
 
     @abstractmethod
-    def reader(self, part: int) -> Reader: ...
+    def _reader_of_all(self, part: int) -> Reader:
+        """Whichever side the rows are on."""
+
+    @abstractmethod
+    def _held_out(self, part: int, share: float) -> HeldOut: ...
+
+    @abstractmethod
+    def with_options(self, options: ReadOptions) -> "Corpus":
+        """The same rows, without looking them up again."""
+
+    def reader(self, part: int) -> Reader:
+        reader, side = self._reader_of_all(part), self.options.side
+        if side is None or not ((held := self._held_out(part, side.share)).share or side.is_held_out):
+            return reader
+        return (HeldOutReader if side.is_held_out else TrainingReader)(reader, held)
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.options.side is not None and self.options.side.is_held_out
 
     @abstractmethod
     def _identify(self) -> Identity: ...
@@ -170,6 +194,10 @@ class Corpus(ABC):
 
     def check_not_empty(self) -> None:
         if not (self._readable or any(map(self._has_text, range(len(self.counts))))):
+            if self.is_held_out:
+                return warn_once(
+                    f"no row of {self.label} is held out, since it is too small for the share. Raise that."
+                )
             damaged = " or lost to damage" * (self.source.on_error == "skip-file")
             raise DataError(
                 f"{self.label} holds no text: it has no rows, or all are null or blank{damaged}. Check text=. A "

@@ -1,8 +1,10 @@
 """A corpus of files."""
 
 import glob
+import math
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from ..storage.sharing import once_a_job
 from . import first_release
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
 from .discovery import EXCLUDED, Listing
+from .held_out import HeldOut
 from .names import common_folder, name_in
 from .plans import FilePlan
 from .readers import TEXT_FORMATS, Readers, no_rows_for_function
@@ -62,7 +65,8 @@ class FileCorpus(Corpus):
             self._steps[formats == "text"] = max(self._step, PIECE_BYTES)
         self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
         self.has_ranges &= not source.sequential and (np.array(options.field is None) | (formats == "text"))
-        self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
+        self._may_have_ranges = self.has_ranges & (np.array([file.size for file in self.files]) > 0)
+        self._planned = self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
         self._surveyed = plan.surveyed if isinstance(plan, FilePlan) else self._shared_survey(formats)
         for part, weights in self._surveyed.items():
             self.counts[part], self.has_ranges[part] = len(weights), False
@@ -75,10 +79,14 @@ class FileCorpus(Corpus):
 
     @property
     def total_weight(self) -> int:
-        return int(self.sizes.sum())
+        return super().total_weight if self.is_held_out else int(self.sizes.sum())
 
     def likely_text_bytes(self) -> float:
-        return int(np.where(self.has_ranges, self.sizes, 4 * self.sizes).sum())
+        return (
+            4 * self.total_weight
+            if self.is_held_out
+            else int(np.where(self.has_ranges, self.sizes, 4 * self.sizes).sum())
+        )
 
     def kinds(self) -> list[str]:
         pairs = zip(self._plain_formats(), self.is_compressed.tolist(), strict=True)
@@ -166,14 +174,14 @@ class FileCorpus(Corpus):
         if len(self.files) > _MOST_SURVEYED:
             # Only .json leaves the layout open. The first such file speaks for all; a wrong guess costs time alone.
             doubtful = np.flatnonzero((formats == "json") & (self.counts > 1)).tolist()
-            are_whole = doubtful and self.reader(doubtful[0]).survey()
+            are_whole = doubtful and self._reader_of_all(doubtful[0]).survey()
             return {part: [int(self.sizes[part])] for part in doubtful} if are_whole else {}
         damage: list[DataError] = []
 
         def survey(part: int) -> list[int] | None:
             report(f"reading the start of {self.files[part].label}")
             try:
-                return self.reader(part).survey()
+                return self._reader_of_all(part).survey()
             except DataError as error:
                 if self.passes_over(error):
                     return None
@@ -198,13 +206,34 @@ class FileCorpus(Corpus):
             weights[firsts[part] : firsts[part] + len(sizes)] = sizes
         return weights
 
-    def reader(self, part: int) -> FileReader:
+    def with_options(self, options: ReadOptions) -> Corpus:
+        return FileCorpus(self.source, options, self.listing, self.plan(""))
+
+    def _held_out(self, part: int, share: float) -> HeldOut:
+        """The least stripe is about a quarter of the least that the format's reader reads."""
+        file, format = self.files[part], self.formats[part]
+        of_file = partial(HeldOut.of, file.label.rpartition("/")[2], file.size, share)
+        if format == "parquet":
+            return of_file(min(max(16 << 10, file.size >> 12), 512 << 10), spacing=256 << 10)
+        if format == "json" and not self.is_compressed[part]:  # it may be one array, which takes a look to tell
+            return of_file(80 << 10, spacing=256 << 10)
+        if not self._may_have_ranges[part]:
+            return of_file(16 << 10 if self.is_compressed[part] else 32 << 10, spacing=math.inf)
+        is_in_pieces = format in TEXT_FORMATS and self.options.sample_by == "document" and not self.options.delimiter
+        return of_file(PIECE_BYTES * 3 // 2 if is_in_pieces else 4 << 10)
+
+    def _reader_of_all(self, part: int) -> FileReader:
         """Readers are kept for what they have learnt of their files: a footer, or the first bytes."""
         if (reader := self._readers.get(part)) is None:
             if len(self._readers) >= _MOST_READERS:
                 self._readers = {}
             readers = Readers(self.source, self.options, self._note_left_out)
-            reader = readers.open(self.files[part], self.formats[part], int(self.counts[part]), int(self._steps[part]))
+            reader = readers.open(
+                self.files[part],
+                self.formats[part],
+                int(self._planned[part]),
+                int(self._steps[part] * self._may_have_ranges[part]),
+            )
             self._readers[part] = reader
         return reader
 

@@ -12,7 +12,9 @@ from ..errors import DataError, StreamPackError, warn_once
 from ..formats.fields import bytes_of
 from ..formats.options import ReadOptions
 from ..formats.reader import RawRows, Reader
+from ..storage.base import UNKNOWN_SIZE
 from .corpus import Corpus, Identity
+from .held_out import HeldOut
 from .source import Source
 from .tables import ObjectReader, rows_of
 
@@ -110,7 +112,13 @@ class IterableCorpus(Corpus):
         reader.first_text = watched(reader.read_first_text, f"reading the first row of {self.label}") or None
         return reader
 
-    def reader(self, part: int) -> Reader:
+    def with_options(self, options: ReadOptions) -> Corpus:
+        return IterableCorpus(self.source, options)
+
+    def _held_out(self, part: int, share: float) -> HeldOut:
+        return HeldOut.of(str(part), UNKNOWN_SIZE, share, least=0)
+
+    def _reader_of_all(self, part: int) -> Reader:
         return _Rows(self.label, self.source.data, self.options, part, self.segments) if part else self._first
 
     def _identify(self) -> Identity:

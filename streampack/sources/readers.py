@@ -113,6 +113,12 @@ class _ByContent(FileReader):
     def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
         return self._inner.progress(segment, weight, stretch, ordinal, place)
 
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        return self._inner.spans(stripes)
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        return self._inner.between(places)
+
     def locate(self, place: int) -> tuple[int, int]:
         return self._inner.locate(place)
 
@@ -147,10 +153,10 @@ class _ArchiveReader(FileReader):
             reader = self._readers.open(member.file, format)
             try:
                 for batch in reader.batches(0):
-                    yield first, reader, batch, member.stored()
+                    yield first, reader, batch, member.stored(batch.stored)
                     first += len(batch.places)
             except WrongKindError as error:  # one odd page among millions must not cost the rest of the archive
-                yield first, member.file, RawRows([BadRow(str(error).rstrip("."))], list, [0], 0), member.stored()
+                yield first, member.file, RawRows([BadRow(str(error).rstrip("."))], list, [0], 0), member.stored(0)
                 first += 1
 
     def _find(self, place: int) -> tuple[Reader | File, int]:

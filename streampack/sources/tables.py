@@ -1,5 +1,6 @@
 """A `datasets.Dataset` as a corpus: its segments are ranges of rows."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ import xxhash
 from ..errors import DataError
 from ..formats.fields import bytes_of, match_name, missing_column, text_of
 from ..formats.options import ReadOptions
-from ..formats.reader import RawRows, Reader
+from ..formats.reader import RawRows, Reader, spans_of
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
+from .held_out import HeldOut
 from .source import Source
 
 _SAMPLED_ROWS = 32
@@ -47,8 +49,15 @@ class _RowRanges(ObjectReader):
             self.table = self.table.select_columns([name])
 
     def batches(self, number: int) -> Iterator[RawRows]:
-        places = range(number * self.step, min((number + 1) * self.step, len(self.table)))
-        yield RawRows(rows_of(self.table[places.start : places.stop]), self.decode, places, len(places))
+        return self.between(range(number * self.step, min((number + 1) * self.step, len(self.table))))
+
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        return spans_of(stripes, len(self.table))
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        for start in places[:: self.step]:
+            rows = range(start, min(start + self.step, places.stop))
+            yield RawRows(rows_of(self.table[rows.start : rows.stop]), self.decode, rows, rows.stop - places.start)
 
 
 class TableCorpus(Corpus):
@@ -56,6 +65,7 @@ class TableCorpus(Corpus):
 
     def __init__(self, source: Source, options: ReadOptions, buffer_bytes: int) -> None:
         self._reader = reader = _RowRanges(source.data, options)
+        self._buffer_bytes = buffer_bytes
         self.label, self.rows = reader.label, len(reader.table)
         if not self.rows:
             raise DataError(f"{self.label} is empty.")
@@ -74,9 +84,15 @@ class TableCorpus(Corpus):
 
     @property
     def total_weight(self) -> int:
-        return self.rows
+        return super().total_weight if self.is_held_out else self.rows
 
-    def reader(self, part: int) -> Reader:
+    def with_options(self, options: ReadOptions) -> Corpus:
+        return TableCorpus(self.source, options, self._buffer_bytes)
+
+    def _held_out(self, part: int, share: float) -> HeldOut:
+        return HeldOut(share, self.rows, max(1, math.isqrt(int(share * self.rows))), offset=0.5)
+
+    def _reader_of_all(self, part: int) -> Reader:
         return self._reader
 
     def _identify(self) -> Identity:

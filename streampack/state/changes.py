@@ -78,6 +78,8 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
     for name in ("delimiter", "field", "csv_options", *of_members):
         if (was := old.options.get(name)) != (now := new.options.get(name)):
             yield Change(f"{name}{of} (was {was!r}, is {now!r})")
+    if (was := old.options.get("side")) != (now := new.options.get("side")):
+        yield Change(f"the split{of} (was {_side(was)}, is {_side(now)})")
     was, now = (record.options.get("processor") for record in (old, new))
     if was != now:
         # The window in use is built once more as it was, so its rows must be of the same kind as now.
@@ -122,6 +124,10 @@ def listed_names(verb: str, names: Iterable[str]) -> list[str]:
     found = sorted(names)
     more = f" and {len(found) - _MOST_NAMES:,} more" if len(found) > _MOST_NAMES else ""
     return [f"{verb} {', '.join(found[:_MOST_NAMES])}{more}"] if found else []
+
+
+def _side(side: list[Any] | None) -> str:
+    return f"the {'held-out' if side[1] else 'training'} side of validation={side[0]}" if side else "none"
 
 
 def _named(processor: dict[str, Any] | None) -> str:

@@ -1,13 +1,12 @@
 """From a dataset to the records that a state keeps of it."""
 
-import base64
 import json
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from .. import processors
+from .._util.packed_json import pack, unpack
 from ..packing.buffer import SpecialTokens
 from ..processors import ProcessorOptions
 from ..sources.corpus import Corpus
@@ -81,7 +80,13 @@ def _options_of(listed: ListedSource) -> dict[str, Any]:
     source, (processor, facts) = listed.source, describe_processor(listed)
     options = {name: getattr(source, name) for name in ("delimiter", "field", "format", "split")}
     options |= {"csv_options": _as_saved(dict(source.csv_options or {})), "exclude": member_globs(source)}
-    return {name: value for name, value in (options | {"processor": processor, "facts": facts}).items() if value}
+    return {
+        name: value
+        for name, value in (
+            options | {"processor": processor, "facts": facts, "side": list(listed.options.side or ())}
+        ).items()
+        if value
+    }
 
 
 def _as_saved(value: Any) -> Any:
@@ -118,7 +123,7 @@ def with_date_of(old: SourceRecord, new: SourceRecord) -> SourceRecord:
 def source_arguments(record: SourceRecord) -> dict[str, Any]:
     """The options of a `Source` that reads as the record says."""
     names = ("sample_by", "encoding", "quoted", "sequential", "open_files")
-    options = {name: value for name, value in record.options.items() if name != "facts"}
+    options = {name: value for name, value in record.options.items() if name not in ("facts", "side")}
     options |= {"text": record.text or None, "processor": processor_of(options.get("processor"))}
     return options | {name: getattr(record, name) for name in names}
 
@@ -135,9 +140,9 @@ def describe_group(corpus: Corpus, root: str | None, first_part: int) -> GroupRe
 def pack_plan(plan: FilePlan) -> str:
     """Compressed, so that files with numbered names take only a few bytes each."""
     fields = [plan.names, plan.sizes, plan.formats, plan.step, sorted(plan.surveyed.items())]
-    return base64.b64encode(zlib.compress(json.dumps(fields, separators=(",", ":")).encode())).decode()
+    return pack(fields)
 
 
 def unpack_plan(text: str) -> FilePlan:
-    names, sizes, formats, step, surveyed = json.loads(zlib.decompress(base64.b64decode(text)))
+    names, sizes, formats, step, surveyed = unpack(text)
     return FilePlan(names, sizes, formats, step, dict(surveyed))

@@ -2,12 +2,12 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .._util.threads import cached
 from ..errors import DataError, StateError
-from ..formats.options import ReadOptions
+from ..formats.options import ReadOptions, Side
 from ..processors.base import Processor
 from ..sources.corpus import Corpus
 from ..sources.discovery import Listing
@@ -127,7 +127,8 @@ class SourceFinder:
     def _options(self) -> ReadOptions:
         if self.listed:
             return self.listed.options
-        return self._request.options_for(self._source, self._record.text, self.processor(self._record))
+        options = self._request.options_for(self._source, self._record.text, self.processor(self._record))
+        return replace(options, side=Side(*self._record.options["side"])) if "side" in self._record.options else options
 
     @cached
     def _source(self) -> Source:

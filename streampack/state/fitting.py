@@ -39,7 +39,9 @@ def fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
         phases = (*phases, replace(new, gone=gone))
     else:
         phases = (new,)
-    return ResumedRun(request, replace(saved.run, phases=phases), found.finders)
+    run = ResumedRun(request, replace(saved.run, phases=phases), found.finders)
+    run.has_changed = bool(changes)
+    return run
 
 
 def _with_plans(phase: PhaseRecord, new: PhaseRecord) -> PhaseRecord:

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from ..stream.bookmarks import Bookmark
 from ..stream.spec import NO_EPOCHS, EpochCount
 
+_MOST_JUMPS = 500
 FUNCTION = "<function>"  # a function has no stable identity; what it does shows in the windows' checksums
 
 
@@ -93,6 +94,37 @@ class RunRecord:
     phases: tuple[PhaseRecord, ...]
 
 
+class Jump(NamedTuple):
+    """A place at which a run did not go on with the next slot: the end of a pass, or a skip."""
+
+    pass_number: int
+    slot: int
+    to_pass: int
+    to_slot: int
+
+
+class History(NamedTuple):
+    """What a run has been through. It is for counting and looking back, and never decides the batches."""
+
+    tokens: tuple[int, ...] = ()  # of each source, in earlier passes
+    jumps: tuple[Jump, ...] = ()
+    changed_in: int = -1  # the last pass in which the run was changed
+    closes_gaps: bool = False  # whether one rank has had several lanes, and so went without filler as they ended
+
+    def with_jump(self, jump: Jump) -> "History":
+        """A run of very many passes forgets its first ones, so that its state stays small."""
+        if (
+            self.jumps
+            and self.jumps[-1][2:] == jump[:2]
+            and jump.pass_number == jump.to_pass == self.jumps[-1].pass_number
+        ):
+            return self._replace(jumps=(*self.jumps[:-1], self.jumps[-1]._replace(to_slot=jump.to_slot)))
+        return self._replace(jumps=(*self.jumps[-_MOST_JUMPS:], jump))
+
+
+NO_HISTORY = History()
+
+
 @dataclass(frozen=True)
 class SavedState:
     """A position, with the description of the run that it belongs to."""
@@ -104,6 +136,7 @@ class SavedState:
     slot: int
     worker: tuple[int, int] | None
     bookmarks: tuple[Bookmark, ...]
+    history: History = NO_HISTORY
 
 
 def seal(*values: Any) -> int:

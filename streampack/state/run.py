@@ -18,6 +18,8 @@ from .records import FUNCTION, PhaseRecord, RunRecord, Settings
 class Run:
     """A run that begins with this dataset. Its record is made when a state is first asked for."""
 
+    has_changed = False  # whether it differs from the state that it was made from
+
     def __init__(self, request: Request) -> None:
         self.request = request
 
@@ -94,7 +96,12 @@ class ResumedRun(Run):
             request.encoder,
             *stages_for(request, settings),
             OrderConfig(
-                settings.shuffle, settings.seed, settings.epochs, settings.buffer_bytes, RULES[self.record.rules]
+                settings.shuffle,
+                settings.seed,
+                settings.epochs,
+                settings.buffer_bytes,
+                RULES[self.record.rules],
+                request.order.is_evaluation,
             ),
             Phase(phase.first_slot, earlier, phase.gone, removes),
         )

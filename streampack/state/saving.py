@@ -13,12 +13,13 @@ from .records import RunRecord, SavedState, SourceRecord, seal
 
 State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 STATE_FILE = "streampack_state.json"  # in a checkpoint folder
+BATCH_FILE = "streampack_batch.json"  # beside it
 _SCHEMAS = {schema1.VERSION: schema1, schema2.VERSION: schema2}
 
 
 def save(position: Position) -> dict[str, Any]:
     where = position.pass_number, position.tokens_before, position.slot, position.worker, position.bookmarks
-    return schema2.write(SavedState(position.run.record, position.lanes, *where))
+    return schema2.write(SavedState(position.run.record, position.lanes, *where, position.history))
 
 
 def digest(run: RunRecord) -> int:
@@ -56,9 +57,9 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
             f"the state does not say how many tokens came before pass {saved.pass_number}, so the new weight schedule "
             "counts from the start of that pass."
         )
-    return Position(
-        run, saved.lanes or lanes, saved.pass_number, saved.slot, saved.worker, saved.bookmarks, tokens_before
-    )
+    history = saved.history._replace(changed_in=saved.pass_number) if run.has_changed else saved.history
+    where = saved.pass_number, saved.slot, saved.worker, saved.bookmarks, tokens_before
+    return Position(run, saved.lanes or lanes, *where, history)
 
 
 def read(state: Any) -> SavedState:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..stream.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor
+from ..stream.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor, Tally
+from ..stream.segments import ALL_READ
 from .records import GroupRecord, PhaseRecord, RunRecord, SavedState, Settings, SourceRecord, seal
 
 VERSION = 1
@@ -63,6 +64,8 @@ def _read_bookmark(integers: Sequence[int]) -> Bookmark:
         open = tuple(SegmentCursor(*rest[at : at + 2]) for at in range(0, 2 * count, 2))
         cursors.append(Cursor((GroupCursor(epoch, opened, open),), 0, tokens, size))
         rest = rest[2 * count :]
-    # Format 1 does not say where the window before began. A guess will do, as it only goes into a count of repeats.
+    # Format 1 does not say where the window before began. A guess will do, as it only goes into counts.
     cursors_block = first_block - first_block // window if leftover else first_block
-    return Bookmark(lane, window, first_block, leftover, checksum, tuple(cursors), cursors_block)
+    scale = first_block / cursors_block if cursors_block else 1
+    tallies = tuple(Tally(round(cursor.tokens * scale), cursor.groups[0].epoch * ALL_READ) for cursor in cursors)
+    return Bookmark(lane, window, first_block, leftover, checksum, tuple(cursors), cursors_block, 0, tallies, tallies)

@@ -4,9 +4,10 @@ It has the very keys of format 1, and its lists hold no dicts. torch.distributed
 fresh state, so with any other keys it could not load a checkpoint of format 1. `settings` and `sources` describe the
 last phase, and all that is new lies in `seal`:
 
-    [checksum, tokens trained before this pass, the rest of the run's description as JSON, each plan of files ...]
+    [checksum, [tokens trained before this pass, the history ...], the rest of the run as JSON, each plan of files ...]
 
-That library may also take each key from another rank, so each bookmark has a checksum of its own.
+That library may also take each key from another rank, so each entry of `bookmarks` has a checksum of its own. An entry
+holds a lane's bookmarks of one phase: [their integers, compressed; the checksum].
 """
 
 import json
@@ -15,9 +16,10 @@ from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..stream.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor
+from .._util.packed_json import pack, unpack
+from ..stream.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor, Tally
 from ..stream.spec import EpochCount
-from .records import GroupRecord, PhaseRecord, RunRecord, SavedState, SourceRecord, seal
+from .records import GroupRecord, History, Jump, PhaseRecord, RunRecord, SavedState, SourceRecord, seal
 from .schema1 import SETTING_KEYS, SOURCE_KEYS, read_settings, rows_of
 
 VERSION = 2
@@ -36,8 +38,8 @@ _written: WeakKeyDictionary[RunRecord, _Written] = WeakKeyDictionary()
 
 
 def is_intact(state: Mapping[str, Any]) -> bool:
-    checksum, tokens_before, *rest = state["seal"]
-    return checksum == _seal(state, tokens_before, seal(state["settings"], state["sources"], rest)) and all(
+    checksum, past, *rest = state["seal"]
+    return checksum == _seal(state, past, seal(state["settings"], state["sources"], rest)) and all(
         mark[-1] == seal(state["pass"], state["lanes"], mark[:-1]) for mark in state["bookmarks"]
     )
 
@@ -53,14 +55,22 @@ def write(saved: SavedState) -> dict[str, Any]:
         "worker": saved.worker and list(saved.worker),
         **json.loads(written.last_phase),
     }
-    state["seal"] = [_seal(state, saved.tokens_before, written.checksum), saved.tokens_before, *written.rest]
-    marks = map(write_bookmark, saved.bookmarks)
+    past = [
+        saved.tokens_before,
+        list(saved.history.tokens),
+        list(map(list, saved.history.jumps)),
+        saved.history.changed_in,
+        saved.history.closes_gaps,
+    ]
+    state["seal"] = [_seal(state, past, written.checksum), past, *written.rest]
+    groups = groupby(saved.bookmarks, lambda mark: (mark.lane, mark.phase))
+    marks = ([pack(list(map(write_bookmark, group)))] for _, group in groups)
     state["bookmarks"] = [[*mark, seal(saved.pass_number, saved.lanes, mark)] for mark in marks]
     return state
 
 
 def read(state: Mapping[str, Any]) -> SavedState:
-    _, tokens_before, text, *plans = state["seal"]
+    _, (tokens_before, tokens, jumps, *history), text, *plans = state["seal"]
     run = json.loads(text)
     run["phases"][-1] |= {"settings": state["settings"], "sources": state["sources"]}
     return SavedState(
@@ -70,12 +80,13 @@ def read(state: Mapping[str, Any]) -> SavedState:
         tokens_before,
         state["slot"],
         state["worker"] and tuple(state["worker"]),
-        tuple(read_bookmark(mark[:-1]) for mark in state["bookmarks"]),
+        tuple(read_bookmark(mark) for entry in state["bookmarks"] for mark in unpack(entry[0])),
+        History(tuple(tokens), tuple(Jump(*jump) for jump in jumps), *history),
     )
 
 
-def _seal(state: Mapping[str, Any], tokens_before: int | None, of_run: int) -> int:
-    return seal([state[key] for key in _POSITION_KEYS], tokens_before, of_run)
+def _seal(state: Mapping[str, Any], past: list[Any], of_run: int) -> int:
+    return seal([state[key] for key in _POSITION_KEYS], past, of_run)
 
 
 def _write_run(run: RunRecord) -> _Written:
@@ -157,7 +168,7 @@ def _members(ranges: list[list[int]]) -> frozenset[int]:
 
 def write_bookmark(mark: Bookmark) -> list[int]:
     integers = [mark.lane, mark.window, mark.first_block, mark.leftover, mark.checksum, mark.cursors_block, mark.phase]
-    integers.append(len(mark.cursors))
+    integers += [mark.blocks, len(mark.before), len(mark.cursors), *chain(*mark.before, *mark.after)]
     for cursor in mark.cursors:
         integers += [cursor.stage, cursor.tokens, cursor.bytes, len(cursor.groups)]
         for group in cursor.groups:
@@ -167,10 +178,11 @@ def write_bookmark(mark: Bookmark) -> list[int]:
 
 
 def read_bookmark(integers: Sequence[int]) -> Bookmark:
-    rest = iter(integers)
-    lane, window, first_block, leftover, checksum, cursors_block, phase, count = islice(rest, 8)
+    lane, window, first_block, leftover, checksum, cursors_block, phase, blocks, tallies, count = integers[:10]
+    rest = iter(integers[10:])
+    before, after = (tuple(Tally(*islice(rest, 2)) for _ in range(tallies)) for _ in range(2))
     cursors = tuple(_read_cursor(rest) for _ in range(count))
-    return Bookmark(lane, window, first_block, leftover, checksum, cursors, cursors_block, phase)
+    return Bookmark(lane, window, first_block, leftover, checksum, cursors, cursors_block, phase, before, after, blocks)
 
 
 def _read_cursor(rest: Iterator[int]) -> Cursor:

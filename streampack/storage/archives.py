@@ -25,7 +25,7 @@ class Member(NamedTuple):
 
     file: File
     offset: int  # the unpacked bytes of the members before it
-    stored: Callable[[], float]  # about how much of the stored archive has been read
+    stored: Callable[[float], float]  # about how much of the stored archive lies before a byte of this member
 
 
 class _Entry(NamedTuple):
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
     name: str
     size: int
     open: Callable[[], IO[bytes]]
-    stored: Callable[[], float]
+    stored: Callable[[float], float]
 
 
 def members(archive: File, most_held: int) -> Iterator[Member]:
@@ -119,8 +119,11 @@ def _of_zip(archive: File) -> Iterator[_Entry]:
                 )
             return zip_file.open(info)
 
+        def stored(offset: float, info: zipfile.ZipInfo = info) -> float:
+            return info.header_offset + info.compress_size * offset / max(1, info.file_size)
+
         if not info.is_dir() and info.external_attr >> 28 != 0o12:  # that is a symbolic link
-            yield _Entry(info.filename, info.file_size, open, lambda at=info.header_offset: max(at, handle.tell()))  # type: ignore[misc]
+            yield _Entry(info.filename, info.file_size, open, stored)
 
 
 class _TarStream(Sequential):
@@ -180,7 +183,7 @@ def _of_tar(label: str, content: Content, chunks: Iterator[bytes]) -> Iterator[_
                 info.name,
                 info.size,
                 lambda info=info: _TarMember(tar.extractfile(info)),  # type: ignore[misc,arg-type]
-                lambda: content.stored_before(stream.position),
+                lambda offset, start=info.offset_data: content.stored_before(start + offset),  # type: ignore[misc]
             )
 
 

@@ -28,7 +28,8 @@ class File(NamedTuple):
 
     def chunks(self, start: int, end: int) -> Iterator[bytes]:
         """The bytes from `start` on. The first request covers up to `end` and a little more, for the last row."""
-        size, later = end - start + self.storage.overshoot, self.storage.overshoot
+        later = min(self.storage.overshoot, max(1 << 10, (end - start) // 2))
+        size = end - start + later
         while start < self.size:
             yield self.read(start, start + size)
             start += size
@@ -57,10 +58,10 @@ class Storage(ABC):
 
     def stream(self, file: File) -> Iterator[bytes]:
         """The whole file, in multiples of STREAM_BYTES, which its readers can then pass on without a copy."""
-        start, size = 0, STREAM_BYTES
+        start, end = 0, STREAM_BYTES // 2  # but at first only half of that, for those who need no more
         while start < file.size:
-            yield file.read(start, start + size)
-            start, size = start + size, min(4 * size, self.largest_read)
+            yield file.read(start, end)
+            start, end = end, STREAM_BYTES if not start else end + min(3 * end, self.largest_read)
 
     def label(self, path: str) -> str:
         return path

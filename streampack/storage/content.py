@@ -59,7 +59,8 @@ class Content:
 
     def head(self) -> bytes:
         """The first bytes, unpacked."""
-        return peek(self._unpacked(), HEAD_BYTES)[0]
+        head = self._file.read(0, HEAD_BYTES)
+        return peek(self._unpacked(), HEAD_BYTES)[0] if compression_of(self._file.label, head) else head
 
     def _unpacked(self) -> Iterator[bytes]:
         head, chunks = peek(self._file.storage.stream(self._file), HEAD_BYTES)

@@ -1,10 +1,11 @@
 """Bookmarks: how to build one window of a lane again. They save time; the position alone decides the data."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 _ALWAYS_KEPT = 6
+_SAVED = (0, 1, 3, 5, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.
 
 
 class LaneId(NamedTuple):
@@ -42,6 +43,13 @@ class Cursor(NamedTuple):
     bytes: int = 0
 
 
+class Tally(NamedTuple):
+    """How much of one source a lane's blocks hold in its pass, up to some block."""
+
+    tokens: int = 0
+    epochs: int = 0  # in 65,536ths
+
+
 class Bookmark(NamedTuple):
     """All that is needed to build one window of a lane again, and to check that it came out the same.
 
@@ -58,6 +66,15 @@ class Bookmark(NamedTuple):
     cursors: tuple[Cursor, ...]
     cursors_block: int  # the first block of the window that the cursors belong to
     phase: int = 0
+    before: tuple[Tally, ...] = ()  # these two for each source, at the window's start and at its end
+    after: tuple[Tally, ...] = ()
+    blocks: int = 0  # in the window, if that is known
+
+    def tallies_at(self, block: int) -> tuple[Tally, ...]:
+        """A window's blocks are shuffled, so each of them holds about the same share of each source."""
+        share = min(1.0, (block - self.first_block) / self.blocks) if self.blocks else 1.0
+        pairs = zip(self.before, self.after, strict=True)
+        return tuple(Tally(*(round(a + (b - a) * share) for a, b in zip(*pair, strict=True))) for pair in pairs)
 
     @property
     def needs_handover(self) -> bool:
@@ -100,15 +117,20 @@ class Bookmarks:
         return newest_before(reversed(self.by_lane.get(lane, ())), slot, lanes)
 
     def to_save(self, slot: int, lanes: int, kept_phases: int) -> Iterator[Bookmark]:
-        """Each lane's bookmark for the slot, and those of earlier phases while it needs them or they are to be kept."""
+        """Each lane's bookmarks up to the slot, and those of earlier phases that it needs or that are to be kept."""
         for lane in sorted({*self.by_lane, *self.earlier}):
             bookmark = self.before(slot, lane, lanes)
             needs_all = bookmark is None or bookmark.needs_handover
             yield from (mark for mark in self.earlier.get(lane, ()) if needs_all or mark.phase < kept_phases)
-            if bookmark:
-                yield bookmark
+            yield from worth_saving(reversed(self.by_lane.get(lane, ())), slot, lanes)
 
 
 def newest_before(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Bookmark | None:
     """The newest of a lane's bookmarks whose window was in use before the slot."""
-    return next((mark for mark in newest_first if mark.first_block < next_block(slot, mark.lane, lanes)), None)
+    return next(worth_saving(newest_first, slot, lanes), None)
+
+
+def worth_saving(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Iterator[Bookmark]:
+    """That one, and a few before it."""
+    used = (mark for mark in newest_first if mark.first_block < next_block(slot, mark.lane, lanes))
+    return (mark for age, mark in enumerate(islice(used, _SAVED[-1] + 1)) if age in _SAVED)

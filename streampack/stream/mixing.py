@@ -50,6 +50,9 @@ class Mixer:
             for number, cursor in enumerate(self._given_cursors)
         )
 
+    def epochs_read(self, number: int) -> float:
+        return self._iterators[number].epochs_read if number in self._iterators else 0
+
     @property
     def is_done(self) -> bool:
         return not any(self._live(stage) for stage in range(self._stage, len(self._spec.thresholds)))
@@ -144,10 +147,6 @@ class Mixer:
                     if self._iterators[number].epoch - first_epochs[number] > self._lane.lanes + 1:
                         _check_has_tokens(spec.sources[number], stats)
                 self._enter(self._stage)
-        for number, iterator in self._iterators.items():
-            source = spec.sources[number]
-            before = spec.epochs_before(source, source.groups[0], self._lane.pass_number)
-            stats.sources[source.name].passes = before + iterator.epoch
         return parts[0], stats
 
     def _weight(self, number: int) -> float:
@@ -184,7 +183,7 @@ class Mixer:
                 "dominate their lane for a while.",
                 topic="huge row",
             )
-        if self._iterators[number].is_done and not self.is_done:
+        if self._iterators[number].is_done and not (self.is_done or order.is_evaluation):
             warn_once(f"{spec.sources[number].name} has finished its epochs; the other sources go on without it")
         if chunk.texts:
             self._uncounted[number] += chunk.bytes

@@ -85,7 +85,12 @@ class _History:
             if ours:
                 repeated += unfinished.repeated_tokens if unfinished else self._note_repeat(number)
         recounting = tuple(Cursor(cursor.groups) for cursor in cursors)
-        return Handover(Documents.concatenate(parts), recounting, rewind, repeated)
+        mark, block = (
+            self._last_used(phase.number - 1),
+            next_block(phase.first_slot, self._lane.number, self._lane.lanes),
+        )
+        tallies = (mark.tallies_at(block), mark.after) if mark else ()
+        return Handover(Documents.concatenate(parts), recounting, rewind, repeated, *tallies)
 
     def _try(self, spec: StreamSpec, number: int, gone: frozenset[int]) -> Handover | None:
         """What an earlier phase left unfinished, or None if its bytes were no longer there when this phase began."""
@@ -119,14 +124,18 @@ class _History:
         documents = packed.text_of(window.order[end - mark.first_block :], buffer)
         return Handover(documents, builder.cursors, Rewind(mark.cursors, mark.cursors_block))
 
-    def _rewind(self, number: int, sources: int) -> Rewind:
-        """To the start of the last window that the lane had used by the end of a phase."""
+    def _last_used(self, number: int) -> Bookmark | None:
+        """Of the last window that the lane had used by the end of a phase."""
         while number >= 0 and len(set(self._blocks(number))) == 1:
             number -= 1
-        if number < 0:
-            return Rewind((Cursor(),) * sources, 0)
-        if (mark := self._last_marks[number]) is None:
+        if number >= 0 and self._last_marks[number] is None:
             raise _unreplayable(self._lane)
+        return self._last_marks[number] if number >= 0 else None
+
+    def _rewind(self, number: int, sources: int) -> Rewind:
+        """To the start of that window."""
+        if (mark := self._last_used(number)) is None:
+            return Rewind((Cursor(),) * sources, 0)
         cursors = (cursor or Cursor() for cursor, _ in zip_longest(mark.cursors, range(sources)))
         return Rewind(tuple(cursors), mark.cursors_block)
 

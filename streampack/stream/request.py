@@ -7,8 +7,8 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from ..errors import warn_of_misreading
-from ..formats.options import ReadOptions, Text
+from ..errors import warn_of_misreading, warn_once
+from ..formats.options import ReadOptions, Side, Text
 from ..formats.rows import WholeRow
 from ..objectives.base import BlockConfig, Objective
 from ..processors import ProcessorOptions, TokenIds, options_of
@@ -115,6 +115,41 @@ class Request:
                 revision = (revisions or {}).get(listed.name) or corpus.revision
                 corpus = open_corpus(listed.source, options, self.order.buffer_bytes, revision, corpus.listing)
             other.sources.append(replace(listed, options=options, corpus=corpus))
+        return other
+
+    def on_side(self, side: Side) -> "Request":
+        """One side of a split. The held-out one has every source's rows once, in the order of the files."""
+        other = copy(self)
+        other.sources = []
+        for listed in self.sources:
+            options = replace(listed.options, side=side)
+            corpus = listed.corpus.with_options(options) if listed.corpus else None
+            if corpus and not corpus.segments:
+                warn_once(f"{listed.name} is too small for validation={side.share}, so none of it is held out.")
+                corpus = None
+            other.sources.append(replace(listed, options=options, corpus=corpus))
+        if side.is_held_out:
+            if not (count := sum(listed.corpus is not None for listed in other.sources)):
+                raise ValueError(f"The corpus is too small for validation={side.share}: nothing is held out. Raise it.")
+            other.order, other.thresholds = replace(self.order, shuffle=False, epochs=1, is_evaluation=True), (0,)
+            other.sources = [
+                replace(listed, source=replace(listed.source, epochs=None), weights=(bool(listed.corpus) / count,))
+                for listed in other.sources
+            ]
+        return other
+
+    def only(self, listed: ListedSource) -> "Request":
+        other = copy(self)
+        other.thresholds, other.sources = (0,), [replace(listed, weights=(1.0,))]
+        return other
+
+    def with_extra(self, extra: str) -> "Request":
+        """The same blocks, with one more entry for each token if the objective allows it."""
+        if extra in self.blocks.extras or not self.stages.labeler.keeps_places:
+            return self
+        other = copy(self)
+        other.blocks = replace(self.blocks, extras=(*self.blocks.extras, extra))
+        other.stages = self.objective.stages(self.tokenizer, other.blocks)
         return other
 
     def new_stream(self, corpora: dict[int, Corpus] | None = None) -> StreamSpec:

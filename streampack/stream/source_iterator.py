@@ -44,6 +44,18 @@ class SourceIterator:
         return min(live, default=max(cursor.epoch for cursor in self._cursors))
 
     @property
+    def epochs_read(self) -> float:
+        """With the fraction of the present one. It is less than the truth until a row has been taken."""
+        total = weights = 0.0
+        for number, group in enumerate(self._source.groups):
+            if self._epochs[number] != 0:
+                schedule, corpus = self._schedules.get(number), len(self._source.groups) > 1 and group.find()
+                weight = corpus.total_weight if corpus else 1
+                total += weight * (self._cursors[number].epoch + (schedule.progress if schedule else 0))
+                weights += weight
+        return total / (weights or 1)
+
+    @property
     def is_done(self) -> bool:
         return not self._live
 

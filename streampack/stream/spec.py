@@ -29,6 +29,7 @@ class OrderConfig:
     epochs: int | None
     buffer_bytes: int
     rules: OrderRules = NEWEST_RULES
+    is_evaluation: bool = False  # whether every pass is the same as the first
 
 
 class EpochCount(NamedTuple):

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 @dataclass
 class SourceStats:
-    """What one rank has read of one source."""
+    """One rank's counts for one source."""
 
     documents: int = 0
     bytes: int = 0
     tokens: int = 0
-    passes: int = 0  # how often it has been read to its end, before a resume too
+    passes: int = 0  # how often the whole run has been through all of it
+    targets: int = 0
 
 
 @dataclass
@@ -40,17 +41,26 @@ class Stats:
     dropped_documents: int = 0  # these two by a processor's `too_long`
     truncated_documents: int = 0
     blocks_without_targets: int = 0  # causal ones that hold text, mostly because a loss mask leaves all of it out
+    repetitive_blocks: int = 0  # that lost their labels under skip_repetition=True
+    skipped_blocks: int = 0  # that `skip` has moved past
 
     def count(self, tallies: Mapping[str, float]) -> None:
         for name, count in tallies.items():
             setattr(self, name, getattr(self, name) + count)
 
     def add(self, other: "Stats") -> None:
+        """Add what reading a window has found. A source's tokens count only as their blocks are handed out."""
         self.count({name: count for name, count in vars(other).items() if isinstance(count, int | float)})
         self.damaged_files += [label for label in other.damaged_files if label not in self.damaged_files]
         for name, theirs in other.sources.items():
             ours = self.sources.setdefault(name, SourceStats())
             ours.documents += theirs.documents
             ours.bytes += theirs.bytes
-            ours.tokens += theirs.tokens
-            ours.passes = max(ours.passes, theirs.passes)
+
+
+@dataclass(frozen=True)
+class SourceProgress:
+    """How much of one source the whole run has had: all its ranks, jobs and passes."""
+
+    tokens: int
+    epochs: float

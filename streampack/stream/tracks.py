@@ -11,6 +11,7 @@ import numpy as np
 from .._util.arrays import Array
 from .._util.randomness import key_of, spread
 from ..formats.reader import WHOLE, Segment
+from ..sources.corpus import Corpus
 from ..sources.strata import Stratum
 from .bookmarks import SegmentCursor
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
@@ -129,8 +130,8 @@ class _Track:
 def _routes(assignment: Assignment, width: int) -> list[_Route]:
     """At most `width` tracks, shared out among the strata by weight."""
     keys = [key_of(assignment.key or 0, number) for number in range(len(assignment.corpus.strata))]
-    strides = [Strides(1, 1) if stratum.is_sequential else assignment.strides for stratum in assignment.corpus.strata]
-    dealt = [_deal(assignment, *each) for each in zip(assignment.corpus.strata, keys, strides, strict=True)]
+    strides = [_strides_in(stratum, assignment.strides) for stratum in assignment.corpus.strata]
+    dealt = deal(assignment.corpus, assignment.key or 0, assignment.shard, assignment.lanes, assignment.strides)
     if len(dealt) > width:
         dealt = [np.concatenate(dealt)]
     counts, weights = [min(1, len(pieces)) for pieces in dealt], [int(pieces[:, 3].sum()) for pieces in dealt]
@@ -159,13 +160,25 @@ def _cut(assignment: Assignment, pieces: Array, count: int, key: int, strides: S
     return routes
 
 
-def _deal(assignment: Assignment, stratum: Stratum, key: int, strides: Strides) -> Array:
-    """The lane's pieces of a stratum, in the order of their names. Neighbours in that order go to different lanes."""
-    assert assignment.corpus.weights is not None
+def deal(corpus: Corpus, key: int, shard: int, lanes: int, strides: Strides) -> list[Array]:
+    """A shard's pieces of each stratum, as in `_Route`."""
+    return [
+        _deal(corpus, stratum, key_of(key, number), shard, lanes, _strides_in(stratum, strides))
+        for number, stratum in enumerate(corpus.strata)
+    ]
+
+
+def _strides_in(stratum: Stratum, strides: Strides) -> Strides:
+    return Strides(1, 1) if stratum.is_sequential else strides
+
+
+def _deal(corpus: Corpus, stratum: Stratum, key: int, shard: int, lanes: int, strides: Strides) -> Array:
+    """The pieces come in the order of their names. Neighbours in that order go to different lanes."""
+    assert corpus.weights is not None
     segments = stratum.segments[strides.shuffled(partial(spread, key), len(stratum.segments))]
-    weights = assignment.corpus.weights[segments]
-    ends = _in_whole_lanes(weights, assignment.lanes) if stratum.is_sequential else np.cumsum(weights)
-    start, end = stretch_of(ends, assignment.shard, assignment.lanes)
+    weights = corpus.weights[segments]
+    ends = _in_whole_lanes(weights, lanes) if stratum.is_sequential else np.cumsum(weights)
+    start, end = stretch_of(ends, shard, lanes)
     ours = np.arange(start // WHOLE, -(-end // WHOLE) if start < end else 0)
     low, high = np.maximum(0, start - ours * WHOLE), np.minimum(WHOLE, end - ours * WHOLE)
     shares = np.maximum(1, weights[ours] * ((high - low) / WHOLE)).astype(np.int64)

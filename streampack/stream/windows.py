@@ -1,5 +1,6 @@
 """A lane's windows within one phase."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,14 +11,15 @@ from .._util.arrays import Array
 from .._util.randomness import key_of, ordering
 from .._util.threads import report
 from ..errors import ChangedDataError
-from ..objectives.base import Blocks
 from ..packing.buffer import TokenBuffer
 from ..packing.documents import Documents
 from ..packing.packers import Packed
 from ..packing.plan import PackingPlan
-from .bookmarks import Bookmark, Cursor, LaneId, next_block
+from .bookmarks import Bookmark, Cursor, LaneId, Tally, next_block
 from .mixing import Mixer
+from .rendering import Blocks, render
 from .resources import Resources
+from .segments import ALL_READ
 from .spec import StreamSpec
 from .stats import Stats
 from .tokenizing import tokenize
@@ -60,6 +62,8 @@ class Handover(NamedTuple):
     cursors: tuple[Cursor, ...]  # from which to read on
     rewind: Rewind  # from before those documents
     repeated_tokens: int = 0  # at most, where a window could not be built again
+    used: tuple[Tally, ...] = ()  # these two are by source: by the blocks so far, and with these documents
+    read: tuple[Tally, ...] = ()
 
 
 def _checksum(buffer: TokenBuffer) -> int:
@@ -74,7 +78,7 @@ def filler(spec: StreamSpec) -> Blocks:
     """One block of padding, with no target."""
     _, packer, labeler = spec.stages
     buffer, first = packer.line_up(tokenize(spec, []), np.arange(0), labeler.columns), np.zeros(1, np.int64)
-    return labeler.render(packer.filler(buffer), first, 0, first)
+    return render(spec, packer.filler(buffer), first, 0, first)
 
 
 class WindowBuilder:
@@ -96,6 +100,10 @@ class WindowBuilder:
         self._mixer = Mixer(spec, lane, start.cursors, resources, gone)
         self._handover = start if isinstance(start, Handover) else None
         self._remainder = tokenize(spec, [])  # what the window before left over
+        used, read = (start.used, start.read) if isinstance(start, Handover) else (start.before, start.before)
+        self._used, self._read_so_far = (
+            (*tallies, *[Tally()] * (len(spec.sources) - len(tallies))) for tallies in (used, read)
+        )
         if isinstance(start, Handover):
             self._number, self._first_block = 0, next_block(spec.phase.first_slot, lane.number, lane.lanes)
             # To the start of the window before.
@@ -124,6 +132,8 @@ class WindowBuilder:
         if packed.keeps_last:
             order = order[np.argsort(order == len(order) - 1, kind="stable")]
         self._remainder, self._rewind = buffer.last(packed.leftover), own
+        before, self._used = self._used, tuple(self._tallies(buffer.documents))
+        bookmark = bookmark._replace(before=before, after=self._used, blocks=len(order))
         self._number, self._first_block = number + 1, first_block + len(order)
         return Built(Window(bookmark, packed.plan, order, stats, self._mixer.is_done), buffer, packed)
 
@@ -131,6 +141,16 @@ class WindowBuilder:
     def cursors(self) -> tuple[Cursor, ...]:
         """After the last window that was built."""
         return self._mixer.cursors
+
+    def _tallies(self, documents: Documents) -> Iterator[Tally]:
+        """At the end of a window of these documents."""
+        sizes = [(each.sources, self._spec.stages.packer.special.sizes(each)) for each in (documents, self._remainder)]
+        for number, source in enumerate(self._spec.sources):
+            tokens, left = (int(counts[owners == source.index].sum()) for owners, counts in sizes)
+            known = max(self._used[number].epochs, self._read_so_far[number].epochs)
+            yield Tally(
+                self._used[number].tokens + tokens - left, max(known, int(self._mixer.epochs_read(number) * ALL_READ))
+            )
 
     def _read(self, number: int, first_block: int) -> tuple[TokenBuffer, Stats]:
         _, packer, labeler = self._spec.stages
@@ -144,7 +164,8 @@ class WindowBuilder:
         report("packing")
         # What is carried stays in front and in its order, so that a text which was cut goes on where it can.
         shuffled = len(carried) + self._shuffled("documents", number, len(documents) - len(carried))
-        return packer.line_up(documents, np.append(np.arange(len(carried)), shuffled), labeler.columns), stats
+        columns = {*labeler.columns, *["source_ids"] * (len(self._spec.active) > 1)}
+        return packer.line_up(documents, np.append(np.arange(len(carried)), shuffled), columns), stats
 
     def _check(self, found: Bookmark) -> None:
         saved = self._expected

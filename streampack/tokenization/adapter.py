@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from .._util.arrays import Array
 from .._util.threads import cached
 from . import probes
 from .copying import Blueprint
-from .engines import PythonTokenizer, Tokenizers
+from .engines import PythonTokenizer, Tokenizers, is_byte_level
 
 # A bare `tokenizers.Tokenizer` does not say what its special tokens are for, so they go by their usual names.
 _USUAL_NAMES = {
@@ -43,7 +44,8 @@ class TokenizerAdapter:
             splits = backend.encode_special_tokens if is_bare else getattr(tokenizer, "split_special_tokens", False)
             self.reference = Tokenizers(Blueprint(backend), bool(splits))
             framed, added = self.reference.backend.encode("a").ids, backend.get_added_tokens_decoder()
-        self.added_tokens = [added[id].content for id in sorted(added)]
+        self.added_tokens_by_id = {id: added[id].content for id in sorted(added)}
+        self.added_tokens = list(self.added_tokens_by_id.values())
         self.special_ids = {id for id, token in added.items() if token.special}
         self.prefix, self.suffix = self._frame(framed)
 
@@ -100,6 +102,23 @@ class TokenizerAdapter:
         ordinary = np.array(list(map(bool, self.tokens)))
         ordinary[list(self.special_ids)] = False
         return ordinary
+
+    @cached
+    def token_bytes(self) -> Array:
+        """By id: the bytes of text that a token stands for, with the space before a word. A special token has none."""
+        backend, tokens = self.reference.backend, self.tokens
+        prefix = getattr(getattr(backend, "model", None), "continuing_subword_prefix", None)
+        if isinstance(self.reference, Tokenizers) and is_byte_level(backend):
+            sizes = np.fromiter(map(len, tokens), np.int32)
+        elif prefix:  # WordPiece
+            sizes = np.array(
+                [len(token.removeprefix(prefix).encode()) + (not token.startswith(prefix)) for token in tokens]
+            )
+        else:
+            sizes = np.array([len(re.sub("^<0x..>$|\u2581", " ", token).encode()) for token in tokens])
+        sizes[list(self.added_tokens_by_id)] = [len(token.encode()) for token in self.added_tokens_by_id.values()]
+        sizes[list(self.special_ids)] = 0
+        return sizes
 
     @cached
     def digest(self) -> str:

@@ -118,11 +118,14 @@ class Nanotoken(Engine):
         return Encoded({"ids": ids.view(np.int32)}, np.diff(edges))
 
 
+def is_byte_level(backend: Any) -> bool:
+    """Whether it is a BPE whose tokens have a character for each byte."""
+    is_bpe = type(backend.model).__name__ == "BPE"
+    return bool(is_bpe and backend.pre_tokenizer and b"ByteLevel" in backend.pre_tokenizer.__getstate__())
+
+
 def fast_engine_for(backend: Any) -> type[Fastokens | Nanotoken] | None:
-    model = type(backend.model).__name__
-    if model == "BPE" and backend.pre_tokenizer and b"ByteLevel" in backend.pre_tokenizer.__getstate__():
-        return Fastokens
-    return Nanotoken if model == "WordPiece" else None
+    return Fastokens if is_byte_level(backend) else Nanotoken if type(backend.model).__name__ == "WordPiece" else None
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from .._util.threads import cached
 from .adapter import TokenizerAdapter
 from .encoded import Encoded
 from .encoder import Encoder
-from .engines import Fastokens, Tokenizers, fast_engine_for
+from .engines import Tokenizers, is_byte_level
 
 
 class SpanEncoder:
@@ -63,11 +63,11 @@ class SpanEncoder:
     def _token_bytes(self) -> Array | None:
         """By id. None unless the tokenizer is byte-level, and can only shorten a text that is in normal form."""
         backend = self._tokenizer.reference.backend
-        if fast_engine_for(backend) is not Fastokens or type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
+        if not is_byte_level(backend) or type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
             return None
-        sizes = np.fromiter(map(len, self._tokenizer.tokens), np.int32)
-        for id, token in backend.get_added_tokens_decoder().items():
-            sizes[id] = len(token.content.encode())
+        sizes, tokens = self._tokenizer.token_bytes.copy(), self._tokenizer.tokens
+        for id in self._tokenizer.special_ids:
+            sizes[id] = len(tokens[id].encode())
         return sizes if sizes[self._tokenizer.reference.encode(["a"]).ids].sum() == 1 else None
 
 

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-from streampack import PackedDataset, PackedLoader, Preemption, StreamPackError, guard_loss
+from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError, evaluate, guard_loss
 from streampack.integrations.lightning import SaveOnPreemption
 from streampack.integrations.trainer import PackedTrainer
 
@@ -149,6 +149,21 @@ def evaluation_losses():
     return [trainer.evaluate()["eval_loss"] for _ in range(2)]
 
 
+def mixture_figures():
+    """What `evaluate` and Trainer report of a mixture, and the whole run's progress as this rank sees it."""
+    sources = [
+        Source(path, name=path.stem, weight=1 + at) for at, path in enumerate(sorted((folder / "corpus").iterdir()))
+    ]
+    run, dataset = Run(folder / "evaluation", 1), PackedDataset(sources, tokenizer, 64, packing="none")
+    logged = PackedTrainer(model=run.model, args=arguments(run.output), eval_dataset=dataset).evaluate()
+    options = {"epochs": None, "buffer_bytes": 2000, "extras": ["source_ids"]}
+    loader = PackedLoader(PackedDataset(sources, tokenizer, 64, **options), 4)
+    owners = torch.cat([batch["source_ids"].flatten() for batch in islice(loader, 50)])
+    dist.barrier()
+    progress = [own.tokens for own in loader.progress().values()]
+    return {"helper": evaluate(run.model, dataset), "logged": logged, "seen": owners.bincount(), "progress": progress}
+
+
 if __name__ == "__main__":
     phase, folder, tokenizer = sys.argv[1], Path(sys.argv[2]), AutoTokenizer.from_pretrained(sys.argv[3])
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -158,6 +173,7 @@ if __name__ == "__main__":
     results = {}
     if phase == "start":
         results["unsafe"], results["evaluation"] = unsafe_uses(), evaluation_losses()
+        results["mixture"] = mixture_figures()
     for framework in (plain, with_accelerate, with_trainer, with_lightning):
         for epochs in (None, 1) if world_size > 1 else (None,):
             name = f"{framework.__name__} {epochs}"

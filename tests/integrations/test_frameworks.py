@@ -11,8 +11,7 @@ import torch
 import transformers
 import unique
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
-from support import digest, digests, expected_documents, finish, start_ranks, write_files
+from support import digest, digests, expected_documents, finish, start_ranks, tiny_model, write_files
 from torch.utils.data import DataLoader
 from transformers import (
     BertConfig,
@@ -24,18 +23,11 @@ from transformers import (
     TrainingArguments,
 )
 
-from streampack import CausalLM, Completion, PackedDataset, PackedLoader, Source, StateError, StreamPackError
+from streampack import CausalLM, Completion, PackedDataset, PackedLoader, Source, StateError, StreamPackError, evaluate
 from streampack.integrations.trainer import PackedTrainer, PackedTrainerMixin, last_complete_checkpoint
 
 FRAMEWORKS = ["plain", "with_accelerate", "with_trainer", "with_lightning"]
 on_ranks = pytest.mark.xdist_group("frameworks on ranks")
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    """Accelerate remembers the mixed precision for the whole process."""
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="module")
@@ -87,12 +79,6 @@ def test_accelerate_and_the_stock_trainer_never_split_again(ranks):
     assert all(error and "PackedTrainer" in error for results in ranks for error in results["unsafe"])
 
 
-def tiny_model(tokenizer):
-    torch.manual_seed(0)
-    drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    return GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=1, **drops))
-
-
 @pytest.mark.slow
 @on_ranks
 def test_evaluation_loss_is_the_mean_over_all_targets(ranks, small, texts):
@@ -105,6 +91,19 @@ def test_evaluation_loss_is_the_mean_over_all_targets(ranks, small, texts):
     losses = [(model(ids, labels=ids).loss.item(), ids.shape[1] - 1) for ids in blocks if ids.shape[1] > 1]
     expected = sum(loss * count for loss, count in losses) / sum(count for _, count in losses)
     assert ranks[0]["evaluation"] == ranks[1]["evaluation"] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+@pytest.mark.slow
+@on_ranks
+def test_each_rank_has_the_figures_of_all(ranks, small, texts):
+    sources = [Source(texts[11 * at :][:11].copy, name=f"part-00{at}", weight=1) for at in range(2)]
+    alone = evaluate(tiny_model(small), PackedDataset(sources, small, 64, packing="none"))
+    figures = [results["mixture"] for results in ranks]
+    for own in figures:
+        assert own["helper"] == pytest.approx(alone, rel=1e-5) and len(alone) == 6
+        assert {name: own["logged"][f"eval_{name}"] for name in alone} == pytest.approx(alone, rel=1e-5)
+        assert own["progress"] == pytest.approx(sum(each["seen"] for each in figures).tolist(), abs=500)
+    assert figures[0]["progress"] == figures[1]["progress"]
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def test_full_count_is_exact(corpus, small, objective, packing):
     list(loader)
     stats = loader.stats
     assert (estimate.error, estimate.documents, estimate.bytes) == (0, stats.documents, stats.bytes)
-    assert (estimate.tokens, estimate.blocks) == (stats.sources["source0"].tokens, stats.blocks)
+    assert (estimate.tokens, estimate.blocks) == (loader.progress()["source0"].tokens, stats.blocks)
 
 
 def test_estimate_of_a_function_and_of_a_bad_file(tmp_path, texts, small):
@@ -185,3 +185,31 @@ def test_peek_shows_the_batch_after_a_state(run, tmp_path, texts, small, form):
     output = run("peek", *paths, "--state", tmp_path / form.replace("folder", "."), "--batch-size", 3).out
     shown = [re.sub(r"\n?--- .* ---\n", "", block)[:-2] for block in re.split(r"=== Block \d ===\n", output)[1:]]
     assert shown == small.batch_decode(next(iter(loader))["input_ids"])
+
+
+def test_inspect_takes_a_mixture_and_warns_of_repeats(run, tmp_path, texts, small, caplog):
+    parts = {
+        write(tmp_path / "web.jsonl", texts[:280]): texts[:280],
+        write(tmp_path / "wiki.csv", texts[280:]): texts[280:],
+    }
+    report = json.loads(run("inspect", *parts, "--weights", 3, 1, "--tokens", "2e5", "--full", "--json").out)
+    sizes = [len(expected_stream(small, own)) for own in parts.values()]
+    assert [own["tokens"] for own in report["sources"].values()] == sizes
+    assert [own["repeats"] for own in report["sources"].values()] == pytest.approx([15e4 / sizes[0], 5e4 / sizes[1]])
+    assert re.findall(r"(\w+)\.\w+ is read \S+ times", caplog.text) == ["wiki"]
+    assert "a weight for each" in run("inspect", *parts, "--weights", 1, code=1).err
+
+
+@pytest.mark.parametrize(("suffix", "ranks"), [("jsonl", 4), ("jsonl.gz", 7), ("parquet", 5)])
+def test_inspect_predicts_the_filler(run, tmp_path, small, suffix, ranks):
+    for number, own in enumerate([documents(900), ["中文很长。" * n for n in range(1, 150)], documents(90, 1)]):
+        write(tmp_path / f"{number}.{suffix}", own)
+    report = json.loads(run("inspect", tmp_path, "--ranks", ranks, "--block-size", 64, "--json").out)
+    blocks = [
+        sum(
+            bool((block["labels"] != -100).any())
+            for block in PackedDataset(tmp_path, small, 64, rank=rank, world_size=ranks)
+        )
+        for rank in range(ranks)
+    ]
+    assert report["filler"] == pytest.approx(1 - sum(blocks) / ranks / max(blocks), abs=0.05)

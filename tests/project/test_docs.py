@@ -67,4 +67,5 @@ def test_api_page_names_everything_public():
     for name in streampack.__all__:
         public = getattr(streampack, name)
         arguments = [] if name.endswith("Error") else inspect.signature(public).parameters
+        arguments = [argument for argument in arguments if not argument.startswith("_")]
         assert not [word for word in (name, *arguments) if not re.search(rf"\b{word}\b", page)]

@@ -300,7 +300,7 @@ def test_skipping_can_be_turned_on_to_get_past_a_bad_row(make, corpus):
 
 def test_corrupt_and_newer_states_are_refused(make):
     state = state_after(make(), 12)
-    damaged_bookmark = [[number + (index == 2) for index, number in enumerate(state["bookmarks"][0])]]
+    damaged_bookmark = [["e" + state["bookmarks"][0][0], *state["bookmarks"][0][1:]]]
     broken = [None, [], {}, "state", state | {"slot": 3}, state | {"bookmarks": damaged_bookmark}]
     broken += [{key: value for key, value in state.items() if key != missing} for missing in state]
     broken += [state | {key: "x"} for key in state]

@@ -93,7 +93,7 @@ def test_shares_hold_although_some_documents_are_a_tenth_of_a_window(small, seed
     sources = [Source(lambda: short, weight=1), Source(lambda: sorted(long, key=lambda text: text[-9:]), weight=1)]
     loader = PackedLoader(PackedDataset(sources, small, 64, epochs=None, buffer_bytes=400_000 + seed * 9000), 256)
     for _ in islice(loader, 60):
-        first, second = (source.tokens for source in loader.stats.sources.values())
+        first, second = (source.tokens for source in loader.progress().values())
         assert first / (first + second) == pytest.approx(0.5, abs=0.005)
 
 
@@ -104,7 +104,11 @@ def test_finished_source_drops_out(corpus, texts, small, caplog):
     blocks = joined(loader)
     assert Counter(real_tokens([blocks])) == expected_counts(small, few + texts, epochs=2)
     assert blocks["source_ids"].unique().tolist() == [-1, 0, 2]
-    assert {name: source.passes for name, source in loader.stats.sources.items()} == {"few": 2, "source2": 2}
+    assert {name: source.passes for name, source in loader.stats.sources.items()} == {
+        "few": 2,
+        "source1": 0,
+        "source2": 2,
+    }
     assert "few has finished" in caplog.text
 
 

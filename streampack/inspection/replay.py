@@ -1,0 +1,111 @@
+"""The blocks of any step of a run, in one process, from a position before or after it."""
+
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
+from math import inf
+
+import numpy as np
+
+from .._util.arrays import Columns
+from ..errors import StateError, warn_once
+from ..state.position import Position
+from ..state.records import Jump
+from ..stream.bookmarks import LaneId, newest_before, next_block
+from ..stream.phases import windows
+from ..stream.rendering import mask_key, render
+from ..stream.resources import Resources
+from ..stream.spec import StreamSpec
+
+_MANY_WINDOWS = 20
+
+
+def blocks_of_step(position: Position, step: int, size: int, extra: str) -> tuple[StreamSpec, Columns]:
+    """The real blocks of a step, which is counted from 1 and has `size` blocks over all ranks, and their stream."""
+    if position.worker:
+        raise StateError("This is one DataLoader worker's state. Only a PackedLoader's tells the steps of a run.")
+    if (lanes := position.lanes) is None:
+        raise StateError(
+            "This state was saved before the run's first batch, so it does not say how many lanes the run has. Use a "
+            "later one, or pass lanes= the number of ranks that the run began with."
+        )
+    pass_number, slot = _place_of(position, (step - 1) * size, size)
+    if pass_number < position.pass_number:
+        if pass_number <= position.history.changed_in or len(position.run.spec.thresholds) > 1:
+            raise StateError(
+                f"Step {step:,} lies in pass {pass_number}, and the run's settings or weights have changed since. "
+                "Use a checkpoint from that pass, or from before it."
+            )
+        position = position.start_of(pass_number)
+    closes_gaps = position.history.closes_gaps and position.run.spec.is_finite
+    while True:
+        spec = _phase_at(position.run.spec, slot, extra)
+        slots = range(slot, slot + size)
+        found, length = _blocks(spec, position, slots)
+        if closes_gaps and (
+            pass_number or len(_blocks(spec, position, range(slots.stop, slots.stop + lanes))[0]) < lanes
+        ):
+            raise StateError(
+                f"Step {step:,} lies after the end of a lane, in a run that one rank made with {lanes} lanes. Such a "
+                "rank fills its batches from the other lanes, so the step's place is not known. To see its batch, load "
+                "an earlier state into a PackedLoader, and call skip() with the number of batches in between."
+            )
+        if found:
+            return spec, {name: np.concatenate([found[at][name] for at in sorted(found)]) for name in found[min(found)]}
+        if not length or spec.is_used_up(position.pass_number + 1, None):
+            raise StateError(f"The run's data ends before step {step:,}.")
+        slot, position = (
+            (slot - length) // size * size,
+            position.start_of(position.pass_number + 1, spec.tokens_in(length)),
+        )
+
+
+def _place_of(position: Position, blocks: int, size: int) -> tuple[int, int]:
+    """The pass and the slot after so many blocks were trained on. The last step of a pass may be a short one."""
+    jumps = [Jump(0, 0, 0, 0), *position.history.jumps]
+    if jumps[-1].to_pass != position.pass_number or any(a.to_pass != b.pass_number for a, b in pairwise(jumps)):
+        raise StateError("This state does not say how long the earlier passes were, so its steps cannot be counted.")
+    for before, jump in pairwise(jumps):
+        if blocks < (length := jump.slot - before.to_slot):
+            return before.to_pass, before.to_slot + blocks
+        blocks -= length if jump.to_pass == jump.pass_number else -(-length // size) * size
+    return jumps[-1].to_pass, jumps[-1].to_slot + blocks
+
+
+def _phase_at(last: StreamSpec, slot: int, extra: str) -> StreamSpec:
+    spec = next(spec for spec in (last, *reversed(last.phase.earlier)) if spec.phase.first_slot <= slot)
+    extras = tuple(dict.fromkeys([*spec.blocks.extras, extra])) if spec.stages.labeler.keeps_places else ()
+    blocks = replace(spec.blocks, extras=extras)
+    return replace(spec, blocks=blocks, stages=spec.objective.stages(spec.tokenizer, blocks))
+
+
+def _blocks(spec: StreamSpec, position: Position, slots: range) -> tuple[dict[int, Columns], int]:
+    """By slot. If there are none, also the slots in the whole pass. The lanes take turns, to spare memory."""
+    lanes, found, length = position.lanes or 1, dict[int, Columns](), 0
+    for lane in sorted(range(lanes), key=lambda lane: (lane - slots.start) % lanes):
+        wanted = range(next_block(slots.start, lane, lanes), next_block(slots.stop, lane, lanes))
+        if found and not wanted:
+            break
+        marks = sorted((mark for mark in position.bookmarks if mark.lane == lane), key=lambda mark: -mark.window)
+        start = newest_before((mark for mark in marks if mark.phase == spec.phase.number), slots.start + lanes, lanes)
+        if wanted.start - (start.first_block if start else 0) > _MANY_WINDOWS * max(
+            (m.blocks for m in marks if m.blocks), default=inf
+        ):
+            warn_once(
+                "this step is far from the state's place, so the text up to it has to be read, which can take long. A "
+                "checkpoint from shortly before the step is quickest."
+            )
+        earlier = [mark for mark in marks if mark.phase < spec.phase.number]
+        lane_id, key = (
+            LaneId(position.pass_number, lane, lanes, position.tokens_before),
+            mask_key(spec, position.pass_number, lane),
+        )
+        with closing(Resources(threads=1)) as resources:
+            for window in windows(spec, lane_id, start, earlier, resources):
+                for block in range(max(wanted.start, window.bookmark.first_block), min(wanted.stop, window.end)):
+                    rows = window.order[[block - window.bookmark.first_block]]
+                    found[block * lanes + lane] = render(spec, window.plan, rows, key, np.array([block])).fields
+                length = max(length, (window.end - 1) * lanes + lane + 1)
+                if window.end >= max(wanted.stop, wanted.start + 1):
+                    break
+    return found, length

@@ -1,0 +1,133 @@
+"""Holding out some of a corpus's rows, with no index and no scan.
+
+Each file decides by itself, from its name and its size, so nothing else can move a row to the other side. It holds out
+a few evenly spaced *stripes*, or its first rows if it can only be read from its start:
+
+    plain file or Parquet   |----#---------#---------#-----|
+    compressed file         |###---------------------------|
+
+A stripe has a least size, so that it is worth a read. A file too small for one holds it out only by chance.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .._util.arrays import Array
+from .._util.randomness import key_of
+from .._util.threads import Pool, cached
+from ..formats.reader import RawRows, Reader, Segment, Stretch
+
+_GOLDEN = (5**0.5 - 1) / 2
+_STRIPE_BYTES = 4 << 10
+
+
+class HeldOut(NamedTuple):
+    """What one part holds out."""
+
+    share: float  # of the part; 0 for nothing
+    size: int  # of the part, or a negative number if it is not known
+    stripe_count: int
+    offset: float  # of the first stripe, as a share of their spacing
+
+    @classmethod
+    def of(cls, name: str, size: int, share: float, least: int, spacing: float = 0) -> "HeldOut":
+        """`least` is the smallest stripe, and the file gets at most one for each `spacing` of held-out bytes."""
+        chance, offset = (
+            key_of("held out", purpose, name.encode("utf-8", "replace").hex(), size) / 2**64 for purpose in range(2)
+        )
+        if size < 0:
+            return cls(share, size, 1, offset)
+        wanted, least = share * size, min(least, size)
+        if wanted < least:
+            wanted = least * (chance < wanted / least)
+        count = min(math.isqrt(int(wanted) // _STRIPE_BYTES), int(wanted // max(1, least, spacing)))
+        return cls(wanted / max(1, size), size, max(1, count), offset)
+
+    @property
+    def stripes(self) -> list[tuple[float, float]]:
+        """As shares of the part. One that passes its end goes on at its start, so every row has the same chance."""
+        if self.share in (0, 1) or self.size < 0:
+            return [(0.0, 1.0)] * bool(self.share)
+        starts = ((number + self.offset) / self.stripe_count for number in range(-1, self.stripe_count))
+        stripes = ((max(0.0, start), min(1.0, start + self.share / self.stripe_count)) for start in starts)
+        return [(start, end) for start, end in stripes if start < end]
+
+
+class SideReader(Reader):
+    """Gives those rows of another reader that lie on one side."""
+
+    def __init__(self, inner: Reader, held: HeldOut) -> None:
+        self._inner, self._held = inner, held
+        self.label, self.stripe_counts_lines, self.is_worth_closing = (
+            inner.label,
+            inner.counts_lines,
+            inner.is_worth_closing,
+        )
+
+    @cached
+    def _spans(self) -> list[range] | None:
+        return None if self._held.size < 0 else self._inner.spans(self._held.stripes)
+
+    def _is_held(self, batch: RawRows) -> Array:
+        if self._spans is not None:
+            edges = [edge for span in self._spans for edge in (span.start, span.stop)]
+            return np.asarray(np.searchsorted(edges, np.array(batch.places), side="right") % 2 == 1)
+        ordinals, held = np.array(batch.ordinals), self._held
+        if held.size < 0:  # golden-ratio steps spread any share evenly over any number of rows
+            return np.asarray((ordinals * _GOLDEN + held.offset) % 1 < held.share)
+        assert batch.stretch is not None
+        rows, before, after = batch.stretch
+        stored = before + (after - before) * (ordinals + held.offset - rows.start) / len(rows)
+        return np.asarray((stored < held.share * held.size) | (held.share == 1))
+
+    def locate(self, place: int) -> tuple[int, int]:
+        return self._inner.locate(place)
+
+    def label_of(self, place: int) -> str:
+        return self._inner.label_of(place)
+
+    def describe(self, place: int, quickly: bool = False) -> str:
+        return self._inner.describe(place, quickly)
+
+
+class TrainingReader(SideReader):
+    """Has the segments of the whole part, and passes over the rows that are held out."""
+
+    def batches(self, number: int) -> Iterator[RawRows]:
+        return self.read(Segment(0, number))
+
+    def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
+        return self._others(self._inner.read(segment, skip))
+
+    def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
+        return self._others(self._inner.read_ahead(segment, skip, network))
+
+    def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
+        return self._inner.progress(segment, weight, stretch, ordinal, place)
+
+    def _others(self, batches: Iterator[RawRows]) -> Iterator[RawRows]:
+        for batch in batches:
+            if not (is_held := self._is_held(batch)).all():
+                yield batch.select(np.flatnonzero(~is_held).tolist()) if is_held.any() else batch
+
+
+class HeldOutReader(SideReader):
+    """Has a segment for each stripe, and reads little else."""
+
+    def batches(self, number: int) -> Iterator[RawRows]:
+        if self._spans is not None:
+            span = self._spans[number]
+            for batch in self._inner.between(span) if span else ():
+                batch.ordinals = batch.places
+                if rows := [row for row, place in enumerate(batch.places) if place in span]:
+                    yield batch.select(rows)
+        elif number == 0:
+            for batch in self._inner.read(Segment(0, 0)):
+                if (is_held := self._is_held(batch)).any():
+                    yield replace(batch.select(np.flatnonzero(is_held).tolist()), stretch=None)
+                if self._held.size >= 0 and not is_held[-1]:
+                    return

@@ -1,0 +1,191 @@
+"""`split`: each document is on one side, stays there, and is found without a scan."""
+
+import random
+import shutil
+import tarfile
+from collections import Counter
+from functools import cache
+from itertools import islice
+
+import datasets
+import numpy as np
+import pytest
+import unique
+from servers import Server
+from support import assert_resumes, digests, put, write
+from torch.utils.data import DataLoader
+from unique import dataset, words_in, words_of
+
+from streampack import PackedLoader, Source, StateError
+from streampack.storage.disk import Disk
+
+SIZES = (6000, 300, 2500, 1, 4200, 2000)  # of the files, in documents
+
+
+@cache
+def texts():
+    """Each has one word that no other has, and about 600 bytes that make a single unknown token."""
+    rng = random.Random(0)
+    return [f"w{5 + number} {rng.randbytes(rng.randint(50, 550)).hex()}" for number in range(sum(SIZES))]
+
+
+def of_files():
+    return [texts()[sum(SIZES[:number]) :][:size] for number, size in enumerate(SIZES)]
+
+
+def fill(folder, kind):
+    """A source of this kind with all the texts, and whether it is read from its start."""
+    if kind == "Dataset":
+        return Source(datasets.Dataset.from_dict({"text": texts()})), False
+    if kind == "function":
+        return Source(texts), False
+    if kind == "IterableDataset":
+        return Source(datasets.Dataset.from_dict({"text": texts()}).to_iterable_dataset(4)), False
+    if kind in ("paragraph", "document", "delimiter"):
+        for number, own in enumerate(of_files()):
+            put(folder / f"{number}.txt", ("\n<>\n" if kind == "delimiter" else "\n\n").join(own))
+        return Source(
+            folder, **{"delimiter": "<>"} if kind == "delimiter" else {"sample_by": kind}
+        ), kind != "paragraph"
+    suffix = {"sequential": "jsonl", "tar": "jsonl"}.get(kind, kind)
+    paths = [write(folder / f"{number}.{suffix}", own) for number, own in enumerate(of_files())]
+    if kind == "tar":
+        with tarfile.open(folder / "all.tar", "w") as archive:
+            for number, path in enumerate(paths):
+                archive.add(path, f"{number}.jsonl")
+        return Source(folder / "all.tar"), True
+    options = {"sequential": kind == "sequential", "sample_by": "line" if kind == "txt" else None}
+    return Source(folder, **options), kind not in ("jsonl", "txt", "parquet")
+
+
+def sides(source, share=0.05, ranks=1, block_size=512, **options):
+    found = Counter(), Counter()
+    for rank in range(ranks):
+        whole = dataset(source, block_size, rank=rank, world_size=ranks, **{"buffer_bytes": 1 << 20, **options})
+        for words, side in zip(found, whole.split(validation=share), strict=True):
+            words.update(words_of(PackedLoader(side, 8)))
+    return found
+
+
+FILES = ["jsonl", "txt", "parquet", "jsonl.gz", "jsonl.zst", "csv", "json", "arrow", "sequential", "tar"]
+FILES += ["paragraph", "document", "delimiter"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*FILES, "Dataset", "IterableDataset", "function"])
+def test_the_sides_are_disjoint_complete_and_the_same_under_any_settings(tmp_path, kind):
+    source, is_sequential = fill(tmp_path, kind)
+    train, held = sides(source)
+    assert train + held == words_in(text.split()[0] for text in texts())
+    share = len(held) / len(texts()) / 0.05
+    assert 0.5 < share < 2 if is_sequential else 0.9 < share < 1.1
+    if not is_sequential:
+        assert np.histogram(list(held), 4, (0, len(texts())))[0].min() > len(held) / 10
+    assert sides(source, ranks=3, block_size=100, seed=5, buffer_bytes=200_000) == (train, held)
+    assert sides(source, shuffle=False, epochs=2, lanes=2, buffer_bytes=64 << 20) == (train + train, held)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "jsonl.gz", "document"])
+def test_no_document_changes_side_when_files_come_go_or_move(tmp_path, kind):
+    source, _ = fill(tmp_path / "a", kind)
+    options = {"sample_by": source.sample_by}
+    _, held = sides(source)
+    files = sorted(shutil.copytree(tmp_path / "a", tmp_path / "b").iterdir())
+    assert sum((sides(Source(path, **options))[1] for path in files if path.stat().st_size > 2e6), Counter()) <= held
+    shutil.copy(files[0], files[0].with_name(f"0-more{''.join(files[0].suffixes)}"))
+    _, with_more = sides(Source(tmp_path / "b", **options))
+    assert held <= with_more and max(with_more - held) < 5 + SIZES[0]
+    with Server(tmp_path / "a") as server:
+        assert sides(Source([f"{server.url}/{path.name}" for path in files], **options))[1] == held
+
+
+def test_many_small_files_hold_out_their_share(tmp_path):
+    for number, text in enumerate(texts()[:4000]):
+        put(tmp_path / f"{number}.txt", text)
+    train, held = sides(Source(tmp_path, sample_by="document"), share=0.2)
+    assert len(train + held) == (train + held).total() == 4000 and len(held) == pytest.approx(800, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "share"),
+    [
+        *((kind, 0.002) for kind in ("jsonl", "txt")),
+        *((kind, 0.02) for kind in ("jsonl.gz", "csv", "json", "arrow")),
+        ("jsonl.zst", 0.04),
+        ("parquet", 0.06),
+        ("tar", 0.4),
+    ],
+)
+def test_an_evaluation_reads_at_most_five_times_what_is_held_out(tmp_path, kind, share, monkeypatch):
+    """Smaller shares read more: a zstd block, a Parquet page and a tar's first members are read whole."""
+    source, _ = fill(tmp_path, kind)
+    _, validation = dataset(source, 512).split(validation=share)
+    sizes, read = [], Disk.read
+    monkeypatch.setattr(Disk, "read", lambda *given: sizes.append(len(data := read(*given))) or data)
+    held = words_of(PackedLoader(validation, 8))
+    stored = sum(path.stat().st_size for path in tmp_path.glob("*.tar" if kind == "tar" else "*"))
+    assert 0 < sum(sizes) <= 5 * stored * len(held) / len(texts())
+
+
+def mixture(tmp_path, **options):
+    paths = write(tmp_path / "a.jsonl", texts()[:900]), write(tmp_path / "b.parquet", texts()[900:1500])
+    sources = [Source(paths[0], name="a", weight={0: 1, 900: 3}), Source(paths[1], name="b", weight=9, epochs=2)]
+    return dataset(sources, **{"epochs": None, "buffer_bytes": 30_000, **options})
+
+
+def test_validation_is_one_pass_with_the_same_masks_each_time(tmp_path):
+    _, validation = mixture(tmp_path, objective="mlm", lanes=5).split(validation=0.2)
+    loader = PackedLoader(validation, 4)
+    first = digests(loader)
+    digests(loader, 2)
+    loader.set_epoch(3)
+    assert len(first) > 9 and digests(loader) == digests(DataLoader(validation, 4)) == first
+    words, by_source = words_of(loader), {name: words_of(own) for name, own in validation.by_source().items()}
+    assert set(words.values()) == {1} and by_source["a"] + by_source["b"] == words
+    assert max(by_source["a"]) < 905 <= min(by_source["b"])
+
+
+def test_the_training_side_resumes_and_keeps_its_side_through_a_change(tmp_path):
+    assert_resumes(lambda: PackedLoader(mixture(tmp_path).split(validation=0.2)[0], 4), every=9, following=3, limit=60)
+    path = write(tmp_path / "c" / "0.jsonl", texts()[:900])
+    first = PackedLoader(dataset(tmp_path / "c", buffer_bytes=30_000).split(validation=0.2)[0], 4)
+    words = words_of(islice(first, 9))
+    write(tmp_path / "c" / "1.jsonl.gz", texts()[900:1500])
+    train, validation = dataset(tmp_path / "c", 32, buffer_bytes=30_000, allow_changes=True).split(validation=0.2)
+    (second := PackedLoader(train, 4)).load_state_dict(first.state_dict())
+    held = words_of(validation)
+    assert words + words_of(second) + held == words_in(text.split()[0] for text in texts()[:1500])
+    assert sides(path, 0.2)[1] < held
+
+
+@pytest.mark.parametrize("name", [None, "web"])
+@pytest.mark.parametrize(("saved", "loaded"), [(0.1, 0.2), (0.1, None), (None, 0.1)])
+def test_a_state_with_another_split_is_refused_whatever_may_change(tmp_path, name, saved, loaded):
+    source = Source(write(tmp_path / "a.jsonl", texts()[:500]), name=name)
+
+    def loader(share):
+        whole = dataset(source, allow_changes=True)
+        return PackedLoader(whole.split(validation=share)[0] if share else whole, 4)
+
+    digests(first := loader(saved), 3)
+    with pytest.raises(StateError, match="validation="):
+        loader(loaded).load_state_dict(first.state_dict())
+    (same := loader(saved)).load_state_dict(first.state_dict())
+    assert digests(same, 3) == digests(first, 3)
+
+
+def test_mistakes_and_corpora_that_are_too_small(tmp_path, caplog):
+    whole = dataset(write(tmp_path / "a.jsonl", texts()[:300]))
+    for share in (0, 1, 100, -0.1):
+        with pytest.raises(ValueError, match="above 0 and below 1"):
+            whole.split(validation=share)
+    with pytest.raises(ValueError, match="already"):
+        whole.split(validation=0.1)[0].split(validation=0.1)
+    with pytest.raises(ValueError, match="nothing is held out"):
+        whole.split(validation=1e-6)
+    tiny = Source(write(tmp_path / "b.jsonl", ["w9"]), name="tiny", weight=1)
+    _, validation = dataset([tiny, Source(tmp_path / "a.jsonl", name="a", weight=1)]).split(validation=0.05)
+    assert list(validation.by_source()) == ["a"] and "tiny is too small" in caplog.text
+    assert unique.words_of(validation)
