@@ -14,9 +14,10 @@ from ..stream.spec import StreamSpec
 from ..stream.tracks import deal
 from .survey import Sample
 
-_ENGINE_BYTES = 100e6  # the fast engine, with its cache of words
-_BYTES_A_TOKEN = 24  # two windows of ids, and the copies made while the next is built
-_OPEN_BYTES = {"parquet": 8e6, "compressed": 3e6, "other": 1.5e6}
+# These are fitted to benchmarks/predictions.py.
+_LEAST_ENGINE_BYTES, _ENGINE_BYTES_A_WORD = 170e6, 3000  # of a fast engine, for each entry of the vocabulary
+_BYTES_A_TOKEN = 11  # two windows of ids, and the copies made while the next is built
+_OPEN_BYTES = {"parquet": 14e6, "compressed": 1.3e6, "other": 0.6e6}
 
 
 class Mixture(NamedTuple):
@@ -74,7 +75,8 @@ def _densities(corpus: Corpus, samples: list[Sample]) -> np.ndarray:
 def memory_bytes(spec: StreamSpec, tokens: int, text_bytes: int, ranks: int) -> int:
     """About what the loader adds to one rank's memory."""
     window = min(spec.order.buffer_bytes, text_bytes / ranks)
-    total = _ENGINE_BYTES + window * (2 + _BYTES_A_TOKEN * tokens / max(1, text_bytes))
+    engine = max(_LEAST_ENGINE_BYTES, _ENGINE_BYTES_A_WORD * len(spec.tokenizer.tokens) * spec.encoder.is_fast)
+    total = engine + window * _BYTES_A_TOKEN * tokens / max(1, text_bytes)
     for source in spec.sources:
         corpus, kind = source.corpus, source.corpus.kinds()[0]
         wanted = corpus.source.open_files or spec.order.rules.open_files(ranks, max(source.weights))
