@@ -1,26 +1,28 @@
 """Tokenizing texts of any length, with the fastest engine that proves right."""
 
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from .._util.threads import pause
-from ..errors import logger, warn_once
-from . import probes
+from .._util.threads import Pool, pause
 from .adapter import TokenizerAdapter
+from .choosing import fast_engine
 from .cutting import Cutter
 from .encoded import Encoded
-from .engines import Engine, Tokenizers, fast_engine_for
+from .engines import Encode, Engine, Tokenizers
 from .pieces import Piece, lead_of
 
 _PIECE_CHARACTERS = 64 << 10
 _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for each byte of a text
 _CHECKED_CHARACTERS = 400
 
-Encode = Callable[[list[str]], Encoded]
+# A fork waits until an engine has loaded, since the child would inherit the library's locks but not its thread.
+_loading = threading.Lock()
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 class Encoder:
@@ -40,56 +42,51 @@ class Encoder:
     def engine(self) -> Engine:
         """Built in each process: the fast ones neither pickle nor promise to survive a fork."""
         if os.getpid() not in self._engines:
-            self._engines[os.getpid()] = self._fast_engine() or self._reference
+            with _loading:
+                if os.getpid() not in self._engines:
+                    fast = fast_engine(self._vocabulary, self.in_detail) if self._allow_fast else None
+                    self._engines[os.getpid()] = fast or self._reference
         return self._engines[os.getpid()]
 
     @property
     def is_fast(self) -> bool:
         return self.engine is not self._reference
 
-    def _fast_engine(self) -> Engine | None:
-        reference = self._reference
-        if not self._allow_fast or self.in_detail or not isinstance(reference, Tokenizers):
-            return None
-        if (kind := fast_engine_for(reference.backend)) is None:
-            logger.info("streampack: using tokenizers, as no faster engine runs this kind of tokenizer")
-            return None
-        texts = [*probes.HARD, *map(probes.around, self._vocabulary.added_tokens)]
-        try:
-            engine = kind(reference.backend.to_str(), reference.splits_special_tokens)
-            found, expected = engine.encode(texts), reference.encode(texts)
-            if np.array_equal(found.ids, expected.ids) and np.array_equal(found.lengths, expected.lengths):
-                return engine
-            differing = (t for t in texts if not np.array_equal(engine.encode([t]).ids, reference.encode([t]).ids))
-            reason = f"gives other ids for {next(differing, texts)!r:.80}"
-        except ImportError:
-            reason = "is not installed (it comes with the extra `fast`)"
-        except Exception as error:
-            reason = f"cannot run this tokenizer ({error})"
-        warn_once(f"using the slower engine `tokenizers`, because {kind.name} {reason}")
-        return None
+    def start_loading(self) -> None:
+        """Build the engine in the background. With a large vocabulary that takes seconds, mostly without the GIL."""
+        if os.getpid() not in self._engines and self._allow_fast:
+            pool = Pool(1)
+            pool.submit(lambda: self.engine).add_done_callback(lambda _: pool.close())
 
     def encode(self, texts: list[str]) -> Encoded:
-        return self.encode_in_detail(texts) if self.in_detail else self._encode(self.engine.encode, texts)
+        return self._encode(self._own_way(self.engine if texts else self._reference), texts)
 
     def encode_in_detail(self, texts: list[str]) -> Encoded:
-        assert isinstance(self._reference, Tokenizers)
-        return self._encode(self._reference.encode_in_detail, texts)
+        return self._encode((self.engine if self.in_detail else self._reference).encode_in_detail, texts)
 
     def spot_check(self, texts: list[str], encoded: Encoded) -> int | None:
-        """Compare one text's ids with the reference's, and give its index if they differ."""
-        if not self.is_fast or not texts:
+        """Compare one text's tokens with the reference's, and give its index if they differ."""
+        if not texts or not self.is_fast:
             return None
         index = (len(encoded.ids) * 0x9E3779B1 >> 8) % len(texts)
         text, start = texts[index], encoded.lengths[:index].sum()
-        found = encoded.ids[start : start + encoded.lengths[index]]
+
+        def agrees(text: str, but_last: int) -> bool:
+            expected = self._encode(self._own_way(self._reference), [text])
+            count = max(0, len(expected.ids) - but_last)
+            return (but_last > 0 or count == encoded.lengths[index]) and all(
+                np.array_equal(encoded.columns[name][start : start + count], column[:count])
+                for name, column in expected.columns.items()
+            )
+
         # The reference is slow, so it sees the whole text only if the beginning raises a doubt.
-        if len(text) > (end := lead_of(text) + _CHECKED_CHARACTERS):
-            head = text.with_text(text[:end]) if isinstance(text, Piece) else text[:end]
-            expected = self._encode(self._reference.encode, [head]).ids[:-8]
-            if np.array_equal(found[: len(expected)], expected):
-                return None
-        return None if np.array_equal(found, self._encode(self._reference.encode, [text]).ids) else index
+        end = lead_of(text) + _CHECKED_CHARACTERS
+        if len(text) > end and agrees(text.with_text(text[:end]) if isinstance(text, Piece) else text[:end], 8):
+            return None
+        return None if agrees(text, 0) else index
+
+    def _own_way(self, engine: Engine) -> Encode:
+        return engine.encode_in_detail if self.in_detail else engine.encode
 
     def _encode(self, encode: Encode, texts: list[str]) -> Encoded:
         if max(map(len, texts), default=0) <= _LONGEST_UNCUT and Piece not in set(map(type, texts)):

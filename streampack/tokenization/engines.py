@@ -1,18 +1,18 @@
-"""The programs that tokenize. Each call works on the calling thread: streampack does the threading."""
+"""The tokenizer's own engines. Each call works on the calling thread: streampack does the threading."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from .._util.arrays import Array, starts_of
+from .._util.arrays import Array, gather, starts_of
 from .copying import Blueprint
 from .encoded import Encoded
+
+Encode = Callable[[list[str]], Encoded]
 
 
 class Engine(ABC):
@@ -24,6 +24,10 @@ class Engine(ABC):
     @abstractmethod
     def encode(self, texts: list[str]) -> Encoded:
         """The ids of each text, without special tokens."""
+
+    def encode_in_detail(self, texts: list[str]) -> Encoded:
+        """The same with offsets and words."""
+        raise NotImplementedError
 
 
 def _flat(lists: list[Any], total: int) -> Array:
@@ -83,57 +87,26 @@ class PythonTokenizer(Engine):
         return _from_lists([self.backend(str(text), **options)["input_ids"] for text in texts])
 
 
-class Fastokens(Engine):
-    """The fast engine for byte-level BPE, such as GPT-2's."""
-
-    name = "fastokens"
-
-    def __init__(self, description: str, splits_special_tokens: bool) -> None:
-        import fastokens
-
-        self._splits_special_tokens = splits_special_tokens
-        parts = msgspec.json.decode(description, type=dict[str, msgspec.Raw])
-        parts["post_processor"] = msgspec.Raw(b"null")  # it cannot load RoBERTa's, and we add no special tokens
-        with _default_variable("FASTOKENS_BPE_THREADS", "1"):  # read once, at its first use in the process
-            self._tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(parts).decode())
-            self.encode(["a few words " * 512] * 64)
-
-    def encode(self, texts: list[str]) -> Encoded:
-        ids, edges = self._tokenizer.encode_batch_flat(texts, False, self._splits_special_tokens)
-        return Encoded({"ids": np.frombuffer(ids, "<i4")}, np.diff(np.frombuffer(edges, "<i8")))
-
-
-class Nanotoken(Engine):
-    """The fast engine for WordPiece, such as BERT's."""
-
-    name = "nanotoken"
-
-    def __init__(self, description: str, splits_special_tokens: bool) -> None:
-        from nanotoken.nanotoken_rs import WordPieceTokenizer
-
-        self._tokenizer = WordPieceTokenizer.from_json(description)
-
-    def encode(self, texts: list[str]) -> Encoded:
-        ids, edges = self._tokenizer.encode_batch(texts, add_special_tokens=False, parallel=False)
-        return Encoded({"ids": ids.view(np.int32)}, np.diff(edges))
-
-
 def is_byte_level(backend: Any) -> bool:
     """Whether it is a BPE whose tokens have a character for each byte."""
     is_bpe = type(backend.model).__name__ == "BPE"
     return bool(is_bpe and backend.pre_tokenizer and b"ByteLevel" in backend.pre_tokenizer.__getstate__())
 
 
-def fast_engine_for(backend: Any) -> type[Fastokens | Nanotoken] | None:
-    return Fastokens if is_byte_level(backend) else Nanotoken if type(backend.model).__name__ == "WordPiece" else None
+def description_of(step: Any) -> Any:
+    """A normalizer, pre-tokenizer or post-processor as it is in `tokenizer.json`."""
+    return None if step is None else msgspec.json.decode(step.__getstate__())
 
 
-@contextmanager
-def _default_variable(name: str, value: str) -> Iterator[None]:
-    was_set = name in os.environ
-    os.environ.setdefault(name, value)
-    try:
-        yield
-    finally:
-        if not was_set:
-            os.environ.pop(name, None)
+def by_either(is_doubtful: Iterable[bool], fast: Encode, reference: Encode, texts: list[str]) -> Encoded:
+    """The few texts for which a fast way is not known to be right go to the reference."""
+    doubtful = np.flatnonzero(np.fromiter(is_doubtful, bool, len(texts)))
+    if not len(doubtful):
+        return fast(texts)
+    others = np.delete(np.arange(len(texts)), doubtful)
+    both = Encoded.concatenate(
+        [encode([texts[row] for row in rows.tolist()]) for encode, rows in ((fast, others), (reference, doubtful))]
+    )
+    order = np.argsort(np.append(others, doubtful))
+    starts, lengths = starts_of(both.lengths)[order], both.lengths[order]
+    return Encoded({name: gather(column, starts, lengths) for name, column in both.columns.items()}, lengths)

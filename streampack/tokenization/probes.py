@@ -28,6 +28,13 @@ HARD = (
     "\u30ac\uff76\uff9e",
     "a" * 99 + " " + "b" * 100 + " " + "c" * 101 + " " + "ab" * 150,
     "=" * 130 + "-->!!!???...///\\\\ ##ing #x ## $5^`~ https://example.org/a_b?c=d&e=%20",
+    # Unigram scores several splits of these alike, so the last digit of a score decides.
+    " ".join(mark * count for mark in "-.=*0_" for count in (*range(2, 24), 33, 47, 70, 79)),
+    # SentencePiece BPE merges across spaces, and spells a character that has no token in bytes.
+    "\u2581a\u2581 \u2581\u2581 b",
+    "  a   (b)    c > </d>\r\n;\r\n\t\te <0x0A> \u4e00\u4e02\u4e04\u9fa0 \U0001f600\U0001f63f\U0001f9ff",
+    # What follows a mark, a line end or an apostrophe decides where a word begins.
+    "a.\n\n b,c;;d !\n \n  e\t(f) \u00a0g 'll''S'sx 'Ve.'d 1'M \r\n 12345 \u00e9\u00e9 \ud55c\uad6d ",
 )
 
 

@@ -28,7 +28,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from streampack import PackedDataset, PackedLoader, StreamPackError
 from streampack.distributed import cluster
-from streampack.tokenization import engines, probes
+from streampack.tokenization import fast_engines, probes
 
 LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 LLAMA3_SPLIT += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -112,7 +112,8 @@ def test_later_changes_to_the_tokenizer_have_no_effect(corpus, texts, small):
 
 
 @pytest.mark.parametrize(
-    ("name", "engine"), [(GPT2, "fastokens"), (ROBERTA, "fastokens"), (BERT, "nanotoken"), (T5, "tokenizers")]
+    ("name", "engine"),
+    [(GPT2, "fastokens"), (ROBERTA, "fastokens"), (BERT, "nanotoken"), (T5, "splintr"), ("llama2", "tokenizers")],
 )
 def test_engine_choice(family, corpus, name, engine):
     assert engine_of(PackedDataset(corpus, family(name))) == engine
@@ -154,9 +155,11 @@ def test_dropout_is_refused(small):
 
 
 def spoil_engine(monkeypatch, trigger):
-    original = engines.Fastokens.encode
+    original = fast_engines.Fastokens.encode
     monkeypatch.setattr(
-        engines.Fastokens, "encode", lambda self, texts: original(self, [text.replace(trigger, "?") for text in texts])
+        fast_engines.Fastokens,
+        "encode",
+        lambda self, texts: original(self, [text.replace(trigger, "?") for text in texts]),
     )
 
 

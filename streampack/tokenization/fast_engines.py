@@ -1,0 +1,169 @@
+"""Engines that give the ids of `tokenizers` in less time. One raises ValueError if it cannot run a tokenizer."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from .._util.arrays import run_indices, starts_of
+from .encoded import Encoded
+from .engines import Engine, Tokenizers, by_either, is_byte_level
+from .sentencepiece_bpe import SPACE, rewrite
+
+_SCORE_SCALE = 2.0**56
+_UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below the worst token
+
+
+class FastEngine(Engine):
+    """It is made from the reference, and tested against that before it is used."""
+
+    def __init__(self, reference: Tokenizers) -> None:
+        self._reference = reference
+
+
+class Fastokens(FastEngine):
+    """For byte-level BPE, such as GPT-2's."""
+
+    name = "fastokens"
+
+    def __init__(self, reference: Tokenizers) -> None:
+        import fastokens
+
+        super().__init__(reference)
+        description = msgspec.json.encode(self._description()).decode()
+        with _default_variable("FASTOKENS_BPE_THREADS", "1"):  # read once, at its first use in the process
+            self._tokenizer = fastokens.Tokenizer.from_json_str(description)
+            self.encode(["a few words " * 512] * 64)
+
+    def _description(self) -> dict[str, Any]:
+        parts = msgspec.json.decode(self._reference.backend.to_str(), type=dict[str, msgspec.Raw])
+        return parts | {"post_processor": None}  # it cannot load RoBERTa's, and we add no special tokens
+
+    def encode(self, texts: list[str]) -> Encoded:
+        ids, edges = self._tokenizer.encode_batch_flat(texts, False, self._reference.splits_special_tokens)
+        return Encoded({"ids": np.frombuffer(ids, "<i4")}, np.diff(np.frombuffer(edges, "<i8")))
+
+
+class FastokensForSentencePiece(Fastokens):
+    """For SentencePiece BPE, such as Mistral's."""
+
+    def _description(self) -> dict[str, Any]:
+        description = msgspec.json.decode(self._reference.backend.to_str())
+        rewritten, self._prefix, self._first_partial, partials = rewrite(description)
+        self._partial_sizes = np.array(list(map(len, partials)), np.int64)
+        self._partial_ids = np.array([id for ids in partials for id in ids], np.int32)
+        plain, doubtful = [], [SPACE]
+        for token in description["added_tokens"]:
+            if token["special"] and self._reference.splits_special_tokens:
+                continue
+            words = re.split(f"[ {SPACE}]", token["content"])
+            is_changed = token["normalized"] and description["normalizer"] and len(words) > 1
+            if self._prefix in ("never", "first") and not (is_changed or token["lstrip"] or token["single_word"]):
+                plain.append(token["content"])
+            else:  # where the spaces go around it is the reference's business
+                doubtful.append(max(words, key=len) if is_changed else token["content"])
+        self._needs_no_prefix = () if self._prefix == "even before a space" else (" ", *plain)
+        self._is_doubtful = _finder_of(doubtful)
+        return rewritten
+
+    def encode(self, texts: list[str]) -> Encoded:
+        return by_either(map(self._is_doubtful, texts), self._encode, self._reference.encode, texts)
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        if self._prefix != "never":
+            texts = [text if not text or text.startswith(self._needs_no_prefix) else " " + text for text in texts]
+        encoded = super().encode(texts)
+        ids = encoded.ids
+        if not len(places := np.flatnonzero(ids >= self._first_partial)):
+            return encoded
+        partials = ids[places] - self._first_partial
+        sizes = self._partial_sizes[partials]
+        ids = np.insert(ids, np.repeat(places, sizes - 1), 0)
+        places_now = run_indices(places + starts_of(sizes - 1), sizes)
+        ids[places_now] = self._partial_ids[run_indices(starts_of(self._partial_sizes)[partials], sizes)]
+        owners = np.searchsorted(np.cumsum(encoded.lengths), places, side="right")
+        return Encoded({"ids": ids}, encoded.lengths + np.bincount(owners, sizes - 1, len(texts)).astype(np.int64))
+
+
+class Nanotoken(FastEngine):
+    """For WordPiece, such as BERT's."""
+
+    name = "nanotoken"
+
+    def __init__(self, reference: Tokenizers) -> None:
+        from nanotoken.nanotoken_rs import WordPieceTokenizer
+
+        super().__init__(reference)
+        self._tokenizer = WordPieceTokenizer.from_json(reference.backend.to_str())
+
+    def encode(self, texts: list[str]) -> Encoded:
+        ids, edges = self._tokenizer.encode_batch(texts, add_special_tokens=False, parallel=False)
+        return Encoded({"ids": ids.view(np.int32)}, np.diff(edges))
+
+
+class Splintr(FastEngine):
+    """For Unigram, such as T5's.
+
+    Its JSON parser rounds the scores, and ties then break differently, so it gets them as whole numbers. It has its own
+    ways with added tokens, so it gets no text that holds one.
+    """
+
+    name = "splintr"
+
+    def __init__(self, reference: Tokenizers) -> None:
+        import splintr
+
+        super().__init__(reference)
+        description = msgspec.json.decode(reference.backend.to_str())
+        model, added = description["model"], description["added_tokens"]
+        if description["normalizer"] and (found := [token["content"] for token in added if token["normalized"]]):
+            raise ValueError(f"the added token {found[0]!r} is looked for after the text is normalized")
+        if model["unk_id"] is None:
+            raise ValueError("it has no unknown token")
+        vocabulary = model["vocab"]
+        vocabulary[model["unk_id"]][1] = min(score for _, score in vocabulary) - _UNKNOWN_PENALTY
+        if not all((score * _SCORE_SCALE).is_integer() and abs(score) < 128 for _, score in vocabulary):
+            raise ValueError("its scores do not fit whole numbers")
+        model["vocab"] = [(token, int(score * _SCORE_SCALE)) for token, score in vocabulary]
+        self._is_doubtful = _finder_of([vocabulary[model["unk_id"]][0], *(token["content"] for token in added)])
+        description |= {"added_tokens": [], "post_processor": None}
+        self._tokenizer = splintr.from_json_bytes(msgspec.json.encode(description))
+
+    def encode(self, texts: list[str]) -> Encoded:
+        return by_either(map(self._is_doubtful, texts), self._encode, self._reference.encode, texts)
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        parts = list(map(self._tokenizer.encode_flat, texts))  # its call for a batch hangs after a fork
+        lengths = np.fromiter(map(len, parts), np.int64, len(parts)) // 4
+        return Encoded({"ids": np.frombuffer(b"".join(parts), "<i4")}, lengths)
+
+
+def fast_engine_for(backend: Any) -> type[FastEngine] | None:
+    if is_byte_level(backend):
+        return Fastokens
+    kinds = {"BPE": FastokensForSentencePiece, "WordPiece": Nanotoken, "Unigram": Splintr}
+    return kinds.get(type(backend.model).__name__)
+
+
+def _finder_of(parts: Iterable[str]) -> Callable[[str], bool]:
+    """Whether a text holds any of them. A search is quick only if all that it looks for begins alike."""
+    by_start: dict[str, list[str]] = {}
+    for part in parts:
+        by_start.setdefault(part[:1], []).append(re.escape(part))
+    searches = [(start, re.compile("|".join(own)).search) for start, own in by_start.items()]
+    return lambda text: any(start in text and search(text) for start, search in searches)
+
+
+@contextmanager
+def _default_variable(name: str, value: str) -> Iterator[None]:
+    was_set = name in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(name, None)
