@@ -186,7 +186,8 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
         check_count("epoch", epoch, least=0)
         self._check_callers(find_callers())
-        self.runtime.registry.set_epoch(epoch)
+        if not self.runtime.request.order.is_evaluation:  # all its passes are the same
+            self.runtime.registry.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last block handed out, in plain JSON types."""
@@ -246,7 +247,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         check_count("global_batch_size", global_batch_size)
         position = self.runtime.position_in(state)
         spec, fields = watched(
-            partial(blocks_of_step, position, step, global_batch_size, "document_ids"), "replaying the run"
+            partial(blocks_of_step, position, step, {1: global_batch_size}, "document_ids"), "replaying the run"
         )
         return Step(to_batch(fields, spec.stages.labeler, self.runtime.mask_dtype or torch.float32), spec)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 
 from .. import __version__, objectives, processors
 from ..packing.packers import PACKERS
@@ -12,6 +13,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _large_count(text: str) -> int:
+    if not 1 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number such as 1e10, not {text!r}")
+    return round(float(text))
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -51,7 +58,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = commands.add_parser("inspect", parents=[shared], help=about, description=about).add_argument
     add("--global-batch", type=_count, default=512, metavar="N", help="blocks in an optimizer step (default: 512)")
     add(
-        "--tokens", type=float, metavar="N", help="the run's length, such as 1e10, to see how often each source repeats"
+        "--tokens",
+        type=_large_count,
+        metavar="N",
+        help="the run's length, such as 1e10, to see how often each source repeats",
     )
     add("--ranks", type=_count, default=1, metavar="N", help="predict memory and filler for so many (default: 1)")
     add("--full", action="store_true", help="read everything: exact counts and every bad row")

@@ -33,11 +33,9 @@ def read_state(path: Path) -> dict[str, Any]:
     return states[0]
 
 
-def global_batch_size(path: Path) -> int | None:
-    """PackedTrainer notes it beside the state."""
-    return (
-        int(json.loads((path / BATCH_FILE).read_text())["global_batch_size"]) if (path / BATCH_FILE).is_file() else None
-    )
+def batch_sizes(path: Path) -> dict[int, int]:
+    """The blocks in a step, from each step on at which that changed. PackedTrainer notes them beside the state."""
+    return dict(json.loads((path / BATCH_FILE).read_text())["sizes"]) if (path / BATCH_FILE).is_file() else {}
 
 
 def _read_file(path: Path) -> Any:

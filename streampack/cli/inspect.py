@@ -64,7 +64,7 @@ def inspect(options: argparse.Namespace) -> int:
 def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -> dict[str, Any]:
     corpora, estimate = [source.corpus for source in spec.sources], findings.estimate
     powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
-    repeats = estimate.repeats(run_tokens := round(options.tokens or estimate.tokens))
+    repeats = estimate.repeats(run_tokens := options.tokens or estimate.tokens)
     largest = heapq.nlargest(5, ((*row, index) for index, sample in findings.samples for row in sample.largest))
     return {
         "files": sum(len(corpus.counts) for corpus in corpora),

@@ -18,7 +18,7 @@ from ..state.records import FUNCTION, Settings, SourceRecord
 from ..state.saving import read
 from ..stream.spec import StreamSpec
 from ..tokenization.encoded import IGNORED
-from .checkpoints import global_batch_size, read_state
+from .checkpoints import batch_sizes, read_state
 from .datasets import make_dataset
 from .terminal import console, escaped
 
@@ -37,14 +37,20 @@ def peek(options: argparse.Namespace) -> int:
             raise StateError("This stream uses a Python function, so only a program with that function can show it.")
         settings |= _settings_of(saved.settings)
     dataset = make_dataset(options, settings, of_sources)
-    if state and (side := read(state).run.phases[-1].sources[0].options.get("side")):
-        dataset = dataset.split(validation=side[0])[side[1]]
+    if state:
+        dataset = dataset.with_request(
+            dataset.runtime.request.with_shares([one.weights for one in saved.sources if one.is_active])
+        )
+        if side := saved.sources[0].options.get("side"):
+            dataset = dataset.split(validation=side[0])[side[1]]
     if options.step is None:
         batch, spec = _next_batch(dataset, state, options.batch_size or 2), dataset.runtime.spec
-    elif not state or not (size := options.batch_size or global_batch_size(Path(options.state))):
+    elif not state or not (
+        sizes := batch_sizes(Path(options.state)) or ({1: options.batch_size} if options.batch_size else {})
+    ):
         raise ValueError("--step needs --state, and --batch-size with the blocks of one step over all ranks.")
     else:
-        spec, batch = blocks_of_step(dataset.runtime.position_in(state), options.step, size, "document_ids")
+        spec, batch = blocks_of_step(dataset.runtime.position_in(state), options.step, sizes, "document_ids")
     out = console()
     if _has_masks(spec):
         out.print("The loss is on the text in [[double brackets]].", end="\n\n")

@@ -92,6 +92,8 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
         if not any(sample.sizes for owner, sample in samples if owner == index):
             _raise_for_faults(spec, samples)
             source.corpus.check_not_empty()
+    if not any(sample.sizes for _, sample in samples):
+        raise DataError("There is no row to estimate from. If this is a validation set, raise its share.")
     tokens, _, size = (round(total) for total in by_source.sum(axis=0)[:3])
     pieces = np.concatenate([lengths for _, sample in samples for lengths in sample.lengths])
     opens = np.concatenate([np.array(sample.opens, bool) for _, sample in samples])

@@ -1,5 +1,6 @@
 """The blocks of any step of a run, in one process, from a position before or after it."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
@@ -20,8 +21,11 @@ from ..stream.spec import StreamSpec
 _MANY_WINDOWS = 20
 
 
-def blocks_of_step(position: Position, step: int, size: int, extra: str) -> tuple[StreamSpec, Columns]:
-    """The real blocks of a step, which is counted from 1 and has `size` blocks over all ranks, and their stream."""
+def blocks_of_step(position: Position, step: int, sizes: Mapping[int, int], extra: str) -> tuple[StreamSpec, Columns]:
+    """The real blocks of a step, which is counted from 1, and their stream.
+
+    `sizes` has the blocks of a step over all ranks, from each step on at which that changed.
+    """
     if position.worker:
         raise StateError("This is one DataLoader worker's state. Only a PackedLoader's tells the steps of a run.")
     if (lanes := position.lanes) is None:
@@ -29,7 +33,9 @@ def blocks_of_step(position: Position, step: int, size: int, extra: str) -> tupl
             "This state was saved before the run's first batch, so it does not say how many lanes the run has. Use a "
             "later one, or pass lanes= the number of ranks that the run began with."
         )
-    pass_number, slot = _place_of(position, (step - 1) * size, size)
+    firsts = [first for first in sizes if first <= step]
+    size, before = sizes[firsts[-1]], sum((end - first) * sizes[first] for first, end in pairwise([*firsts, step]))
+    pass_number, slot = _place_of(position, before, size)
     if pass_number < position.pass_number:
         if pass_number <= position.history.changed_in or len(position.run.spec.thresholds) > 1:
             raise StateError(
@@ -42,6 +48,8 @@ def blocks_of_step(position: Position, step: int, size: int, extra: str) -> tupl
         spec = _phase_at(position.run.spec, slot, extra)
         slots = range(slot, slot + size)
         found, length = _blocks(spec, position, slots)
+        if len(firsts) > 1 and position.pass_number:
+            raise StateError("This run has changed its batch size, so only the steps of its first pass can be found.")
         if closes_gaps and (
             pass_number or len(_blocks(spec, position, range(slots.stop, slots.stop + lanes))[0]) < lanes
         ):

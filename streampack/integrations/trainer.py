@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,17 +13,17 @@ import torch
 from transformers import Trainer, TrainerCallback, default_data_collator
 from transformers.data.data_collator import DataCollatorWithPadding
 
-from .._util.checks import check_count
 from ..dataset import PackedDataset
 from ..distributed.preemption import Preemption
 from ..errors import StateError, StreamPackError, logger, warn_once
 from ..loader import PackedLoader
 from ..objectives.base import EXTRAS
 from ..runtime.tensors import cast_mask, guard_loss
-from ..state.saving import BATCH_FILE, STATE_FILE
+from ..state.saving import STATE_FILE
 from ..tokenization.encoded import IGNORED
 from .evaluation import LossMeter
 from .isolation import computing_dtype, refuse_leaks
+from .steps import StepRecord
 
 _PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir", "_prepare_inputs")
 _CHECKED_BATCHES = 16
@@ -56,8 +55,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 "PackedTrainerMixin before Trainer among the bases; if it is, install transformers 5.27 or upgrade "
                 "streampack."
             )
-        self._preemption, self._skips = Preemption(time_limit), _runs_of(skip_steps)
-        self._skipped: dict[int, int] = {}  # those that the run has made
+        self._preemption, self._steps = Preemption(time_limit), StepRecord(skip_steps)
         super().__init__(*arguments, **options)
         if getattr(self.args, "enable_jit_checkpoint", False):
             raise ValueError(
@@ -84,12 +82,12 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
                 raise ValueError(f"No complete checkpoint found in the output directory ({self.args.output_dir})")
-        self._resumed_state, self._skipped = None, {}
+        self._resumed_state = None
         if resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
             if not self.args.ignore_data_skip:
                 self._resumed_state = _read_state(Path(resume_from_checkpoint))
-                self._skipped = _skips_made(Path(resume_from_checkpoint), self._skips)
+        self._steps.load(Path(str(resume_from_checkpoint)) if self._resumed_state else None)
         self.preempted = False
         skips, self.args.ignore_data_skip = self.args.ignore_data_skip, True  # the loader seeks, so Trainer must not
         try:
@@ -106,7 +104,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.train_loader = self._loader(self.train_dataset, self._train_batch_size, evaluation=False)
         if self._resumed_state:
             self.train_loader.load_state_dict(self._resumed_state)
-        return _Passes(self.train_loader, self._prepared, self._skip_if_due)
+        return _Passes(self.train_loader, self._prepared, self._before_batch)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -147,13 +145,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """
         return batch
 
-    def _skip_if_due(self) -> None:
-        """Called before each batch is taken. A checkpoint notes the skips made, so a requeue repeats none."""
-        step, loader = self.state.global_step + 1, self.train_loader
-        if loader and step in self._skips and step not in self._skipped:
-            self._skipped[step] = self._skips[step]
-            skipped = loader.skip(wanted := self._skips[step] * self.args.gradient_accumulation_steps)
-            logger.warning("streampack: skipped %d of %d batches before step %d", skipped, wanted, step)
+    def _before_batch(self, loader: PackedLoader) -> None:
+        self._steps.before_batch(self.state.global_step + 1, loader, self.args.gradient_accumulation_steps)
 
     def _prepared(self, batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
         batch = self.prepare_batch(batch)
@@ -271,14 +264,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()
         if self.args.should_save and self.train_loader:
-            size = (
-                self._train_batch_size
-                * self.args.gradient_accumulation_steps
-                * self.train_dataset.runtime.ranks.find()[1]
-            )
-            Path(output_dir, BATCH_FILE).write_text(
-                json.dumps({"global_batch_size": size, "skips": list(self._skipped.items())})
-            )
+            self._steps.save(Path(output_dir))
             Path(output_dir, STATE_FILE).write_text(json.dumps(self.train_loader.state_dict()))
         self._saving_to = None
 
@@ -310,25 +296,6 @@ def _read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
-def _runs_of(steps: Iterable[int]) -> dict[int, int]:
-    """The length of each run of steps, by its first."""
-    for step in (steps := sorted(set(steps))):
-        check_count("Each of skip_steps", step)
-    runs = (list(run) for _, run in groupby(enumerate(steps), lambda pair: pair[1] - pair[0]))
-    return {run[0][1]: len(run) for run in runs}
-
-
-def _skips_made(folder: Path, wanted: dict[int, int]) -> dict[int, int]:
-    made = dict(json.loads((folder / BATCH_FILE).read_text())["skips"]) if (folder / BATCH_FILE).exists() else {}
-    step = json.loads((folder / "trainer_state.json").read_text())["global_step"]
-    if late := [first for first, count in wanted.items() if first <= step and made.get(first) != count]:
-        raise StateError(
-            f"skip_steps has a run of steps from {late[0]} on, but {folder} is past that step and did not skip just "
-            "those. Resume from a checkpoint before it, or take them out of skip_steps."
-        )
-    return made
-
-
 def _targets_in(batch: dict[str, Any]) -> torch.Tensor:
     count: torch.Tensor = (batch["labels"] != IGNORED).sum()
     return count
@@ -338,7 +305,7 @@ class _Passes:
     """The loader without `set_epoch`: a resumed Trainer counts its epochs from 0 again, and the loader knows better."""
 
     def __init__(
-        self, loader: PackedLoader, prepare: Callable[..., dict[str, Any]], before_batch: Callable[[], None]
+        self, loader: PackedLoader, prepare: Callable[..., dict[str, Any]], before_batch: Callable[[PackedLoader], None]
     ) -> None:
         self._prepare, self._before_batch = prepare, before_batch
         self._loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
@@ -352,7 +319,7 @@ class _Passes:
             batch = self._next(batches)
 
     def _next(self, batches: Iterator[dict[str, Any]]) -> dict[str, Any] | None:
-        self._before_batch()
+        self._before_batch(self._loader)
         return next(batches, None)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..state.position import Position
 from ..state.progress import progress_at
 from ..state.records import Jump
 from ..state.saving import save
-from ..stream.bookmarks import Bookmarks, worth_saving
+from ..stream.bookmarks import Bookmark, Bookmarks, worth_saving
 from ..stream.stats import SourceProgress, Stats
 from .consumer import Consumer
 from .loop import Loop
@@ -31,6 +31,7 @@ class StreamIterator:
         self._loop: Loop | None = None
         self._consumer: Consumer | None = None
         self._coordinator: PassCoordinator | None = None
+        self._held_lanes: frozenset[int] = frozenset()  # by the latest consumer
         self._process = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,21 +53,25 @@ class StreamIterator:
         if standing.position is not self._standing.position:
             self.close()
             self._slot, self._bookmarks = standing.position.slot, _bookmarks_at(standing.position)
-            self._coordinator = None
+            self._coordinator, self._held_lanes = None, frozenset()
         self._standing = standing
 
     def set_epoch(self, epoch: int) -> None:
         self._leave_for(epochs.select(self.standing, epoch, self._counts_steps))
 
     def progress(self, asks_others: bool = True) -> dict[str, SourceProgress]:
-        if asks_others:
+        """Other ranks' bookmarks count only while they are up to date."""
+        marks: Iterable[Bookmark] = self._bookmarks
+        if asks_others and self._coordinator:
             self._fetch_bookmarks()
-        return progress_at(self._standing.position, self._slot, self._bookmarks)
+        elif self._held_lanes:
+            marks = (mark for mark in marks if mark.lane in self._held_lanes)
+        return progress_at(self._standing.position, self._slot, marks)
 
     def skip(self, size: int, batches: int) -> int:
         """How many batches were left in the pass to skip."""
         assert self._loop is not None
-        self._standing = epochs.take_batch(self._standing)
+        self._standing = epochs.skip_batches(self._standing)
         try:
             consumer = self._consumer or self._open(self._loop)
             first = consumer.slot
@@ -134,7 +139,7 @@ class StreamIterator:
         """The next batch; or None, at the end of the pass, after which the next pass is due."""
         loop = self._loop
         assert loop is not None
-        if not self._standing.has_moved:
+        if self._standing.is_just_loaded or not self._standing.has_moved:
             self._standing = epochs.take_batch(self._standing)
         try:
             consumer = self._consumer or self._open(loop)
@@ -159,7 +164,7 @@ class StreamIterator:
             history = history._replace(closes_gaps=True)
         self._update(lanes=lanes, history=history)
         self._consumer = consumer = Consumer(self.standing.position, loop, self._bookmarks, self.stats)
-        self._coordinator = consumer.coordinator
+        self._coordinator, self._held_lanes = consumer.coordinator, frozenset(consumer.lanes)
         return consumer
 
     def _update(self, **changes: Any) -> None:

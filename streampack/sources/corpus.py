@@ -181,7 +181,7 @@ class Corpus(ABC):
         if self.source.on_error == "raise":
             advice = "Source(..., on_error='skip') skips and counts such rows, and can be turned on at a resume."
             raise BadRowError(f"{fault()} {advice}") from issue.fault.error
-        if not self._has_text(part):
+        if not (self.is_held_out or self._has_text(part)):  # its few held-out rows may well all be bad
             raise (DataError if self.listing is None else DamagedFileError)(
                 f"{fault()} No row of it can be read, which on_error='skip' does not hide."
             ) from issue.fault.error
@@ -197,6 +197,11 @@ class Corpus(ABC):
             if self.is_held_out:
                 return warn_once(
                     f"no row of {self.label} is held out, since it is too small for the share. Raise that."
+                )
+            if self.options.side:
+                raise DataError(
+                    f"{self.label} has no text to train on. If it is very small, validation={self.options.side.share} "
+                    "has held all of it out, so lower that or leave the source out. Otherwise, check text=."
                 )
             damaged = " or lost to damage" * (self.source.on_error == "skip-file")
             raise DataError(

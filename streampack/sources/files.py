@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import xxhash
@@ -212,7 +213,10 @@ class FileCorpus(Corpus):
     def _held_out(self, part: int, share: float) -> HeldOut:
         """The least stripe is about a quarter of the least that the format's reader reads."""
         file, format = self.files[part], self.formats[part]
-        of_file = partial(HeldOut.of, file.label.rpartition("/")[2], file.size, share)
+        name = (unquote(file.label) if file.label.startswith(("http://", "https://")) else file.label).rpartition("/")[
+            2
+        ]
+        of_file = partial(HeldOut.of, name, file.size, share)
         if format == "parquet":
             return of_file(min(max(16 << 10, file.size >> 12), 512 << 10), spacing=256 << 10)
         if format == "json" and not self.is_compressed[part]:  # it may be one array, which takes a look to tell

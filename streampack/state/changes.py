@@ -63,6 +63,12 @@ def changed_settings(request: Request, old: Settings) -> Iterator[Change]:
         yield Change(f"separators (were {list(old.separators)}, are {list(separators)})")
 
 
+def changed_split(request: Request, old: PhaseRecord) -> Iterator[Change]:
+    """It holds for the whole run, and so also for the sources that join it."""
+    if (was := old.sources[0].options.get("side")) != (now := list(request.sources[0].options.side or ()) or None):
+        yield Change(f"the split (was {_side(was)}, is {_side(now)})")
+
+
 def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpus) -> Iterator[Change]:
     """A cursor counts rows, so nothing may change that decides what the rows are."""
     for name in _FIXED_OPTIONS:
@@ -78,8 +84,6 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
     for name in ("delimiter", "field", "csv_options", *of_members):
         if (was := old.options.get(name)) != (now := new.options.get(name)):
             yield Change(f"{name}{of} (was {was!r}, is {now!r})")
-    if (was := old.options.get("side")) != (now := new.options.get("side")):
-        yield Change(f"the split{of} (was {_side(was)}, is {_side(now)})")
     was, now = (record.options.get("processor") for record in (old, new))
     if was != now:
         # The window in use is built once more as it was, so its rows must be of the same kind as now.

@@ -60,6 +60,11 @@ def take_batch(standing: Standing) -> Standing:
     return standing._replace(is_just_loaded=False, has_moved=True)
 
 
+def skip_batches(standing: Standing) -> Standing:
+    """A state that was just loaded stays so, since the loop that follows may count its epochs from 0."""
+    return standing._replace(has_moved=True)
+
+
 def end_pass(standing: Standing, tokens_in_pass: int | None = None) -> Standing:
     """The next pass is due. Workers end one by one, so each stays in its pass until their loader starts another."""
     position = standing.position

@@ -7,7 +7,7 @@ from ..errors import StateError, warn_once
 from ..stream.ids import MOST_LATER_PARTS
 from ..stream.request import Request
 from ..stream.rules import RULES
-from .changes import Change, changed_mixture, changed_settings, check_allowed
+from .changes import Change, changed_mixture, changed_settings, changed_split, check_allowed
 from .describing import describe_settings, idle_names
 from .finding import SourceFinder
 from .records import PhaseRecord, SavedState, SourceRecord
@@ -22,7 +22,12 @@ def fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     found = Regrouping(request, saved)
     sources, idle = tuple(_named_apart(found.sources)), idle_names(request)
     new = PhaseRecord(describe_settings(request), sources, request.thresholds, saved.slot, idle=idle)
-    changes = [*changed_settings(request, old.settings), *found.changes, *changed_mixture(old, new)]
+    changes = [
+        *changed_settings(request, old.settings),
+        *changed_split(request, old),
+        *found.changes,
+        *changed_mixture(old, new),
+    ]
     if found.parts - saved.run.first_parts > MOST_LATER_PARTS:
         changes.append(Change(f"more than {MOST_LATER_PARTS:,} files were added"))
     check_allowed(changes, allowed)

@@ -79,6 +79,15 @@ class Regrouping:
         facts += listed_names("as large as a removed file, so rows repeat if it was only renamed:", renamed)
         facts += listed_names("read again from the start, so that rows may repeat:", again)
         self.changes.append(Change(f"files{of} ({'; '.join(facts)})", ("files",)))
+        old_names = {entry.name.rpartition("/")[2] for entry in found.removed}
+        if whole.options.side and (
+            risky := again | {name for name in renamed if name.rpartition("/")[2] not in old_names}
+        ):
+            remedy = (
+                "A file's name and size decide which of its rows are held out, so held-out rows would be trained on. "
+                "Restore those files, or leave them out with Source(exclude=...). Put new rows into files of their own."
+            )
+            self.changes.append(Change(listed_names("rewritten or renamed in a split:", risky)[0], remedy=remedy))
         groups = list(new.groups)
         if found.added:
             groups.append(self._join(finder, self._corpus_of(whole, found.added), root))

@@ -20,6 +20,9 @@ else:
 EXTENSIONS = frozenset({"gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"})
 
 _CHUNK_BYTES = 256 << 10
+_BZIP2_BLOCK_BYTES = (
+    2 << 20
+)  # a block is read whole first, so only all its text together tells how far the file is read
 _LONGEST_GZIP_HEADER = 1 << 20
 _CORRUPT: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _SIGNATURES = {
@@ -67,13 +70,14 @@ def _with_pyarrow(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
 def _by_members(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
     # The file classes of bz2 and lzma end in silence at a damaged second member, hence this loop.
     member: Any = None
+    most = _BZIP2_BLOCK_BYTES if compression == "bzip2" else _CHUNK_BYTES
     for data in chunks:
         while (member and not member.needs_input) or (data := data if member else data.lstrip(b"\0")):
             pause(0)
             if member is None:
                 member = _decompressor(compression)
                 data = _with_whole_header(data, chunks) if compression == "gzip" else data
-            unpacked, data = member.decompress(data, _CHUNK_BYTES), b""
+            unpacked, data = member.decompress(data, most), b""
             if member.eof:
                 member, data = None, member.unused_data
             if unpacked:

@@ -138,6 +138,12 @@ class Request:
             ]
         return other
 
+    def with_shares(self, shares: list[tuple[float, ...]]) -> "Request":
+        """Those of a state, as they are. Dividing them by their sum once more could change their last digits."""
+        other = copy(self)
+        other.sources = [replace(listed, weights=own) for listed, own in zip(self.sources, shares, strict=True)]
+        return other
+
     def only(self, listed: ListedSource) -> "Request":
         other = copy(self)
         other.thresholds, other.sources = (0,), [replace(listed, weights=(1.0,))]

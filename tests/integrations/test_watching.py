@@ -123,6 +123,33 @@ def test_trainer_logs_the_data_and_skips_steps_once_across_requeues(tmp_path, co
         assert f"{where.file}, line {where.row + 1} " in shown
 
 
+@pytest.mark.parametrize("first", [-1, 1])
+def test_skipped_steps_go_on_into_the_next_pass(tmp_path, texts, small, first):
+    loader = PackedLoader(PackedDataset(texts[:4].copy, small, 32), 2)
+    passes = [[digest({"ids": batch["input_ids"]}) for batch in loader] for _ in range(3)]
+    steps, length = [own[at : at + 3] for own in passes for at in range(0, len(own), 3)], -(-len(passes[0]) // 3)
+    args = arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=3, max_steps=length + 2)
+    skipped = range(length + first, length + first + 4)
+    trainer = Noting(tiny_model(small), args, train_dataset=loader.dataset, skip_steps=skipped)
+    trainer.train()
+    kept = [step for number, step in enumerate(steps, 1) if number not in skipped][: length + 2]
+    assert trainer.inputs == [batch for step in kept for batch in step] and len(passes[0]) % 3
+
+
+def test_peek_follows_a_change_of_the_batch_size(tmp_path, corpus, small, small_file, capsys):
+    for size, steps in ((2, 3), (5, 6)):
+        args = arguments(tmp_path, per_device_train_batch_size=size, max_steps=steps)
+        trainer = PackedTrainer(tiny_model(small), args, train_dataset=PackedDataset(corpus, small, 32))
+        trainer.train(resume_from_checkpoint=steps > 3)
+    blocks = list(islice(marked := PackedDataset(corpus, small, 32, extras=["document_ids"]), 21))
+    for step, wanted in ((2, blocks[2:4]), (5, blocks[11:16])):
+        capsys.readouterr()
+        main(["peek", corpus, "--tokenizer", small_file, "--state", f"{tmp_path}/checkpoint-6", "--step", str(step)])
+        for shown, block in zip(capsys.readouterr().out.split("=== Block")[1:], wanted, strict=True):
+            where = marked.locate(block["document_ids"][0])
+            assert f"{where.file}, line {where.row + 1} " in shown
+
+
 def test_lightning_logs_the_data_through_its_own_logger(tmp_path, parts, small):
     class Module(lightning.LightningModule):
         def training_step(self, batch):

@@ -180,6 +180,25 @@ def test_skip_makes_no_batch_and_stops_at_the_end_of_the_pass(words):
     assert not list(loader) and len(list(loader)) == length
 
 
+def test_a_skip_after_a_resume_is_not_undone_by_a_loop_that_counts_from_0(words):
+    first = unique.loader(words.folder / "a")
+    digests(first), digests(first, 2)
+    resumed = unique.loader(words.folder / "a", first.state_dict())
+    resumed.skip(3)
+    resumed.set_epoch(0)
+    assert digests(resumed) == digests(first)[3:]
+    resumed.set_epoch(1)
+    assert digests(resumed) == digests(first)
+
+
+def test_the_command_takes_a_states_shares_as_they_are(tmp_path, texts, small, small_file):
+    paths = [write(tmp_path / f"{number}.jsonl", texts[number::3]) for number in range(3)]
+    sources = [Source(path, weight=weight) for path, weight in zip(paths, (1, 1, 4), strict=True)]
+    digests(loader := PackedLoader(PackedDataset(sources, small, 32), 2), 3)
+    state = put(tmp_path / "state", json.dumps(loader.state_dict()))
+    assert main(["peek", *paths, "--tokenizer", small_file, "--state", str(state)]) == 0
+
+
 def test_ranks_skip_alike(words):
     steps, states = zip(*run_on_ranks(words.folder / "a", 3, 40, epochs=None), strict=True)
     ranks = [unique.loader(words.folder / "a", states[4], 3, rank=rank, world_size=2, epochs=None) for rank in range(2)]

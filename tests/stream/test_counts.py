@@ -126,6 +126,10 @@ def test_one_rank_without_a_process_group_takes_the_others_to_be_like_it(words):
     )
     for loader in (*ranks, resumed):
         assert {name: own.tokens for name, own in loader.progress().items()} == pytest.approx(seen, rel=0.05)
+    states = [loader.state_dict() for loader in ranks]
+    ranks = [unique.loader(sources(words, a=3, b=1), states, rank=rank, **options) for rank in range(4)]
+    seen += sum((tokens_by_source(islice(loader, 90), "ab") for loader in ranks), Counter())
+    assert {name: own.tokens for name, own in ranks[1].progress().items()} == pytest.approx(seen, rel=0.05)
 
 
 def test_metrics_hold_the_progress_the_padding_and_the_wait(words):

@@ -6,6 +6,7 @@ import tarfile
 from collections import Counter
 from functools import cache
 from itertools import islice
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -67,7 +68,7 @@ def sides(source, share=0.05, ranks=1, block_size=512, **options):
     return found
 
 
-FILES = ["jsonl", "txt", "parquet", "jsonl.gz", "jsonl.zst", "csv", "json", "arrow", "sequential", "tar"]
+FILES = ["jsonl", "txt", "parquet", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "csv", "json", "arrow", "sequential", "tar"]
 FILES += ["paragraph", "document", "delimiter"]
 
 
@@ -142,6 +143,9 @@ def test_validation_is_one_pass_with_the_same_masks_each_time(tmp_path):
     digests(loader, 2)
     loader.set_epoch(3)
     assert len(first) > 9 and digests(loader) == digests(DataLoader(validation, 4)) == first
+    with_workers = digests(workers := DataLoader(validation, 4, num_workers=2))
+    validation.set_epoch(2)
+    assert digests(workers) == with_workers
     words, by_source = words_of(loader), {name: words_of(own) for name, own in validation.by_source().items()}
     assert set(words.values()) == {1} and by_source["a"] + by_source["b"] == words
     assert max(by_source["a"]) < 905 <= min(by_source["b"])
@@ -189,3 +193,45 @@ def test_mistakes_and_corpora_that_are_too_small(tmp_path, caplog):
     _, validation = dataset([tiny, Source(tmp_path / "a.jsonl", name="a", weight=1)]).split(validation=0.05)
     assert list(validation.by_source()) == ["a"] and "tiny is too small" in caplog.text
     assert unique.words_of(validation)
+
+
+@pytest.mark.parametrize("share", [None, 0.05])
+def test_the_split_is_kept_when_all_the_sources_change(tmp_path, share):
+    def loader(name, share):
+        whole = dataset(Source(write(tmp_path / name, texts()[: 400 + len(name)]), name=name), allow_changes=True)
+        return PackedLoader(whole.split(validation=share)[0] if share else whole, 4)
+
+    digests(first := loader("a.jsonl", 0.1), 3)
+    with pytest.raises(StateError, match="the split"):
+        loader("other.jsonl", share).load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize(("name", "rows"), [("1.jsonl", 401), ("renamed.jsonl", 400)])
+def test_a_rewritten_or_renamed_file_is_refused_and_can_be_left_out(tmp_path, name, rows):
+    def loader(exclude=()):
+        return PackedLoader(dataset(Source(tmp_path, exclude=exclude), allow_changes=True).split(validation=0.1)[0], 4)
+
+    write(tmp_path / "0.jsonl", texts()[500:900]), write(tmp_path / "1.jsonl", texts()[:400])
+    held = sides(tmp_path, 0.1)[1]
+    digests(first := loader(), 3)
+    state = first.state_dict()
+    (tmp_path / "1.jsonl").unlink(), write(tmp_path / name, texts()[:rows])
+    with pytest.raises(StateError, match=rf"rewritten or renamed.*{name}.*exclude="):
+        loader().load_state_dict(state)
+    (resumed := loader([name])).load_state_dict(state)
+    assert (words := words_of(resumed)) and not words & held
+
+
+def test_a_name_with_a_space_keeps_its_sides_on_a_server(tmp_path):
+    path = write(tmp_path / "my data.jsonl", texts()[:900])
+    with Server(tmp_path) as server:
+        assert sides(f"{server.url}/my%20data.jsonl") == sides(path)
+
+
+def test_held_out_rows_that_are_all_bad_are_skipped_like_any_others(tmp_path):
+    path = write(tmp_path / "a.jsonl", texts()[:300])
+    write(tmp_path / "b.jsonl", texts()[300:900])
+    train, held = sides(tmp_path)
+    lines = Path(path).read_bytes().splitlines(keepends=True)
+    put(Path(path), b"".join(b"?" + line[1:] if 5 + at in held else line for at, line in enumerate(lines)))
+    assert sides(Source(tmp_path, on_error="skip")) == (train, Counter(word for word in held if word >= 305))
