@@ -33,6 +33,7 @@ $(VENV)/.package: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.package
 	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps mistral-common==1.13.1  # only for Mistral's vocabulary, which it holds
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.dev benchmarks/requirements.txt

@@ -16,6 +16,7 @@ from statistics import median
 import psutil
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 BLOCK, BATCH = 1024, 8
 
 

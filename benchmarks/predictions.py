@@ -6,7 +6,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from harness import BATCH, BERT, BLOCK, GPT2, Meter, parser, print_table, read_texts, run_case, write_jsonl
+from harness import BATCH, BERT, BLOCK, GPT2, SMOL3, Meter, parser, print_table, read_texts, run_case, write_jsonl
 
 CASES = [  # the files, the tokenizer and the window in MiB
     ("jsonl", GPT2, 8),
@@ -14,7 +14,7 @@ CASES = [  # the files, the tokenizer and the window in MiB
     ("jsonl.zst", GPT2, 8),
     ("parquet", GPT2, 8),
     ("jsonl", BERT, 8),
-    ("jsonl", "HuggingFaceTB/SmolLM3-3B", 8),
+    ("jsonl", SMOL3, 8),
 ]
 
 

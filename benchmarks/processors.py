@@ -6,9 +6,9 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from harness import BATCH, BLOCK, GPT2, medians, parser, print_table, read_texts, write_jsonl
+from harness import BATCH, BLOCK, GPT2, SMOL3, medians, parser, print_table, read_texts, write_jsonl
 
-SMOL2, SMOL3, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B", "google-t5/t5-small"
+SMOL2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 SENTINELS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
 SLOW_SHARE = 8  # the slow cases read this many times less text
 CHATS = [  # the tokenizer, the turns, and the characters of a question and of an answer

@@ -1,6 +1,7 @@
 """`PackedLoader`."""
 
 import copy
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from .dataset import PackedDataset
 from .distributed.store import PEER_TIMEOUT
 from .errors import StreamPackError, warn_once
 from .integrations.callers import Callers, find_callers
+from .runtime.helpers import Helpers
 from .runtime.iterator import Batches, StreamIterator
 from .state import epochs
 from .state.saving import State
@@ -27,6 +29,7 @@ class PackedLoader:
         dataset: What to batch. Each loader has its own position in it.
         batch_size: Blocks in this rank's batch.
         threads: How many tokenize. By default, this rank's share of the CPUs. It never changes the data.
+        processes: So many helper processes read and tokenize, in place of this one. It never changes the data.
         device: Where to move the batches.
         pin_memory: Put batches in pinned memory, so that they move to a GPU without blocking.
         steps: End each `for` loop after this many batches. The next one goes on from there.
@@ -40,6 +43,7 @@ class PackedLoader:
         batch_size: int,
         *,
         threads: int | None = None,
+        processes: int = 0,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
         steps: int | None = None,
@@ -50,6 +54,7 @@ class PackedLoader:
             raise TypeError(f"PackedLoader takes a PackedDataset, not {type(dataset).__name__}")
         check_count("batch_size", batch_size)
         check_count("threads", threads, optional=True)
+        check_count("processes", processes, least=0)
         check_count("steps", steps, optional=True)
         if pin_memory and not torch.accelerator.is_available():
             warn_once("pin_memory=True has no effect, as there is no accelerator")
@@ -66,10 +71,19 @@ class PackedLoader:
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
         self._position = dataset.runtime.registry.new_iterator(counts_steps=steps is not None)
         self._uses_in_fit: set[str] = set()
+        self._helpers = Helpers(processes) if processes else None
+        # The engine loads while the program makes its model.
+        if self._helpers:
+            weakref.finalize(self, self._helpers.close)  # the dataset may remember the position for longer
+            self._helpers.start(dataset.runtime.spec)
+        else:
+            dataset.runtime.request.encoder.start_loading()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.dataset.runtime.registry.add(self._position)
+        if self._helpers:
+            weakref.finalize(self, self._helpers.close)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         callers, iterator, runtime = find_callers(), self._position, self.dataset.runtime
@@ -80,7 +94,7 @@ class PackedLoader:
             iterator.move(epochs.restart(iterator.standing, 0))
         else:
             runtime.registry.note_training(iterator)
-        runtime.begin(iterator, False, self._threads, self._peer_timeout, callers.looks_ahead)
+        runtime.begin(iterator, False, self._threads, self._peer_timeout, callers.looks_ahead, self._helpers)
         return Batches(iterator, partial(self._take, iterator), self._steps)
 
     @property
@@ -117,7 +131,7 @@ class PackedLoader:
         runtime = self.dataset.runtime
         runtime.registry.note_training(self._position)
         if not self._position.has_begun:
-            runtime.begin(self._position, False, self._threads, self._peer_timeout)
+            runtime.begin(self._position, False, self._threads, self._peer_timeout, helpers=self._helpers)
         return self._position.skip(self.batch_size, batches)
 
     def set_epoch(self, epoch: int) -> None:
@@ -134,8 +148,10 @@ class PackedLoader:
         self._position.move(epochs.load(self._position.standing, self.dataset.runtime.restore(state)))
 
     def close(self) -> None:
-        """End the background threads and free their memory. Iterating again starts new ones at the same position."""
+        """End the threads and helpers, and free their memory. Iterating again starts new ones at the same position."""
         self._position.close()
+        if self._helpers:
+            self._helpers.close()
 
     def __enter__(self) -> "PackedLoader":
         return self

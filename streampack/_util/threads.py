@@ -24,6 +24,8 @@ STALL_SECONDS = 30.0  # a longer wait is logged
 LONGEST_WAIT = 30 * 60.0  # without any sign of life; torch.distributed's own default
 _EXIT_PATIENCE = 2.0
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+_pools_lock = threading.Lock()
+os.register_at_fork(before=_pools_lock.acquire, after_in_parent=_pools_lock.release, after_in_child=_pools_lock.release)
 _current = threading.local()
 
 
@@ -43,7 +45,8 @@ class Pool:
         self._tasks = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._process = os.getpid()
-        _pools.add(self)
+        with _pools_lock:
+            _pools.add(self)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
         future: Future[T] = Future()
@@ -99,6 +102,18 @@ def report(activity: str) -> None:
     if pool := getattr(_current, "pool", None):
         pool.activity = activity
         pause(0)
+
+
+def last_sign_of_life() -> float:
+    """Of any pool in this process."""
+    with _pools_lock:
+        return max(pool.alive_at for pool in _pools)
+
+
+def relay(activity: str, alive_at: float) -> None:
+    """On a pool's thread that waits for another process: note what that is doing, and when it last showed life."""
+    if pool := getattr(_current, "pool", None):
+        pool.activity, pool.alive_at = activity, max(pool.alive_at, alive_at)
 
 
 def wait_for(future: "Future[T]", pools: Sequence[Pool], what: str, patience: float | None = None) -> T:

@@ -1,8 +1,10 @@
 """Finding the text in a row."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from ..storage.content import ENCODING_REMEDY
 from .options import Text
@@ -10,6 +12,24 @@ from .reader import BadRow
 from .rows import Row, WholeRow
 
 TRUNCATED = "truncated. Download or write it again"
+_thread = threading.local()
+
+
+class Deferred(NamedTuple):
+    """A row that the user's `text=` function has yet to see."""
+
+    row: Any
+    is_from_table: bool
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Meanwhile, `text_of` calls no function on this thread. So another process can do that, with no reader."""
+    _thread.defers = True
+    try:
+        yield
+    finally:
+        _thread.defers = False
 
 
 def match_name(wanted: str, names: Iterable[Any]) -> str | None:
@@ -36,6 +56,8 @@ def text_of(row: Any, text: Text, is_from_table: bool = False) -> Any:
         return row
     if isinstance(column, str):
         value = row if row is None or isinstance(row, str) else _follow(row, column)
+    elif getattr(_thread, "defers", False):
+        return Deferred(row, is_from_table)
     else:
         try:
             value = text(row)  # type: ignore[operator]

@@ -43,10 +43,16 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         time_limit: Seconds from the trainer's creation; see `Preemption`.
         skip_steps: Steps whose data is not to be trained on, such as range(1200, 1400), counted from 1 as in the log.
             At the first of each such run of steps, the data moves on by as many steps, and training goes on.
+        processes: The helper processes of the training data's `PackedLoader`.
     """
 
     def __init__(
-        self, *arguments: Any, time_limit: float | None = None, skip_steps: Iterable[int] = (), **options: Any
+        self,
+        *arguments: Any,
+        time_limit: float | None = None,
+        skip_steps: Iterable[int] = (),
+        processes: int = 0,
+        **options: Any,
     ) -> None:
         trainer = super()
         if missing := [name for name in _PRIVATE_HOOKS if not callable(getattr(trainer, name, None))]:
@@ -56,6 +62,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 "streampack."
             )
         self._preemption, self._steps = Preemption(time_limit), StepRecord(skip_steps)
+        self._processes = processes
         super().__init__(*arguments, **options)
         if getattr(self.args, "enable_jit_checkpoint", False):
             raise ValueError(
@@ -136,7 +143,9 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             raise ValueError("With tensor or context parallelism, give the PackedDataset the data rank and world_size.")
         self._casts_masks |= spec.blocks.isolate == "mask" and dataset.runtime.mask_dtype is None
         pins = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
-        return PackedLoader(dataset, batch_size, pin_memory=pins, evaluation=evaluation)
+        return PackedLoader(
+            dataset, batch_size, processes=0 if evaluation else self._processes, pin_memory=pins, evaluation=evaluation
+        )
 
     def prepare_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Override this to change a batch, such as to set some labels to -100, before its targets are counted.

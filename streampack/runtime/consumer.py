@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from math import gcd, inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util import threads
 from ..errors import StreamPackError, warn_once
 from ..state.position import Position
 from ..stream.bookmarks import Bookmarks, LaneId, next_block
@@ -15,6 +17,7 @@ from ..stream.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_T
 from ..stream.resources import Resources
 from ..stream.stats import SourceStats, Stats
 from ..stream.windows import Window, filler
+from .helpers import HelperWindows
 from .lane import Lane
 from .loop import Loop
 
@@ -76,8 +79,10 @@ class Consumer:
                 f"{consumer.size} ranks or workers share {lanes} lane(s), so the text is tokenized {self._stride} "
                 f"times over. The batches are right, but these numbers would suit better: {suitable}."
             )
-        resources = Resources(loop.threads, lanes_held=lanes // common)
-        self.close: Callable[[], object] = weakref.finalize(self, resources.close)
+        self._resources = resources = Resources(loop.threads, lanes_held=lanes // common)
+        elsewhere = loop.helpers.begin(spec, loop.threads, lanes // common) if loop.helpers else None
+        self.close: Callable[[], object] = weakref.finalize(self, _close, resources, elsewhere)
+        windows_of = elsewhere.of if elsewhere else partial(windows, resources=resources)
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
         self.lanes: dict[int, Lane] = {}
         for lane in range(consumer.rank % common, lanes, common):
@@ -86,7 +91,7 @@ class Consumer:
                 warn_of_replay()
             lane_id = LaneId(pass_number, lane, lanes, position.tokens_before)
             self.lanes[lane] = Lane(
-                windows(spec, lane_id, start, tuple(bookmarks.earlier.get(lane, ())), resources),
+                windows_of(spec, lane_id, start, tuple(bookmarks.earlier.get(lane, ()))),
                 resources,
                 spec,
                 mask_key(spec, pass_number, lane),
@@ -213,6 +218,14 @@ class Consumer:
 
     def _entered(self, window: Window) -> None:
         self._prefetch()
+        if (
+            waited := self._stats.wait_seconds
+        ) > threads.STALL_SECONDS and self._resources.function_seconds > waited / 2:
+            warn_once(
+                f"training has waited {waited:.0f} s for data, and most of that went into a text= function or a "
+                "processor. With PackedLoader(processes=2) or more, those run on several CPUs.",
+                topic="slow function",
+            )
         lane, lanes, consumer = window.bookmark.lane, self._lane_count, self._consumer
         self._bookmarks.add(window.bookmark)
         first_slot = window.bookmark.first_block * lanes + lane
@@ -225,6 +238,12 @@ class Consumer:
             self.coordinator.publish_reach(
                 self._reach(), all(ours.is_known_in_full for ours in self.lanes.values()), slots
             )
+
+
+def _close(resources: Resources, elsewhere: HelperWindows | None) -> None:
+    resources.close()
+    if elsewhere:
+        elsewhere.close()
 
 
 def _merge(found: _Found) -> Blocks:

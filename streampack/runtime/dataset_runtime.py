@@ -18,6 +18,7 @@ from ..state.run import Run
 from ..state.saving import State, restore
 from ..stream.request import Request
 from ..stream.spec import StreamSpec
+from .helpers import Helpers
 from .iterator import StreamIterator
 from .loop import Loop
 from .registry import IteratorRegistry
@@ -70,12 +71,13 @@ class DatasetRuntime:
         threads: int | None = None,
         timeout: float = PEER_TIMEOUT,
         looks_ahead: Callable[[], bool] = lambda: False,
+        helpers: Helpers | None = None,
     ) -> None:
         """Begin a loop on this rank. With `is_single`, it gives blocks that have no batch dimension."""
         consumer = self.ranks.begin_loop(self.spec.is_finite)
         join = partial(self.ranks.join, consumer, timeout)
         threads = threads or cluster.default_threads()
-        iterator.begin(Loop(consumer, threads, self._presenter(is_single), join, looks_ahead))
+        iterator.begin(Loop(consumer, threads, self._presenter(is_single), join, looks_ahead, helpers))
 
     def begin_in_worker(self) -> None:
         worker = get_worker_info()

@@ -8,6 +8,7 @@ from .._util.arrays import Columns
 from ..distributed.coordinator import PassCoordinator
 from ..distributed.ranks import ConsumerRank
 from ..state.position import Position
+from .helpers import Helpers
 
 
 @dataclass
@@ -19,3 +20,4 @@ class Loop:
     present: Callable[[Columns], Any]  # gives a batch the form in which it is handed out
     join: Callable[[Position], PassCoordinator | None] = lambda position: None
     looks_ahead: Callable[[], bool] = lambda: False  # whether the caller holds a batch that the model has not seen
+    helpers: Helpers | None = None

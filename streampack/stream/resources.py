@@ -4,6 +4,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from .._util.threads import Pool
+from .assistants import Assistants
 
 _NETWORK_THREADS = 64
 _BYTES_FETCHED_AHEAD = 16 << 20
@@ -19,8 +20,9 @@ class _Reader(Protocol):
 class Resources:
     """One thread reads and packs for all the lanes, so that no user's function runs twice at once."""
 
-    def __init__(self, threads: int, lanes_held: int = 1) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, lanes_held: int = 1, assistants: Assistants | None = None) -> None:
+        self.threads, self.assistants = threads, assistants
+        self.function_seconds = 0.0  # that the user's Python code has taken on the thread that reads
         self.builder, self.tokenizers, self.network = Pool(1), Pool(threads), Pool(_NETWORK_THREADS)
         self.pools = self.builder, self.tokenizers, self.network
         self.bytes_ahead = _BYTES_FETCHED_AHEAD // lanes_held  # that one lane may fetch before it needs them

@@ -1,9 +1,11 @@
 """Taking rows from one segment, a chunk at a time."""
 
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,9 +13,11 @@ from .._util.randomness import key_of
 from .._util.threads import report
 from ..errors import BadRowError, DataError, warn_once
 from ..formats.reader import RawRows, Segment, Stretch
+from ..formats.rows import Convert
 from ..formats.texts import Texts, texts_of
 from ..processors.base import Processor
 from ..sources.corpus import Corpus
+from .assistants import Decoded
 from .bookmarks import SegmentCursor
 from .resources import Resources
 
@@ -65,7 +69,7 @@ class Reading(NamedTuple):
 class OpenSegment:
     """A segment that a lane is reading. Where a chunk ends depends on the rows alone, and not on their batches."""
 
-    _batches: Iterator[RawRows] | None  # None while it is closed
+    _batches: Iterator[Decoded] | None  # None while it is closed
     _held: Texts  # of the last batch
     _at: int  # how many of those have been taken
     _totals: list[int]  # the weight of the held texts before each
@@ -106,13 +110,19 @@ class OpenSegment:
             warn_once(f"skipping the rest of a damaged file. {error}", topic=f"damage in {self._reader.label}")
         return False
 
-    def _open(self) -> Iterator[RawRows]:
+    def _open(self) -> Iterator[Decoded]:
         """A remote segment begins to arrive in the background."""
         if self._batches is None:
-            where, network = (self._segment, self._ordinal), self._reading.resources.network
-            self._batches = (
-                self._reader.read_ahead(*where, network) if self._corpus.remote else self._reader.read(*where)
-            )
+            corpus, resources, processor = self._corpus, self._reading.resources, self._reading.processor
+            where, convert = (self._segment, self._ordinal), processor.convert if processor else None
+            batches = self._reader.read_ahead(*where, resources.network) if corpus.remote else self._reader.read(*where)
+            runs_python = bool(convert or callable(corpus.options.text))
+            if runs_python and resources.assistants:
+                self._batches = resources.assistants.ahead(batches, corpus, convert, self._key)
+            else:
+                self._batches = map(
+                    partial(_decoded, corpus, convert, self._key, resources if runs_python else None), batches
+                )
         return self._batches
 
     def _fill(self, chunk: RowChunk, quota: int) -> bool:
@@ -145,16 +155,24 @@ class OpenSegment:
 
     def _read_more(self) -> bool:
         report(f"reading {self._reader.label}")
-        if (batch := next(self._open(), None)) is None:
+        if (decoded := next(self._open(), None)) is None:
             return False
-        convert = self._reading.processor.convert if self._reading.processor else None
-        self._held = texts_of(batch, self._corpus.source.max_row_bytes, convert, self._key)
-        self._at, self._stretch = 0, batch.stretch
+        (self._held, self._stretch), self._at = decoded, 0
         self._held.issues.reverse()
         self._totals = list(accumulate(map(ROW_OVERHEAD.__add__, self._held.sizes), initial=0))
-        batch.items = None  # the reader may hold on to its batch
         return True
 
     def close(self) -> None:
         """Let go of all but the cursor."""
         self._batches, self._held, self._at, self._totals, self._stretch = None, Texts([], [], [], []), 0, [0], None
+
+
+def _decoded(corpus: Corpus, convert: Convert | None, key: int, timed: Resources | None, batch: RawRows) -> Decoded:
+    began = time.perf_counter()
+    if timed:
+        report(f"running a function or a processor on {corpus.label}, which PackedLoader(processes=2) may speed up")
+    texts = texts_of(batch, corpus.source.max_row_bytes, convert, key)
+    batch.items = None  # the reader may hold on to its batch
+    if timed:
+        timed.function_seconds += time.perf_counter() - began
+    return texts, batch.stretch

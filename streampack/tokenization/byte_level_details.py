@@ -10,7 +10,7 @@ from .._util.arrays import Array, run_indices, starts_of
 from .adapter import TokenizerAdapter
 from .details import CharacterTable, Detailed
 from .encoded import Encoded
-from .engines import Engine, Tokenizers, description_of
+from .engines import Engine, Tokenizers, description_of, steps_of
 from .sentencepiece_bpe import SPELLING
 from .word_patterns import CLASSES, EDGE, GPT2, OTHER, WORD_STARTS
 
@@ -44,8 +44,7 @@ class ByteLevelDetails(Detailed):
         self._is_added = np.zeros(len(tokens), bool)
         self._sizes[list(added)], self._is_inside[list(added)] = list(map(len, added.values())), False
         self._is_added[list(added)] = True
-        step = description_of(backend.post_processor) or {}
-        trims = [own for own in step.get("processors", [step]) if own.get("trim_offsets")]
+        trims = [own for own in steps_of(description_of(backend.post_processor)) if own.get("trim_offsets")]
         self._trims, self._keeps_first_space = bool(trims), any(own["add_prefix_space"] for own in trims)
         if trims:
             self._leading = np.array([len(token) - len(token.lstrip(_TRIMMED)) for token in tokens], np.int32)
@@ -86,7 +85,7 @@ class ByteLevelDetails(Detailed):
 
 def _pattern_of(step: Any) -> str:
     """The pattern by which this pre-tokenizer finds words; "" if it does more than that."""
-    match step.get("pretokenizers", [step]):
+    match steps_of(step):
         case [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
             return GPT2
         case [

@@ -98,6 +98,12 @@ def description_of(step: Any) -> Any:
     return None if step is None else msgspec.json.decode(step.__getstate__())
 
 
+def steps_of(description: Any) -> list[Any]:
+    """Those of a sequence, or else the one, or none."""
+    keys = ("normalizers", "pretokenizers", "processors")
+    return next((description[key] for key in keys if key in description), [description]) if description else []
+
+
 def by_either(is_doubtful: Iterable[bool], fast: Encode, reference: Encode, texts: list[str]) -> Encoded:
     """The few texts for which a fast way is not known to be right go to the reference."""
     doubtful = np.flatnonzero(np.fromiter(is_doubtful, bool, len(texts)))

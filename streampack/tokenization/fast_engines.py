@@ -11,9 +11,10 @@ import numpy as np
 
 from .._util.arrays import run_indices, starts_of
 from .encoded import Encoded
-from .engines import Engine, Tokenizers, by_either, is_byte_level
+from .engines import Engine, Tokenizers, by_either, is_byte_level, steps_of
 from .sentencepiece_bpe import SPACE, rewrite
 
+_SAME_IN_SPLINTR = ("Precompiled", "Replace", "WhitespaceSplit", "Metaspace")
 _SCORE_SCALE = 2.0**56
 _UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below the worst token
 
@@ -122,6 +123,9 @@ class Splintr(FastEngine):
         model, added = description["model"], description["added_tokens"]
         if description["normalizer"] and (found := [token["content"] for token in added if token["normalized"]]):
             raise ValueError(f"the added token {found[0]!r} is looked for after the text is normalized")
+        steps = [step for name in ("normalizer", "pre_tokenizer") for step in steps_of(description[name])]
+        if odd := [step["type"] for step in steps if step["type"] not in _SAME_IN_SPLINTR]:
+            raise ValueError(f"its step {odd[0]} may follow another version of Unicode there")
         if model["unk_id"] is None:
             raise ValueError("it has no unknown token")
         vocabulary = model["vocab"]

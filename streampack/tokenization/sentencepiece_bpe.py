@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .engines import steps_of
+
 SPACE = "\u2581"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -76,8 +78,7 @@ def rewrite(description: dict[str, Any]) -> Rewritten:
 
 def _pipeline(description: dict[str, Any]) -> tuple[str, bool]:
     """When a space goes before the text, and whether the tokenizer itself begins a word at each space."""
-    normalizer, step = description["normalizer"], description["pre_tokenizer"]
-    normalizers = (normalizer.get("normalizers", [normalizer])) if normalizer else []
+    normalizers, step = steps_of(description["normalizer"]), description["pre_tokenizer"]
     if not normalizers and step and step["type"] == "Metaspace" and step["replacement"] == SPACE:
         return step["prepend_scheme"], step["split"]
     if step in (None, _SPLITS_AT_SPACES):  # Gemma has that step, which finds no space left to split at

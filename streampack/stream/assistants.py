@@ -1,0 +1,83 @@
+"""Running a source's Python code on several processes: its `text=` function, and a processor that takes whole rows.
+
+A lane's next window depends on the one before, so windows cannot be shared out. Batches of rows can. Each open segment
+has its next batch in the making, while the lane takes rows from the others.
+"""
+
+import queue
+import sys
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from .._util.processes import Helper
+from .._util.threads import Pool
+from ..formats.fields import Deferred, deferring, text_of
+from ..formats.options import Text
+from ..formats.reader import RawRows, Stretch
+from ..formats.rows import Convert
+from ..formats.texts import Texts, texts_of
+from ..sources.corpus import Corpus
+
+Decoded = tuple[Texts, Stretch | None]
+
+
+class Assistants:
+    """Further helper processes of the one that builds the windows. That one takes its share of the batches too."""
+
+    def __init__(self, count: int) -> None:
+        self._free: queue.SimpleQueue[Helper | None] = queue.SimpleQueue()
+        for helper in (*(Helper() for _ in range(count)), None):
+            self._free.put(helper)
+        self._pool, self._unfinished = Pool(count + 1), set[Future[Decoded]]()
+        sys.setswitchinterval(0.0005)  # or an assistant would idle while this process runs a batch of its own
+
+    def ahead(self, batches: Iterator[RawRows], corpus: Corpus, convert: Convert | None, key: int) -> Iterator[Decoded]:
+        """The texts of each batch. Work on them begins at once, unless that would wait for the network."""
+        coming: deque[Future[Decoded]] = deque()
+
+        def top_up() -> None:
+            most = 2 * self._pool.size
+            while not coming or max(len(coming), len(self._unfinished)) < most:
+                try:
+                    if (batch := next(batches, None)) is None:
+                        return
+                    with deferring():
+                        rows = RawRows(batch.decode(batch.items), list, batch.places, 0, batch.ordinals, batch.stretch)
+                except Exception as error:  # it is raised in its place, after the rows before it
+                    coming.append(Future())
+                    return coming[-1].set_exception(error)
+                coming.append(future := self._pool.submit(self._run, rows, corpus, convert, key))
+                self._unfinished.add(future)
+                future.add_done_callback(self._unfinished.discard)
+
+        def results() -> Iterator[Decoded]:
+            top_up()
+            while coming:
+                future = coming.popleft()
+                top_up()
+                yield future.result()
+
+        if not corpus.remote:
+            top_up()
+        return results()
+
+    def _run(self, rows: RawRows, corpus: Corpus, convert: Convert | None, key: int) -> Decoded:
+        helper, text = self._free.get(), corpus.options.text
+        work = partial(_decoded, rows, text, corpus.source.max_row_bytes, convert, key)
+        try:
+            if helper is None:
+                return work()
+            functions = [function for function in (text, convert) if callable(function)]
+            helper.share(str(list(map(id, functions))), *functions)
+            return helper.call(work)
+        finally:
+            self._free.put(helper)
+
+
+def _decoded(rows: RawRows, text: Text, max_row_bytes: int, convert: Convert | None, key: int) -> Decoded:
+    values: list[Any] = rows.items
+    rows.items = [text_of(one.row, text, one.is_from_table) if type(one) is Deferred else one for one in values]
+    return texts_of(rows, max_row_bytes, convert, key), rows.stretch

@@ -1,0 +1,245 @@
+"""Each fast engine, and each derived offset and word, against `tokenizers` on real text and on hard strings."""
+
+import copy
+import importlib.metadata
+import json
+import logging
+import random
+import shutil
+import threading
+from functools import cache
+
+import pytest
+import tokenizers
+import transformers
+from support import BERT, GPT2, ROBERTA, SMOL3, T5, XLMR, digests, documents, pretrained, prose, source_code
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+from torch.utils.data import DataLoader
+
+from streampack import MaskedLM, PackedDataset, PackedLoader, StreamPackError
+from streampack.tokenization import byte_level_details, encoder, fast_engines, probes
+from streampack.tokenization.adapter import TokenizerAdapter
+from streampack.tokenization.choosing import fast_engine
+
+MODERN_BERT, MBERT = "answerdotai/ModernBERT-base", "google-bert/bert-base-multilingual-cased"
+PARTS = [" ", " ", "  ", "\n", "\n", "\r", "\t", "\xa0", "\u3000", "'", "'", "s", "t", "re", "ll", "S", "ſ", "Ve", "a"]
+PARTS += [
+    "word",
+    "The",
+    "é",
+    "e\u0301",
+    "\u0323",
+    "1",
+    "234",
+    "²",
+    ".",
+    ",",
+    "--",
+    "(",
+    "中",
+    "文",
+    "。",
+    "한",
+    "İ",
+    "ß",
+]
+PARTS += [
+    "\U0001f600",
+    "\U0001f63f",
+    "\u200d",
+    "\ufe0f",
+    "\0",
+    "\x1c",
+    "\x85",
+    "\u200b",
+    "\ufffd",
+    "ｶ",
+    "ﾞ",
+    "ﬁ",
+    "क",
+    "्",
+]
+PARTS += ["ि", "ำ", "≠", "##", "▁", "<", ">", "</", "<0x0A>", "[UNK]", "=====", "一", "丂"]
+
+
+def texts_for(tokenizer):
+    rng, added = random.Random(0), [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    kinds = [
+        lambda: rng.choice(PARTS),
+        lambda: rng.choice(PARTS),
+        lambda: rng.choice([*PARTS, *added[:3] * 3, *added[-4:] * 3]),
+        lambda: rng.choice([rng.choice(PARTS), chr(rng.randrange(0xD800)), chr(rng.randrange(0xE000, 0x20000))]),
+    ]
+    noise = ["".join(kinds[at % 4]() for _ in range(rng.randrange(14))) for at in range(5000)]
+    return [*noise, *documents(100), *(code[:3000] for code in source_code()[:40]), *probes.HARD]
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistral")
+    model = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data/tokenizer.model.v1")
+    shutil.copy(model, folder / "tokenizer.model")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
+
+
+def changed(backend, added=(), **steps):
+    backend = copy.deepcopy(backend)
+    for name, step in steps.items():
+        setattr(backend, name, step)
+    backend.add_tokens(list(added))
+    return backend
+
+
+def as_gemma(mistral):
+    """Gemma's pipeline, with the kinds of tokens that set its vocabulary apart."""
+    model = json.loads(mistral.to_str())["model"]
+    more = {token: len(model["vocab"]) + at for at, token in enumerate(["\n", "\n\n", ">▁</", "\t"])}
+    merges = [(">", "▁</"), ("\n", "\n"), *map(tuple, model["merges"])]
+    backend = transformers.GemmaTokenizer(model["vocab"] | more, merges, eos_token="</s>").backend_tokenizer
+    return changed(backend, [AddedToken(token, normalized=False) for token in ("\n\n", "▁▁")])
+
+
+ODD_TOKENS = ["of the", "word", AddedToken("<left>", lstrip=True), AddedToken("<right>", rstrip=True, normalized=False)]
+LLAMA2 = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+SENTENCEPIECE = {
+    "Mistral": lambda own: own,
+    "added tokens": lambda own: changed(own, ODD_TOKENS),
+    "a space after each added token": lambda own: changed(own, pre_tokenizer=pre_tokenizers.Metaspace(split=False)),
+    "words": lambda own: changed(own, pre_tokenizer=pre_tokenizers.Metaspace(prepend_scheme="never")),
+    "Llama 2": lambda own: changed(own, ["▁<PRE>", "of the"], pre_tokenizer=None, normalizer=LLAMA2),
+    "Gemma": as_gemma,
+}
+
+
+def assert_same(backend, name, in_detail=False):
+    engine, texts = fast_engine(TokenizerAdapter(backend), in_detail), texts_for(backend)
+    assert engine.name == name
+    for start in range(0, len(texts), 50):
+        own = texts[start : start + 50]
+        found, end = (engine.encode_in_detail if in_detail else engine.encode)(own), 0
+        columns = {"ids": found.ids}
+        columns |= {"offsets": found.columns["offsets"], "word_ids": found.word_ids()} if in_detail else {}
+        for text, length in zip(own, found.lengths, strict=True):
+            wanted, end = backend.encode(text, add_special_tokens=False), end + length
+            for what, column in columns.items():
+                assert column[end - length : end].tolist() == json.loads(json.dumps(getattr(wanted, what))), ascii(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SENTENCEPIECE)
+def test_sentencepiece_bpe(mistral, kind):
+    assert_same(SENTENCEPIECE[kind](mistral), "fastokens")
+
+
+@cache
+def trained_unigram():
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram())
+    backend.normalizer, backend.pre_tokenizer = (
+        normalizers.Replace(tokenizers.Regex(" {2,}"), " "),
+        pre_tokenizers.Metaspace(),
+    )
+    options = {"vocab_size": 600, "unk_token": "<unk>", "special_tokens": ["<unk>", "</s>"], "show_progress": False}
+    backend.train_from_iterator(prose()[:3000], tokenizers.trainers.UnigramTrainer(**options))
+    return tokenizers.Tokenizer.from_str(backend.to_str())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [T5, XLMR, "trained here"])
+def test_unigram(name):
+    assert_same(trained_unigram() if name == "trained here" else pretrained(name).backend_tokenizer, "splintr")
+
+
+def as_qwen(backend):
+    pattern = json.loads(pretrained(SMOL3).backend_tokenizer.pre_tokenizer.__getstate__())["pretokenizers"][0][
+        "pattern"
+    ]
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern["Regex"].replace("{1,3}", "")), "isolated")
+    steps = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    return changed(backend, pre_tokenizer=steps, normalizer=normalizers.NFC())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        *((name, None) for name in (GPT2, ROBERTA, SMOL3, MODERN_BERT, BERT, MBERT)),
+        (GPT2, as_qwen),
+        (GPT2, lambda own: changed(own, ODD_TOKENS, post_processor=processors.ByteLevel(trim_offsets=True))),
+        (BERT, lambda own: changed(own, ["of the", "wordy"])),
+    ],
+)
+def test_offsets_and_words(name, change):
+    backend = pretrained(name).backend_tokenizer
+    assert_same(change(backend) if change else backend, "nanotoken" if name in (BERT, MBERT) else "fastokens", True)
+
+
+@pytest.mark.slow
+def test_the_loader_gives_the_same_batches_with_either_engine(mistral):
+    rows = [*documents(150), "\n".join(prose()[:4000]) + " e\u0301"]
+    cases = [
+        (mistral, {}),
+        (pretrained(T5), {"objective": "t5"}),
+        (pretrained(ROBERTA), {"objective": MaskedLM(whole_word=True), "extras": ["offsets", "word_ids"]}),
+        (pretrained(BERT), {"objective": "mlm-nsp", "extras": ["offsets", "word_ids"]}),
+    ]
+    for tokenizer, options in cases:
+        fast, slow = (PackedDataset(rows.copy, tokenizer, 128, engine=way, **options) for way in ("auto", "tokenizers"))
+        assert digests(PackedLoader(fast, 64)) == digests(PackedLoader(slow, 64))
+        assert fast.runtime.spec.encoder.is_fast
+
+
+def test_the_probes_catch_rounded_scores(monkeypatch, caplog):
+    """The fault of splintr as it is shipped."""
+    import splintr
+
+    backend, load = pretrained(T5).backend_tokenizer, splintr.from_json_bytes
+    as_shipped = json.dumps(json.loads(backend.to_str()) | {"post_processor": None}).encode()
+    monkeypatch.setattr(splintr, "from_json_bytes", lambda description: load(as_shipped))
+    assert fast_engine(TokenizerAdapter(backend), False) is None
+    assert "because splintr gives other ids for '-- --- ----" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("make", "in_detail", "reason"),
+    [
+        (lambda own: changed(trained_unigram(), ["word"]), False, "'word' is looked for after the text is normalized"),
+        (lambda own: changed(own, normalizer=normalizers.NFKC()), False, "not that of Llama 2, Mistral or Gemma"),
+        (lambda own: changed(trained_unigram(), normalizer=normalizers.NFKC()), False, "another version of Unicode"),
+        (lambda own: own, True, "no faster engine gives the offsets and words"),
+        (
+            lambda own: changed(pretrained(GPT2).backend_tokenizer, pre_tokenizer=pre_tokenizers.ByteLevel()),
+            True,
+            "does not find words as",
+        ),
+    ],
+)
+def test_what_is_not_known_to_be_right_falls_back_and_says_why(mistral, make, in_detail, reason, caplog):
+    with caplog.at_level(logging.INFO, "streampack"):
+        assert fast_engine(TokenizerAdapter(make(mistral)), in_detail) is None
+    assert reason in caplog.text
+
+
+def test_offsets_that_go_wrong_on_real_text_stop_the_run(corpus, small, monkeypatch):
+    dataset = PackedDataset(corpus, small, extras=["word_ids"])
+    engine = dataset.runtime.spec.encoder.engine
+    assert isinstance(engine, byte_level_details.ByteLevelDetails)
+    monkeypatch.setattr(engine, "_word_starts", lambda characters, classes: classes > 0)
+    with pytest.raises(StreamPackError, match="engine='tokenizers'"):
+        list(dataset)
+
+
+def test_the_engine_loads_in_the_background_and_a_fork_waits_for_it(corpus, small, monkeypatch):
+    has_begun, may_end, loads = threading.Event(), threading.Event(), []
+
+    def slowly(*arguments):
+        loads.append(has_begun.set())
+        assert may_end.wait(60)
+        return fast_engine(*arguments)
+
+    monkeypatch.setattr(encoder, "fast_engine", slowly)
+    loader = PackedLoader(dataset := PackedDataset(corpus, small), 4)
+    assert has_begun.wait(60)
+    threading.Timer(0.3, may_end.set).start()
+    assert digests(DataLoader(dataset, 4, num_workers=1, timeout=30), 3) == digests(loader, 3)
+    assert len(loads) == 1 and isinstance(dataset.runtime.spec.encoder.engine, fast_engines.Fastokens)

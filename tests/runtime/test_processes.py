@@ -1,0 +1,198 @@
+"""`PackedLoader(processes=...)`: the same data as on threads, and nothing left behind."""
+
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from itertools import islice, takewhile
+from pathlib import Path
+
+import datasets
+import psutil
+import pytest
+from chat_templates import TRAPS, stock
+from servers import Server
+from support import conversations, digest, digests, finish, put, start_ranks, write, write_rows
+
+from streampack import Chat, DataError, MaskedLM, PackedDataset, PackedLoader, Source, StreamPackError
+from streampack._util import threads
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="helper processes need Linux")]
+
+
+def helpers(of=None):
+    return [one for one in psutil.Process(of).children(recursive=True) if "serve(" in " ".join(one.cmdline())]
+
+
+def have_ended(processes):
+    """A process whose parent was killed may stay a zombie, which holds no memory."""
+    deadline = time.monotonic() + 30
+    while (
+        alive := [one for one in processes if one.is_running() and one.status() != "zombie"]
+    ) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not alive
+
+
+def record(loader, steps=None):
+    return [
+        (digest(batch), loader.state_dict(), replace(loader.stats, wait_seconds=0)) for batch in islice(loader, steps)
+    ]
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_batches_states_and_stats_are_those_of_threads(tmp_path, texts, small, processes, caplog):
+    ending = " The end."
+    for number, suffix in enumerate(["jsonl", "jsonl.gz", "parquet", "csv", "arrow"]):
+        write(tmp_path / "web" / f"{number}.{suffix}", texts[30 * number :][:30])
+    cut = Path(write(tmp_path / "web" / "cut.jsonl.gz", texts[:100]))
+    put(cut, cut.read_bytes()[:-900])
+    chats = write_rows(tmp_path / "chat.jsonl", [{"messages": chat} for chat in [*conversations(30), []]])
+    with Server(tmp_path) as server:
+        write(tmp_path / "remote.jsonl", texts[150:190])
+        sources = [
+            Source(
+                tmp_path / "web",
+                text=lambda row: row["text"] + ending * (7 // (int(row["id"]) % 9)),
+                on_error="skip-file",
+            ),
+            Source(chats, processor=Chat(template=stock(TRAPS["ChatML"])), on_error="skip"),
+            Source(f"{server.url}/remote.jsonl", processor=lambda row, seed: [(row["text"], seed % 2 == 0)]),
+            Source(datasets.Dataset.from_dict({"text": texts[190:230]})),
+            Source(lambda: texts[230:260]),
+        ]
+        options = {"buffer_bytes": 9000, "lanes": 2, "packing": "best-fit", "extras": ["document_ids"]}
+        dataset = PackedDataset([replace(source, weight=1) for source in sources], small, 64, **options)
+        with PackedLoader(dataset, 16, processes=processes) as loader:
+            found = [record(loader)]
+            assert "skipping the rest of a damaged file" in caplog.text
+            before = helpers()
+            found.append(record(loader, 9))
+            assert len(before) == processes and helpers() == before
+        assert have_ended(before)
+        on_threads = PackedLoader(dataset, 16)
+        assert found == [record(on_threads), record(on_threads, 9)] and on_threads.stats.bad_rows > 9
+
+
+def test_a_state_moves_between_threads_and_processes_through_a_change(corpus, small):
+    def loader(processes, block_size):
+        options = {"buffer_bytes": 9000, "allow_changes": True, "objective": MaskedLM(whole_word=True)}
+        return PackedLoader(PackedDataset(corpus, small, block_size, **options), 8, processes=processes)
+
+    runs = []
+    for order in ((0, 0, 0), (1, 0, 1), (0, 1, 0)):
+        state, found = None, []
+        for processes, block_size in zip(order, (32, 32, 48), strict=True):
+            with loader(processes, block_size) as own:
+                if state:
+                    own.load_state_dict(state)
+                own.skip(3)
+                found += digests(own, 40)
+                state = own.state_dict()
+        runs.append((found, state))
+    assert runs[0] == runs[1] == runs[2]
+    digests(own := loader(1, 32), 5)
+    assert digests(pickle.loads(pickle.dumps(own)), 5) == digests(own, 5)
+
+
+class Odd(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+@pytest.mark.parametrize(("processes", "error", "kind"), [(1, KeyError("lost"), KeyError), (2, None, RuntimeError)])
+def test_an_error_arrives_with_its_cause(corpus, small, processes, error, kind):
+    def failing_function(row):
+        if row["id"] == 40:
+            raise error or Odd("lost", "too")
+        return row["text"]
+
+    loader = PackedLoader(
+        PackedDataset(corpus, small, 64, text=failing_function, buffer_bytes=9000), 8, processes=processes
+    )
+    with pytest.raises(DataError, match=r"part-\d+\.jsonl, line 41: the text function raised") as caught:
+        list(loader)
+    cause = caught.value.__cause__
+    assert type(cause) is kind and "lost" in str(cause) and "in failing_function" in str(cause.__cause__)
+    assert not helpers()
+
+
+def test_what_cannot_be_sent_is_named(corpus, small):
+    lock = threading.Lock()
+    dataset = PackedDataset(corpus, small, text=lambda row: lock and row["text"])
+    with pytest.raises(StreamPackError, match=r"cannot be sent.*lock.*processes=0"):
+        list(PackedLoader(dataset, 8, processes=1))
+    assert list(PackedLoader(dataset, 8, processes=0))
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["the builder", "an assistant"])
+def test_a_killed_helper_is_an_error_and_the_next_loop_goes_on(corpus, small, victim):
+    dataset = PackedDataset(corpus, small, 64, text=lambda row: row["text"], buffer_bytes=5000, epochs=3)
+    with PackedLoader(dataset, 8, processes=2) as loader:
+        found, before = digests(loader, 9), helpers()
+        before[victim].kill()
+        with pytest.raises(StreamPackError, match="was ended by SIGKILL"):
+            found.extend(map(digest, loader))
+        assert found + digests(loader) == digests(PackedLoader(dataset, 8)) and have_ended(before)
+
+
+def test_a_stuck_function_is_an_error_and_a_slow_one_gets_a_hint(corpus, small, monkeypatch, caplog):
+    monkeypatch.setattr(threads, "STALL_SECONDS", 0.3)
+    slow = PackedDataset(corpus, small, 64, text=lambda row: time.sleep(0.004) or row["text"], buffer_bytes=9000)
+    wanted = digests(PackedLoader(slow, 8))
+    assert "With PackedLoader(processes=2)" in caplog.text
+    assert digests(PackedLoader(slow, 8, processes=2)) == wanted
+    monkeypatch.setattr(threads, "LONGEST_WAIT", 6)
+    with pytest.raises(DataError, match="Gave up on"):
+        list(PackedLoader(PackedDataset(corpus, small, text=lambda row: time.sleep(999)), 8, processes=1))
+    assert not helpers()
+
+
+PROGRAM = """
+import os, resource, signal, sys, time
+from itertools import islice
+from streampack import PackedDataset, PackedLoader, Preemption, StreamPackError
+from support import digests
+
+print("begun", flush=True)  # there is no guard for __main__
+def clean(row):
+    return row["text"].lower()
+dataset = PackedDataset(sys.argv[1], sys.argv[2], 64, text=clean, buffer_bytes=5000, epochs=None)
+loader = PackedLoader(dataset, 8, processes=2)
+with Preemption(signals=[signal.SIGTERM, signal.SIGUSR2]) as preemption:
+    found = []
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        os.killpg(os.getpid(), number)  # this process leads a group of its own
+        found += digests(loader, 50)
+    assert preemption.should_stop() and found == digests(PackedLoader(dataset, 8), 100)
+
+limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (99_000, limit[1]))
+try:
+    next(iter(PackedLoader(PackedDataset(sys.argv[1], sys.argv[2]), 8, processes=1)))
+except StreamPackError as error:
+    print(error, flush=True)
+resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+
+if not os.fork():  # as a DataLoader's worker, it holds the connections open
+    sys.stdin.read()
+    os._exit(0)
+print("ready", flush=True)
+time.sleep(200)
+"""
+
+
+def test_helpers_outlive_signals_need_no_guard_and_end_with_a_killed_trainer(tmp_path, corpus, small_file):
+    program = put(tmp_path / "train.py", PROGRAM)
+    (trainer,) = start_ranks(1, program, corpus, small_file, start_new_session=True, stdin=subprocess.PIPE)
+    try:
+        lines = list(takewhile("ready\n".__ne__, trainer.stdout))
+        own = helpers(trainer.pid)
+    finally:
+        trainer.kill()
+    assert len(own) == 2 and have_ended(own), lines
+    assert lines.count("begun\n") == 1 and "bytes of shared memory" in lines[-1] and "processes=0" in lines[-1]
+    finish([trainer], code=-signal.SIGKILL)
