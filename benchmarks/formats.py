@@ -1,4 +1,4 @@
-"""streampack alone: formats, packings, remote storage, memory, huge rows, and the cost to a training loop."""
+"""streampack alone: formats, packings, remote storage, memory and huge rows."""
 
 import gzip
 import json
@@ -6,9 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 
 import harness
 import pyarrow as pa
@@ -16,7 +14,6 @@ import pyarrow.csv
 import pyarrow.feather
 import pyarrow.parquet
 import tokenizers
-import torch
 from harness import BATCH, BLOCK, GPT2, Meter, medians, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader
@@ -116,60 +113,19 @@ def memory_table(scratch, texts):
     print_table(["Corpus", "Memory, MB", "Open files", "Seconds", "Inexact cuts"], rows)
 
 
-def training_cost(source, rounds):
-    """A loop of small torch calls at 500,000 tokens a second: on the loader, and on batches held in memory."""
-    torch.set_num_threads(1)
-    loader = PackedLoader(PackedDataset(source, tokenizers.Tokenizer.from_pretrained(GPT2), BLOCK, epochs=None), BATCH)
-    held, weight = cycle(list(islice(loader, 800))), torch.ones(8)
-
-    def train(batches, calls):
-        began = time.perf_counter()
-        for batch in batches:
-            # As a move to the GPU would. It also makes each loop pay for tidying the heap after its small calls,
-            # which glibc leaves to the next large allocation.
-            batch["input_ids"].clone()
-            for _ in range(calls):
-                weight.mul_(1.0)
-        return time.perf_counter() - began
-
-    calls = round(10_000 * BATCH * BLOCK / 500_000 / (train(islice(held, 20), 10_000) / 20))
-    # Short turns cancel the machine's drift. A turn on the loader lasts until its threads are idle, so that all of
-    # their work falls into its own time.
-    lane, batches, totals = loader._position._consumer.lanes[0], iter(loader), []
-    lane.coming.result()
-    for _ in range(rounds):
-        on_loader, in_memory, window = 0.0, 0.0, lane.known_blocks
-        while lane.known_blocks == window:
-            steps = 0
-            while not steps or not lane.coming.done():
-                on_loader, steps = on_loader + train(islice(batches, 1), calls), steps + 1
-            in_memory += sum(train(islice(held, 1), calls) for _ in range(steps))
-        totals.append(on_loader / in_memory)
-    began = time.perf_counter()
-    for _ in range(1000):
-        loader.state_dict()
-    return {"ratio": median(totals), "state_microseconds": (time.perf_counter() - began) * 1000}
-
-
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--only", choices=["speed", "remote", "memory", "training"], help="one table")
+    parser.add_argument("--only", choices=["speed", "remote", "memory"], help="one table")
     options = parser.parse_args()
     texts = harness.read_texts(options.corpus)
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {} if options.only in ("training", "memory") else write_formats(Path(scratch), texts)
+        folders = {} if options.only == "memory" else write_formats(Path(scratch), texts)
         if options.only in (None, "speed"):
             speed_table(folders, options.runs)
         if options.only in (None, "remote"):
             remote_table(folders)
         if options.only in (None, "memory"):
             memory_table(Path(scratch, "memory"), texts)
-        if options.only in (None, "training"):
-            cost = run_case("formats", "training_cost", options.corpus.resolve(), 2 * options.runs + 1)
-            print_table(
-                ["Training loop slowed by", "state_dict(), microseconds"],
-                [[f"{cost['ratio'] - 1:.2%}", f"{cost['state_microseconds']:.0f}"]],
-            )
 
 
 if __name__ == "__main__":

@@ -5,12 +5,22 @@ import tempfile
 from pathlib import Path
 
 import harness
-from harness import BATCH, BERT, BLOCK, GPT2, medians, print_table, run_case
+from families import T5, XLMR, save_sentencepiece
+from harness import BATCH, BERT, BLOCK, GPT2, SMOL3, medians, print_table, run_case
 
 PEERS = ["datasets streaming", "datasets.map", "zephon", "Grain"]
 READY, RECIPE = "ready tokens in a datasets table", "run_clm.py recipe"
-FALLBACKS = {"gpt2": GPT2, "T5": "google-t5/t5-small", "XLM-R": "FacebookAI/xlm-roberta-base"}
-PART_MEGABYTES = 30  # for the fallback engine and the resumes, where the whole would only take longer
+BEST_PEER = PEERS[0]  # for each CPU second, in the table of all the peers
+FAMILIES = {  # the tokenizer, our options, whether it reads the whole corpus, and the target
+    "Byte-level BPE: gpt2": (GPT2, {}, True, 30),
+    "Byte-level BPE: SmolLM3": (SMOL3, {}, True, ""),
+    "WordPiece: BERT, with masks": (BERT, {"objective": "mlm"}, False, ""),
+    "SentencePiece BPE: Mistral": ("Mistral", {}, False, ""),
+    "Unigram: T5": (T5, {}, False, ""),
+    "Unigram: XLM-R": (XLMR, {}, False, ""),
+    "gpt2 on the fallback engine": (GPT2, {"engine": "tokenizers"}, False, 1),
+}
+PART_MEGABYTES = 30  # for the other tokenizers and the resumes, where the whole would only take longer
 COLUMNS = {
     "M tokens a CPU second": lambda result: f"{result['per_cpu'] / 1e6:.2f}",
     "M tokens a second": lambda result: f"{result['per_second'] / 1e6:.2f}",
@@ -42,35 +52,28 @@ def main_table(folder, ready, runs):
     return results
 
 
-def other_tokenizers(whole, part, peer, runs):
-    """For each: streampack's tokens a CPU second, the peer's, and the target for their ratio."""
-    pairs = {"bert-base-uncased, with masks": (whole, BERT, {"objective": "mlm"}, 10)}
-    pairs |= {
-        f"{label}, fallback engine": (part, name, {"engine": "tokenizers"}, 1) for label, name in FALLBACKS.items()
-    }
+def family_table(whole, part, saved, runs):
+    """Each tokenizer in streampack and in the best peer, on the same text."""
     cases = {}
-    for label, (folder, name, options, _) in pairs.items():
-        cases[label] = epoch("streampack", folder, name, options=options)
-        cases[f"{label}: {peer}"] = epoch(peer, folder, name)
+    for label, (name, options, is_whole, _) in FAMILIES.items():
+        folder, name = whole if is_whole else part, saved.get(name, name)
+        cases[label, "ours"] = epoch("streampack", folder, name, options=options)
+        cases[label, "peer"] = epoch(BEST_PEER, folder, name)
     results = medians(cases, runs)
-    return {
-        label: (results[label]["per_cpu"], results[f"{label}: {peer}"]["per_cpu"], target)
-        for label, (*_, target) in pairs.items()
-    }
-
-
-def ratio_table(results, others, peer):
-    ours = results["streampack"]
-    ratios = {
-        f"gpt2, a CPU second, to the best peer ({peer})": (ours["per_cpu"], results[peer]["per_cpu"], 25),
-        f"gpt2, a CPU second, to {PEERS[0]}": (ours["per_cpu"], results[PEERS[0]]["per_cpu"], 20),
-        "gpt2, a second, to ready tokens": (ours["per_second"], results[READY]["per_second"], 0.6),
-        **{f"{label}, a CPU second, to {peer}": speeds for label, speeds in others.items()},
-    }
+    speeds = {label: [results[label, side]["per_cpu"] / 1e6 for side in ("ours", "peer")] for label in FAMILIES}
     rows = [
-        [name, f"{a / 1e6:.2f}", f"{b / 1e6:.2f}", f"{a / b:.2f}", target] for name, (a, b, target) in ratios.items()
+        [
+            label,
+            f"{ours:.2f}",
+            f"{peer:.2f}",
+            f"{ours / peer:.2f}",
+            FAMILIES[label][3],
+            f"{results[label, 'ours']['first']:.1f}",
+        ]
+        for label, (ours, peer) in speeds.items()
     ]
-    print_table(["M tokens", "streampack", "The other", "Ratio", "Target"], rows)
+    print_table(["M tokens a CPU second", "streampack", BEST_PEER, "Ratio", "Target", "Our first batch, s"], rows)
+    return speeds
 
 
 def resume_table(whole, part, tokens):
@@ -83,15 +86,18 @@ def resume_table(whole, part, tokens):
     print_table(["Seconds to resume", "at 10%", "at 90%"], rows)
 
 
-def draw(results, path):
+def draw(speeds, path):
     from matplotlib.figure import Figure
 
-    names = sorted(results.keys() - {READY}, key=lambda name: results[name]["per_cpu"])
-    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
     axes = figure.subplots()
-    colours = ["#1f6feb" if name == "streampack" else "#9aa4b0" for name in names]
-    axes.bar_label(axes.barh(names, [results[name]["per_cpu"] / 1e6 for name in names], color=colours), fmt=" %.2f")
-    axes.set_xlabel("Million gpt2 tokens a CPU second, start-up included")
+    for side, (name, colour) in enumerate([("streampack", "#1f6feb"), (f"{BEST_PEER}, the best peer", "#9aa4b0")]):
+        places, values = [at + 0.4 * side - 0.2 for at in range(len(speeds))], [pair[side] for pair in speeds.values()]
+        axes.bar_label(axes.barh(places, values, 0.4, color=colour, label=name), fmt=" %.2f", fontsize=8)
+    axes.set_yticks(range(len(speeds)), speeds)
+    axes.invert_yaxis()
+    axes.legend(frameon=False, loc="lower right")
+    axes.set_xlabel("Million tokens a CPU second, start-up included")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.1)
     figure.savefig(path, dpi=130)
@@ -101,6 +107,7 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--megabytes", type=float, help="use only so much of the corpus; start-up then weighs more")
     parser.add_argument("--chart", type=Path, help="draw the first table into this file")
+    parser.add_argument("--only", choices=["families", "peers"], help="one of the two parts")
     options = parser.parse_args()
     # `datasets` cannot parse a row of 1 MB, so nobody gets one.
     texts = [text for text in harness.read_texts(options.corpus) if len(json.dumps(text)) < 900_000]
@@ -108,12 +115,13 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         whole = harness.write_jsonl(Path(scratch, "whole"), texts)
         part = harness.write_jsonl(Path(scratch, "part"), first(texts, PART_MEGABYTES))
-        results = main_table(whole, Path(scratch, "ready"), options.runs)
-        if options.chart:
-            draw(results, options.chart)
-        peer = max(PEERS, key=lambda name: results[name]["per_cpu"])
-        ratio_table(results, other_tokenizers(whole, part, peer, options.runs), peer)
-        resume_table(whole, part, results["streampack"]["tokens"])
+        if options.only in (None, "families"):
+            speeds = family_table(whole, part, save_sentencepiece(Path(scratch)), options.runs)
+            if options.chart:
+                draw(speeds, options.chart)
+        if options.only in (None, "peers"):
+            results = main_table(whole, Path(scratch, "ready"), options.runs)
+            resume_table(whole, part, results["streampack"]["tokens"])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import numpy as np
 from .._util.arrays import Array, run_indices
 
 _NEVER = np.iinfo(np.uint64).max
+_SPARE = 1.4  # so many times the words that a block needs are in the first round
 
 
 def choose_tokens(ranks: Array, maskable: Array, counts: Array) -> Array:
@@ -26,25 +27,33 @@ def choose_words(ranks: Array, maskable: Array, word_starts: Array, counts: Arra
     is_first[:, 0] = True
     # Words are runs of these places, so the pieces on both sides of an unknown token stay together.
     places = np.flatnonzero(maskable)
-    starts = np.flatnonzero(np.diff(np.cumsum(is_first)[places], prepend=0))
-    sizes = np.diff(starts, append=len(places))
-    order = np.lexsort((ranks.ravel()[places[starts]], places[starts] // width))
-    starts, sizes = starts[order], sizes[order]
-    block_of = places[starts] // width
+    words = np.cumsum(is_first, dtype=np.int32).take(places)
+    starts = np.flatnonzero(np.append(True, words[1:] != words[:-1])[: len(words)])
+    firsts = places.take(starts)
+    sizes, word_ranks = np.diff(starts, append=len(places)), ranks.take(firsts)
+    block_of = np.repeat(np.arange(blocks), np.diff(np.searchsorted(firsts, np.arange(blocks + 1) * width)))
 
     taken, room = np.zeros(len(starts), bool), counts.copy()
-    waiting = np.arange(len(starts))
-    while len(waiting := waiting[sizes[waiting] <= room[block_of[waiting]]]):
-        totals, owners = np.cumsum(sizes[waiting]), block_of[waiting]
-        totals -= (totals - sizes[waiting])[np.searchsorted(owners, owners)]
-        fits = totals <= room[owners]
-        taken[waiting[fits]] = True
-        room -= np.bincount(owners[fits], sizes[waiting[fits]], blocks).astype(np.int64)
-        waiting = waiting[~fits]
+    # Sorting takes most of the time, and the words of low rank fill nearly every block. So those have a round first.
+    is_low = word_ranks < np.uint64(min(0.99, _SPARE * counts.max() / width) * 2.0**64)
+    for is_first_round in (True, False):
+        waiting = np.flatnonzero(is_low if is_first_round else ~is_low & (room > 0).take(block_of))
+        waiting = waiting[np.argsort(word_ranks[waiting])]
+        waiting = waiting[np.argsort(block_of[waiting].astype(np.min_scalar_type(blocks)), kind="stable")]
+        while len(waiting := waiting[sizes[waiting] <= room[block_of[waiting]]]):
+            own_sizes, owners = sizes[waiting], block_of[waiting]
+            totals = np.cumsum(own_sizes)
+            totals -= np.append(0, totals)[np.searchsorted(owners, np.arange(blocks))][owners]
+            fits = totals <= room[owners]
+            taken[waiting[fits]] = True
+            room -= np.bincount(owners[fits], own_sizes[fits], blocks).astype(np.int64)
+            waiting = waiting[~fits]
 
-    spare = np.flatnonzero((room == counts)[block_of])
-    spare = spare[np.lexsort((sizes[spare], block_of[spare]))]
-    taken[spare[np.unique(block_of[spare], return_index=True)[1]]] = True
+    if (is_empty := room == counts).any():
+        spare = np.flatnonzero(is_empty[block_of])
+        spare = spare[np.lexsort((word_ranks[spare], sizes[spare], block_of[spare]))]
+        taken[spare[np.unique(block_of[spare], return_index=True)[1]]] = True
+    at = np.flatnonzero(taken)
     chosen = np.zeros(ranks.size, bool)
-    chosen[places[run_indices(starts[taken], np.minimum(sizes[taken], limit or width))]] = True
+    chosen[places[run_indices(starts[at], np.minimum(sizes[at], limit or width))]] = True
     return chosen.reshape(ranks.shape)

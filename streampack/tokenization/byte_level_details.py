@@ -8,7 +8,7 @@ import tokenizers
 
 from .._util.arrays import Array, run_indices, starts_of
 from .adapter import TokenizerAdapter
-from .details import CharacterTable, Detailed
+from .details import CharacterTable, Detailed, as_offsets, with_gaps
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, description_of, steps_of
 from .sentencepiece_bpe import SPELLING
@@ -63,15 +63,14 @@ class ByteLevelDetails(Detailed):
         starts = ends - own_sizes
 
         # Each text gets an EDGE before it, which moves its characters by its number and one.
-        gaps = np.append(starts_of(sizes), [len(characters)] * 3)
-        classes = np.insert(self._classes.of(characters), gaps, EDGE)
+        classes = with_gaps(self._classes.of(characters), sizes, last=3)
         places = starts + owners + 1
         added = np.flatnonzero(self._is_added.take(ids))
         classes[run_indices(places[added], own_sizes[added])] = EDGE
-        steps = self._word_starts(np.insert(characters, gaps, 0), classes).take(places) & ~is_inside
+        steps = self._word_starts(with_gaps(characters, sizes, last=3), classes).take(places) & ~is_inside
         steps[added] = True
 
-        origins = starts_of(sizes).astype(np.int32).take(owners)
+        origins = np.repeat(starts_of(sizes).astype(np.int32), lengths)
         starts, ends = starts - is_inside - origins, ends - origins
         if self._trims:
             leading = self._leading.take(ids)
@@ -79,7 +78,7 @@ class ByteLevelDetails(Detailed):
                 leading *= (starts > 0) | (leading > 1)
             starts = np.minimum(starts + leading, ends)
             ends = np.maximum(ends - self._trailing.take(ids), starts)
-        encoded.columns |= {"offsets": np.stack([starts, ends], 1), "word_steps": steps.astype(np.int32)}
+        encoded.columns |= {"offsets": as_offsets(starts, ends), "word_steps": steps.astype(np.int32)}
         return is_odd
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Detailed(Engine):
         if not len(encoded.ids):
             return self._reference.encode_in_detail(texts)
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        characters = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
+        characters = np.frombuffer(b"".join([text.encode("utf-32-le") for text in texts]), "<u4")
         is_odd = self._add_details(encoded, texts, characters, sizes)
         if not is_odd.any():
             return encoded
@@ -45,12 +46,26 @@ class CharacterTable:
     def of(self, characters: Array) -> Array:
         found = self._table.take(characters)
         if not found.all():
-            for code in np.unique(characters[found == 0]).tolist():
+            new = np.flatnonzero(found == 0)
+            for code in np.unique(characters[new]).tolist():
                 self._table[code] = self._find(chr(code))
-            found = self._table.take(characters)
+            found[new] = self._table[characters[new]]
         return found
 
 
 def any_in(flags: Array, lengths: Array) -> Array:
     """For each run: whether it has a flag that is set."""
     return run_sums(flags, lengths) > 0 if flags.any() else np.zeros(len(lengths), bool)
+
+
+def with_gaps(values: Array, sizes: Array, last: int) -> Array:
+    """The runs of these sizes, each after a 0, and with `last` more at the end. It is quicker than `np.insert`."""
+    view, zero, width = values.data.cast("B"), bytes(values.itemsize), values.itemsize
+    runs = [view[start * width : end * width] for start, end in pairwise(accumulate(sizes.tolist(), initial=0))]
+    return np.frombuffer(bytearray(zero).join([b"", *runs, zero * (last - 1)]), values.dtype)
+
+
+def as_offsets(starts: Array, ends: Array) -> Array:
+    offsets = np.empty((len(starts), 2), np.int32)
+    offsets[:, 0], offsets[:, 1] = starts, ends
+    return offsets

@@ -50,8 +50,16 @@ class Encoded:
         """The number of each token's word in its text."""
         steps, is_filled = self.columns["word_steps"], self.lengths > 0
         counts, firsts = np.cumsum(steps, dtype=np.int32), starts_of(self.lengths)[is_filled]
-        words: Array = counts - np.repeat(counts[firsts] - np.maximum(steps[firsts] - 1, 0), self.lengths[is_filled])
-        return words
+        counts -= np.repeat(counts[firsts] - np.maximum(steps[firsts] - 1, 0), self.lengths[is_filled])
+        return counts
+
+    def _word_ids_at(self, texts: Array, places: Array, is_wanted: Array) -> Array:
+        """Of some tokens in these texts. Only the texts that they lie in are counted through."""
+        rows, numbers = np.unique(texts[is_wanted], return_inverse=True)
+        origins, lengths = starts_of(self.lengths)[rows], self.lengths[rows]
+        words = Encoded({"word_steps": gather(self.columns["word_steps"], origins, lengths)}, lengths).word_ids()
+        found: Array = words[places[is_wanted] + (starts_of(lengths) - origins)[numbers]]
+        return found
 
     def without_first(self, count: int) -> "Encoded":
         """A view of all but the first `count` texts."""
@@ -63,7 +71,7 @@ class Encoded:
         starts = starts_of(self.lengths)[texts] + starts
         columns = {name: gather(column, starts, lengths) for name, column in self.columns.items()}
         if "word_steps" in columns:  # so that the words keep their numbers
-            columns["word_steps"][starts_of(lengths)[lengths > 0]] = self.word_ids()[starts[lengths > 0]] + 1
+            columns["word_steps"][starts_of(lengths)[lengths > 0]] = self._word_ids_at(texts, starts, lengths > 0) + 1
         return Encoded(columns, lengths)
 
     def joined(self, counts: Array, character_starts: Array) -> "Encoded":

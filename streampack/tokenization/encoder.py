@@ -18,7 +18,7 @@ from .pieces import Piece, lead_of
 
 _PIECE_CHARACTERS = 64 << 10
 _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for each byte of a text
-_CHECKED_CHARACTERS = 400
+_CHECKED_CHARACTERS = 256
 
 # A fork waits until an engine has loaded, since the child would inherit the library's locks but not its thread.
 _loading = threading.Lock()

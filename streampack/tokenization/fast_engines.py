@@ -30,6 +30,7 @@ class Fastokens(FastEngine):
     """For byte-level BPE, such as GPT-2's."""
 
     name = "fastokens"
+    job_bytes = 2 << 20  # the reading between two jobs pushes its words out of the CPU's cache
 
     def __init__(self, reference: Tokenizers) -> None:
         import fastokens
@@ -51,6 +52,8 @@ class Fastokens(FastEngine):
 
 class FastokensForSentencePiece(Fastokens):
     """For SentencePiece BPE, such as Mistral's."""
+
+    job_bytes = FastEngine.job_bytes
 
     def _description(self) -> dict[str, Any]:
         description = msgspec.json.decode(self._reference.backend.to_str())

@@ -25,7 +25,7 @@ def _as_gpt2(characters: Array, classes: Array) -> Array:
     starts = np.ones(len(classes), bool)
     before, own, after = classes[:-2], classes[1:-1], classes[2:]
     is_white, goes_on = own >= SPACE, (after >= SPACE) | (after == EDGE)
-    starts[1:-1] = np.where(is_white, (before < SPACE) | ~goes_on, (before != own) & (before != SPACE))
+    starts[1:-1] = is_white & ((before < SPACE) | ~goes_on) | ~is_white & (before != own) & (before != SPACE)
     return _with_contractions(starts, characters, classes, any_case=False)
 
 

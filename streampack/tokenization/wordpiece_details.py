@@ -6,7 +6,7 @@ import numpy as np
 
 from .._util.arrays import Array, starts_of
 from .adapter import TokenizerAdapter
-from .details import CharacterTable, Detailed, any_in
+from .details import CharacterTable, Detailed, any_in, as_offsets
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, description_of
 
@@ -77,7 +77,7 @@ class WordPieceDetails(Detailed):
         ends = np.cumsum(own_sizes)
         if ends[-1] != len(places) or not np.array_equal((ends - own_sizes).take(firsts), word_starts):
             return np.ones(len(texts), bool)
-        offsets = np.stack([places.take(ends - own_sizes), places.take(ends - 1) + 1], 1)
-        offsets -= np.repeat(starts_of(sizes), lengths)[:, None]
-        encoded.columns |= {"offsets": offsets.astype(np.int32), "word_steps": steps.astype(np.int32)}
+        origins = np.repeat(starts_of(sizes), lengths)
+        offsets = as_offsets(places.take(ends - own_sizes) - origins, places.take(ends - 1) + 1 - origins)
+        encoded.columns |= {"offsets": offsets, "word_steps": steps.astype(np.int32)}
         return is_odd
