@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CONSTRAINTS ?= constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo lint check test benchmark
+.PHONY: demo lint check test test-oldest quick-tests benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_clm.py
@@ -14,18 +15,24 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # The quick tests, for use while you work.
-check: lint
+check: lint quick-tests
+
+quick-tests: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
-test: lint
+test: lint $(VENV)/.trl
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# The quick tests, in an environment of their own with the oldest versions that are admitted.
+test-oldest:
+	$(MAKE) quick-tests VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 # make benchmark CORPUS=folder; benchmarks/make_corpus.py builds one.
 benchmark: $(VENV)/.peers
 	$(BIN)/python benchmarks/speed.py $(CORPUS)
 
 # torch goes first: asked for along with the rest, pip may try a newer build of several GB.
-$(VENV)/.package: pyproject.toml constraints.txt
+$(VENV)/.package: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
 	$(PIP) --editable '.[fast]'
@@ -34,6 +41,11 @@ $(VENV)/.package: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.package
 	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps mistral-common==1.13.1  # only for Mistral's vocabulary, which it holds
+	touch $@
+
+# Not in the extra `dev`, since it needs newer versions than the oldest.
+$(VENV)/.trl: $(VENV)/.dev
+	$(PIP) trl
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.dev benchmarks/requirements.txt

@@ -1,8 +1,7 @@
 """Pretrain a small BERT on masked tokens and sentence pairs, in BERT's two phases. Run it again and it resumes.
 
 Nine tenths of the steps use blocks of 128 tokens, and the rest use 512. It is one run on one stream, so the long
-blocks hold text that the short ones have not had. Text files should have one sentence a line, and a blank line
-between documents.
+blocks hold text that the short ones have not had. Text files should have a blank line between documents.
 """
 
 import sys
@@ -12,8 +11,8 @@ import common
 import torch
 from transformers import AutoTokenizer, BertConfig, BertForPreTraining, TrainerCallback
 
-from streampack import PackedDataset, SentencePairs
-from streampack.integrations.trainer import PackedTrainer, last_complete_checkpoint
+from streampack import PackedDataset, PackedTrainer, SentencePairs
+from streampack.integrations.trainer import last_complete_checkpoint
 
 
 class StopAt(TrainerCallback):

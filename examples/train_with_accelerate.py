@@ -14,10 +14,9 @@ options = common.parser(__doc__).parse_args()
 accelerator = Accelerator(cpu=not torch.cuda.is_available())
 tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
 batch_size = common.per_rank(options.batch_size, accelerator.num_processes)
-loader = PackedLoader(common.causal_dataset(options, tokenizer), batch_size, device=accelerator.device)
+loader = PackedLoader(common.causal_dataset(options, tokenizer), batch_size)
 model = common.tiny_gpt2(tokenizer, options.block_size)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3), loader)
-accelerator.register_for_checkpointing(loader)  # save_state knows only DataLoaders by itself
 
 step = max((int(folder.name.removeprefix("step-")) for folder in options.output.glob("step-*")), default=0)
 if step:

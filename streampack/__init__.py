@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .dataset import Location, PackedDataset, Step
     from .distributed.preemption import Preemption
     from .integrations.evaluation import evaluate
+    from .integrations.trainer import PackedTrainer as PackedTrainer
     from .loader import PackedLoader
     from .runtime.tensors import guard_loss
 
@@ -49,6 +50,7 @@ _MODULE_OF = {
     "Location": ".dataset",
     "PackedDataset": ".dataset",
     "PackedLoader": ".loader",
+    "PackedTrainer": ".integrations.trainer",  # not in __all__, since `import *` must work without accelerate
     "Preemption": ".distributed.preemption",
     "Step": ".dataset",
     "evaluate": ".integrations.evaluation",
@@ -64,4 +66,4 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_MODULE_OF})

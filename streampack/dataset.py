@@ -4,13 +4,15 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from . import objectives
 from ._util.checks import check_choice, check_count, check_text
+from ._util.hints import NoLength
 from ._util.threads import watched
 from .distributed.cluster import share_lookups
 from .distributed.ranks import Ranks
@@ -54,9 +56,20 @@ class Step:
     batch: dict[str, Any]  # the blocks of all ranks, without filler, and with the extra `document_ids`
     _spec: StreamSpec = field(repr=False)
 
-    def locate(self, document_id: int | torch.Tensor) -> Location:
-        """The origin of an entry of `batch["document_ids"]`."""
-        return _locate(self._spec, int(document_id))
+    def locate(self, document_id: int | torch.Tensor) -> Any:
+        """As `PackedDataset.locate`, for `batch["document_ids"]`."""
+        return _locate_all(self._spec, document_id)
+
+
+def _locate_all(spec: StreamSpec, given: Any) -> Any:
+    ids = torch.as_tensor(given)
+    if ids.numel() == 1:
+        return _locate(spec, int(ids))
+    distinct, places = np.unique(
+        ids.cpu().numpy(), return_inverse=True
+    )  # in order, so that each file is read through once
+    found = np.array([_locate(spec, id) if id >= 0 else None for id in distinct.tolist()], object)
+    return found[places.reshape(ids.shape)].tolist()
 
 
 def _locate(spec: StreamSpec, document_id: int) -> Location:
@@ -166,6 +179,27 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         self.runtime = DatasetRuntime(request, lanes, allowed, ranks, mask_dtype)
         self._is_read_ahead = False
 
+    __len__ = NoLength()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "A PackedDataset is a stream, so it has no index. To look at its first block, use next(iter(dataset))."
+        )
+
+    def __repr__(self) -> str:
+        request = self.runtime.request
+        settings = {"block_size": request.blocks.block_size, "objective": request.objective.name}
+        settings |= {"packing": request.blocks.packing, "isolate": request.blocks.isolate}
+        settings |= {name: getattr(request.order, name) for name in ("shuffle", "seed", "epochs")}
+        lines = [
+            *(listed.describe() for listed in request.sources),
+            ", ".join(f"{name}={value!r}" for name, value in settings.items()),
+        ]
+        return "PackedDataset(\n" + "".join(f"  {line}\n" for line in lines) + ")"
+
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         runtime, own = self.runtime, self.runtime.registry.own
         if runtime.spec.blocks.isolate == "flash":
@@ -217,9 +251,12 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         """The tokens and blocks in one epoch over all ranks, from a sample; with `full`, from reading everything."""
         return watched(partial(estimate, self.runtime.run.as_new, full), "reading the corpus for an estimate")
 
-    def locate(self, document_id: int | torch.Tensor) -> Location:
-        """The origin of an entry of the extra `document_ids`. This may read the file up to that row."""
-        return _locate(self.runtime.spec, int(document_id))
+    def locate(self, document_id: int | torch.Tensor) -> Any:
+        """The `Location` of an entry of the extra `document_ids`. This may read the file up to that row.
+
+        A tensor of several ids gives lists of its shape, with None for padding.
+        """
+        return _locate_all(self.runtime.spec, document_id)
 
     def split(self, *, validation: float) -> tuple["PackedDataset", "PackedDataset"]:
         """A dataset to train on, and one with the share `validation` of each source, which is ready for evaluation.
@@ -262,7 +299,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         if callers.splits and self.runtime.ranks.find(get_worker_info() is not None)[1] > 1:
             raise StreamPackError(
                 "This PackedDataset gives each rank its own share, and Accelerate (or the stock Trainer) would split "
-                "that again and train on a fraction. Use streampack.integrations.trainer.PackedTrainer; with "
+                "that again and train on a fraction. Use streampack.PackedTrainer; with "
                 "Accelerate, prepare a PackedLoader instead of a DataLoader."
             )
         if callers.is_lightning and not callers.evaluates:
@@ -270,5 +307,5 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         elif callers.splits and not callers.is_torchdata:
             warn_once(
                 "Accelerate and the stock Trainer do not save this dataset's position, so a resume replays or repeats "
-                "data. Use PackedLoader, or streampack.integrations.trainer.PackedTrainer."
+                "data. Use PackedLoader, or streampack.PackedTrainer."
             )

@@ -4,15 +4,18 @@ import copy
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ._util.checks import check_count
+from ._util.hints import NoLength, refuse_loader_options
 from .dataset import PackedDataset
 from .distributed.store import PEER_TIMEOUT
 from .errors import StreamPackError, warn_once
-from .integrations.callers import Callers, find_callers
+from .inspection.estimate import steps_in_pass
+from .integrations.accelerator import Prepared
+from .integrations.callers import Callers, accelerates_call, find_callers
 from .runtime.helpers import Helpers
 from .runtime.iterator import Batches, StreamIterator
 from .state import epochs
@@ -49,7 +52,9 @@ class PackedLoader:
         steps: int | None = None,
         evaluation: bool = False,
         peer_timeout: float = PEER_TIMEOUT,
+        **_others: Any,
     ) -> None:
+        refuse_loader_options(_others)
         if not isinstance(dataset, PackedDataset):
             raise TypeError(f"PackedLoader takes a PackedDataset, not {type(dataset).__name__}")
         check_count("batch_size", batch_size)
@@ -71,6 +76,7 @@ class PackedLoader:
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
         self._position = dataset.runtime.registry.new_iterator(counts_steps=steps is not None)
         self._uses_in_fit: set[str] = set()
+        self._prepared: Prepared | None = None
         self._helpers = Helpers(processes) if processes else None
         # The engine loads while the program makes its model.
         if self._helpers:
@@ -78,6 +84,34 @@ class PackedLoader:
             self._helpers.start(dataset.runtime.spec)
         else:
             dataset.runtime.request.encoder.start_loading()
+
+    __len__ = NoLength()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"PackedLoader({self.dataset!r}, batch_size={self.batch_size})"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`Accelerator.prepare` asks for our class and then passes over us, so this is the one sign that it gives."""
+        if frame := accelerates_call("prepare"):
+            self._prepare_for(frame.f_locals["self"])
+        return type(self)
+
+    @property
+    def drop_last(self) -> NoReturn:
+        """Accelerate's `skip_first_batches` asks for it, to make a DataLoader in our place."""
+        if accelerates_call("skip_first_batches"):
+            raise StreamPackError(
+                "Leave skip_first_batches out: after accelerator.load_state, a prepared PackedLoader stands at the "
+                "next batch already. To move on by further batches, call loader.skip(n)."
+            )
+        raise AttributeError("drop_last")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_prepared": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -95,7 +129,17 @@ class PackedLoader:
         else:
             runtime.registry.note_training(iterator)
         runtime.begin(iterator, False, self._threads, self._peer_timeout, callers.looks_ahead, self._helpers)
-        return Batches(iterator, partial(self._take, iterator), self._steps)
+        batches = Batches(iterator, partial(self._take, iterator), self._steps)
+        return self._prepared.follow(batches, iterator.standing.is_just_loaded) if self._prepared else batches
+
+    def estimate_batches(self) -> int | None:
+        """About how many batches a whole loop gives on this rank, such as for a progress bar. None if it never ends."""
+        runtime = self.dataset.runtime
+        if not runtime.spec.is_finite:
+            return self._steps
+        size, pass_number = self.batch_size * runtime.ranks.find()[1], self._position.standing.position.pass_number
+        batches = steps_in_pass(runtime.run.as_new, self.dataset.estimate(), pass_number * (not self._evaluation), size)
+        return min(batches, self._steps or batches)
 
     @property
     def stats(self) -> Stats:
@@ -129,6 +173,8 @@ class PackedLoader:
         """
         check_count("batches", batches, least=0)
         runtime = self.dataset.runtime
+        if self._prepared:
+            self._prepared.lacks_position = None
         runtime.registry.note_training(self._position)
         if not self._position.has_begun:
             runtime.begin(self._position, False, self._threads, self._peer_timeout, helpers=self._helpers)
@@ -158,6 +204,12 @@ class PackedLoader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _prepare_for(self, accelerator: Any) -> None:
+        if not (self._prepared and self._prepared.accelerator is accelerator):
+            self._prepared = Prepared(accelerator, self, saves=not self._evaluation)
+            if self._device is None and accelerator.device_placement:
+                self._device = accelerator.device
 
     def _check_one_use(self, callers: Callers) -> None:
         if callers.is_fitting and not self._evaluation:

@@ -5,23 +5,26 @@ import sys
 
 from ..errors import StreamPackError
 from .arguments import parse
-from .terminal import escaped, show_warnings
+from .flags import in_flags
+from .terminal import escaped, showing_warnings
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
+    if sys.stderr.isatty():
+        print("Loading PyTorch and the tokenizer ...", file=sys.stderr, flush=True)
     # Only now, because these import torch, which takes seconds.
     from .inspect import inspect
     from .peek import peek
 
-    show_warnings()
     try:
-        return inspect(options) if options.command == "inspect" else peek(options)
+        with showing_warnings():
+            return inspect(options) if options.command == "inspect" else peek(options)
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (StreamPackError, OSError, ValueError, TypeError) as error:
-        print(f"streampack: error: {escaped(str(error), keep_lines=True)}", file=sys.stderr)
+        print(f"streampack: error: {escaped(in_flags(str(error)), keep_lines=True)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -49,6 +49,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--exclude", action="append", metavar="GLOB", help="files to leave out; can be given several times")
     add("--sequential", action="store_true", default=None, help="read each file from its start only")
     add("--max-row-bytes", type=_count, metavar="N", help="a longer row is a bad row (default: 256 MiB)")
+    add("--max-characters", type=_count, metavar="N", help="keep only the start of a longer document")
 
     parser = argparse.ArgumentParser(prog="streampack", description="Look at a corpus as streampack will read it.")
     parser.add_argument("--version", action="version", version=f"streampack {__version__}")

@@ -18,6 +18,7 @@ _OF_SOURCE = (
     "on_error",
     "sequential",
     "max_row_bytes",
+    "max_characters",
     "exclude",
     "split",
     "delimiter",

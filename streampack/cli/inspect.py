@@ -22,9 +22,10 @@ from ..sources.files import FileCorpus
 from ..storage.retries import redact
 from ..stream.spec import StreamSpec
 from .datasets import make_dataset
+from .flags import in_flags
 from .terminal import console, escaped, in_units, progress_bar
 
-_BAR_WIDTH = 40
+_BAR_WIDTH = 36  # so that a line fits 80 columns
 _MOST_REPEATS = 4
 _FAULTS_FROM_A_SAMPLE = _LEFT_OUT_SHOWN = 10
 
@@ -105,13 +106,16 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
             for size, part, place, index in largest
         ],
         "packings": {name: packing._asdict() for name, packing in findings.packings.items()},
+        "pairs": findings.pairs and findings.pairs._asdict(),
         "engine": spec.encoder.engine.name,
         "tokens_per_second": _engine_speed(spec, findings),
         "cache_bytes": estimate.tokens * 4,
         "skipped_rows": findings.issues["skipped_rows"],
         "repaired_rows": findings.issues["repaired_rows"],
         "bad_row_count": findings.issues["bad_rows"],
-        "bad_rows": list(islice(_faults(corpora, findings.samples), None if options.full else _FAULTS_FROM_A_SAMPLE)),
+        "bad_rows": list(
+            islice(map(in_flags, _faults(corpora, findings.samples)), None if options.full else _FAULTS_FROM_A_SAMPLE)
+        ),
     }
 
 
@@ -190,6 +194,15 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
             f"Filler       about {report['filler']:.1%} of the blocks with epochs=1, and none with epochs=None",
         ],
     )
+    if pairs := report["pairs"]:
+        section(
+            "Sentence pairs, in the first window",
+            [
+                f"Random       {pairs['random']:.0%} of the pairs; about half is right",
+                f"Dropped      {pairs['dropped']:.0%} of the tokens, to make the pairs fit",
+                f"Padding      {pairs['padding']:.0%} of each block",
+            ],
+        )
     for reason, labels in report["left_out"].items():
         more = [f"and {len(labels) - _LEFT_OUT_SHOWN:,} more, which --json lists"] * (len(labels) > _LEFT_OUT_SHOWN)
         section(f"Left out as {reason}", [*labels[:_LEFT_OUT_SHOWN], *more])
@@ -208,6 +221,7 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
         [
             f"{name:<10}{row['blocks']:>14,}{row['padding']:>10.2%}{row['cut']:>16.1%}"
             for name, row in report["packings"].items()
+            if not pairs
         ],
     )
     counts = f"{report['skipped_rows']:,} null or blank, {report['repaired_rows']:,} repaired"

@@ -1,8 +1,8 @@
 """`streampack peek`."""
 
 import argparse
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,8 @@ def peek(options: argparse.Namespace) -> int:
     out = console()
     if _has_masks(spec):
         out.print("The loss is on the text in [[double brackets]].", end="\n\n")
+    elif spec.objective.name in ("mlm", "mlm-nsp"):
+        out.print("A word with a token to predict is shown as [[what the model sees -> the true word]].", end="\n\n")
     for row in range(len(batch["input_ids"])):
         block = {name: values[row].tolist() for name, values in batch.items()}
         pair = {0: ", true next segment", 1: ", random next segment"}.get(block.get("next_sentence_label", -1), "")
@@ -97,27 +99,51 @@ def _pieces(spec: StreamSpec, block: dict[str, Any]) -> Iterator[tuple[str, str]
         spec.stages.packer.special.tail
     )
 
-    def kind(at: int) -> tuple[int, str]:
-        is_target = labels[at] != IGNORED
-        return documents[at], "target" if is_target else "added" if block["special_tokens_mask"][at] else "text"
+    originals = (
+        ids if predicts_next else [id if label == IGNORED else label for id, label in zip(ids, labels, strict=True)]
+    )
+    # A masked model's stretches are whole words, so that "un ##believ ##able" is not torn apart.
+    words = [0] * filled if predicts_next else list(accumulate(map(_word_start_test(spec), originals[:filled])))
 
-    current = -1
-    for (document, what), places in groupby(range(filled), kind):
+    def kind(at: int) -> tuple[int, int, str]:
+        is_target = predicts_next and labels[at] != IGNORED
+        return (
+            documents[at],
+            words[at],
+            "target" if is_target else "added" if block["special_tokens_mask"][at] else "text",
+        )
+
+    current, before = -1, list[int]()
+    for (document, _, what), places in groupby(range(filled), kind):
         run = list(places)
         if document >= 0 and document != current:
             _, reader, place = spec.locate(document)
             where = escaped(reader.describe(place))
             yield ("\n" if run[0] else "") + f"--- {where} ---\n", "cyan"
-            current = document
-        shown = escaped(decode([ids[at] for at in run]), keep_lines=True)
-        if what == "target" and predicts_next:
+            current, before = document, []
+        # Decoded after the stretch before it, since a decoder drops the space at the start of a text.
+        own = [originals[at] for at in run]
+        text, lead = decode([*before, *own]), decode(before)
+        text, before = text.removeprefix(lead) if text.startswith(lead) else decode(own), own
+        shown = escaped(text, keep_lines=True)
+        if what == "target":
             yield f"[[{shown}]]", "black on green"
-        elif what == "target":
-            yield f"[[{shown} -> {escaped(decode([labels[at] for at in run]))}]]", "black on yellow"
+        elif not predicts_next and any(labels[at] != IGNORED for at in run):
+            word = text.strip() or text
+            yield escaped(text[: text.index(word)], keep_lines=True), ""
+            yield f"[[{escaped(decode([ids[at] for at in run]).strip())} -> {escaped(word)}]]", "black on yellow"
+            yield escaped(text[text.index(word) + len(word) :], keep_lines=True), ""
         else:
             yield shown, "bold magenta" if what == "added" else ""
     if filled < len(ids):
         yield f"\n--- {len(ids) - filled:,} tokens of padding ---", "dim"
+
+
+def _word_start_test(spec: StreamSpec) -> Callable[[int], bool]:
+    tokens, model = spec.tokenizer.tokens, getattr(spec.tokenizer.reference.backend, "model", None)
+    if prefix := getattr(model, "continuing_subword_prefix", None):
+        return lambda id: not tokens[id].startswith(prefix)
+    return lambda id: tokens[id].startswith(("\u0120", "\u010a", "\u2581"))  # how vocabularies spell space and line end
 
 
 def _options_of(source: SourceRecord, thresholds: tuple[int, ...]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import logger
+from .flags import in_flags
 
 # Controls, line separators, marks that reorder text, and surrogates from file names.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,14 +42,18 @@ class _Escaping(logging.Formatter):
     """Formats log messages so that a file's name or text cannot control the terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return escaped(record.getMessage())
+        return escaped(in_flags(record.getMessage()))
 
 
-def show_warnings() -> None:
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(_Escaping())
-        logger.addHandler(handler)
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Escaping())
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def in_units(size: float) -> str:

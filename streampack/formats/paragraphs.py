@@ -7,6 +7,11 @@ from ..storage.content import Content
 from .lines import TextLineReader
 from .reader import BadRow, RawRows, too_long
 
+JOINING_ROWS = (
+    "load it as rows, such as with rows = datasets.load_dataset('text', data_files=path, split='train'), and join "
+    "those: Source(rows.to_iterable_dataset(16).batch(200), text=lambda row: '\\n'.join(row['text']))"
+)
+
 
 class ParagraphReader(TextLineReader):
     """A paragraph belongs to the range in which the blank line just before it starts."""
@@ -49,7 +54,9 @@ class ParagraphReader(TextLineReader):
                     held.append(line)
                     if size > self.limit:
                         held = []
-                        paragraphs.append(too_long(self.limit))
+                        paragraphs.append(
+                            BadRow(f"{too_long(self.limit).cause}. If the file has no blank lines, {JOINING_ROWS}")
+                        )
                         places.append(first)
             yield paragraphs, places
         if held:

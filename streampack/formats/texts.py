@@ -20,7 +20,7 @@ class RowIssue(NamedTuple):
 
     ordinal: int
     place: int
-    kind: Literal["skipped_rows", "bad_rows", "repaired_rows"]  # the counter that it adds to
+    kind: Literal["skipped_rows", "bad_rows", "repaired_rows", "truncated_documents"]  # the counter that it adds to
     fault: BadRow | None = None
 
 
@@ -35,9 +35,16 @@ class Texts:
     issues: list[RowIssue] = field(default_factory=list)
 
 
-def texts_of(batch: RawRows, max_row_bytes: int, convert: Convert | None, key: int = 0) -> Texts:
+class Limits(NamedTuple):
+    """Of a `Source`."""
+
+    max_row_bytes: int
+    max_characters: int | None
+
+
+def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int = 0) -> Texts:
     """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place."""
-    values = batch.decode(batch.items)
+    values, (max_row_bytes, max_characters) = batch.decode(batch.items), limits
     if convert:
         row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()
         values = [_converted(value, convert, seed) for value, seed in zip(values, row_seeds, strict=True)]
@@ -45,7 +52,7 @@ def texts_of(batch: RawRows, max_row_bytes: int, convert: Convert | None, key: i
         try:
             # Unlike `encode`, this leaves the UTF-8 cached in the string, where the engine then finds it.
             sizes = [len(value) if value.isascii() else readbuffer_encode(value)[1] for value in values]
-            if min(sizes) > 0 and max(sizes) <= max_row_bytes:
+            if min(sizes) > 0 and max(sizes) <= min(max_row_bytes, max_characters or max_row_bytes):
                 return Texts(values, sizes, batch.places, batch.ordinals)
         except UnicodeEncodeError:
             pass
@@ -65,6 +72,9 @@ def texts_of(batch: RawRows, max_row_bytes: int, convert: Convert | None, key: i
         if not (sample or isinstance(value, Piece)) and (not value or value.isspace()):
             issues.append(RowIssue(ordinal, place, "skipped_rows"))
             continue
+        if max_characters and len(value) > max_characters and not (sample or isinstance(value, Piece)):
+            value = value[:max_characters]
+            issues.append(RowIssue(ordinal, place, "truncated_documents"))
         try:
             size = len(value[lead:].encode())
         except UnicodeEncodeError:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array, starts_of
-from ..errors import DataError
+from ..errors import DataError, warn_once
+from ..packing.pairs import PairFigures
 from ..packing.runs import Runs, best_fit, one_a_block
 from ..stream.bookmarks import LaneId
 from ..stream.phases import build_window
@@ -44,6 +45,11 @@ class Estimate:
 
     def steps(self, global_batch_size: int) -> int:
         """Optimizer steps in an epoch, for this many blocks a step over all ranks and accumulation."""
+        if self._mixture and (self._mixture.epochs or 1) > 1:
+            warn_once(
+                f"Estimate.steps counts one epoch, and a loop over this dataset makes {self._mixture.epochs}. For the "
+                "whole loop, use loader.estimate_batches(), or give PackedTrainer num_train_epochs and no max_steps."
+            )
         return -(-self.blocks // global_batch_size)
 
 
@@ -64,12 +70,20 @@ class Findings:
     packings: dict[str, Packing]
     issues: Counter[str]
     samples: list[tuple[int, Sample]]  # each with its corpus
+    pairs: PairFigures | None  # for sentence pairs
 
 
 def estimate(spec: StreamSpec, full: bool) -> Estimate:
     findings = examine(spec, full, lambda share: None)
     _raise_for_faults(spec, findings.samples)
     return findings.estimate
+
+
+def steps_in_pass(spec: StreamSpec, found: Estimate, pass_number: int, global_batch_size: int) -> int:
+    """With the dataset's `epochs` and each source's own limit. The pass must be one that ends."""
+    epochs = (spec.epochs_of(source, source.groups[0], pass_number) or 0 for source in spec.sources)
+    tokens = sum(own.tokens * count for own, count in zip(found.sources.values(), epochs, strict=True))
+    return math.ceil(tokens * found.blocks / found.tokens / global_batch_size)
 
 
 def _raise_for_faults(spec: StreamSpec, samples: list[tuple[int, Sample]]) -> None:
@@ -100,7 +114,9 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
     opens[:1] = True
     lengths = np.add.reduceat(pieces, np.flatnonzero(opens)) if len(pieces) else pieces
     packings = _simulate(spec, lengths, tokens, size)
-    blocks = packings[spec.blocks.packing].blocks if spec.stages.packer.goes_by_lengths else _by_trial(spec, tokens)
+    blocks, pairs = packings[spec.blocks.packing].blocks, None
+    if not spec.stages.packer.goes_by_lengths:
+        blocks, pairs = _by_trial(spec, tokens)
 
     def estimate_of(totals: Array) -> Estimate:
         own, documents, size, untrained = (round(total) for total in totals[:4])
@@ -116,7 +132,12 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
         _mixture=Mixture(spec.thresholds, weights, limits, spec.order.epochs),
     )
     return Findings(
-        found, lengths, packings, sum((sample.issues + sample.tallies for _, sample in samples), Counter()), samples
+        found,
+        lengths,
+        packings,
+        sum((sample.issues + sample.tallies for _, sample in samples), Counter()),
+        samples,
+        pairs,
     )
 
 
@@ -188,7 +209,8 @@ def _simulate(spec: StreamSpec, lengths: Array, tokens: int, size: int) -> dict[
     return packings
 
 
-def _by_trial(spec: StreamSpec, tokens: int) -> int:
+def _by_trial(spec: StreamSpec, tokens: int) -> tuple[int, PairFigures]:
     """Where the blocks depend on more than lengths, as sentence pairs do, go by a real window."""
     window = build_window(spec, LaneId(pass_number=0, number=0, lanes=1))
-    return round(tokens * len(window.order) / sum(source.tokens for source in window.stats.sources.values()))
+    read = sum(source.tokens for source in window.stats.sources.values())
+    return round(tokens * len(window.order) / read), PairFigures.of(window.plan, window.stats.dropped_tokens, read)

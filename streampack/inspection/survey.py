@@ -92,9 +92,7 @@ def faulty_starts(spec: StreamSpec, index: int, seen: set[int]) -> list[Sample]:
         sample = Sample(part, 0.0)
         for batch in islice(_until_damage(corpus, Segment(part, 0), sample), 1):
             batch.ordinals = range(len(batch.places))
-            texts = texts_of(
-                batch.select(list(batch.ordinals[:_FIRST_ROWS])), corpus.source.max_row_bytes, corpus.options.convert
-            )
+            texts = texts_of(batch.select(list(batch.ordinals[:_FIRST_ROWS])), corpus.limits, corpus.options.convert)
             sample.faults = [issue for issue in texts.issues if issue.fault]
         return _checked(corpus, sample)
 
@@ -156,7 +154,7 @@ def _read(
     picks: list[tuple[float, str]] = []
     size, reported = 0, 0.0
     for batch in _until_damage(corpus, segment, sample):
-        texts = texts_of(batch, corpus.source.max_row_bytes, corpus.options.convert, segment.part)
+        texts = texts_of(batch, corpus.limits, corpus.options.convert, segment.part)
         _note(sample, segment.part, texts)
         size, sample.stored = size + sum(texts.sizes), batch.stored
         if (limits is None or source.processor) and texts.texts:

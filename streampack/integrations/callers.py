@@ -3,11 +3,13 @@
 None of these has a public hook, so the call stack must tell:
 
 - Accelerate wraps a DataLoader's dataset and splits it again, without a word to the dataset.
+- Its `prepare` passes over anything that is no DataLoader, and then neither saves it nor moves its batches.
 - Lightning reads one batch ahead, and tells a loader neither that nor whether it trains or validates.
 - torchdata calls the same `state_dict` as a user does, but means the position of its own DataLoader.
 """
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -49,6 +51,12 @@ def find_callers() -> Callers:
         "lightning.loops.evaluation_loop" in frames or "lightning.loops.prediction_loop" in frames,
         any(module.startswith("torchdata.") for module in frames),
     )
+
+
+def accelerates_call(function: str) -> FrameType | None:
+    """The frame of Accelerate's function of this name, if that is what called our caller."""
+    frame = sys._getframe(2)  # noqa: SLF001
+    return frame if frame.f_code.co_name == function and _module(frame).startswith("accelerate.") else None
 
 
 def _frames() -> Iterator[FrameType]:

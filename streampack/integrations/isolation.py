@@ -46,7 +46,8 @@ def refuse_leaks(model: Any, dataset: PackedDataset, batch_size: int) -> None:
                 f"Pass first_position={module.padding_idx + 1} to the PackedDataset."
             )
     config = getattr(model, "config", None)
-    window = getattr(config, "sliding_window", None)
+    config = config.get_text_config() if config and hasattr(config, "get_text_config") else config
+    window = getattr(config, "sliding_window", None) or getattr(config, "local_attention", None)
     slides = window and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if blocks.isolate == "mask" and slides and window < blocks.block_size:  # type: ignore[operator]
         raise StreamPackError(

@@ -3,9 +3,7 @@
 import inspect
 import json
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +13,21 @@ from transformers.data.data_collator import DataCollatorWithPadding
 
 from ..dataset import PackedDataset
 from ..distributed.preemption import Preemption
-from ..errors import StateError, StreamPackError, logger, warn_once
+from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
 from ..objectives.base import EXTRAS
 from ..runtime.tensors import cast_mask, guard_loss
 from ..state.saving import STATE_FILE
 from ..tokenization.encoded import IGNORED
+from .checkpoints import last_complete_checkpoint, read_state
 from .evaluation import LossMeter
 from .isolation import computing_dtype, refuse_leaks
+from .model_checks import check_model
+from .passes import Passes, steps_for
+from .stand_ins import StandIns
 from .steps import StepRecord
+
+__all__ = ["PackedTrainer", "PackedTrainerMixin", "last_complete_checkpoint"]
 
 _PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir", "_prepare_inputs")
 _CHECKED_BATCHES = 16
@@ -63,7 +67,18 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             )
         self._preemption, self._steps = Preemption(time_limit), StepRecord(skip_steps)
         self._processes = processes
-        super().__init__(*arguments, **options)
+        self._stand_ins = stand_ins = StandIns(self, [*arguments, *options.values()])
+        super().__init__(
+            *map(stand_ins.swap, arguments), **{name: stand_ins.swap(one) for name, one in options.items()}
+        )
+        self.train_dataset: Any = stand_ins.real(self.train_dataset)
+        self.eval_dataset: Any = stand_ins.real(self.eval_dataset)
+        if stand_ins.is_trl and not any(self.data_collator is one for one in (*arguments, *options.values())):
+            self.data_collator: Any = default_data_collator
+        if isinstance(self.train_dataset, PackedDataset) and not processes:
+            self.train_dataset.runtime.request.encoder.start_loading()
+        self._passes: Passes | None = None
+        self._whole_passes: int | None = None  # to make, if the run goes by `num_train_epochs`
         if getattr(self.args, "enable_jit_checkpoint", False):
             raise ValueError(
                 "enable_jit_checkpoint can save in the middle of a step, which cannot be resumed exactly. Leave it "
@@ -81,6 +96,11 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._checks_left = _CHECKED_BATCHES
         self.add_callback(_Hooks(self._check_model, self._should_stop))
 
+    def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
+        """TRL's step that tokenizes and packs."""
+        is_ours = isinstance(self._stand_ins.real(dataset), PackedDataset)
+        return dataset if is_ours else super()._prepare_dataset(dataset, *arguments, **options)
+
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *rest: Any, **options: Any
     ) -> Any:
@@ -93,15 +113,21 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
             if not self.args.ignore_data_skip:
-                self._resumed_state = _read_state(Path(resume_from_checkpoint))
+                self._resumed_state = read_state(Path(resume_from_checkpoint))
         self._steps.load(Path(str(resume_from_checkpoint)) if self._resumed_state else None)
         self.preempted = False
+        max_steps, self._whole_passes = self.args.max_steps, None
+        if max_steps <= 0 and isinstance(self.train_dataset, PackedDataset):
+            passes, ranks = self.args.num_train_epochs, self.train_dataset.runtime.ranks.find()[1]
+            size = self.args.train_batch_size * self.args.gradient_accumulation_steps * ranks
+            self.args.max_steps = steps_for(self.train_dataset, passes, size)
+            self._whole_passes = int(passes) if float(passes).is_integer() else None
         skips, self.args.ignore_data_skip = self.args.ignore_data_skip, True  # the loader seeks, so Trainer must not
         try:
             with self._preemption:
                 return super().train(resume_from_checkpoint or None, *rest, **options)
         finally:
-            self.args.ignore_data_skip = skips
+            self.args.ignore_data_skip, self.args.max_steps = skips, max_steps
             if self.train_loader:
                 self.train_loader.close()
 
@@ -111,7 +137,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.train_loader = self._loader(self.train_dataset, self._train_batch_size, evaluation=False)
         if self._resumed_state:
             self.train_loader.load_state_dict(self._resumed_state)
-        return _Passes(self.train_loader, self._prepared, self._before_batch)
+        self._passes = Passes(self.train_loader, self._prepared, self._before_batch, self._whole_passes)
+        return self._passes
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -154,8 +181,13 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """
         return batch
 
-    def _before_batch(self, loader: PackedLoader) -> None:
+    def _before_batch(self, loader: PackedLoader) -> bool:
+        """Whether training goes on. Trainer itself makes one more step when a finished run is started again."""
+        if not self._whole_passes and 0 < self.state.max_steps <= self.state.global_step:
+            warn_once(f"this run has made its {self.state.max_steps:,} steps. To train on, raise max_steps.")
+            return False
         self._steps.before_batch(self.state.global_step + 1, loader, self.args.gradient_accumulation_steps)
+        return True
 
     def _prepared(self, batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
         batch = self.prepare_batch(batch)
@@ -166,6 +198,9 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         """Causal models divide their loss by the step's targets. Others give each batch's mean, which is weighed."""
         batches, count = super().get_batch_samples(*arguments, **options)
+        if self._passes and self._whole_passes and batches:  # these decide the last step, and not the estimate
+            step = self.state.global_step + 1
+            self.state.max_steps = step if self._passes.is_finished else max(self.state.max_steps, step + 1)
         self._mean_targets = None
         if not (self.train_dataset.runtime.spec.stages.labeler.predicts_next or self.compute_loss_func):
             count = None  # BERT and T5 accept the count and ignore it, so their loss would grow with the accumulation
@@ -184,9 +219,17 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             self._counted = None
 
     def _check_model(self) -> None:
+        spec = self.train_dataset.runtime.spec
+        if self.args.data_seed not in (None, spec.order.seed):
+            warn_once(
+                f"data_seed is ignored. For that order of the data, pass seed={self.args.data_seed} to the PackedDataset."
+            )
+        check_model(self.model, spec)
         refuse_leaks(self.model, self.train_dataset, self._train_batch_size)
 
     def _should_stop(self) -> bool:
+        if self._whole_passes:  # Trainer's own figure takes the whole run for one epoch
+            self.state.epoch = self._whole_passes * self.state.global_step / self.state.max_steps
         self.preempted = self._preemption.should_stop() and self.state.global_step < self.state.max_steps
         return self.preempted
 
@@ -202,6 +245,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **options: Any) -> Any:
         taken = inspect.signature(self.model.forward).parameters
         kept = {name: value for name, value in inputs.items() if name not in EXTRAS or name in taken}
+        if self._stand_ins.is_trl and not kept.keys() & {"attention_mask", "position_ids"}:  # it counts tokens by one
+            kept["attention_mask"] = torch.ones_like(kept["input_ids"])
         result = super().compute_loss(model, kept, return_outputs=return_outputs, **options)
         if "labels" not in inputs or inputs["labels"].ndim != 2:
             return result
@@ -279,57 +324,12 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
 
 class PackedTrainer(PackedTrainerMixin, Trainer):  # type: ignore[misc]
-    """Trainer for a `PackedDataset`. Set `max_steps`; `dataset.estimate()` helps to choose it."""
-
-
-def last_complete_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """The newest checkpoint that was written to its end, or None. It suits `train(resume_from_checkpoint=...)`."""
-    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for folder in sorted(folders, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
-        with suppress(StateError):
-            _read_state(folder)
-            return str(folder)
-        logger.warning("streampack: passing over %s, which is incomplete", folder)
-    return None
-
-
-def _read_state(folder: Path) -> dict[str, Any]:
-    try:
-        json.loads((folder / "trainer_state.json").read_text())
-        state: dict[str, Any] = json.loads((folder / STATE_FILE).read_text())
-    except (OSError, ValueError) as error:
-        raise StateError(
-            f"{folder} is incomplete, or PackedTrainer did not write it ({error}). To keep its model and optimizer "
-            "and start the data afresh, set ignore_data_skip=True."
-        ) from error
-    return state
+    """Trainer for a `PackedDataset`. Its length is set by `num_train_epochs` or by `max_steps`."""
 
 
 def _targets_in(batch: dict[str, Any]) -> torch.Tensor:
     count: torch.Tensor = (batch["labels"] != IGNORED).sum()
     return count
-
-
-class _Passes:
-    """The loader without `set_epoch`: a resumed Trainer counts its epochs from 0 again, and the loader knows better."""
-
-    def __init__(
-        self, loader: PackedLoader, prepare: Callable[..., dict[str, Any]], before_batch: Callable[[PackedLoader], None]
-    ) -> None:
-        self._prepare, self._before_batch = prepare, before_batch
-        self._loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        batches = iter(self._loader)
-        if (batch := self._next(batches)) is None:  # as in a state saved at the very end of a pass
-            batch = self._next(batches := iter(self._loader))
-        while batch is not None:
-            yield self._prepare(batch, self.dataset)
-            batch = self._next(batches)
-
-    def _next(self, batches: Iterator[dict[str, Any]]) -> dict[str, Any] | None:
-        self._before_batch(self._loader)
-        return next(batches, None)
 
 
 class _Hooks(TrainerCallback):  # type: ignore[misc]

@@ -26,6 +26,7 @@ class BlockConfig:
     first_position: int
     extras: tuple[str, ...]
     skips_repetition: bool = False
+    splits_prose: bool = True  # an order rule
 
 
 class Labeler(ABC):
@@ -102,6 +103,11 @@ class Objective(ABC):
 def around_documents(tokenizer: TokenizerAdapter) -> SpecialTokens:
     """A BOS before each document if the tokenizer adds one, and the separator after it."""
     separator = tokenizer.eos if tokenizer.separator is None else tokenizer.separator
+    if separator is None and tokenizer.has_separator and tokenizer.mask is not None:
+        raise ValueError(
+            "This tokenizer has a mask token and no EOS token, as BERT's does, so you probably want objective='mlm'. "
+            "To predict the next token all the same, name a token to end each document, such as separator='[SEP]'."
+        )
     if separator is None and tokenizer.has_separator:
         raise ValueError(
             "The tokenizer has no EOS token to put after each document. Name one with separator=, "

@@ -20,7 +20,8 @@ class SentencePairs(MaskedLM):
     """Masked language modelling with next-sentence prediction. It takes the arguments of `MaskedLM`, and:
 
     Args:
-        sentences: A function from a document to its sentences. By default, its lines.
+        sentences: A function from a document to its sentences. By default it is cut at its line ends, and at the
+            stops inside lines of prose.
         short_probability: How often a document's pairs aim at a random, shorter length.
         random_next_probability: How often the second segment comes from another document, given a choice.
     """
@@ -48,7 +49,7 @@ class SentencePairs(MaskedLM):
         labeler = _PairLabeler(self, tokenizer, config)
         special = frame(tokenizer, separates=False)
         packer = PairPacker(config.block_size, special, self.short_probability, self.random_next_probability)
-        processor = Sentences(self.sentences, keeps_offsets="offsets" in config.extras)
+        processor = Sentences(self.sentences, config.splits_prose, keeps_offsets="offsets" in config.extras)
         return Stages(self._with_words(processor, tokenizer), packer, labeler)
 
 

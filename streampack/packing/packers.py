@@ -1,7 +1,7 @@
 """The ways to fill blocks with documents."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +54,8 @@ class Packer(ABC):
         """Whether a window may close with these documents."""
         return bool(self.special.sizes(documents).any())
 
-    def check_first(self, documents: Documents) -> None:  # noqa: B027
-        """Raise if a lane's first window shows that the corpus does not suit this packing."""
+    def check_first(self, documents: Documents, names: Mapping[int, str]) -> None:  # noqa: B027
+        """Raise if a lane's first window shows that the corpus, or a source of these, does not suit this packing."""
 
     def line_up(self, documents: Documents, order: Array, columns: Collection[str]) -> TokenBuffer:
         return line_up(documents, order, self.special, {*columns, *self.columns}, self.block_size)

@@ -7,13 +7,22 @@ from .._util.randomness import below, hashes, key_of, uniform
 
 
 def make_pairs(
-    edges: Array, firsts: Array, identities: Array, room: int, key: int, short: float, random_next: float
+    edges: Array,
+    firsts: Array,
+    identities: Array,
+    room: int,
+    key: int,
+    short: float,
+    random_next: float,
+    balances: bool,
 ) -> tuple[Array, Array, Array, int]:
     """The starts and lengths of segments A and B, whether B is random, and how many tokens were dropped.
 
     `edges` are the sentences' token starts, and `firsts` the documents' first sentences; both end with a total.
     The recipe walks through a document. Here the pair that would start at each sentence is worked out for all
     at once, and the walk only picks among them.
+
+    A lone sentence always gets a random B. If that makes too many, `balances` lowers the chance for the others.
     """
     documents, sentences = np.arange(len(identities)), np.arange(len(edges) - 1)
     is_short = uniform(key_of(key, "short"), documents) < short
@@ -24,13 +33,14 @@ def make_pairs(
     is_alone = end - sentences == 1
     middle = sentences + 1 + below(key_of(key, "split"), sentences, np.maximum(end - sentences - 1, 1))
     has_other = len(np.unique(identities)) > 1
-    is_random = is_alone | (uniform(key_of(key, "random"), sentences) < random_next * has_other)
-
-    following, walk, sentence = np.where(is_random, middle, end).tolist(), [], 0
-    while sentence < len(following):
-        walk.append(sentence)
-        sentence = following[sentence]
-    first = np.array(walk, np.int64)
+    draws, chance = uniform(key_of(key, "random"), sentences), random_next * has_other
+    for _ in range(3 if balances else 1):
+        is_random = is_alone | (draws < chance)
+        first = _walk(np.where(is_random, middle, end).tolist())
+        forced, drawn_random = int(is_alone[first].sum()), int((is_random & ~is_alone)[first].sum())
+        if drawn_random == 0 or (room_left := random_next * len(first) - forced) >= drawn_random:
+            break
+        chance *= max(0.0, room_left) / drawn_random
     if not has_other:  # the end of a pass can leave one document; its pairs are true ones, or none
         first = first[~is_alone[first]]
     middle, end, is_random, target = middle[first], end[first], is_random[first], target[first]
@@ -47,6 +57,15 @@ def make_pairs(
     kept = np.column_stack([kept_a, np.minimum(lengths[:, 1], room - kept_a)])
     starts += _heads_among(lengths - kept, key_of(key, "front"))
     return starts, kept, is_random, int(edges[-1] - kept_a.sum() - kept[~is_random, 1].sum())
+
+
+def _walk(following: list[int]) -> Array:
+    """The sentences at which pairs start, given the one that comes after each."""
+    walk, sentence = [], 0
+    while sentence < len(following):
+        walk.append(sentence)
+        sentence = following[sentence]
+    return np.array(walk, np.int64)
 
 
 def _other_documents(identities: Array, own: Array, key: int) -> Array:

@@ -10,6 +10,9 @@ from ..errors import DataError
 from ..tokenization.encoder import Encoder
 from ..tokenization.pieces import lead_of
 from .base import Processed, Processor
+from .prose import sentences_in
+
+INSIDE_A_LINE = 2  # in the column `sentence_starts`, where any other start is a 1
 
 
 class _Split(NamedTuple):
@@ -17,21 +20,29 @@ class _Split(NamedTuple):
 
     text: str
     sentences: list[str]
+    kinds: list[int]  # of their starts
 
 
 class Sentences(Processor[list[_Split]]):
-    """Tokenizes each sentence by itself, and adds the column `sentence_starts`. By default, a line is a sentence."""
+    """Tokenizes each sentence by itself, and adds the column `sentence_starts`.
 
-    def __init__(self, split: Callable[[str], Iterable[str]] | None, keeps_offsets: bool) -> None:
+    Without a function, each line is a sentence. With `splits_prose`, a line may be several.
+    """
+
+    def __init__(self, split: Callable[[str], Iterable[str]] | None, splits_prose: bool, keeps_offsets: bool) -> None:
         self._split, self._keeps_offsets = split or _lines, keeps_offsets
+        self._splits_prose = splits_prose and not split
 
     def prepare(self, texts: list[str]) -> list[_Split]:
         prepared = []
         for text in texts:
-            sentences = self._split(text := text[lead_of(text) :])
-            if isinstance(sentences, str):
+            given = self._split(text := text[lead_of(text) :])
+            if isinstance(given, str):
                 raise TypeError("sentences= must return a list of strings, not one string")
-            prepared.append(_Split(text, list(sentences)))
+            given = list(given)
+            lines = [sentences_in(line, len(given) == 1) if self._splits_prose else [line] for line in given]
+            kinds = [INSIDE_A_LINE if at else 1 for line in lines for at in range(len(line))]
+            prepared.append(_Split(text, [sentence for line in lines for sentence in line], kinds))
         return prepared
 
     def encode(self, encoder: Encoder, prepared: list[_Split], seeds: Array) -> Processed:
@@ -39,11 +50,12 @@ class Sentences(Processor[list[_Split]]):
         counts = np.array([len(document.sentences) for document in prepared], np.int64)
         tokens = encoder.encode(sentences)
         mistaken = encoder.spot_check(sentences, tokens)
-        tokens.columns["sentence_starts"] = np.zeros(len(tokens.ids), bool)
-        tokens.columns["sentence_starts"][starts_of(tokens.lengths)[tokens.lengths > 0]] = True
+        kinds = np.array([kind for document in prepared for kind in document.kinds], np.int8)
+        tokens.columns["sentence_starts"] = np.zeros(len(tokens.ids), np.int8)
+        tokens.columns["sentence_starts"][starts_of(tokens.lengths)[tokens.lengths > 0]] = kinds[tokens.lengths > 0]
         starts = np.zeros(len(sentences), np.int64)
         if self._keeps_offsets:
-            starts[:] = [start for document in prepared for start in _find_all(*document)]
+            starts[:] = [start for document in prepared for start in _find_all(document.text, document.sentences)]
         if mistaken is not None:
             mistaken = int(np.searchsorted(np.cumsum(counts), mistaken, side="right"))
         return Processed(tokens.joined(counts, starts), mistaken)

@@ -119,11 +119,9 @@ class Consumer:
         """
         if self.coordinator:
             self.coordinator.check_agreement()
-        if not self._ready or size != self._ready_size:
-            self._ready, self._ready_size = self._make_batches(size)[::-1], size
-            if not self._ready:
-                self._count_windows(before=inf)
-                return None
+        if not self.has_batch(size):
+            self._count_windows(before=inf)
+            return None
         batch, self.slot, blocks, counts = self._ready.pop()
         if self._uncounted:
             self._count_windows(before=self.slot)
@@ -138,6 +136,12 @@ class Consumer:
             source.tokens += counts[at + TOKENS]
             source.targets += counts[at + TARGETS]
         return batch
+
+    def has_batch(self, size: int) -> bool:
+        """Whether the pass has another. If so it is made ready, but the position stays."""
+        if not self._ready or size != self._ready_size:
+            self._ready, self._ready_size = self._make_batches(size)[::-1], size
+        return bool(self._ready)
 
     def skip(self, size: int) -> bool:
         """Move past the next batch without making it. False at the end of the pass."""

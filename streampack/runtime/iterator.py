@@ -153,6 +153,15 @@ class StreamIterator:
             self._leave_for(epochs.end_pass(self.standing, consumer.tokens_in_pass))
         return batch
 
+    def is_at_end(self, size: int) -> bool:
+        """Within a loop: whether the pass has no further batch."""
+        assert self._loop is not None
+        try:
+            return not (self._consumer or self._open(self._loop)).has_batch(size)
+        except BaseException:
+            self.close()
+            raise
+
     def end_loop(self) -> None:
         """The loop has been told that it is over, so it will use the batch that it holds."""
         if self._consumer:
@@ -181,6 +190,10 @@ class Batches(Iterator[dict[str, Any]]):
     def __init__(self, iterator: StreamIterator, take: Callable[[], Any], most: int | None = None) -> None:
         self._iterator, self._take, self._most = iterator, take, most
         self._count, self._has_ended = 0, False
+
+    def is_over(self, size: int) -> bool:
+        """Whether the batch that it gave last was its last."""
+        return self._has_ended or self._count == self._most or self._iterator.is_at_end(size)
 
     def __next__(self) -> dict[str, Any]:
         if not self._has_ended:

@@ -13,7 +13,7 @@ from .._util.threads import cached
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
 from ..formats.options import ReadOptions
 from ..formats.reader import Reader, Segment
-from ..formats.texts import RowIssue, Texts, texts_of
+from ..formats.texts import Limits, RowIssue, Texts, texts_of
 from .discovery import Listing
 from .held_out import HeldOut, HeldOutReader, TrainingReader
 from .plans import FilePlan
@@ -55,6 +55,7 @@ class Corpus(ABC):
 
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
         self.source, self.options = source, options
+        self.limits = Limits(source.max_row_bytes, source.max_characters)
         if options.side and options.side.is_held_out:
             parts = [self._held_out(part, options.side.share) for part in range(len(counts))]
             sizes = [[max(1, int((end - start) * held.size)) for start, end in held.stripes] for held in parts]
@@ -164,7 +165,7 @@ class Corpus(ABC):
         for number in range(self.counts[part]):
             try:
                 for batch in self.reader(part).read(Segment(part, number)):
-                    yield texts_of(batch, self.source.max_row_bytes, self.options.convert)
+                    yield texts_of(batch, self.limits, self.options.convert)
             except DataError as error:
                 if not self.passes_over(error):
                     raise

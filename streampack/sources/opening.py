@@ -1,11 +1,14 @@
 """From what the user passed as `source` to corpora."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from .._util.threads import watched
+from ..errors import DataError
+from ..formats.kinds import format_by_name
 from ..formats.options import ReadOptions
 from .corpus import Corpus
 from .discovery import Listing, discover, discover_as_first_release
@@ -13,6 +16,9 @@ from .files import FileCorpus
 from .iterables import IterableCorpus, is_from_datasets
 from .source import HubDataset, Source
 from .tables import TableCorpus
+
+_LONGEST_PATH = 8192  # a signed URL can be long
+_IN_MEMORY = "For a list of texts, pass a function that returns it: PackedDataset(lambda: texts, ...)."
 
 
 def sources_of(given: Any) -> list[Source]:
@@ -38,7 +44,15 @@ def open_corpus(
     if not paths:
         raise ValueError("The source is an empty list. Name at least one file.")
     if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
-        corpus = watched(partial(_open_files, source, options, buffer_bytes, revision, now), "looking for the files")
+        if any(isinstance(path, str) and ("\n" in path or len(path) > _LONGEST_PATH) for path in paths):
+            raise ValueError(f"The source holds text, where paths are expected. {_IN_MEMORY}")
+        try:
+            corpus = watched(
+                partial(_open_files, source, options, buffer_bytes, revision, now), "looking for the files"
+            )
+        except DataError as error:
+            error.args = (f"{error}{_hint(paths[0])}",)
+            raise
         if source.delimiter and not corpus.may_hold_text_files:
             raise ValueError(
                 f"delimiter= parts the documents of a text file, and {corpus.label} is none. For the delimiter of a "
@@ -60,6 +74,15 @@ def open_corpus(
     else:
         remedy = "For rows in memory, pass a function: lambda: rows."
     raise TypeError(f"A source is a path, URL, list of those, dataset or function, not {type(data).__name__}. {remedy}")
+
+
+def _hint(path: Any) -> str:
+    """What else a string may have been meant as, if no file has that name."""
+    if not isinstance(path, str) or "://" in path or os.path.exists(path):
+        return ""
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not format_by_name(path):
+        return f" If you meant a dataset on the Hugging Face Hub, pass Source.from_hub({path!r})."
+    return f" {_IN_MEMORY}" if " " in path and not os.path.isdir(os.path.dirname(path)) else ""
 
 
 def _open_files(

@@ -60,6 +60,7 @@ class Source:
         sequential: Read each file from its start only, as a server without range requests needs.
         storage_options: Passed to fsspec.
         max_row_bytes: A longer row is a bad row.
+        max_characters: Keep only so many characters of a longer row of plain text, and count it as truncated.
         open_files: How many files or ranges a lane reads at once when shuffling. By default, the
             sources share 4 to 32 by their weights; the more lanes there are, the fewer.
         retry_seconds: How long a read may go on failing before it is an error.
@@ -85,6 +86,7 @@ class Source:
     sequential: bool = False
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     max_row_bytes: int = 256 << 20
+    max_characters: int | None = None
     open_files: int | None = None
     retry_seconds: float = RETRY_SECONDS
 
@@ -94,6 +96,7 @@ class Source:
         check_choice("quoted", self.quoted, (None, True, False))
         check_choice("on_error", self.on_error, ON_ERROR)
         check_count("max_row_bytes", self.max_row_bytes)
+        check_count("max_characters", self.max_characters, optional=True)
         check_count("open_files", self.open_files, optional=True)
         check_text(self.text, optional=True)
         check_count("epochs", self.epochs, optional=True)

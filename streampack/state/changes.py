@@ -81,7 +81,7 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
             yield Change(f"{name}{of} (was {was}, is {now})", remedy=remedy)
     # These three choose files, which are compared apart. But they also choose the members of an archive.
     of_members = ("format", "split", "exclude") * (corpus.may_hold_archives and not corpus.options.keeps_misreadings)
-    for name in ("delimiter", "field", "csv_options", *of_members):
+    for name in ("delimiter", "field", "csv_options", "max_characters", *of_members):
         if (was := old.options.get(name)) != (now := new.options.get(name)):
             yield Change(f"{name}{of} (was {was!r}, is {now!r})")
     was, now = (record.options.get("processor") for record in (old, new))

@@ -78,7 +78,7 @@ def describe_source(
 
 def _options_of(listed: ListedSource) -> dict[str, Any]:
     source, (processor, facts) = listed.source, describe_processor(listed)
-    options = {name: getattr(source, name) for name in ("delimiter", "field", "format", "split")}
+    options = {name: getattr(source, name) for name in ("delimiter", "field", "format", "split", "max_characters")}
     options |= {"csv_options": _as_saved(dict(source.csv_options or {})), "exclude": member_globs(source)}
     return {
         name: value

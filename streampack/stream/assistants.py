@@ -18,7 +18,7 @@ from ..formats.fields import Deferred, deferring, text_of
 from ..formats.options import Text
 from ..formats.reader import RawRows, Stretch
 from ..formats.rows import Convert
-from ..formats.texts import Texts, texts_of
+from ..formats.texts import Limits, Texts, texts_of
 from ..sources.corpus import Corpus
 
 Decoded = tuple[Texts, Stretch | None]
@@ -66,7 +66,7 @@ class Assistants:
 
     def _run(self, rows: RawRows, corpus: Corpus, convert: Convert | None, key: int) -> Decoded:
         helper, text = self._free.get(), corpus.options.text
-        work = partial(_decoded, rows, text, corpus.source.max_row_bytes, convert, key)
+        work = partial(_decoded, rows, text, corpus.limits, convert, key)
         try:
             if helper is None:
                 return work()
@@ -77,7 +77,7 @@ class Assistants:
             self._free.put(helper)
 
 
-def _decoded(rows: RawRows, text: Text, max_row_bytes: int, convert: Convert | None, key: int) -> Decoded:
+def _decoded(rows: RawRows, text: Text, limits: Limits, convert: Convert | None, key: int) -> Decoded:
     values: list[Any] = rows.items
     rows.items = [text_of(one.row, text, one.is_from_table) if type(one) is Deferred else one for one in values]
-    return texts_of(rows, max_row_bytes, convert, key), rows.stretch
+    return texts_of(rows, limits, convert, key), rows.stretch

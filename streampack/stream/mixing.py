@@ -179,8 +179,10 @@ class Mixer:
         if chunk.longest > order.buffer_bytes and order.shuffle and Piece not in map(type, chunk.texts):
             _, reader, _ = spec.locate(int(spec.ids.encode(np.array(chunk.part), 0)))
             warn_once(
-                f"{reader.label} has a row of {chunk.longest:,} bytes, more than buffer_bytes. Its blocks will "
-                "dominate their lane for a while.",
+                f"{reader.label} has a row of {chunk.longest:,} bytes, more than buffer_bytes. The next blocks on "
+                "this rank come mostly from this one row. To avoid that in a new run, pass Source(..., "
+                f"max_characters={order.buffer_bytes // 8}), which keeps only the start of such rows and counts them "
+                "in stats.truncated_documents. Or raise buffer_bytes.",
                 topic="huge row",
             )
         if self._iterators[number].is_done and not (self.is_done or order.is_evaluation):

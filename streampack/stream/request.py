@@ -38,6 +38,16 @@ class ListedSource:
     processor_options: ProcessorOptions | None  # these two are None for plain text
     processor: Processor[Any] | None
 
+    def describe(self) -> str:
+        if self.corpus is None:
+            return f"{self.name}: not read"
+        facts = [f"{self.corpus.label} ({self.corpus.identity.summary})"]
+        facts += ["weight " + " then ".join(f"{weight:.3g}" for weight in self.weights)] * (self.weights != (1.0,))
+        facts += [f"processor {self.processor_options.name}"] if self.processor_options else []
+        if side := self.options.side:
+            facts.append(f"{'only' if side.is_held_out else 'without'} the held-out {side.share:g}")
+        return f"{self.name}: {', '.join(facts)}"
+
 
 class Request:
     """The arguments of a `PackedDataset`, with its sources looked up and its stages chosen."""
@@ -108,7 +118,8 @@ class Request:
         if rules.keeps_misreadings and not self.tokenizer.has_separator:
             warn_of_misreading("separator=False is taken as the token with the id 0", "separator")
             other.tokenizer = self.tokenizer.with_separator(0)
-            other.stages = self.objective.stages(other.tokenizer, self.blocks)
+        other.blocks = replace(self.blocks, splits_prose=rules.splits_prose)
+        other.stages = self.objective.stages(other.tokenizer, other.blocks)
         for listed in self.sources:
             options, corpus = replace(listed.options, keeps_misreadings=rules.keeps_misreadings), listed.corpus
             if corpus and corpus.listing:

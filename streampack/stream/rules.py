@@ -15,6 +15,7 @@ class OrderRules:
     number: int
     paces_files: bool  # read on `Tracks` where the corpus allows it, and not by `Rotation`
     keeps_misreadings: bool  # train on held-out files, on markup and on doubled BOS and EOS, with a warning
+    splits_prose: bool  # into sentences, for sentence pairs; otherwise each line is one
     open_files: Callable[[int, float], int]  # for a lane and a source, from the lanes and the source's share
     chunks_a_window: Callable[[float], int]  # a chunk's size as a part of a window, from its source's share
     stride_bytes: Callable[[int, int], int]  # the most that is read in a row from one file, by the lanes and the files
@@ -49,7 +50,7 @@ def _stride_bytes_2(lanes: int, files: int) -> int:
 
 
 RULES = {
-    1: OrderRules(1, False, True, _open_files_1, _chunks_1, _stride_bytes_1, staggers_below=0.0),
-    2: OrderRules(2, True, False, _open_files_2, _chunks_2, _stride_bytes_2, staggers_below=1 / 16),
+    1: OrderRules(1, False, True, False, _open_files_1, _chunks_1, _stride_bytes_1, staggers_below=0.0),
+    2: OrderRules(2, True, False, True, _open_files_2, _chunks_2, _stride_bytes_2, staggers_below=1 / 16),
 }
 NEWEST_RULES = RULES[max(RULES)]

@@ -38,8 +38,8 @@ class Stats:
     sources: dict[str, SourceStats] = field(default_factory=dict)
     repeated_tokens: int = 0  # at most so many came a second time, because a file was removed or replaced
     damaged_files: list[str] = field(default_factory=list)  # given up on under on_error="skip-file"
-    dropped_documents: int = 0  # these two by a processor's `too_long`
-    truncated_documents: int = 0
+    dropped_documents: int = 0  # by a processor's `too_long`
+    truncated_documents: int = 0  # by that, or by a source's `max_characters`
     blocks_without_targets: int = 0  # causal ones that hold text, mostly because a loss mask leaves all of it out
     repetitive_blocks: int = 0  # that lost their labels under skip_repetition=True
     skipped_blocks: int = 0  # that `skip` has moved past

@@ -1,6 +1,7 @@
 """Masked language modelling and sentence pairs."""
 
 import random
+import re
 import threading
 from collections import Counter
 from operator import itemgetter
@@ -132,7 +133,9 @@ def original_recipe(sentence_lengths, room, rng):
 @pytest.mark.slow
 def test_pair_statistics_match_the_original_recipe(bert):
     texts = documents(2500, lines=25)
-    blocks = blocks_of(texts, bert, objective=SentencePairs(max_predictions=20), buffer_bytes=1 << 20)
+    blocks = blocks_of(
+        texts, bert, objective=SentencePairs(max_predictions=20, sentences=str.splitlines), buffer_bytes=1 << 20
+    )
     second, filled = blocks["token_type_ids"].sum(1), blocks["attention_mask"].sum(1)
     found = np.stack([filled - second - 2, second - 1, blocks["next_sentence_label"]], 1)
     lengths = [list(map(len, ids_of(bert, text.split("\n")))) for text in texts]
@@ -172,8 +175,8 @@ def test_pairs_are_what_their_labels_say_and_drops_are_counted(bert, texts):
     assert loader.stats.dropped_tokens == everything.total() - shown.total() > 0
 
 
-def test_raw_prose_needs_a_splitter(bert):
-    texts = documents(60, joiner=" | ")
+def test_prose_without_known_stops_needs_a_splitter(bert):
+    texts = [re.sub("[.!?。]", "", text) for text in documents(60, joiner=" | ")]
     with pytest.raises(DataError, match=r"no document with two sentences.*sentences="):
         blocks_of(texts, bert, objective="mlm-nsp")
     labels = blocks_of(texts, bert, objective=SentencePairs(sentences=lambda text: text.split("|")))[

@@ -227,4 +227,4 @@ def test_one_endless_word_keeps_its_text(gpt2):
 def test_resume_inside_a_huge_row(tmp_path, texts, small, caplog):
     path = write(tmp_path / "a.jsonl", [*texts[:40], long_text(), *texts[40:80]])
     assert_resumes(lambda: PackedLoader(PackedDataset(path, small, 512, buffer_bytes=9000), 16), every=4, following=3)
-    assert "dominate their lane" in caplog.text
+    assert "come mostly from this one row" in caplog.text

@@ -1,7 +1,9 @@
 """The README's and the docs' code runs. A block marked `py` is a fragment, and is only compiled."""
 
 import inspect
+import json
 import re
+import runpy
 import shlex
 
 import pytest
@@ -18,6 +20,7 @@ def blocks(language):
     return [
         pytest.param(code, id=f"{page.name} {number}")
         for page in PAGES
+        if page.name != "getting-started.md"  # its blocks build on each other
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.M))
     ]
 
@@ -39,6 +42,16 @@ def test_code_runs(code):
     assert any(
         isinstance(value, streampack.PackedDataset | streampack.PackedLoader | DataLoader) for value in names.values()
     )
+
+
+@pytest.mark.slow
+def test_getting_started_is_the_notebook_and_its_model_learns():
+    notebook, names = json.loads((ROOT / "examples" / "getting_started.ipynb").read_text()), {}
+    assert notebook == runpy.run_path(ROOT / "examples" / "make_notebook.py")["notebook"]()
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert names["after"] < names["before"] - 1
 
 
 @pytest.mark.parametrize("code", blocks("py"))

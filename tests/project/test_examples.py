@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import time
 
@@ -61,6 +62,16 @@ def test_framework_examples_stop_and_finish(start, tmp_path, example, final):
     assert list(tmp_path.iterdir())
     finish(start(f"train_with_{example}.py"))
     assert (tmp_path / final).exists()
+
+
+def test_fsdp2_resumes_with_the_same_batches_and_losses(start, tmp_path):
+    def steps(*arguments):
+        return re.findall(r"step \d+: .*", finish(start("train_with_fsdp2.py", *arguments, world_size=2))[0])
+
+    whole = steps("--save-every", 5)
+    for step in (10, 12):
+        shutil.rmtree(tmp_path / f"step-{step}")
+    assert len(whole) == 12 and steps() == whole[5:]
 
 
 def test_bert_learns_through_a_stop_and_two_phases(tmp_path, small_folder):

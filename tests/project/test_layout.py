@@ -22,7 +22,8 @@ PACKAGE = ROOT / "streampack"
 WITHOUT_TORCH = (
     "errors _util tokenization storage formats sources processors packing objectives stream state inspection"
 )
-LAYERS = f"{WITHOUT_TORCH} distributed runtime integrations.callers dataset loader integrations cli".split()
+LAYERS = f"{WITHOUT_TORCH} distributed runtime integrations.callers integrations.accelerator".split()
+LAYERS += ["dataset", "loader", "integrations", "cli"]
 
 
 def layer_of(module):
