@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import hashlib
+import importlib.metadata
 import json
 import lzma
 import os
@@ -20,7 +21,9 @@ from pydoc_data.topics import topics
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
+from packaging.version import Version
 
 from streampack import PackedDataset, PackedLoader
 from streampack.storage.compression import zstd
@@ -274,3 +277,12 @@ def tiny_model(tokenizer):
     torch.manual_seed(0)
     drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     return GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=1, **drops))
+
+
+def is_older(package, wanted):
+    return Version(importlib.metadata.version(package)) < Version(wanted)
+
+
+def needs(package, wanted):
+    """For a test of what the oldest admitted release of a package cannot do."""
+    return pytest.mark.skipif(is_older(package, wanted), reason=f"it needs {package} {wanted}")

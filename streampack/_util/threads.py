@@ -24,9 +24,18 @@ STALL_SECONDS = 30.0  # a longer wait is logged
 LONGEST_WAIT = 30 * 60.0  # without any sign of life; torch.distributed's own default
 _EXIT_PATIENCE = 2.0
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-_pools_lock = threading.Lock()
-os.register_at_fork(before=_pools_lock.acquire, after_in_parent=_pools_lock.release, after_in_child=_pools_lock.release)
 _current = threading.local()
+
+
+def lock_that_forks_wait_for() -> threading.Lock:
+    """A forked child would inherit a held lock, but not the thread that is to release it."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+_pools_lock = lock_that_forks_wait_for()
 
 
 class Cancelled(BaseException):

@@ -3,6 +3,8 @@
 import re
 import shlex
 
+from ..formats.paragraphs import JOINING_ROWS
+
 _NAMES = (
     "block_size objective packing separator seed buffer_bytes engine lanes text format sample_by encoding quoted "
     "on_error sequential max_row_bytes max_characters exclude split delimiter field csv_options processor shuffle"
@@ -15,6 +17,9 @@ _BARE = re.compile(r"(?<![\w/.=-])(block_size|buffer_bytes|max_row_bytes)\b")
 
 def in_flags(message: str) -> str:
     """What only a program can do, such as passing a function, is marked as that."""
+    before, found, after = message.partition(JOINING_ROWS)
+    if found:
+        return f"{in_flags(before)}then in Python {found}{in_flags(after)}"
     message = re.sub(r"([Pp])ass text= a function", r"\1ass, in Python, `text` a function", message)
     message = _ARGUMENT.sub(_flag, _IN_A_SOURCE.sub(r"\1", message))
     return _BARE.sub(lambda found: f"--{found[1].replace('_', '-')}", message)

@@ -23,9 +23,7 @@ class Prepared:
         self.accelerator, self._loader = accelerator, loader
         self.lacks_position: Path | None = None  # the checkpoint that was loaded last, if it has none
         if saves:
-            hooks = accelerator._save_model_state_pre_hook.values()  # noqa: SLF001 - it has no public list
-            number = sum(isinstance(getattr(hook, "__self__", None), Prepared) for hook in hooks)
-            self._file = STATE_FILE.replace(".", f"_{number}.") if number else STATE_FILE
+            self._file = self._next_file()
             accelerator.register_save_state_pre_hook(self._save)
             accelerator.register_load_state_pre_hook(self._load)
 
@@ -41,6 +39,12 @@ class Prepared:
             )
         return _Followed(self.accelerator.gradient_state, batches, self._loader)
 
+    def _next_file(self) -> str:
+        """For the next loader that is prepared. They are numbered in that order, as Accelerate's models are."""
+        hooks = self.accelerator._save_model_state_pre_hook.values()  # noqa: SLF001 - it has no public list
+        number = sum(isinstance(getattr(hook, "__self__", None), Prepared) for hook in hooks)
+        return STATE_FILE.replace(".", f"_{number}.") if number else STATE_FILE
+
     @property
     def _is_registered(self) -> bool:
         """By the user, with `register_for_checkpointing`. Accelerate then saves it."""
@@ -55,6 +59,11 @@ class Prepared:
     def _load(self, models: Any, folder: str) -> None:
         if self._is_registered:
             return
+        if Path(folder, self._next_file()).exists():
+            warn_once(
+                f"{folder} has the positions of more loaders than were prepared now, so a loader may get another's. "
+                "That happens if a notebook's cell with `prepare` ran twice. Prepare the same loaders as then."
+            )
         if (path := Path(folder, self._file)).exists():
             self._loader.load_state_dict(json.loads(path.read_text()))
         else:

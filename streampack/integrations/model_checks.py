@@ -1,11 +1,13 @@
 """Refusing a transformers model that would train on a dataset without any error, and learn the wrong thing."""
 
+import inspect
+import math
 from typing import Any
 
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from ..errors import StreamPackError
+from ..errors import StreamPackError, warn_once
 from ..stream.spec import StreamSpec
 
 _KIND_OF_OBJECTIVE = {"clm": "causal", "mlm": "masked", "mlm-nsp": "masked", "t5": "encoder-decoder"}
@@ -25,6 +27,16 @@ def check_model(outer: Any, spec: StreamSpec) -> None:
             f"{type(model).__name__} is a {kind} model, and the dataset's objective is {spec.objective.name!r}.{harm} "
             f"Pass objective={_OBJECTIVE_OF_KIND[kind]!r} to the PackedDataset, or make the model with "
             f"AutoModelFor{_CLASS_OF_KIND[wanted]}."
+        )
+    predicts_pairs = "next_sentence_label" in inspect.signature(model.forward).parameters
+    if kind == "masked" and predicts_pairs and spec.objective.name == "mlm":
+        warn_once(f"{type(model).__name__} gives no loss without sentence pairs. Pass objective='mlm-nsp'.")
+    elif kind == "masked" and not predicts_pairs and spec.objective.name == "mlm-nsp":
+        warn_once(f"{type(model).__name__} does not learn from the pairs' labels. BertForPreTraining does.")
+    if len(spec.tokenizer.tokens) > (words := getattr(model.config.get_text_config(), "vocab_size", math.inf)):
+        warn_once(
+            f"the tokenizer has {len(spec.tokenizer.tokens):,} tokens and the model only {words:,}, so a high id ends "
+            "in an IndexError. Call model.resize_token_embeddings(len(tokenizer))."
         )
     if (most := _positions_of(model)) and spec.blocks.block_size > most:
         raise StreamPackError(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 from transformers import Trainer, TrainerCallback, default_data_collator
 from transformers.data.data_collator import DataCollatorWithPadding
 
@@ -31,6 +32,8 @@ __all__ = ["PackedTrainer", "PackedTrainerMixin", "last_complete_checkpoint"]
 
 _PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir", "_prepare_inputs")
 _CHECKED_BATCHES = 16
+# Older releases make no step at the end of a pass unless its batches are complete, so they get some with no targets.
+_STEPS_WHEN_SHORT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -195,9 +198,12 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
         return batch
 
-    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+    def get_batch_samples(self, iterator: Any, wanted: int, *arguments: Any, **options: Any) -> Any:
         """Causal models divide their loss by the step's targets. Others give each batch's mean, which is weighed."""
-        batches, count = super().get_batch_samples(*arguments, **options)
+        batches, count = super().get_batch_samples(iterator, wanted, *arguments, **options)
+        if batches and not _STEPS_WHEN_SHORT and "labels" in batches[-1]:
+            unlabelled = {name: torch.full_like(own, IGNORED) for name, own in batches[-1].items() if "label" in name}
+            batches += [batches[-1] | unlabelled for _ in range(wanted - len(batches))]
         if self._passes and self._whole_passes and batches:  # these decide the last step, and not the estimate
             step = self.state.global_step + 1
             self.state.max_steps = step if self._passes.is_finished else max(self.state.max_steps, step + 1)
@@ -222,7 +228,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         spec = self.train_dataset.runtime.spec
         if self.args.data_seed not in (None, spec.order.seed):
             warn_once(
-                f"data_seed is ignored. For that order of the data, pass seed={self.args.data_seed} to the PackedDataset."
+                f"data_seed is ignored. To change the order, pass seed={self.args.data_seed} to the PackedDataset."
             )
         check_model(self.model, spec)
         refuse_leaks(self.model, self.train_dataset, self._train_batch_size)
@@ -265,6 +271,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
         if not isinstance(dataloader, PackedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
+        check_model(self.model, dataloader.dataset.runtime.spec)
         totals, meter, outputs = torch.zeros(2, dtype=torch.float64), LossMeter(dataloader.dataset), list[Any]()
         step, extras = self.prediction_step, dataloader.dataset.runtime.spec.blocks.extras  # type: ignore[has-type]
         if meter.dataset is not dataloader.dataset:

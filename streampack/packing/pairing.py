@@ -5,6 +5,8 @@ import numpy as np
 from .._util.arrays import Array
 from .._util.randomness import below, hashes, key_of, uniform
 
+_STRETCH_SENTENCES = 64
+
 
 def make_pairs(
     edges: Array,
@@ -14,7 +16,7 @@ def make_pairs(
     key: int,
     short: float,
     random_next: float,
-    balances: bool,
+    is_prose: bool,
 ) -> tuple[Array, Array, Array, int]:
     """The starts and lengths of segments A and B, whether B is random, and how many tokens were dropped.
 
@@ -22,19 +24,20 @@ def make_pairs(
     The recipe walks through a document. Here the pair that would start at each sentence is worked out for all
     at once, and the walk only picks among them.
 
-    A lone sentence always gets a random B. If that makes too many, `balances` lowers the chance for the others.
+    A lone sentence always gets a random B. If that makes too many, as in prose, the chance for the others is lowered.
     """
     documents, sentences = np.arange(len(identities)), np.arange(len(edges) - 1)
-    is_short = uniform(key_of(key, "short"), documents) < short
-    targets = np.where(is_short, 2 + below(key_of(key, "target"), documents, room - 1), room)
     document = np.repeat(documents, np.diff(firsts))
-    target = targets[document]
+    # The recipe draws once a document. In prose that may be a row of megabytes, so each stretch of it has its own draw.
+    stretch = document + len(documents) * ((sentences - firsts[document]) // _STRETCH_SENTENCES) * is_prose
+    is_short = uniform(key_of(key, "short"), stretch) < short
+    target = np.where(is_short, 2 + below(key_of(key, "target"), stretch, room - 1), room)
     end = np.minimum(np.searchsorted(edges, edges[:-1] + target), firsts[document + 1])
     is_alone = end - sentences == 1
     middle = sentences + 1 + below(key_of(key, "split"), sentences, np.maximum(end - sentences - 1, 1))
     has_other = len(np.unique(identities)) > 1
     draws, chance = uniform(key_of(key, "random"), sentences), random_next * has_other
-    for _ in range(3 if balances else 1):
+    for _ in range(3 if is_prose else 1):
         is_random = is_alone | (draws < chance)
         first = _walk(np.where(is_random, middle, end).tolist())
         forced, drawn_random = int(is_alone[first].sum()), int((is_random & ~is_alone)[first].sum())

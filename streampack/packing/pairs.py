@@ -45,15 +45,15 @@ class PairPacker(Packer):
     def check_first(self, documents: Documents, names: Mapping[int, str]) -> None:
         if lack := _lack(documents):
             raise DataError(
-                f"Sentence pairs cannot be made: the text read has {lack}. {REMEDIES} A tiny corpus may also need "
-                "fewer lanes."
+                f"Sentence pairs cannot be made: the text read has {lack}. {REMEDIES} Each rank needs several "
+                "documents of its own, so a tiny corpus needs fewer ranks, and a validation set a larger share."
             )
         for index, name in names.items():
             sentences = run_sums(documents.tokens.columns["sentence_starts"] > 0, documents.tokens.lengths)
             own = sentences[(documents.sources == index) & (sentences > 0)]
             if len(own) >= _ENOUGH_TO_TELL and (share := float(np.mean(own == 1))) > _MOST_LONE:
                 raise DataError(
-                    f"Sentence pairs cannot be made from {name}: {share:.0%} of its documents are one sentence, so "
+                    f"Sentence pairs cannot be made from the source {name}: {share:.0%} of its documents are one sentence, so "
                     f"nearly every pair would be a random one. {REMEDIES}"
                 )
 

@@ -197,7 +197,7 @@ class Corpus(ABC):
         if not (self._readable or any(map(self._has_text, range(len(self.counts))))):
             if self.is_held_out:
                 return warn_once(
-                    f"no row of {self.label} is held out, since it is too small for the share. Raise that."
+                    f"no row of {self.label} is held out, since it has too few rows for the share. Raise that."
                 )
             if self.options.side:
                 raise DataError(

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,16 @@ LISTING_THREADS = 16
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime")
 _S3 = {"s3", "s3a"}
 _LISTS_FLAT = {*_S3, "gs", "gcs"}  # these list all below a folder in one go, and report every failure
+
+
+def _forget_event_loop() -> None:
+    """fsspec 2025.3 leaves a forked process with an event loop whose thread is gone, and a read would wait for ever."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.loop[0] = asyn.iothread[0] = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 class Remote(Storage):

@@ -182,7 +182,7 @@ class Mixer:
                 f"{reader.label} has a row of {chunk.longest:,} bytes, more than buffer_bytes. The next blocks on "
                 "this rank come mostly from this one row. To avoid that in a new run, pass Source(..., "
                 f"max_characters={order.buffer_bytes // 8}), which keeps only the start of such rows and counts them "
-                "in stats.truncated_documents. Or raise buffer_bytes.",
+                "in stats.truncated_documents. To lose no text, cut the row into several, or raise buffer_bytes.",
                 topic="huge row",
             )
         if self._iterators[number].is_done and not (self.is_done or order.is_evaluation):

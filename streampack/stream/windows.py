@@ -122,7 +122,7 @@ class WindowBuilder:
         buffer, stats = self._read(number, first_block)
         if number == spec.phase.number == 0 and len(buffer.documents):
             checked = spec.active if spec.order.rules.splits_prose else ()
-            packer.check_first(buffer.documents, {source.index: source.corpus.label for source in checked})
+            packer.check_first(buffer.documents, {source.index: source.name for source in checked})
         checksum = _checksum(buffer)
         rewind = self._rewind if leftover else own
         bookmark = Bookmark(self._lane.number, number, first_block, leftover, checksum, *rewind, spec.phase.number)

@@ -1,14 +1,13 @@
 """Tokenizing texts of any length, with the fastest engine that proves right."""
 
 import os
-import threading
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from .._util.threads import Pool, pause
+from .._util.threads import Pool, lock_that_forks_wait_for, pause
 from .adapter import TokenizerAdapter
 from .choosing import fast_engine
 from .cutting import Cutter
@@ -20,9 +19,7 @@ _PIECE_CHARACTERS = 64 << 10
 _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for each byte of a text
 _CHECKED_CHARACTERS = 256
 
-# A fork waits until an engine has loaded, since the child would inherit the library's locks but not its thread.
-_loading = threading.Lock()
-os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+_loading = lock_that_forks_wait_for()  # a library that is loading holds locks of its own, too
 
 
 class Encoder:

@@ -40,7 +40,9 @@ def smol():
 
 def expected(tokenizer, chats, template=None, **options):
     found = (
-        tokenizer.apply_chat_template(chat, chat_template=template, return_assistant_tokens_mask=True, **options)
+        tokenizer.apply_chat_template(
+            chat, chat_template=template, return_dict=True, return_assistant_tokens_mask=True, **options
+        )
         for chat in chats
     )
     return [tuple(zip(each["input_ids"], map(bool, each["assistant_masks"]), strict=True)) for each in found]
@@ -63,7 +65,7 @@ def test_smollm2_needs_no_tags(smol, engine):
     )
     found = of_rows(CHATS, smol, engine=engine)
     assert found == expected(smol, CHATS, twin(template))
-    assert [[id for id, _ in each] for each in found] == smol.apply_chat_template(CHATS)["input_ids"]
+    assert [[id for id, _ in each] for each in found] == smol.apply_chat_template(CHATS, return_dict=True)["input_ids"]
 
 
 @pytest.mark.parametrize("thinks", [True, False])

@@ -12,7 +12,7 @@ from functools import cache
 import pytest
 import tokenizers
 import transformers
-from support import BERT, GPT2, ROBERTA, SMOL3, T5, XLMR, digests, documents, pretrained, prose, source_code
+from support import BERT, GPT2, ROBERTA, SMOL3, T5, XLMR, digests, documents, needs, pretrained, prose, source_code
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from torch.utils.data import DataLoader
 
@@ -189,6 +189,7 @@ def test_the_loader_gives_the_same_batches_with_either_engine(mistral):
         assert fast.runtime.spec.encoder.is_fast
 
 
+@needs("transformers", "5")
 def test_the_probes_catch_rounded_scores(monkeypatch, caplog):
     """The fault of splintr as it is shipped."""
     import splintr

@@ -13,6 +13,7 @@ from support import (
     expected_stream,
     ids_of,
     joined,
+    needs,
     prose,
     real_tokens,
     source_code,
@@ -133,7 +134,9 @@ def model_of(kind, tokenizer, attention="sdpa", **options):
     return auto.from_config(config, attn_implementation=attention).eval()
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "bert", "roberta"])
+@pytest.mark.parametrize(
+    "kind", ["gpt2", "llama", *(pytest.param(kind, marks=needs("transformers", "5")) for kind in ("bert", "roberta"))]
+)
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("isolate", ["positions", "mask"])
 def test_packed_logits_are_each_documents_own(small, kind, attention, isolate):
@@ -168,6 +171,7 @@ def test_forms_that_would_leak_are_refused(small, kind, config, options, message
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@needs("transformers", "5")
 def test_the_mask_takes_the_models_type(small, caplog, dtype):
     def make(**options):
         return PackedDataset(lambda: SHORT[:12], small, 40, objective="mlm", isolate="mask", **options)

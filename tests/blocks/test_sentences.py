@@ -77,6 +77,13 @@ def test_prose_gives_balanced_pairs_and_loses_little(tmp_path, bert, kind, caplo
     assert 0.45 < random_share < 0.6 and dropped < 0.25 and "sentence pairs are random" not in caplog.text
 
 
+def test_a_huge_row_is_not_all_short_pairs_or_all_long_ones(bert):
+    rows = [" ".join(sentences() * 4), " ".join(sentences()[::-1] * 4)]
+    for seed in range(3):
+        dataset = PackedDataset(rows.copy, bert, 128, objective=SentencePairs(short_probability=0.3), seed=seed)
+        assert 0.1 < (joined(PackedLoader(dataset, 64))["attention_mask"].sum(1) < 64).double().mean() < 0.45
+
+
 def test_a_sentence_on_each_line_is_left_as_it_is(bert):
     rng, pool = random.Random(0), [*sentences(), "Mr. X came. He left.", "It was 5 p.m. When he came, we left."]
     rows = ["\n".join(rng.sample(pool, rng.randint(2, 30))) for _ in range(200)]

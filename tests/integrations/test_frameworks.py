@@ -11,7 +11,7 @@ import torch
 import transformers
 import unique
 from accelerate import Accelerator
-from support import digest, digests, expected_documents, finish, start_ranks, tiny_model, write_files
+from support import digest, digests, expected_documents, finish, needs, start_ranks, tiny_model, write_files
 from torch.utils.data import DataLoader
 from transformers import (
     BertConfig,
@@ -140,6 +140,7 @@ def test_accumulation_does_not_change_the_gradient(make):
     torch.testing.assert_close(trainers[0].model.state_dict(), trainers[1].model.state_dict())
 
 
+@needs("transformers", "5")
 def test_mixin_sees_extras_and_time_limit_saves(make, tmp_path):
     class Mine(PackedTrainerMixin, Trainer):
         def compute_loss(self, model, inputs, *arguments, **options):
@@ -161,6 +162,7 @@ def test_mixin_sees_extras_and_time_limit_saves(make, tmp_path):
         (torch.float32, False, None, torch.float32),
     ],
 )
+@needs("transformers", "5")
 def test_trainer_gives_the_mask_the_type_that_the_model_computes_in(
     corpus, small, tmp_path, weights, bf16, chosen, expected
 ):
@@ -176,6 +178,7 @@ def test_trainer_gives_the_mask_the_type_that_the_model_computes_in(
     assert masks[-1].dtype == expected and masks[-1].isfinite().all()
 
 
+@needs("transformers", "5")
 def test_trainer_refuses_what_it_cannot_get_right(make, monkeypatch):
     class CacheOn(TrainerCallback):
         def on_init_end(self, args, state, control, model, **others):

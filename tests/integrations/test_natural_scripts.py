@@ -27,7 +27,11 @@ def dataset(texts, small):
 def train(dataset, model, folder, checkpoint=None, **options):
     """The trainer, and the blocks that the model saw."""
     seen = []
-    model.register_forward_pre_hook(lambda _, __, inputs: seen.extend(inputs["input_ids"].tolist()), with_kwargs=True)
+
+    def note(model, arguments, inputs):
+        seen.extend(inputs["input_ids"].tolist() if (inputs["labels"] != -100).any() else ())
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
     args = TrainingArguments(folder, per_device_train_batch_size=3, **QUIET, **options)
     (trainer := PackedTrainer(model, args, train_dataset=dataset)).train(checkpoint)
     return trainer, seen
@@ -108,6 +112,14 @@ def test_a_model_that_does_not_suit_is_refused(texts, small, tmp_path, kind, con
     assert remedy is None or run(remedy)
 
 
+def test_a_model_that_ignores_pairs_or_has_too_few_words_gets_a_warning(texts, small, tmp_path, caplog):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=99, **sizes))
+    with pytest.raises(IndexError):
+        train(PackedDataset(texts.copy, small, 32, objective="mlm-nsp"), model, tmp_path, max_steps=1)
+    assert "BertForPreTraining does" in caplog.text and "resize_token_embeddings" in caplog.text
+
+
 @pytest.mark.slow
 def test_the_mixin_works_with_trls_sft_trainer(texts, small_folder, tmp_path):
     from trl import SFTConfig, SFTTrainer
@@ -178,6 +190,16 @@ def test_a_checkpoint_without_the_position_is_refused_and_skip_mends_it(dataset,
             iter(resumed)
         remedy(resumed)
         assert digests(resumed) == wanted
+
+
+def test_a_checkpoint_with_more_loaders_gets_a_warning(dataset, tmp_path, caplog):
+    accelerator, _, _ = prepared(dataset)
+    accelerator.prepare(PackedLoader(dataset(), 3))
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    assert "more loaders" not in caplog.text
+    prepared(dataset)[0].load_state(tmp_path)
+    assert "more loaders" in caplog.text
 
 
 def test_accumulate_steps_at_the_end_of_a_pass_and_the_state_stays_exact(dataset):

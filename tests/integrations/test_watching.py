@@ -7,7 +7,7 @@ from itertools import islice
 import lightning
 import pytest
 import torch
-from support import BERT, XLMR, digest, expected_documents, pretrained, source_code, tiny_model
+from support import BERT, XLMR, digest, expected_documents, needs, pretrained, source_code, tiny_model
 from transformers import BertConfig, BertForMaskedLM, TrainingArguments
 
 from streampack import CausalLM, PackedDataset, PackedLoader, Source, StateError, evaluate
@@ -86,7 +86,8 @@ class Noting(PackedTrainer):
         self.inputs = []
 
     def training_step(self, model, inputs, *rest):
-        self.inputs.append(digest({"ids": inputs["input_ids"]}))
+        if (inputs["labels"] != -100).any():
+            self.inputs.append(digest({"ids": inputs["input_ids"]}))
         return super().training_step(model, inputs, *rest)
 
 
@@ -136,6 +137,7 @@ def test_skipped_steps_go_on_into_the_next_pass(tmp_path, texts, small, first):
     assert trainer.inputs == [batch for step in kept for batch in step] and len(passes[0]) % 3
 
 
+@needs("transformers", "5")
 def test_peek_follows_a_change_of_the_batch_size(tmp_path, corpus, small, small_file, capsys):
     for size, steps in ((2, 3), (5, 6)):
         args = arguments(tmp_path, per_device_train_batch_size=size, max_steps=steps)

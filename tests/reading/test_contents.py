@@ -20,6 +20,7 @@ from support import (
     expected_stream,
     joined,
     jsonl,
+    needs,
     pretrained,
     put,
     real_tokens,
@@ -326,7 +327,7 @@ def test_sparks_escapes_point_to_the_option(tmp_path, small):
         PackedDataset(Source(tmp_path, delimiter=";"), small)
 
 
-@pytest.mark.parametrize("name", ["plain", "zstd", "categorical"])
+@pytest.mark.parametrize("name", ["plain", "zstd", pytest.param("categorical", marks=needs("pyarrow", "21"))])
 def test_arrow_files_of_polars(tmp_path, small, name):
     """Polars 2.2 wrote these with `write_ipc`."""
     path, expected = Path(__file__).parent / "polars" / f"{name}.arrow", ["hello world this is long enough", "b", "c"]

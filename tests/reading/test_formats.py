@@ -18,6 +18,7 @@ from support import (
     expected_documents,
     expected_stream,
     joined,
+    needs,
     prose,
     real_tokens,
     split_after,
@@ -195,7 +196,13 @@ def test_nested_fields(tmp_path, texts, small, suffix, text):
 
 
 @pytest.mark.parametrize(
-    "kind", [pa.large_string(), pa.binary(), pa.string_view(), pa.dictionary(pa.int32(), pa.string())]
+    "kind",
+    [
+        pa.large_string(),
+        pa.binary(),
+        pytest.param(pa.string_view(), marks=needs("pyarrow", "21")),
+        pa.dictionary(pa.int32(), pa.string()),
+    ],
 )
 def test_parquet_column_types(tmp_path, texts, small, kind):
     pq.write_table(pa.table({"Text": pa.array(texts).cast(kind)}), tmp_path / "a.parquet")

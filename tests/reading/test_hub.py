@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch.distributed as dist
 from servers import Server
-from support import digests, documents, jsonl, put, run_python, stream_of, trained_texts, write, write_files
+from support import digests, documents, jsonl, needs, put, run_python, stream_of, trained_texts, write, write_files
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack.distributed import lookups
@@ -53,6 +53,7 @@ def test_a_few_refusals_from_the_cdn_pass_and_many_do_not(hub, small, texts):
     assert "Signature" not in str(caught.value)
 
 
+@needs("huggingface_hub", "1")
 def test_a_netrc_entry_beside_a_token_that_rotates(hub, small, texts, monkeypatch, tmp_path_factory):
     netrc = put(tmp_path_factory.mktemp("home") / "netrc", "machine 127.0.0.1 login user password other\n")
     monkeypatch.setenv("NETRC", str(netrc))
