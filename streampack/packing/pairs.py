@@ -53,8 +53,8 @@ class PairPacker(Packer):
             own = sentences[(documents.sources == index) & (sentences > 0)]
             if len(own) >= _ENOUGH_TO_TELL and (share := float(np.mean(own == 1))) > _MOST_LONE:
                 raise DataError(
-                    f"Sentence pairs cannot be made from the source {name}: {share:.0%} of its documents are one sentence, so "
-                    f"nearly every pair would be a random one. {REMEDIES}"
+                    f"Sentence pairs cannot be made from the source {name}: {share:.0%} of its documents are one "
+                    f"sentence, so nearly every pair would be a random one. {REMEDIES}"
                 )
 
     def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:

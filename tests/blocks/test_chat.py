@@ -17,6 +17,7 @@ from support import (
     assert_resumes,
     conversations,
     digests,
+    is_older,
     joined,
     masked_documents,
     pretrained,
@@ -28,6 +29,7 @@ from transformers import AutoTokenizer
 from streampack import CausalLM, Chat, DataError, PackedDataset, PackedLoader, Source, StateError
 from streampack.processors.templates import Template
 
+OLD_MASKS = "the mask of transformers 4 goes wrong where a character has no token, or several"
 CHATS = conversations(60)
 CHATML = stock(TRAPS["ChatML"])
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"a": {"type": "integer"}}}}]
@@ -85,6 +87,8 @@ def test_smollm3_with_its_tags_and_without(thinks):
 
 @pytest.mark.parametrize("name", TRAPS)
 def test_templates_with_traps(smol, name):
+    if "next role" in name and is_older("transformers", "5"):
+        pytest.skip(OLD_MASKS)
     wanted = expected(smol, CHATS, twin(TRAPS[name]))
     for form in (stock, twin):
         assert of_rows(CHATS, smol, chat=Chat(template=form(TRAPS[name]))) == wanted
@@ -97,6 +101,8 @@ def test_an_end_of_turn_outside_the_tags_is_trained_on(smol):
 
 @pytest.mark.parametrize("kind", ["SentencePiece", "NFC", "a token that takes up spaces"])
 def test_tokenizers_whose_tokens_do_not_add_up_to_the_text(kind, small_folder):
+    if kind == "SentencePiece" and is_older("transformers", "5"):
+        pytest.skip(OLD_MASKS)
     tokenizer = (
         pretrained(XLMR) if kind == "SentencePiece" else AutoTokenizer.from_pretrained(small_folder, bos_token="<mask>")
     )
