@@ -186,7 +186,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def _before_batch(self, loader: PackedLoader) -> bool:
         """Whether training goes on. Trainer itself makes one more step when a finished run is started again."""
-        if not self._whole_passes and 0 < self.state.max_steps <= self.state.global_step:
+        if self.is_in_train and not self._whole_passes and 0 < self.state.max_steps <= self.state.global_step:
             warn_once(f"this run has made its {self.state.max_steps:,} steps. To train on, raise max_steps.")
             return False
         self._steps.before_batch(self.state.global_step + 1, loader, self.args.gradient_accumulation_steps)

@@ -1,5 +1,6 @@
 """Tokenizing texts of any length, with the fastest engine that proves right."""
 
+import atexit
 import os
 from collections.abc import Iterator
 from itertools import groupby
@@ -20,6 +21,13 @@ _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for 
 _CHECKED_CHARACTERS = 256
 
 _loading = lock_that_forks_wait_for()  # a library that is loading holds locks of its own, too
+
+
+@atexit.register
+def _finish_loading() -> None:
+    """A thread that returns from native code while the interpreter shuts down can abort the process."""
+    if _loading.acquire(timeout=30):
+        _loading.release()
 
 
 class Encoder:

@@ -164,6 +164,14 @@ def mixture_figures():
     return {"helper": evaluate(run.model, dataset), "logged": logged, "seen": owners.bincount(), "progress": progress}
 
 
+def two_epochs():
+    run = Run(folder / "epochs", 1)
+    args = arguments(run.output)
+    args.max_steps, args.num_train_epochs = -1, 2
+    (trainer := PackedTrainer(model=run.model, args=args, train_dataset=run.dataset, processes=1)).train()
+    return {"steps": trainer.state.global_step, "tokens": trainer.train_loader.stats.tokens}
+
+
 if __name__ == "__main__":
     phase, folder, tokenizer = sys.argv[1], Path(sys.argv[2]), AutoTokenizer.from_pretrained(sys.argv[3])
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -173,7 +181,7 @@ if __name__ == "__main__":
     results = {}
     if phase == "start":
         results["unsafe"], results["evaluation"] = unsafe_uses(), evaluation_losses()
-        results["mixture"] = mixture_figures()
+        results["mixture"], results["epochs"] = mixture_figures(), two_epochs()
     for framework in (plain, with_accelerate, with_trainer, with_lightning):
         for epochs in (None, 1) if world_size > 1 else (None,):
             name = f"{framework.__name__} {epochs}"

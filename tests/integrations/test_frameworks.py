@@ -106,6 +106,14 @@ def test_each_rank_has_the_figures_of_all(ranks, small, texts):
     assert figures[0]["progress"] == figures[1]["progress"]
 
 
+@pytest.mark.slow
+@on_ranks
+def test_ranks_with_helper_processes_make_exactly_two_epochs(ranks, small, texts):
+    first, second = (results["epochs"] for results in ranks)
+    assert first["tokens"] + second["tokens"] == 2 * sum(map(len, expected_documents(small, texts[:22])))
+    assert first["steps"] == second["steps"]
+
+
 @pytest.fixture
 def make(corpus, small, tmp_path):
     def make(kind=PackedTrainer, data=None, trainer=None, **options):
