@@ -30,9 +30,12 @@ def gather(values: Array, starts: Array, lengths: Array) -> Array:
         return values.take(run_indices(starts, lengths), axis=0)
     # np.concatenate would hand the GIL back and forth for each run, which slows the training thread.
     view, width = values.data.cast("B"), values.strides[0]
-    edges = zip((starts * width).tolist(), ((starts + lengths) * width).tolist(), strict=True)
-    joined = bytearray().join([view[start:end] for start, end in edges])
-    return np.frombuffer(joined, values.dtype).reshape(-1, *values.shape[1:])
+    # NumPy asks for huge pages. In a `bytearray`, the page faults of a whole window cost as much as the copying.
+    joined = np.empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
+    target, runs = joined.data.cast("B"), np.stack([starts_of(lengths), starts, lengths]) * width
+    for place, start, size in zip(*runs.tolist(), strict=True):
+        target[place : place + size] = view[start : start + size]
+    return joined
 
 
 def run_sums(values: Array, lengths: Array) -> Array:

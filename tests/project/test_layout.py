@@ -71,7 +71,7 @@ def test_a_window_can_be_built_in_another_process(corpus, small_file):
     dataset = PackedDataset(corpus, small_file, 64, buffer_bytes=8000, lanes=2)
     loader, spec = PackedLoader(dataset, 2), dataset.runtime.spec
     blocks = joined(batch for batch, _ in zip(loader, range(250), strict=False))["input_ids"][1::2]
-    bookmark = read(loader.state_dict()).bookmarks[1]
+    bookmark = next(mark for mark in read(loader.state_dict()).bookmarks if mark.lane == 1)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         window = pool.submit(build_window, spec, LaneId(0, 1, 2), bookmark).result()
     expected = blocks[bookmark.first_block :].tolist()

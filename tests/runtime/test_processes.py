@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, takewhile
 from pathlib import Path
@@ -24,7 +25,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 
 def helpers(of=None):
-    return [one for one in psutil.Process(of).children(recursive=True) if "serve(" in " ".join(one.cmdline())]
+    """Other tests may have left children, which can end at any moment or be zombies."""
+    found = []
+    for one in psutil.Process(of).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [one] * ("serve(" in " ".join(one.cmdline()))
+    return found
 
 
 def have_ended(processes):
