@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import BERT, GPT2, documents, pretrained, prose, write_files
+from support import BERT, GPT2, SMOL2, documents, pretrained, prose, write_files
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
@@ -51,6 +51,11 @@ def gpt2():
 @pytest.fixture(scope="session")
 def bert():
     return pretrained(BERT)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return pretrained(SMOL2)
 
 
 @pytest.fixture(scope="session")

@@ -4,34 +4,20 @@ import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import date
-from functools import reduce
-from itertools import combinations
 from typing import Any, ClassVar
 
 import xxhash
 
 from .._util.checks import check_choice
-from ..errors import warn_once
 from ..formats.reader import BadRow
 from ..formats.rows import Row, Sample
 from ..storage.sharing import once_a_job
 from .base import TOO_LONG, Processor, ProcessorOptions, Setting
-from .conversations import (
-    BadConversationError,
-    Conversation,
-    Message,
-    conversation_of,
-    functions_of,
-    with_content,
-    with_other_arguments,
-    with_parts_joined,
-)
+from .conversations import BadConversationError, Conversation, conversation_of
+from .forms import form_for
 from .masked_text import MaskedText
 from .templates import Template
 from .turns import TurnFinder
-
-_CHANGES = (with_other_arguments, with_content, with_parts_joined)
-_FORMS = [changes for count in range(len(_CHANGES) + 1) for changes in combinations(_CHANGES, count)]
 
 
 @dataclass(frozen=True)
@@ -109,9 +95,8 @@ class _Converter:
         try:
             conversation = conversation_of(row)
             finder = self._with_tools if "tools" in conversation.variables else self._plain
-            messages, variables = conversation.messages, conversation.variables
-            if any("tool_calls" in message or type(message.get("content")) is list for message in messages):
-                messages = _form_for(finder.template, messages, variables)
+            variables = conversation.variables
+            messages = form_for(finder.template, conversation.messages, variables)
             if self._train == "all":
                 return Sample(finder.template.render(messages, variables), is_framed=False)
             return Sample(*finder.find(messages, variables, self._wanted(conversation)), is_framed=False)
@@ -129,30 +114,3 @@ class _Converter:
         if self._train == "last":
             wanted = wanted[-1:]
         return None if len(wanted) == len(weights) else set(wanted)
-
-
-def _form_for(template: Template, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
-    """The messages as they are, or else in the first other form that the template writes properly.
-
-    Templates differ in whether they take a call's arguments as an object or as JSON, whether they take content as a
-    list of parts, and whether they need a `content` at all.
-    """
-    faults = []
-    for changes in _FORMS:
-        try:
-            form = reduce(lambda given, change: change(given), changes, messages)
-            text = template.render(form, variables)
-        except BadConversationError as error:
-            faults.append(error)
-            continue
-        functions = [function for message in form for function in functions_of(message)]
-        strings = [each["arguments"] for each in functions if isinstance(each.get("arguments"), str)]
-        garbled = [json.dumps(string, ensure_ascii=False) for string in strings]
-        garbled += [str(each["content"]) for each in form if each.get("content") and type(each["content"]) is list]
-        if any(junk in text for junk in garbled):
-            faults.append(BadConversationError("the chat template garbles a message's content or a call's arguments"))
-            continue
-        if not all(str(function.get("name")) in text for function in functions):
-            warn_once("the chat template does not write tool calls, so the model learns those turns without them.")
-        return form
-    raise faults[0]

@@ -34,17 +34,10 @@ def conversation_of(row: Row) -> Conversation:
         whole = row.whole if isinstance(row.whole, Mapping) else {}
         fields = {name: whole[name] for name in (*_VARIABLES, "chat_template_kwargs", "system") if name in whole}
         fields = _without_nulls(fields) if row.is_from_table else fields
-        fields["messages" if "messages" in whole else "conversations"] = value
+        fields["messages"] = value
     answers = None
     if column := next((name for name in _COLUMNS if fields.get(name) is not None), None):
         messages = _messages(fields[column])
-        if (
-            column != "messages"
-            and isinstance(system := fields.get("system"), str)
-            and system
-            and messages[0]["role"] != "system"
-        ):
-            messages.insert(0, {"role": "system", "content": system})
     elif "prompt" in fields and "completion" in fields:
         prompt, completion = (
             _messages([{"role": role, "content": part}] if isinstance(part := fields[name], str) else part)
@@ -57,41 +50,18 @@ def conversation_of(row: Row) -> Conversation:
             f"the row has no `messages`, `conversations`, or `prompt` and `completion`; its columns are: {present}. "
             "Pass Source(text=...) the column with the messages"
         )
-    variables = dict(_parsed(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs"))
+    if isinstance(system := fields.get("system"), str) and system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    variables = dict(parsed(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs"))
     for name, kind in _VARIABLES.items():
         if (given := fields.get(name)) is not None and not (isinstance(given, str) and not given):
-            variables[name] = _parsed(given, kind, name)
+            variables[name] = parsed(given, kind, name)
+    if "tools" in variables:
+        variables["tools"] = [
+            parsed(each, dict, "tools") if isinstance(each, str) and each.lstrip().startswith("{") else each
+            for each in variables["tools"]
+        ]
     return Conversation(messages, variables, answers)
-
-
-def with_other_arguments(messages: list[Message]) -> list[Message]:
-    """With each tool call's arguments as an object where they were a string of JSON, and the reverse."""
-
-    def swapped(arguments: Any) -> Any:
-        return (
-            _parsed(arguments, dict, "arguments")
-            if isinstance(arguments, str)
-            else json.dumps(arguments, ensure_ascii=False)
-        )
-
-    return [with_arguments(message, swapped) for message in messages]
-
-
-def with_content(messages: list[Message]) -> list[Message]:
-    return [{"content": "", **message} for message in messages]
-
-
-def with_parts_joined(messages: list[Message]) -> list[Message]:
-    """With a string for each content that is a list of texts."""
-
-    def joined(parts: list[Any]) -> str:
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-            raise BadConversationError("a message has a part that is not text")
-        return "".join(part["text"] for part in parts)
-
-    return [
-        {**each, "content": joined(each["content"])} if type(each.get("content")) is list else each for each in messages
-    ]
 
 
 def with_arguments(message: Message, change: Any) -> Message:
@@ -109,7 +79,7 @@ def functions_of(message: Message) -> list[Any]:
 
 def _messages(given: Any) -> list[Message]:
     messages = []
-    for message in _parsed(given, list, "messages"):
+    for message in parsed(given, list, "messages"):
         if not isinstance(message, Mapping):
             raise BadConversationError(f"a message must have a `role` and a `content`, and one is {message!r:.60}")
         # As transformers does, since many templates would write "None".
@@ -117,7 +87,7 @@ def _messages(given: Any) -> list[Message]:
         if "role" not in message and "from" in message:
             message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
         if message.get("role") == "function_call":
-            message = _as_tool_calls(message.get("content"))
+            message |= {"role": "assistant", "function_call": message.pop("content", None)}
         if (role := str(message.get("role"))) not in _ROLES:
             if role not in _SHARE_GPT_ROLES:
                 raise BadConversationError(
@@ -125,7 +95,7 @@ def _messages(given: Any) -> list[Message]:
                     "a function, and pass that as Source(text=...)"
                 )
             message["role"] = _SHARE_GPT_ROLES[role]
-        if len(message) != 2 or "content" not in message:
+        if len(message) != 2 or type(message.get("content")) is not str:
             _complete(message)
         messages.append(message)
     if not messages:
@@ -133,16 +103,21 @@ def _messages(given: Any) -> list[Message]:
     return messages
 
 
-def _as_tool_calls(content: Any) -> Message:
-    """ShareGPT has a role for calls, whose text is one call or a list of them."""
+def _tool_calls(content: Any) -> list[Any]:
+    """From `function_call`, which is a role in ShareGPT and a key in OpenAI's old format: one call, or a list."""
     is_one = isinstance(content, Mapping) or (isinstance(content, str) and content.lstrip().startswith("{"))
-    calls = [_parsed(content, dict, "function_call")] if is_one else _parsed(content, list, "function_call")
-    return {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+    calls = [parsed(content, dict, "function_call")] if is_one else parsed(content, list, "function_call")
+    return [{"type": "function", "function": call} for call in calls]
 
 
 def _complete(message: Message) -> None:
-    if "tool_calls" in message:
-        calls = message["tool_calls"] = _parsed(message["tool_calls"], list, "tool_calls")
+    if hasattr(message.get("content"), "tolist"):  # as pandas gives a list
+        message["content"] = message["content"].tolist()
+    if "function_call" in message and (calling := message.pop("function_call")) != "":
+        message.setdefault("tool_calls", _tool_calls(calling))
+    # An empty list is left out, since some templates write no content if the key is there.
+    if calls := parsed(message.pop("tool_calls", []), list, "tool_calls"):
+        message["tool_calls"] = calls
         if not all(isinstance(call, Mapping) and isinstance(call.get("function", call), Mapping) for call in calls):
             raise BadConversationError("each of `tool_calls` must be an object with a `function`")
     if (reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None)) is not None:
@@ -151,7 +126,7 @@ def _complete(message: Message) -> None:
         raise BadConversationError(f"a message of the role {message['role']!r} has no `content`")
 
 
-def _parsed(value: Any, kind: type, name: str) -> Any:
+def parsed(value: Any, kind: type, name: str) -> Any:
     """Tables cannot hold objects of many shapes, so these are often stored as strings of JSON."""
     if isinstance(value, str):
         try:

@@ -75,6 +75,7 @@ class _Rearranger(Processor[list[str]]):
         self._options, self._sentinels = options, np.array(sentinels, np.int32)
         alone, after_lead = (tokenizer.reference.encode([text]).ids.tolist() for text in ("a", f"{_LEAD}a"))
         self._adds_space = after_lead[-len(alone) :] != alone  # to the start of a text, as SentencePiece does
+        self._drops_last_space = tokenizer.reference.encode(["a "]).ids.tolist() == alone  # as T5's does
         special = sorted((tokenizer.tokens[id] for id in tokenizer.special_ids), key=len, reverse=True)
         self._special, self._reach = (
             re.compile("|".join(map(re.escape, special)) or "(?!)"),
@@ -105,6 +106,8 @@ class _Rearranger(Processor[list[str]]):
             )
             for at in (body[0] + cut for cut in cuts)
         )
+        if self._drops_last_space:  # so the space goes with the word after it
+            start, end = (body[0] + len(text[body[0] : at].rstrip()) for at in (start, end))
         return [(body[0], start), (end, body[1]), (start, end)]
 
     def encode(self, encoder: Encoder, prepared: list[str], seeds: Array) -> Processed:

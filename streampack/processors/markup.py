@@ -47,7 +47,7 @@ class Markup:
         found = gap.rfind(header, -len(header) - _LONGEST_OPENING) if header else -1
         return len(gap.rstrip()) if found < 0 else found + len(header)
 
-    def before_call(self, gap: str, calls: Calls | None = None) -> int:
+    def before_call(self, gap: str, follows_result: bool, calls: Calls | None = None) -> int:
         """Where a turn starts in the text that leads up to its call's arguments; -1 if that cannot be told.
 
         After a tool's result some templates write no header. The turn then starts after the result's last token.
@@ -58,6 +58,8 @@ class Markup:
         ends = [found.end() for found in self._token.finditer(gap, low) if found[0] not in calls.opening_tokens]
         if (found := gap.rfind(calls.header, low)) >= 0:
             ends.append(found + len(calls.header))
+        elif not follows_result:  # the last token may be the one before the user's text
+            return -1
         return max(ends, default=-1)
 
     def after_turn(self, text: str, at: int = 0) -> str:
@@ -73,6 +75,9 @@ class Markup:
         """What ends a turn whose last call's arguments end where `gap` begins."""
         shared = _shared(gap[: len(self.calls.closing)], self.calls.closing)
         return shared[: max((found.end() for found in self._token.finditer(shared)), default=0)]
+
+    def last_token(self, text: str) -> str:
+        return "".join(self._token.findall(text)[-1:])
 
     @cached
     def frame(self) -> Frame:
@@ -128,7 +133,7 @@ class Markup:
                 calls = calls._replace(results_need_calls=False)
         with suppress(BadConversationError):
             _, written, after = after_question(calling, result, calling).partition(RESULT)
-            if written and self.before_call(after.partition(ANSWER)[0], calls) < 0:  # nothing ends the result
+            if written and self.before_call(after.partition(ANSWER)[0], True, calls) < 0:  # nothing ends the result
                 calls = calls._replace(header="")
         return calls
 

@@ -1,7 +1,7 @@
 """Finding the assistant's turns in what a chat template writes."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from typing import Any
 
@@ -18,6 +18,8 @@ NOT_FOUND = (
 # A stand-in says whether it stands for content or for a call's arguments, and in which of the assistant's turns.
 _CONTENT, _CALL = "0", "1"
 _STAND_IN = re.compile(rf"{ANSWER}([01]\d{{7}})")
+
+Turns = list[set[int]]  # for each part of the text: the turns in it. A template may join neighbouring ones.
 
 
 class TurnFinder:
@@ -48,7 +50,7 @@ class TurnFinder:
             )
 
     def find(
-        self, messages: list[Message], variables: dict[str, Any], wanted: Collection[int] | None = None
+        self, messages: list[Message], variables: dict[str, Any], wanted: set[int] | None = None
     ) -> tuple[str, list[int]]:
         """The text, and where each trained part starts and ends. `wanted` counts the assistant's turns from 0."""
         if self.template.is_tagged:
@@ -58,8 +60,13 @@ class TurnFinder:
             text = self.template.render(messages, variables)
             edges, turns = self._by_stand_ins(text, messages, variables)
         if wanted is not None:
-            edges = [edge for at, turn in enumerate(turns) if turn in wanted for edge in edges[2 * at : 2 * at + 2]]
-        if not edges:
+            if any(own & wanted and own - wanted for own in turns):
+                raise BadConversationError(
+                    "the chat template joins two of the assistant's messages into one text, so either both must be "
+                    "trained on, or neither. Give them the same `weight`, and do not pass train='last'"
+                )
+            edges = [edge for at, own in enumerate(turns) if own <= wanted for edge in edges[2 * at : 2 * at + 2]]
+        if edges[::2] == edges[1::2]:
             raise BadConversationError(NOT_FOUND)
         return text, edges
 
@@ -71,26 +78,26 @@ class TurnFinder:
             edges[at] += len(self._markup.after_turn(text, edges[at]))
         return text, edges
 
-    def _turns_of_tags(
-        self, text: str, edges: list[int], messages: list[Message], variables: dict[str, Any]
-    ) -> list[int]:
-        """The turn of each tagged part. A template may tag one turn in several places."""
+    def _turns_of_tags(self, text: str, edges: list[int], messages: list[Message], variables: dict[str, Any]) -> Turns:
+        """The turns of each tagged part. A template may tag one turn in several places."""
         found, turns = self._by_stand_ins(text, messages, variables)
         if found:
-            starts = found[::2]
-            return [turns[max(0, bisect_left(starts, end) - 1)] for end in edges[1::2]]
+            starts, ends = found[::2], found[1::2]
+            lasts = [max(0, bisect_left(starts, end) - 1) for end in edges[1::2]]
+            return [
+                turns[last].union(*turns[bisect_right(ends, start) : last])
+                for start, last in zip(edges[::2], lasts, strict=True)
+            ]
         count = sum(message["role"] == "assistant" for message in messages)
         if 2 * count != len(edges):
             raise BadConversationError(
                 "the chat template's {% generation %} tags do not tell which turn is which, so all turns must be "
                 "trained on. Or give each turn exactly one pair of tags, and pass that template as Chat(template=...)"
             )
-        return list(range(count))
+        return [{turn} for turn in range(count)]
 
-    def _by_stand_ins(
-        self, text: str, messages: list[Message], variables: dict[str, Any]
-    ) -> tuple[list[int], list[int]]:
-        """The edges of the parts, and the turn of each. Both are empty if the parts cannot be found."""
+    def _by_stand_ins(self, text: str, messages: list[Message], variables: dict[str, Any]) -> tuple[list[int], Turns]:
+        """The edges of the parts, and the turns of each. Both are empty if the parts cannot be found."""
         ways = [False]
         if any("tool_calls" in message for message in messages):
             # A result that went missing with its call would be taken for a part of the turn.
@@ -102,14 +109,11 @@ class TurnFinder:
                 if message["role"] == "assistant":
                     stand_ins[at], count = self._stand_in(message, count, keeps_calls), count + 1
             try:
-                parts = _STAND_IN.split(self.template.render(stand_ins, variables))
+                gaps, labels = _parts(self.template.render(stand_ins, variables))
             except BadConversationError:
                 continue
-            for at in range(len(parts) - 2, 1, -2) if keeps_calls else ():  # the calls of one turn are one part
-                if parts[at] == parts[at - 2]:
-                    del parts[at - 1 : at + 1]
-            turns = [int(label[1:]) for label in parts[1::2]]
-            if len(set(turns)) == count and (edges := self._align(text, parts, messages, variables)):
+            turns = [{int(label[1:]) for label in own} for own in labels]
+            if len(set().union(*turns)) == count and (edges := self._align(text, gaps, labels, messages, variables)):
                 return edges, turns
         return [], []
 
@@ -128,25 +132,30 @@ class TurnFinder:
         mark = f"{ANSWER}{_CALL}{turn:07}"
         return with_arguments(kept, lambda arguments: mark if isinstance(arguments, str) else {"a": mark})
 
-    def _align(self, text: str, parts: list[str], messages: list[Message], variables: dict[str, Any]) -> list[int]:
-        """Find in the real text what lies between the stand-ins. `parts` are those gaps, with the labels in between."""
+    def _align(
+        self, text: str, gaps: list[str], labels: list[list[str]], messages: list[Message], variables: dict[str, Any]
+    ) -> list[int]:
+        """Find in the real text the gaps that lie around the stand-ins."""
         markup, frame = self._markup, self._markup.frame
         edges: list[int] = []
         at, forced = 0, None
-        for number in range(0, len(parts), 2):
-            gap, is_last = parts[number], number == len(parts) - 1
-            closing = ""
-            if number:
-                closing = markup.after_call(gap) if parts[number - 1][0] == _CALL else markup.after_turn(gap)
-                gap = gap[len(closing) :]
+        roles_before = [messages[at - 1]["role"] for at, each in enumerate(messages) if each["role"] == "assistant"]
+        for number, gap in enumerate(gaps):
+            is_last, closing, skipped = number == len(labels), "", 0
+            if number and labels[number - 1][-1][0] == _CALL:
+                # The rest of it closes the stand-in's arguments, and real ones may be of another type.
+                closing, skipped = markup.last_token(whole := markup.after_call(gap)), len(whole)
+            elif number:
+                skipped = len(closing := markup.after_turn(gap))
             if is_last:
                 start = len(gap)
-            elif parts[number + 1][0] == _CALL:
-                if (start := markup.before_call(closing + gap) - len(closing)) < 0:
+            elif (label := labels[number][0])[0] == _CALL:
+                follows_result = roles_before[int(label[1:])] in ("tool", "ipython", "assistant")
+                if (start := markup.before_call(gap, follows_result)) < skipped:
                     return []
             else:
-                start = markup.before_turn(gap)
-            between, opening = gap[:start], gap[start:]
+                start = max(skipped, markup.before_turn(gap))
+            between, opening = gap[skipped:start], gap[start:]
             if is_last or not number:
                 end = len(text) - len(between) if number else 0
             elif (end := text.find(closing + between, at)) >= 0:
@@ -172,3 +181,20 @@ class TurnFinder:
         except BadConversationError:
             return ""
         return prompt[self._markup.before_turn(prompt) :]
+
+
+def _parts(text: str) -> tuple[list[str], list[list[str]]]:
+    """The gaps around the stand-ins, and the labels of those between each two gaps.
+
+    The calls of one turn are one part. So are turns that only space separates, since their real edge cannot be told.
+    """
+    first, *rest = _STAND_IN.split(text)
+    gaps, labels = [first], list[list[str]]()
+    for label, gap in zip(rest[::2], rest[1::2], strict=True):
+        if labels and ((label == labels[-1][-1] and label[0] == _CALL) or not gaps[-1].strip()):
+            labels[-1].append(label)
+            gaps[-1] = gap
+        else:
+            labels.append([label])
+            gaps.append(gap)
+    return gaps, labels

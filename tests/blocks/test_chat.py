@@ -6,12 +6,10 @@ import re
 from collections import Counter
 from itertools import islice
 
-import datasets
-import numpy as np
 import pytest
+from chat_support import CHATML, CHATS, TOOLS, expected, of_rows, trained_text, with_calls
 from chat_templates import TRAPS, WITH_TOOLS, stock, twin
 from support import (
-    SMOL2,
     SMOL3,
     XLMR,
     assert_resumes,
@@ -19,7 +17,6 @@ from support import (
     digests,
     is_older,
     joined,
-    masked_documents,
     pretrained,
     write_rows,
 )
@@ -30,32 +27,6 @@ from streampack import CausalLM, Chat, DataError, PackedDataset, PackedLoader, S
 from streampack.processors.templates import Template
 
 OLD_MASKS = "the mask of transformers 4 goes wrong where a character has no token, or several"
-CHATS = conversations(60)
-CHATML = stock(TRAPS["ChatML"])
-TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"a": {"type": "integer"}}}}]
-
-
-@pytest.fixture(scope="module")
-def smol():
-    return pretrained(SMOL2)
-
-
-def expected(tokenizer, chats, template=None, **options):
-    found = (
-        tokenizer.apply_chat_template(
-            chat, chat_template=template, return_dict=True, return_assistant_tokens_mask=True, **options
-        )
-        for chat in chats
-    )
-    return [tuple(zip(each["input_ids"], map(bool, each["assistant_masks"]), strict=True)) for each in found]
-
-
-def of_rows(rows, tokenizer, block_size=64, chat=None, **options):
-    return masked_documents(Source(lambda: rows, processor=chat or Chat()), tokenizer, block_size, **options)
-
-
-def trained_text(tokenizer, document):
-    return tokenizer.decode([id for id, is_trained in document if is_trained])
 
 
 @pytest.mark.parametrize("engine", ["auto", "tokenizers"])
@@ -117,18 +88,6 @@ def test_tokenizers_whose_tokens_do_not_add_up_to_the_text(kind, small_folder):
     assert of_rows(chats, tokenizer, chat=Chat(template=stock(template))) == expected(tokenizer, chats, twin(template))
 
 
-def with_calls(arguments=lambda value: value):
-    def call(a):
-        return {"type": "function", "function": {"name": "add", "arguments": arguments({"a": a, "é": None})}}
-
-    return [
-        {"role": "user", "content": "Add them."},
-        {"role": "assistant", "content": None, "tool_calls": [call(1), call(2)]},
-        {"role": "tool", "content": "three"},
-        {"role": "assistant", "content": "It is 3."},
-    ]
-
-
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_tools_as_objects_or_as_json(smol, name):
     wanted = expected(smol, [with_calls()], twin(WITH_TOOLS[name]), tools=TOOLS)
@@ -175,6 +134,60 @@ def test_a_result_whose_end_cannot_be_told_is_an_error(smol):
     assert of_rows(chats, smol, chat=Chat(template=twin(template))) == expected(smol, chats, twin(template))
 
 
+def test_equal_results_after_arguments_of_different_types(smol):
+    template = WITH_TOOLS["it writes only a turn's first call, and names that in the result"]
+    question, _, result, answer = with_calls()
+    calls = [with_calls(lambda _, last=last: {"a": last})[1] for last in (3, "x", [1], "y")]
+    chats = [[question, *(message for call in calls for message in (call, result)), answer]]
+    assert of_rows(chats, smol, chat=Chat(template=stock(template))) == expected(smol, chats, twin(template))
+
+
+def test_a_question_is_never_taken_for_the_start_of_a_call(smol):
+    header = "{{ '<|im_start|>assistant\\n' }}"
+    template = WITH_TOOLS["a result needs its call"].replace("m.content + '<|im_end|>\\n'", "m.content")
+    template = template.replace(header, "{% if not (m.tool_calls and loop.index > 3) %}" + header + "{% endif %}", 1)
+    template = template.replace("'\\n' + m.content", "'\\n' + m.content + '<file_sep>' * (m.role == 'tool')")
+    question, calls, result, answer = with_calls()
+    chats = [[question, calls, result, answer, *[{**question, "content": "Again, and with more words. " * 4}, calls]]]
+    with pytest.raises(DataError, match="cannot be found"):
+        of_rows(chats, smol, chat=Chat(template=stock(template)))
+    assert of_rows(chats, smol, chat=Chat(template=twin(template))) == expected(smol, chats, twin(template))
+
+
+@pytest.mark.parametrize("form", [stock, twin])
+@pytest.mark.parametrize("joint", ["", " "])
+def test_turns_that_the_template_joins_are_trained_on_together_or_not_at_all(smol, form, joint):
+    template = form(
+        "{% for m in messages %}{% if m.role == 'user' %}{{ '<|im_start|>' + m.content + '<|endoftext|>' }}"
+        "{% elif loop.previtem.role == 'user' %}«{{ m.content }}{% if loop.nextitem and loop.nextitem.role == m.role %}"
+        "{{ joint + loop.nextitem.content }}{% endif %}{{ '<|im_end|>' }}»{% endif %}{% endfor %}"
+    )
+    roles, chat = (
+        ["user", "assistant", "assistant", "user", "assistant"],
+        Chat(template=template, template_kwargs={"joint": joint}),
+    )
+
+    def trained(*weights):
+        row = [{"role": role, "content": str(at), "weight": weights[at]} for at, role in enumerate(roles)]
+        return trained_text(smol, *of_rows([row], smol, chat=chat))
+
+    assert trained(0, 1, 1, 0, 0) == f"1{joint}2<|im_end|>" and trained(0, 0, 0, 0, 1) == "4<|im_end|>"
+    for weights in ((0, 1, 0, 0, 0), (0, 0, 1, 0, 1)):
+        with pytest.raises(DataError, match="joins two"):
+            trained(*weights)
+
+
+def test_turns_in_a_row_where_the_next_header_ends_a_turn(smol):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ '<|im_end|>' + m.content }}{% else %}"
+        "{{ '<|im_start|>[' + (m.reasoning_content or '') + ']' + m.content }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>' }}{% endif %}"
+    )
+    answers = [{"role": "assistant", "content": f"answer {at}", "reasoning_content": f"hm {at}"} for at in range(2)]
+    (found,) = of_rows([[with_calls()[0], *answers]], smol, chat=Chat(template=template, train="last"))
+    assert trained_text(smol, found) == "[hm 1]answer 1"
+
+
 @pytest.mark.parametrize("form", [stock, twin])
 def test_turns_are_chosen_whole_however_many_tags_they_have(smol, form):
     template = form(TRAPS["ChatML"].replace("m.content + '<|im_end|>' }}»", "m.content }}»«{{ '<|im_end|>' }}»"))
@@ -190,111 +203,11 @@ def test_turns_are_chosen_whole_however_many_tags_they_have(smol, form):
         assert trained_text(smol, found) == "".join(f"assistant {at}<|im_end|>" for at in turns)
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
-@pytest.mark.parametrize("text", ["turns", lambda row: row["turns"]])
-def test_messages_from_another_column_keep_the_tools_of_their_row(smol, tmp_path, suffix, text):
-    template, chat = WITH_TOOLS["calls follow the content"], CHATS[1][-2:]
-    table = datasets.Dataset.from_list([{"turns": chat, "tools": json.dumps(TOOLS), "system": "Be brief."}])
-    (table.to_json if suffix == "jsonl" else table.to_parquet)(path := tmp_path / f"a.{suffix}")
-    assert masked_documents(Source(path, text=text), smol, processor=Chat(template=stock(template))) == expected(
-        smol, [[{"role": "system", "content": "Be brief."}, *chat]], twin(template), tools=TOOLS
-    )
-
-
-def test_rows_as_other_tools_write_them(smol):
-    template = WITH_TOOLS["calls follow the content"].replace("m.content or ''", "(m.content or '') | trim")
-    template = "{{ enable_thinking is false }}" + template
-    chat = with_calls()
-    calls = json.dumps([call["function"] for call in chat[1]["tool_calls"]])
-    texts = {"human": "Add them.", "function_call": calls, "observation": "three", "gpt": "It is 3."}
-    in_parts = {"role": "assistant", "content": [{"type": "text", "text": text} for text in ("It ", "is 3.")]}
-    rows = [
-        {"conversations": [{"from": role, "value": text} for role, text in texts.items()], "enable_thinking": False},
-        {"messages": np.array(chat), "enable_thinking": np.False_},
-        {"messages": [*chat[:3], in_parts], "enable_thinking": "False"},
-    ]
-    wanted = expected(smol, [chat], twin(template), enable_thinking=False)
-    assert of_rows(rows, smol, chat=Chat(template=stock(template))) == wanted * 3
-
-
 @pytest.mark.parametrize("train", ["assistant", "all"])
 @pytest.mark.parametrize(("template", "message"), [("chatml", "neither the text"), ("{% for %}", "template raised")])
 def test_a_mistyped_template_is_refused(smol, train, template, message):
     with pytest.raises(ValueError, match=message):
         of_rows(CHATS, smol, chat=Chat(template=template, train=train))
-
-
-def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(smol, caplog):
-    template = WITH_TOOLS["calls follow the content"].replace(
-        "call.function.arguments | tojson", "'' + call.function.arguments"
-    )
-    as_json = with_calls(lambda value: json.dumps(value, ensure_ascii=False))
-    assert of_rows([with_calls()], smol, chat=Chat(template=stock(template))) == expected(
-        smol, [as_json], twin(template)
-    )
-    assert "does not write tool calls" not in caplog.text
-    assert trained_text(smol, of_rows([with_calls()], smol)[0]) == "<|im_end|>It is 3.<|im_end|>"
-    assert "does not write tool calls" in caplog.text
-
-
-def test_a_table_adds_no_null_keys(smol, tmp_path):
-    chats = [with_calls(lambda value: {"a": 1}), with_calls(lambda value: {"b": "x"})]
-    table, template = (
-        datasets.Dataset.from_list([{"messages": chat} for chat in chats]),
-        WITH_TOOLS["calls follow the content"],
-    )
-    table.to_parquet(tmp_path / "a.parquet")
-    for source in (table, table.to_iterable_dataset(), tmp_path / "a.parquet"):
-        assert masked_documents(source, smol, processor=Chat(template=stock(template))) == expected(
-            smol, chats, twin(template)
-        )
-
-
-def test_the_shapes_of_rows(smol):
-    chat = [{"role": role, "content": f"{role} {at}"} for at, role in enumerate(["system", *["user", "assistant"] * 2])]
-    shared = [
-        {"from": {"user": "human", "assistant": "gpt"}.get(m["role"], "system"), "value": m["content"]} for m in chat
-    ]
-    (wanted,) = expected(smol, [chat], twin(TRAPS["ChatML"]))
-    rows = [
-        chat,
-        {"messages": json.dumps(chat)},
-        {"conversations": shared},
-        {"conversations": shared[1:], "system": "system 0"},
-    ]
-    assert of_rows(rows, smol) == [wanted] * 4
-    assert masked_documents(Source(lambda: [{"a": {"b": chat}}], text="a.b", processor=Chat()), smol) == [wanted]
-    (last,), (completion,) = (
-        of_rows([chat], smol, chat=Chat(train="last")),
-        of_rows([{"prompt": chat[:4], "completion": chat[4:]}], smol),
-    )
-    assert last == completion and trained_text(smol, last) == "assistant 4<|im_end|>"
-    assert of_rows([chat], smol, chat=Chat(train="all")) == [tuple((id, True) for id, _ in wanted)]
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ({"messages": [{"role": "user", "content": "a"}, {"role": "bot", "content": "b"}]}, "the role 'bot'"),
-        ({"messages": [{"role": "user", "content": "a"}]}, "no assistant turn"),
-        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
-        ({"messages": []}, "no messages"),
-        ({"messages": ["a", "b"]}, "must have a `role`"),
-        ({"messages": [{"role": "user"}, {"role": "assistant", "content": "b"}]}, "no `content`"),
-        (
-            {"messages": [{"role": "user", "content": 5}, {"role": "assistant", "content": "b"}]},
-            "the chat template raised",
-        ),
-        ({"text": "a"}, "no `messages`.*'text'"),
-    ],
-)
-def test_bad_rows_follow_on_error(tmp_path, smol, row, message):
-    path = write_rows(tmp_path / "a.jsonl", [{"messages": CHATS[1]}, row, {"messages": CHATS[2]}])
-    with pytest.raises(DataError, match=rf"a\.jsonl, line 2: .*{message}"):
-        masked_documents(path, smol, processor=Chat())
-    loader = PackedLoader(PackedDataset(Source(path, on_error="skip", processor=Chat()), smol), 1)
-    list(loader)
-    assert (loader.stats.documents, loader.stats.bad_rows) == (2, 1)
 
 
 def test_turns_that_cannot_be_found_are_an_error_and_tags_mend_it(smol, small):

@@ -191,14 +191,19 @@ def test_fill_in_middle_loses_nothing_and_follows_its_rates(tmp_path, coder):
     assert_resumes(loader, every=5, following=2)
 
 
-def test_fill_in_middle_adds_no_space_and_takes_given_sentinels():
-    tokenizer, texts = AutoTokenizer.from_pretrained(XLMR), [f"extraordinarily{at}longwords" for at in range(40)]
+def test_fill_in_middle_neither_adds_nor_drops_a_space_and_takes_given_sentinels():
+    tokenizer, texts = (
+        AutoTokenizer.from_pretrained(XLMR),
+        [f"extraordinarily{at} a b  c longwords" for at in range(40)],
+    )
     with pytest.raises(ValueError, match=r"no sentinels.*add_tokens"):
         PackedDataset(lambda: texts, tokenizer, processor=FillInMiddle())
     tokenizer.add_tokens(names := ["<a>", "<b>", "<c>"], special_tokens=True)
     found = stream_of(lambda: texts, tokenizer, processor=FillInMiddle(1, 0, sentinels=names))
     parts = re.findall("<s><a>(.*?)<b>(.*?)<c>(.*?)</s>", "".join(tokenizer.convert_ids_to_tokens(found)))
-    assert [(prefix + middle + suffix).removeprefix("▁") for prefix, suffix, middle in parts] == texts
+    assert [(prefix + middle + suffix).replace("▁", " ").split() for prefix, suffix, middle in parts] == [
+        text.split() for text in texts
+    ]
 
 
 def test_offsets_of_moved_parts_and_another_rate_at_a_resume(coder, texts):

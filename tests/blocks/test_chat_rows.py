@@ -1,0 +1,174 @@
+"""The shapes in which datasets hold conversations, and the forms that templates need."""
+
+import json
+
+import datasets
+import numpy as np
+import pytest
+from chat_support import CHATML, CHATS, TOOLS, expected, of_rows, trained_text, with_calls
+from chat_templates import TRAPS, WITH_TOOLS, stock, twin
+from support import masked_documents, write_rows
+
+from streampack import Chat, DataError, PackedDataset, PackedLoader, Source
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("text", ["turns", lambda row: row["turns"]])
+def test_messages_from_another_column_keep_the_tools_of_their_row(smol, tmp_path, suffix, text):
+    template, chat = WITH_TOOLS["calls follow the content"], CHATS[1][-2:]
+    table = datasets.Dataset.from_list([{"turns": chat, "tools": json.dumps(TOOLS), "system": "Be brief."}])
+    (table.to_json if suffix == "jsonl" else table.to_parquet)(path := tmp_path / f"a.{suffix}")
+    assert masked_documents(Source(path, text=text), smol, processor=Chat(template=stock(template))) == expected(
+        smol, [[{"role": "system", "content": "Be brief."}, *chat]], twin(template), tools=TOOLS
+    )
+
+
+def test_rows_as_other_tools_write_them(smol):
+    template = WITH_TOOLS["calls follow the content"].replace("m.content or ''", "(m.content or '') | trim")
+    template = "{{ enable_thinking is false }}" + template
+    chat = with_calls()
+    calls = json.dumps([call["function"] for call in chat[1]["tool_calls"]])
+    texts = {"human": "Add them.", "function_call": calls, "observation": "three", "gpt": "It is 3."}
+    in_parts = {"role": "assistant", "content": [{"type": "text", "text": text} for text in ("It ", "is 3.")]}
+    rows = [
+        {"conversations": [{"from": role, "value": text} for role, text in texts.items()], "enable_thinking": False},
+        {"messages": np.array(chat), "enable_thinking": np.False_},
+        {"messages": [*chat[:3], in_parts], "enable_thinking": "False"},
+    ]
+    wanted = expected(smol, [chat], twin(template), enable_thinking=False)
+    assert of_rows(rows, smol, chat=Chat(template=stock(template))) == wanted * 3
+
+
+def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(smol, caplog):
+    template = WITH_TOOLS["calls follow the content"].replace(
+        "call.function.arguments | tojson", "'' + call.function.arguments"
+    )
+    as_json = with_calls(lambda value: json.dumps(value, ensure_ascii=False))
+    assert of_rows([with_calls()], smol, chat=Chat(template=stock(template))) == expected(
+        smol, [as_json], twin(template)
+    )
+    assert "does not write tool calls" not in caplog.text
+    assert trained_text(smol, of_rows([with_calls()], smol)[0]) == "<|im_end|>It is 3.<|im_end|>"
+    assert "does not write tool calls" in caplog.text
+
+
+def test_a_table_adds_no_null_keys(smol, tmp_path):
+    chats = [with_calls(lambda value: {"a": 1}), with_calls(lambda value: {"b": "x"})]
+    table, template = (
+        datasets.Dataset.from_list([{"messages": chat} for chat in chats]),
+        WITH_TOOLS["calls follow the content"],
+    )
+    table.to_parquet(tmp_path / "a.parquet")
+    for source in (table, table.to_iterable_dataset(), tmp_path / "a.parquet"):
+        assert masked_documents(source, smol, processor=Chat(template=stock(template))) == expected(
+            smol, chats, twin(template)
+        )
+
+
+def test_the_shapes_of_rows(smol):
+    chat = [{"role": role, "content": f"{role} {at}"} for at, role in enumerate(["system", *["user", "assistant"] * 2])]
+    shared = [
+        {"from": {"user": "human", "assistant": "gpt"}.get(m["role"], "system"), "value": m["content"]} for m in chat
+    ]
+    (wanted,) = expected(smol, [chat], twin(TRAPS["ChatML"]))
+    rows = [
+        chat,
+        {"messages": json.dumps(chat)},
+        {"conversations": shared},
+        {"conversations": shared[1:], "system": "system 0"},
+    ]
+    assert of_rows(rows, smol) == [wanted] * 4
+    assert masked_documents(Source(lambda: [{"a": {"b": chat}}], text="a.b", processor=Chat()), smol) == [wanted]
+    (last,), (completion,) = (
+        of_rows([chat], smol, chat=Chat(train="last")),
+        of_rows([{"prompt": chat[:4], "completion": chat[4:]}], smol),
+    )
+    assert last == completion and trained_text(smol, last) == "assistant 4<|im_end|>"
+    assert of_rows([chat], smol, chat=Chat(train="all")) == [tuple((id, True) for id, _ in wanted)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [{"role": "user", "content": "a"}, {"role": "bot", "content": "b"}]}, "the role 'bot'"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "no assistant turn"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
+        ({"messages": []}, "no messages"),
+        ({"messages": ["a", "b"]}, "must have a `role`"),
+        ({"messages": [{"role": "user"}, {"role": "assistant", "content": "b"}]}, "no `content`"),
+        (
+            {"messages": [{"role": "user", "content": 5}, {"role": "assistant", "content": "b"}]},
+            "the chat template raised",
+        ),
+        ({"text": "a"}, "no `messages`.*'text'"),
+    ],
+)
+def test_bad_rows_follow_on_error(tmp_path, smol, row, message):
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": CHATS[1]}, row, {"messages": CHATS[2]}])
+    with pytest.raises(DataError, match=rf"a\.jsonl, line 2: .*{message}"):
+        masked_documents(path, smol, processor=Chat())
+    loader = PackedLoader(PackedDataset(Source(path, on_error="skip", processor=Chat()), smol), 1)
+    list(loader)
+    assert (loader.stats.documents, loader.stats.bad_rows) == (2, 1)
+
+
+@pytest.mark.parametrize("written", ["''", "m.content | tojson", "m.content", "m.content[0]"])
+def test_parts_are_joined_for_a_template_that_would_drop_or_garble_them(smol, written):
+    content = f"(m.content if m.content is string else {written}) | string"
+    template = TRAPS["ChatML"].replace("m.content", content)
+    chat = [{"role": "user", "content": "user"}, {"role": "assistant", "content": "assistant"}]  # also in the headers
+    rows = [
+        [{**each, "content": kind([{"type": "text", "text": each["content"]}])} if at == listed else each
+         for at, each in enumerate(chat)]
+        for listed in (0, 1) for kind in (list, np.array)
+    ]  # fmt: skip
+    assert of_rows(rows, smol, chat=Chat(template=stock(template))) == expected(smol, [chat] * 4, twin(template))
+
+
+def test_what_a_template_leaves_out_gets_a_warning(smol, caplog):
+    template = "{{ tools | tojson }}" + CHATML.replace("in messages", "in messages if m.role != 'developer'")
+    chat, options = with_calls(), {"chat": Chat(template=template)}
+    of_rows([{"messages": chat, "tools": TOOLS}], smol, **options)  # the tools hold the function's name too
+    assert "does not write tool calls" in caplog.text and "leaves out" not in caplog.text
+    rows = [[{"role": "developer", "content": "user"}, chat[0], chat[-1]]]
+    of_rows(rows, smol, **options)
+    assert "leaves out messages with the role 'developer'" in caplog.text
+    renamed = Source(lambda: rows, text=lambda row: [{**row[0], "role": "system"}, *row[1:]], processor=options["chat"])
+    assert "system\nuser" in smol.decode([id for id, _ in masked_documents(renamed, smol)[0]])
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["{{ call.function.arguments | tojson }}", "{{ '{' + given + '}' if given is string else given | tojson }}"],
+)
+def test_arguments_of_every_kind_in_one_conversation(smol, written):
+    written = "{% set given = call.function.arguments %}" + written
+    template = WITH_TOOLS["calls follow the content"].replace("{{ call.function.arguments | tojson }}", written)
+
+    def chat(*arguments):
+        calls = [{"type": "function", "function": {"name": "add", "arguments": each}} for each in arguments]
+        return [with_calls()[0], {"role": "assistant", "content": "", "tool_calls": calls}]
+
+    found = of_rows([chat('{"a": 1}', {"a": 2}, "")], smol, chat=Chat(template=stock(template)))
+    assert found == expected(smol, [chat({"a": 1}, {"a": 2}, {})], twin(template))
+
+
+def test_keys_that_other_tools_add_or_spell_differently(smol):
+    template = WITH_TOOLS["calls replace the content, and end with another token"]
+    template = template.replace("{% if m.tool_calls %}", "{% if 'tool_calls' in m %}")
+    question, calls, result, answer = with_calls()
+    function = calls["tool_calls"][0]["function"]
+    chat = [{"role": "system", "content": "Be brief."}, question, {**calls, "tool_calls": calls["tool_calls"][:1]}]
+    chat += [result, answer]
+    rows = [
+        {"messages": [*chat[:4], {**answer, "tool_calls": []}], "tools": [json.dumps(TOOLS[0])]},
+        {"messages": [*chat[:2], {"role": "assistant", "function_call": function}, *chat[3:]], "tools": TOOLS},
+        {"messages": chat[1:], "system": "Be brief.", "tools": TOOLS},
+        {"prompt": chat[1:2], "completion": chat[2:], "system": "Be brief.", "tools": TOOLS},
+    ]
+    options = {"chat": Chat(template=stock(template))}
+    assert of_rows(rows, smol, **options) == expected(smol, [chat] * 4, twin(template), tools=TOOLS)
+    untrained = {"from": "function_call", "value": json.dumps(function), "weight": 0}
+    assert (
+        trained_text(smol, *of_rows([[question, untrained, result, answer]], smol, **options)) == "It is 3.<|im_end|>"
+    )
