@@ -44,3 +44,8 @@ def run_sums(values: Array, lengths: Array) -> Array:
     ends = np.cumsum(lengths)
     sums: Array = totals[ends] - totals[ends - lengths]
     return sums
+
+
+def any_in(flags: Array, lengths: Array) -> Array:
+    """For each run: whether it has a flag that is set."""
+    return run_sums(flags, lengths) > 0 if flags.any() else np.zeros(len(lengths), bool)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from .._util.arrays import Array, run_indices, starts_of
+from .._util.arrays import Array, any_in, run_indices, starts_of
 from .adapter import TokenizerAdapter
 from .details import CharacterTable, Detailed, as_offsets, with_gaps
 from .encoded import Encoded
@@ -44,6 +44,11 @@ class ByteLevelDetails(Detailed):
         self._is_added = np.zeros(len(tokens), bool)
         self._sizes[list(added)], self._is_inside[list(added)] = list(map(len, added.values())), False
         self._is_added[list(added)] = True
+        # The model makes these ids by itself too, from other text: "\xe9" is also its name for one byte.
+        self._is_ambiguous = np.zeros(len(tokens), bool)
+        for id, token in added.items():
+            is_own = backend.model.token_to_id(token) is not None and set(token) <= set(SPELLING.values())
+            self._is_ambiguous[id] = is_own and not (token.isascii() and id in tokenizer.special_ids)
         trims = [own for own in steps_of(description_of(backend.post_processor)) if own.get("trim_offsets")]
         self._trims, self._keeps_first_space = bool(trims), any(own["add_prefix_space"] for own in trims)
         if trims:
@@ -55,6 +60,8 @@ class ByteLevelDetails(Detailed):
         own_sizes = self._sizes.take(ids)
         ends = np.cumsum(own_sizes, dtype=np.int32)
         is_odd: Array = np.diff(np.append(0, ends)[np.cumsum(lengths)], prepend=0) != sizes
+        if self._is_ambiguous.any():
+            is_odd |= any_in(self._is_ambiguous.take(ids), lengths)
         if self._normalizes:
             is_odd |= [not unicodedata.is_normalized("NFC", text) for text in texts]
         if is_odd.any():

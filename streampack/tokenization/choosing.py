@@ -22,7 +22,7 @@ def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool) -> Engine | None:
         logger.info("streampack: using %s, as no faster engine %s this kind of tokenizer", reference.name, what)
         return None
     assert isinstance(reference, Tokenizers)
-    texts = [*probes.HARD, *map(probes.around, tokenizer.added_tokens)]
+    texts = [*probes.HARD, *(text for token in tokenizer.added_tokens for text in probes.around(token))]
     try:
         engine: Engine = kind(reference)
         if (text := _first_difference(engine.encode, reference.encode, texts)) is not None:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from .._util.arrays import Array, run_sums
+from .._util.arrays import Array
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, by_either
 
@@ -51,11 +51,6 @@ class CharacterTable:
                 self._table[code] = self._find(chr(code))
             found[new] = self._table[characters[new]]
         return found
-
-
-def any_in(flags: Array, lengths: Array) -> Array:
-    """For each run: whether it has a flag that is set."""
-    return run_sums(flags, lengths) > 0 if flags.any() else np.zeros(len(lengths), bool)
 
 
 def with_gaps(values: Array, sizes: Array, last: int) -> Array:

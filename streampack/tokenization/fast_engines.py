@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from .._util.arrays import run_indices, starts_of
+from .._util.arrays import any_in, run_indices, starts_of
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, by_either, is_byte_level, steps_of
 from .sentencepiece_bpe import SPACE, rewrite
@@ -66,7 +66,9 @@ class FastokensForSentencePiece(Fastokens):
                 continue
             words = re.split(f"[ {SPACE}]", token["content"])
             is_changed = token["normalized"] and description["normalizer"] and len(words) > 1
-            if self._prefix in ("never", "first") and not (is_changed or token["lstrip"] or token["single_word"]):
+            if self._prefix != "never" and token["content"].startswith(" "):  # it would take in the space that we add
+                doubtful.append(max(words, key=len) if is_changed else token["content"][1:])
+            elif self._prefix in ("never", "first") and not (is_changed or token["lstrip"] or token["single_word"]):
                 plain.append(token["content"])
             else:  # where the spaces go around it is the reference's business
                 doubtful.append(max(words, key=len) if is_changed else token["content"])
@@ -132,7 +134,10 @@ class Splintr(FastEngine):
         if model["unk_id"] is None:
             raise ValueError("it has no unknown token")
         vocabulary = model["vocab"]
-        vocabulary[model["unk_id"]][1] = min(score for _, score in vocabulary) - _UNKNOWN_PENALTY
+        # Normalizing can spell the unknown token's name, which then is a token with its own score. It gets a new id.
+        unknown, self._spelt_unknown = vocabulary[model["unk_id"]], len(vocabulary)
+        vocabulary[model["unk_id"]] = ["\0unknown", min(score for _, score in vocabulary) - _UNKNOWN_PENALTY]
+        vocabulary.append(unknown)
         if not all((score * _SCORE_SCALE).is_integer() and abs(score) < 128 for _, score in vocabulary):
             raise ValueError("its scores do not fit whole numbers")
         model["vocab"] = [(token, int(score * _SCORE_SCALE)) for token, score in vocabulary]
@@ -146,7 +151,10 @@ class Splintr(FastEngine):
     def _encode(self, texts: list[str]) -> Encoded:
         parts = list(map(self._tokenizer.encode_flat, texts))  # its call for a batch hangs after a fork
         lengths = np.fromiter(map(len, parts), np.int64, len(parts)) // 4
-        return Encoded({"ids": np.frombuffer(b"".join(parts), "<i4")}, lengths)
+        ids = np.frombuffer(b"".join(parts), "<i4")
+        if (is_doubtful := any_in(ids == self._spelt_unknown, lengths)).any():
+            return by_either(is_doubtful, self._encode, self._reference.encode, texts)
+        return Encoded({"ids": ids}, lengths)
 
 
 def fast_engine_for(backend: Any) -> type[FastEngine] | None:

@@ -38,6 +38,7 @@ HARD = (
 )
 
 
-def around(token: str) -> str:
-    """An added token among the neighbours that its flags care about."""
-    return f"{token} a {token}  b{token}c\n{token}{token} {token.lower()} {token.upper()} {token[:-1]} {token}"
+def around(token: str) -> tuple[str, str]:
+    """An added token among the neighbours that its flags care about, and after the space that a text may be given."""
+    among = f"{token} a {token}  b{token}c\n{token}{token} {token.lower()} {token.upper()} {token[:-1]} {token}"
+    return among, f"{token[1:]} a"

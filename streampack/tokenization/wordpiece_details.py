@@ -4,9 +4,9 @@ import unicodedata
 
 import numpy as np
 
-from .._util.arrays import Array, starts_of
+from .._util.arrays import Array, any_in, starts_of
 from .adapter import TokenizerAdapter
-from .details import CharacterTable, Detailed, any_in, as_offsets
+from .details import CharacterTable, Detailed, as_offsets
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, description_of
 

@@ -22,44 +22,12 @@ from streampack.tokenization.adapter import TokenizerAdapter
 from streampack.tokenization.choosing import fast_engine
 
 MODERN_BERT, MBERT = "answerdotai/ModernBERT-base", "google-bert/bert-base-multilingual-cased"
-PARTS = [" ", " ", "  ", "\n", "\n", "\r", "\t", "\xa0", "\u3000", "'", "'", "s", "t", "re", "ll", "S", "ſ", "Ve", "a"]
-PARTS += [
-    "word",
-    "The",
-    "é",
-    "e\u0301",
-    "\u0323",
-    "1",
-    "234",
-    "²",
-    ".",
-    ",",
-    "--",
-    "(",
-    "中",
-    "文",
-    "。",
-    "한",
-    "İ",
-    "ß",
-]
-PARTS += [
-    "\U0001f600",
-    "\U0001f63f",
-    "\u200d",
-    "\ufe0f",
-    "\0",
-    "\x1c",
-    "\x85",
-    "\u200b",
-    "\ufffd",
-    "ｶ",
-    "ﾞ",
-    "ﬁ",
-    "क",
-    "्",
-]
-PARTS += ["ि", "ำ", "≠", "##", "▁", "<", ">", "</", "<0x0A>", "[UNK]", "=====", "一", "丂"]
+PARTS = [
+    " ", " ", "  ", "\n", "\n", "\r", "\t", "\xa0", "\u3000", "'", "'", "s", "t", "re", "ll", "S", "ſ", "Ve",
+    "a", "word", "The", "é", "e\u0301", "\u0323", "1", "234", "²", ".", ",", "--", "(", "中", "文", "。", "한",
+    "İ", "ß", "\U0001f600", "\U0001f63f", "\u200d", "\ufe0f", "\x00", "\x1c", "\x85", "\u200b", "�", "ｶ",
+    "ﾞ", "ﬁ", "क", "्", "ि", "ำ", "≠", "##", "▁", "<", ">", "</", "<0x0A>", "[UNK]", "=====", "一", "丂",
+]  # fmt: skip
 
 
 def texts_for(tokenizer):
@@ -71,6 +39,10 @@ def texts_for(tokenizer):
         lambda: rng.choice([rng.choice(PARTS), chr(rng.randrange(0xD800)), chr(rng.randrange(0xE000, 0x20000))]),
     ]
     noise = ["".join(kinds[at % 4]() for _ in range(rng.randrange(14))) for at in range(5000)]
+    # What an added token is without its first character, and what normalizes to one.
+    noise += [
+        f"{near} a {near}" for token in added[:4] + added[-4:] for near in (token[1:], token.replace("<", "\uff1c"))
+    ]
     return [*noise, *documents(100), *(code[:3000] for code in source_code()[:40]), *probes.HARD]
 
 
@@ -105,6 +77,7 @@ LLAMA2 = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace("
 SENTENCEPIECE = {
     "Mistral": lambda own: own,
     "added tokens": lambda own: changed(own, ODD_TOKENS),
+    "an added token with a space": lambda own: changed(own, [" word"]),
     "a space after each added token": lambda own: changed(own, pre_tokenizer=pre_tokenizers.Metaspace(split=False)),
     "words": lambda own: changed(own, pre_tokenizer=pre_tokenizers.Metaspace(prepend_scheme="never")),
     "Llama 2": lambda own: changed(own, ["▁<PRE>", "of the"], pre_tokenizer=None, normalizer=LLAMA2),
@@ -165,6 +138,7 @@ def as_qwen(backend):
     [
         *((name, None) for name in (GPT2, ROBERTA, SMOL3, MODERN_BERT, BERT, MBERT)),
         (GPT2, as_qwen),
+        (GPT2, lambda own: changed(own, ["\xe9", "\xe4", "\u0120word"])),  # also the names of other bytes
         (GPT2, lambda own: changed(own, ODD_TOKENS, post_processor=processors.ByteLevel(trim_offsets=True))),
         (BERT, lambda own: changed(own, ["of the", "wordy"])),
     ],
