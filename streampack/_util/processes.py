@@ -37,14 +37,14 @@ class Helper:
         self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._connection.settimeout(None)  # whatever the program's default is
         arguments = json.dumps([list(map(str, sys.path)), theirs.fileno(), os.getpid(), logger.getEffectiveLevel()])
-        # A scheduler signals all of a job's processes, and the trainer needs its helpers until it has saved.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGCHLD, signal.SIGALRM})
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _outlived_signals())  # until it has its handlers
         try:
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _PROGRAM, arguments],
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # so that what the user's code starts there can be ended with it
                     env={"OMP_NUM_THREADS": "1", **os.environ},
                 )
         finally:
@@ -68,6 +68,11 @@ class Helper:
             self._shared.pop(name, None)
             self.post(_keep, name, objects)
             self._shared[name] = objects
+
+    def forget(self, *names: str) -> None:
+        """Drop what was shared under these names, or else under any, so that it is sent anew."""
+        for name in names or list(self._shared):
+            self.share(name)
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
         """Begin a call, and do not wait for it. If it fails, so does every later one."""
@@ -122,8 +127,28 @@ class Helper:
 
 def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
     if owner == os.getpid():  # and not a forked copy
-        process.kill()
+        if process.returncode is None:  # or its id may be another's by now
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _outlived_signals() -> list[int]:
+    """A scheduler signals all of a job's processes, and the trainer needs its helpers until it has saved."""
+    named = [getattr(signal, f"SIG{name}") for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "XCPU")]
+    return [*named, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)]
+
+
+def _outlive_signals() -> None:
+    """With handlers that do nothing. A process that the user's code starts would inherit any other way."""
+
+    def handle_with(handler: Any) -> None:
+        for number in _outlived_signals():
+            signal.signal(number, handler)
+            signal.siginterrupt(number, False)
+
+    handle_with(lambda number, frame: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _outlived_signals())
+    os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
 
 
 def _keep(name: str, objects: tuple[Any, ...]) -> None:
@@ -167,6 +192,7 @@ class _Server(logging.Handler):
 
 def serve(descriptor: int, parent: int, log_level: int) -> None:
     """The helper's main thread. It runs no call itself, so it notices at once when the parent has gone."""
+    _outlive_signals()
     connection, pool = socket.socket(fileno=descriptor), Pool(1)
     connection.set_inheritable(False)
     (poller := select.poll()).register(connection, select.POLLIN)
@@ -181,4 +207,4 @@ def serve(descriptor: int, parent: int, log_level: int) -> None:
             elif server.is_awaited:
                 server.send("alive", (pool.activity, last_sign_of_life()))
     finally:
-        os._exit(0)
+        os.killpg(os.getpid(), signal.SIGKILL)

@@ -45,7 +45,8 @@ class Salvage(NamedTuple):
     faults: list[BadRow]
 
 
-NOT_A_ROW = object()  # a blank line between rows: neither trained on nor counted
+# A blank line between rows: neither trained on nor counted. Unlike an `object()`, it is the same in every process.
+NOT_A_ROW = ...
 
 
 def too_long(limit: int) -> BadRow:

@@ -1,12 +1,15 @@
 """Building a loader's windows in a helper process, so that the training loop keeps the GIL to itself."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import count
 
 from .._util.processes import Helper
+from .._util.threads import cached
 from ..stream.assistants import Assistants
 from ..stream.bookmarks import Bookmark, LaneId
+from ..stream.function_checks import check_trials, try_functions
 from ..stream.phases import windows
 from ..stream.resources import Resources
 from ..stream.spec import StreamSpec
@@ -22,34 +25,46 @@ class Helpers:
             raise ValueError("processes= needs Linux. Leave it out: threads give the same batches.")
         self._processes = processes
         self._helper: Helper | None = None
+        self._user: HelperWindows | None = None
+        self._surroundings: object = None  # that the helper has inherited
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_helper": None}
+        return {**vars(self), "_helper": None, "_user": None, "_surroundings": None}
 
     def start(self, spec: StreamSpec) -> Helper:
-        if self._helper is None or not self._helper.is_alive:
-            self._helper = Helper()
+        surroundings = os.getcwd(), dict(os.environ), list(sys.path)
+        is_taken = self._user is not None and not self._user.is_closed  # by another loop, which keeps it
+        if self._helper is None or not self._helper.is_alive or is_taken or surroundings != self._surroundings:
+            self._helper, self._user, self._surroundings = Helper(), None, surroundings
             self._helper.share("tokenizer", spec.encoder, spec.tokenizer, spec.tokenizer.reference)
             self._helper.post(_start, spec.encoder, self._processes - 1)
         return self._helper
 
     def begin(self, spec: StreamSpec, threads: int, lanes_held: int) -> "HelperWindows":
         helper = self.start(spec)
+        helper.forget("spec")  # the variables that its functions refer to may have changed
         helper.share("spec", spec)
         helper.post(_begin, threads, lanes_held)
-        return HelperWindows(helper)
+        self._user = HelperWindows(helper, spec)
+        return self._user
 
     def close(self) -> None:
         if self._helper:
             self._helper.close()
-        self._helper = None
+        self._helper = self._user = None
 
 
 class HelperWindows:
     """The windows of one consumer."""
 
-    def __init__(self, helper: Helper) -> None:
-        self._helper, self._has_failed = helper, False
+    def __init__(self, helper: Helper, spec: StreamSpec) -> None:
+        self._helper, self._spec = helper, spec
+        self._has_failed = self.is_closed = False
+
+    @cached
+    def _is_checked(self) -> bool:
+        check_trials(self._spec, self._helper.call(try_functions, self._spec))
+        return True
 
     def of(
         self, spec: StreamSpec, lane: LaneId, start: Bookmark | None, earlier: Sequence[Bookmark]
@@ -57,6 +72,7 @@ class HelperWindows:
         """As `phases.windows`."""
         for number in count():
             try:
+                _ = self._is_checked
                 window = [
                     self._helper.call(_next_window, lane.number, None if number else (spec, lane, start, earlier))
                 ]
@@ -70,6 +86,7 @@ class HelperWindows:
 
     def close(self) -> None:
         """A helper that is at work, or has failed, may be stuck. A new one is started when it is needed."""
+        self.is_closed = True
         if self._helper.is_busy or self._has_failed:
             self._helper.close()
 
@@ -91,6 +108,8 @@ def _begin(threads: int, lanes_held: int) -> None:
     global _resources
     if _resources:
         _resources.close()
+    if _assistants:
+        _assistants.begin()
     _resources = Resources(threads, lanes_held, _assistants)
     _lanes.clear()
 

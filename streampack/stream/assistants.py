@@ -32,7 +32,12 @@ class Assistants:
         for helper in (*(Helper() for _ in range(count)), None):
             self._free.put(helper)
         self._pool, self._unfinished = Pool(count + 1), set[Future[Decoded]]()
+        self._up_to_date: set[Helper] = set()
         sys.setswitchinterval(0.0005)  # or an assistant would idle while this process runs a batch of its own
+
+    def begin(self) -> None:
+        """A new loop has new copies of the functions."""
+        self._up_to_date = set()
 
     def ahead(self, batches: Iterator[RawRows], corpus: Corpus, convert: Convert | None, key: int) -> Iterator[Decoded]:
         """The texts of each batch. Work on them begins at once, unless that would wait for the network."""
@@ -44,8 +49,7 @@ class Assistants:
                 try:
                     if (batch := next(batches, None)) is None:
                         return
-                    with deferring():
-                        rows = RawRows(batch.decode(batch.items), list, batch.places, 0, batch.ordinals, batch.stretch)
+                    rows = deferred(batch)
                 except Exception as error:  # it is raised in its place, after the rows before it
                     coming.append(Future())
                     return coming[-1].set_exception(error)
@@ -66,10 +70,13 @@ class Assistants:
 
     def _run(self, rows: RawRows, corpus: Corpus, convert: Convert | None, key: int) -> Decoded:
         helper, text = self._free.get(), corpus.options.text
-        work = partial(_decoded, rows, text, corpus.limits, convert, key)
+        work = partial(decoded, rows, text, corpus.limits, convert, key)
         try:
             if helper is None:
                 return work()
+            if helper not in self._up_to_date:
+                helper.forget()
+                self._up_to_date.add(helper)
             functions = [function for function in (text, convert) if callable(function)]
             helper.share(str(list(map(id, functions))), *functions)
             return helper.call(work)
@@ -77,7 +84,13 @@ class Assistants:
             self._free.put(helper)
 
 
-def _decoded(rows: RawRows, text: Text, limits: Limits, convert: Convert | None, key: int) -> Decoded:
+def deferred(batch: RawRows) -> RawRows:
+    """The same rows, parsed, in a form on which any process can run the user's functions."""
+    with deferring():
+        return RawRows(batch.decode(batch.items), list, batch.places, 0, batch.ordinals, batch.stretch)
+
+
+def decoded(rows: RawRows, text: Text, limits: Limits, convert: Convert | None, key: int) -> Decoded:
     values: list[Any] = rows.items
     rows.items = [text_of(one.row, text, one.is_from_table) if type(one) is Deferred else one for one in values]
     return texts_of(rows, limits, convert, key), rows.stretch

@@ -1,5 +1,9 @@
 """`PackedLoader(processes=...)`: the same data as on threads, and nothing left behind."""
 
+import importlib
+import json
+import multiprocessing
+import os
 import pickle
 import signal
 import subprocess
@@ -8,6 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -20,6 +25,7 @@ from support import conversations, digest, digests, finish, put, start_ranks, wr
 
 from streampack import Chat, DataError, MaskedLM, PackedDataset, PackedLoader, Source, StreamPackError
 from streampack._util import threads
+from streampack.runtime.iterator import StreamIterator
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="helper processes need Linux")]
 
@@ -157,8 +163,80 @@ def test_a_stuck_function_is_an_error_and_a_slow_one_gets_a_hint(corpus, small, 
     assert not helpers()
 
 
+def test_blank_lines_between_rows_reach_every_helper(tmp_path, texts, small):
+    path = put(tmp_path / "a.jsonl", "".join(json.dumps({"text": text}) + "\n\n" for text in texts))
+    dataset = PackedDataset(path, small, 64, text=lambda row: row["text"], buffer_bytes=9000)
+    with PackedLoader(dataset, 8, processes=2) as loader:
+        assert digests(loader) == digests(PackedLoader(dataset, 8))
+
+
+def test_each_pass_sees_the_variables_and_the_environment_of_its_start(corpus, small, monkeypatch):
+    def passes(processes):
+        settings, found = {}, []
+        text = lambda row: row["text"][: settings["length"]] + os.environ.get("ENDING", "")  # noqa: E731
+        with PackedLoader(
+            PackedDataset(corpus, small, 64, text=text, buffer_bytes=5000), 8, processes=processes
+        ) as own:
+            for settings["length"], ending in ((50, "."), (200, "."), (200, " The end.")):
+                monkeypatch.setenv("ENDING", ending)
+                found.append(digests(own))
+        return found
+
+    assert passes(2) == passes(0)
+
+
+def test_a_function_that_differs_in_a_helper_or_remembers_rows_is_refused(tmp_path, corpus, small, monkeypatch):
+    put(tmp_path / "cleaning.py", "LENGTH = 99\ndef clean(row, length=None): return row['text'][: length or LENGTH]")
+    monkeypatch.syspath_prepend(tmp_path)
+    cleaning, seen = importlib.import_module("cleaning"), set()
+    cleaning.LENGTH = 20
+
+    def batches(processes, **options):
+        with PackedLoader(PackedDataset(corpus, small, 64, **options), 8, processes=processes) as loader:
+            return digests(loader)
+
+    with pytest.raises(StreamPackError, match=r"another result in a helper.*functools\.partial"):
+        batches(1, text=cleaning.clean)
+    assert batches(1, text=partial(cleaning.clean, length=20)) == batches(0, text=cleaning.clean)
+    with pytest.raises(StreamPackError, match="a second time"):
+        batches(2, processor=lambda row, seed: None if row["text"] in seen else seen.add(row["text"]) or [("a", True)])
+
+
+def test_two_loops_of_one_loader_do_not_take_each_others_windows(corpus, small):
+    """Lightning's `test` makes a second one in the middle of a pass."""
+    dataset = PackedDataset(corpus, small, 64, buffer_bytes=5000)
+    with PackedLoader(dataset, 8, processes=1) as loader:
+        other, on_threads = StreamIterator(loader._position.standing), PackedLoader(dataset, 8)
+        first = digests(on_threads, 1)
+        loader.set_epoch(1), on_threads.set_epoch(1)
+        found = digests(loader, 30)
+        dataset.runtime.begin(other, False, helpers=loader._helpers)
+        assert [digest(other.take(8))] == first
+        assert found + digests(loader) == digests(on_threads)
+        other.close()
+
+
+def test_processes_that_a_source_starts_can_be_ended_and_do_not_stay(tmp_path, texts, small):
+    trainer, note = os.getpid(), tmp_path / "pid"
+
+    def source():
+        if os.getpid() != trainer:
+            child, fork = subprocess.Popen(["sleep", "99"]), multiprocessing.get_context("fork").Process
+            (forked := fork(target=time.sleep, args=[99])).start()
+            time.sleep(0.5)
+            child.terminate(), forked.terminate(), forked.join(20)
+            assert child.wait(20) == forked.exitcode == -signal.SIGTERM
+            note.write_text(str(subprocess.Popen(["sleep", "99"]).pid))
+        yield from texts[:20]
+
+    with PackedLoader(PackedDataset(source, small, 64), 8, processes=1) as loader:
+        assert list(loader)
+        left = psutil.Process(int(note.read_text()))
+    assert have_ended([left])
+
+
 PROGRAM = """
-import os, resource, signal, sys, time
+import os, psutil, resource, signal, sys, time
 from itertools import islice
 from streampack import PackedDataset, PackedLoader, Preemption, StreamPackError
 from support import digests
@@ -171,7 +249,8 @@ loader = PackedLoader(dataset, 8, processes=2)
 with Preemption(signals=[signal.SIGTERM, signal.SIGUSR2]) as preemption:
     found = []
     for number in (signal.SIGTERM, signal.SIGUSR2):
-        os.killpg(os.getpid(), number)  # this process leads a group of its own
+        for one in [psutil.Process(), *psutil.Process().children(recursive=True)]:  # as Slurm does
+            one.send_signal(number)
         found += digests(loader, 50)
     assert preemption.should_stop() and found == digests(PackedLoader(dataset, 8), 100)
 
