@@ -15,6 +15,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from ..errors import StreamPackError, logger
@@ -49,7 +50,7 @@ class Helper:
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        self._owner, self._turn = os.getpid(), threading.Lock()
+        self._owner, self._sending, self._turn = os.getpid(), threading.Lock(), threading.Lock()
         self._shared: dict[str, tuple[Any, ...]] = {}
         self.close: Callable[[], object] = weakref.finalize(self, _end, self._process, self._owner)
         weakref.finalize(self, self._connection.close)
@@ -60,7 +61,7 @@ class Helper:
 
     @property
     def is_busy(self) -> bool:
-        return self._turn.locked()
+        return self._sending.locked() or self._turn.locked()
 
     def share(self, name: str, *objects: Any) -> None:
         """Send objects once, for later calls to refer to. They replace the others of that name."""
@@ -79,9 +80,12 @@ class Helper:
         self._send(False, function, arguments)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        with self._turn:
-            pause(0)
-            self._send(True, function, arguments)
+        """A second thread may send its call while the first waits. The answers come in the same order."""
+        with ExitStack() as waiting:
+            with self._sending:
+                pause(0)
+                self._send(True, function, arguments)
+                waiting.enter_context(self._turn)
             while True:
                 try:
                     kind, parts = messages.receive(self._connection)
@@ -98,7 +102,7 @@ class Helper:
                     relay(*value)
 
     def _send(self, wants_answer: bool, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        known = {id(one): (name, at) for name, objects in self._shared.items() for at, one in enumerate(objects)}
+        known = {id(one): (name, at) for name, objects in self._shared.copy().items() for at, one in enumerate(objects)}
         try:
             messages.send(self._connection, "call" if wants_answer else "post", (function, arguments), known)
         except ConnectionError:

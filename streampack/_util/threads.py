@@ -81,12 +81,13 @@ class Pool:
     def _work(self) -> None:
         _current.pool = self
         while task := self._tasks.get():
-            _run(*task)
+            settle(*task)
             del task  # an idle thread must not keep a window alive
         self._tasks.put(None)  # for the next thread
 
 
-def _run(future: "Future[T]", function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+def settle(future: "Future[T]", function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+    """Call the function now, and leave its result or its error in the future."""
     try:
         pause(0)
         future.set_result(function(*arguments))
