@@ -15,6 +15,7 @@ from .engines import Engine, Tokenizers, by_either, is_byte_level, steps_of
 from .sentencepiece_bpe import SPACE, rewrite
 
 _SAME_IN_SPLINTR = ("Precompiled", "Replace", "WhitespaceSplit", "Metaspace")
+_UNUSED = "\U0010ffff"  # Unicode promises never to assign it
 _SCORE_SCALE = 2.0**56
 _UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below the worst token
 
@@ -134,14 +135,19 @@ class Splintr(FastEngine):
         if model["unk_id"] is None:
             raise ValueError("it has no unknown token")
         vocabulary = model["vocab"]
-        # Normalizing can spell the unknown token's name, which then is a token with its own score. It gets a new id.
-        unknown, self._spelt_unknown = vocabulary[model["unk_id"]], len(vocabulary)
-        vocabulary[model["unk_id"]] = ["\0unknown", min(score for _, score in vocabulary) - _UNKNOWN_PENALTY]
-        vocabulary.append(unknown)
+        unknown = vocabulary[model["unk_id"]]
+        unknown[1] = min(score for _, score in vocabulary) - _UNKNOWN_PENALTY
+        # Normalizing can spell the unknown token's name, which the reference scores otherwise. A new token shows where.
+        if any(_UNUSED in token for token, _ in vocabulary):
+            raise ValueError(f"a token holds the character {_UNUSED!a}")
+        self._spelt_unknown = len(vocabulary)
+        vocabulary.append([_UNUSED, unknown[1]])
+        marking = {"type": "Replace", "pattern": {"String": unknown[0]}, "content": _UNUSED}
+        description["normalizer"] = {"type": "Sequence", "normalizers": [*steps_of(description["normalizer"]), marking]}
         if not all((score * _SCORE_SCALE).is_integer() and abs(score) < 128 for _, score in vocabulary):
             raise ValueError("its scores do not fit whole numbers")
         model["vocab"] = [(token, int(score * _SCORE_SCALE)) for token, score in vocabulary]
-        self._is_doubtful = _finder_of([vocabulary[model["unk_id"]][0], *(token["content"] for token in added)])
+        self._is_doubtful = _finder_of(token["content"] for token in added)
         description |= {"added_tokens": [], "post_processor": None}
         self._tokenizer = splintr.from_json_bytes(msgspec.json.encode(description))
 

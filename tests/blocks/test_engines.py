@@ -27,6 +27,7 @@ PARTS = [
     "a", "word", "The", "é", "e\u0301", "\u0323", "1", "234", "²", ".", ",", "--", "(", "中", "文", "。", "한",
     "İ", "ß", "\U0001f600", "\U0001f63f", "\u200d", "\ufe0f", "\x00", "\x1c", "\x85", "\u200b", "�", "ｶ",
     "ﾞ", "ﬁ", "क", "्", "ि", "ำ", "≠", "##", "▁", "<", ">", "</", "<0x0A>", "[UNK]", "=====", "一", "丂",
+    "\U0010ffff",
 ]  # fmt: skip
 
 
@@ -146,6 +147,22 @@ def as_qwen(backend):
 def test_offsets_and_words(name, change):
     backend = pretrained(name).backend_tokenizer
     assert_same(change(backend) if change else backend, "nanotoken" if name in (BERT, MBERT) else "fastokens", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "in_detail"),
+    [*((name, False) for name in ("Mistral", "Gemma", T5, XLMR)), *((name, True) for name in (ROBERTA, BERT))],
+)
+def test_ordinary_text_is_not_left_to_the_reference(mistral, name, in_detail, monkeypatch):
+    """The ids would still be right, so no other test would notice that the gain is gone."""
+    backend = SENTENCEPIECE[name](mistral) if name in SENTENCEPIECE else pretrained(name).backend_tokenizer
+    adapter, way, left = TokenizerAdapter(backend), "encode_in_detail" if in_detail else "encode", []
+    engine, slowly = fast_engine(adapter, in_detail), getattr(adapter.reference, way)
+    monkeypatch.setattr(adapter.reference, way, lambda texts: left.extend(texts) or slowly(texts))
+    texts = [*documents(100), *(code[:3000] for code in source_code()[:40]), *["{ \U00013000 }"] * 20]
+    getattr(engine, way)(texts)
+    assert len(left) < len(texts) // 20
 
 
 @pytest.mark.slow
