@@ -10,7 +10,7 @@ from harness import BATCH, BLOCK, GPT2, SMOL3, medians, parser, print_table, rea
 
 SMOL2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 SENTINELS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
-SLOW_SHARE = 8  # the slow cases read this many times less text
+SLOW_SHARE = 8  # `datasets.map` reads this many times less text
 CHATS = [  # the tokenizer, the turns, and the characters of a question and of an answer
     (SMOL2, 2, 300, 1200),
     (SMOL2, 40, 300, 1200),
@@ -92,8 +92,8 @@ def main():
             theirs = write_chats(folder / f"{at} less.jsonl", text[: size // SLOW_SHARE], *shape)
             cases[f"Chat {at}"] = "processors", "streampack", ours, name, "chat"
             cases[f"map {at}"] = "processors", "datasets_map", theirs, name
-        every, few = write_jsonl(folder / "every", texts), write_jsonl(folder / "few", texts[:: 2 * SLOW_SHARE])
-        for kind, path, name in (("fim", every, GPT2), ("t5", few, T5), ("guard", every, GPT2)):
+        path = write_jsonl(folder / "text", texts)
+        for kind, name in (("fim", GPT2), ("t5", T5), ("guard", GPT2)):
             cases[kind] = "processors", "streampack", path, name, kind
             cases[f"causal for {kind}"] = "processors", "streampack", path, name, "causal"
         speeds = {name: found["speed"] / 1e6 for name, found in medians(cases, options.runs).items()}
