@@ -6,7 +6,7 @@ A case is a list of jobs. Each but the last takes some steps and hands its state
 import json
 import shutil
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from corpora import GOLDEN
 from deep_cases import Case, steps
 from golden_cases import add_cases
 
-from streampack import Chat, Completion, FillInMiddle, MaskedLM, Source, TokenIds
+from streampack import Chat, Completion, FillInMiddle, MaskedLM, PackedLoader, Source, TokenIds
 
 STATES = GOLDEN / "format2.json"
 OF_FORMAT_1 = [  # the cases that are repeated under the new order
@@ -33,6 +33,32 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+
+
+PROSE = [  # each line tries a rule for the end of a sentence
+    "Ma za na. Ba ro fe! Ka po ra? Zu ri di.",
+    "Dr. Maza met J. R. Naro at 3.5 p.m. in the U.S. with Baro et al. and left. Feka stayed.",
+    '"Ma za." Na said (ba ro.) Fe ka... Po ra.[12] Zu ri.',
+    "ma za na . ba ro fe . ka po ra .",
+    "\u4e2d\u6587\u3002\u300c\u4e2d\u6587\uff01\u300d\u6587\u4e2d\uff1f\u4e2d",
+]
+
+
+@dataclass(frozen=True)
+class Side(Case):
+    """The dataset for training (0) or the held-out one (1)."""
+
+    side: int = 0
+
+    def loader(self):
+        with super().loader() as whole:
+            return PackedLoader(whole.dataset.split(validation=0.2)[self.side], self.batch_size, threads=1)
+
+
+class Skipping(Case):
+    def loader(self):
+        (loader := super().loader()).skip(25)
+        return loader
 
 
 def _processed_sources(folder):
@@ -76,7 +102,23 @@ def cases(folder):
     pairs, both = {"objective": "mlm-nsp", "extras": ["document_ids"]}, mixture(medium=1, small=1)
     processed = _processed_sources(folder)
     of_format_1 = deep_cases.cases(folder)
+    paragraphs = folder / "paragraphs.jsonl"
+    paragraphs.write_bytes(corpora.jsonl(f"{first} {line}\n{line}" for first in PROSE for line in PROSE))
+    splittable = {
+        "every format": [*formats, long_text, folder / "large.jsonl"],
+        "small files": folder / "many",
+        **{name: of_format_1[name].source for name in ("64 Parquet files", "Dataset", "IterableDataset")},
+    }
+    sides = {
+        f"{side_name} side, {name}": [Side(source, 3, 40, {"block_size": 256}, side=side)] * 2
+        for side, side_name in enumerate(["training", "held-out"])
+        for name, source in splittable.items()
+    }
     return {name: [of_format_1[name]] * 2 for name in OF_FORMAT_1} | {
+        **sides,
+        "after a skip": [Skipping(both, 2, 40), Case(both, 0, 40)],
+        "pairs from prose": [job(paragraphs, 3, block_size=128, **pairs)] * 2,
+        "cut documents": [job(Source(medium, max_characters=30), 9)] * 2,
         "every format": [job([*formats, long_text], 50, block_size=128)] * 2,
         "fewer tracks than strata": [job(Source(formats, open_files=2), 20)] * 2,
         "whole lanes": [job([shared, Path(shutil.copy(shared, folder / "copy.jsonl.gz"))], 20, lanes=17)] * 2,
