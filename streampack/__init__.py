@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .loader import PackedLoader
     from .runtime.tensors import guard_loss
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "CausalLM",
     "Chat",

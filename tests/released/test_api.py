@@ -1,9 +1,8 @@
-"""Programs written against 0.1.0 keep working. A later release may add optional arguments, fields and flags."""
+"""Programs written against a release keep working. A later release may add optional arguments, fields and flags."""
 
 import dataclasses
 import inspect
 import json
-import signal
 from functools import reduce
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -11,63 +10,10 @@ from importlib.metadata import entry_points
 import pytest
 import torch
 from corpora import GOLDEN
+from signatures import FIELDS, SIGNATURES
 
 import streampack
 
-# Each name, after its module if that is not `streampack` itself, has a function with the released signature.
-# fmt: off
-SIGNATURES = {
-    "PackedDataset": lambda source, tokenizer, block_size=1024, *, text="text", objective="clm", packing="concat",
-        isolate=None, first_position=0, separator=None, shuffle=True, seed=0, epochs=1, buffer_bytes=8 << 20,
-        extras=(), engine="auto", lanes=None, rank=None, world_size=None: ...,
-    "PackedDataset.state_dict": lambda self: ...,
-    "PackedDataset.load_state_dict": lambda self, state: ...,
-    "PackedDataset.set_epoch": lambda self, epoch: ...,
-    "PackedDataset.estimate": lambda self, *, full=False: ...,
-    "PackedDataset.locate": lambda self, document_id: ...,
-    "PackedLoader": lambda dataset, batch_size, *, threads=None, device=None, pin_memory=False, steps=None,
-        evaluation=False, peer_timeout=30: ...,
-    "PackedLoader.state_dict": lambda self: ...,
-    "PackedLoader.load_state_dict": lambda self, state: ...,
-    "PackedLoader.set_epoch": lambda self, epoch: ...,
-    "PackedLoader.close": lambda self: ...,
-    "Source": lambda data, *, weight=None, name=None, text=None, format=None, sample_by=None, encoding=None,
-        quoted=None, on_error="raise", sequential=False, storage_options=None, max_row_bytes=256 << 20,
-        open_files=None, retry_seconds=300: ...,
-    "Source.from_hub": lambda name, config=None, split="train", *, revision=None: ...,
-    "CausalLM": lambda shift=False: ...,
-    "MaskedLM": lambda probability=0.15, whole_word=False, *, mask_share=0.8, random_share=0.1,
-        max_predictions=None: ...,
-    "SentencePairs": lambda probability=0.15, whole_word=False, *, mask_share=0.8, random_share=0.1,
-        max_predictions=None, sentences=None, short_probability=0.1, random_next_probability=0.5: ...,
-    "Estimate": lambda tokens, error, blocks, documents, bytes: ...,
-    "Estimate.steps": lambda self, global_batch_size: ...,
-    "Location": lambda source, file, row, start: ...,
-    "SourceStats": lambda documents=0, bytes=0, tokens=0, passes=0: ...,
-    "guard_loss": lambda loss, batch: ...,
-    "Preemption": lambda time_limit=None, *, signals=(signal.SIGTERM, signal.SIGUSR1): ...,
-    "Preemption.should_stop": lambda self: ...,
-    "integrations.trainer:PackedTrainer": lambda *, time_limit=None: ...,
-    "integrations.trainer:PackedTrainerMixin": lambda *, time_limit=None: ...,
-    "integrations.trainer:PackedTrainer.train": lambda self, resume_from_checkpoint=None: ...,
-    "integrations.trainer:last_complete_checkpoint": lambda output_dir: ...,
-    "integrations.lightning:SaveOnPreemption": lambda path, time_limit=None: ...,
-    "integrations.isolation:check_isolation": lambda model, dataset, batch_size=2: ...,
-}
-# fmt: on
-FIELDS = {
-    "Source": "data weight name text format sample_by encoding quoted on_error sequential storage_options "
-    "max_row_bytes open_files retry_seconds",
-    "CausalLM": "shift",
-    "MaskedLM": "probability whole_word mask_share random_share max_predictions",
-    "SentencePairs": "probability whole_word mask_share random_share max_predictions sentences short_probability "
-    "random_next_probability",
-    "Estimate": "tokens error blocks documents bytes",
-    "Location": "source file row start",
-    "SourceStats": "documents bytes tokens passes",
-    "Stats": "blocks tokens targets padding documents bytes skipped_rows bad_rows repaired_rows inexact_cuts "
-    "dropped_tokens wait_seconds sources",
-}
 CORPUS, TOKENIZER = str(GOLDEN / "a.jsonl"), str(GOLDEN / "tokenizer.json")
 
 
@@ -78,14 +24,15 @@ def find(name):
 
 def test_names_are_exported():
     errors = {"DataError", "StateError", "StreamPackError"}
-    assert {name for name in SIGNATURES if name.isidentifier()} | FIELDS.keys() | errors <= set(streampack.__all__)
+    names = {name for _, name in [*SIGNATURES, *FIELDS] if name.isidentifier()}
+    assert names | errors <= set(streampack.__all__)
     assert all(hasattr(streampack, name) for name in streampack.__all__)
     assert isinstance(streampack.__version__, str)
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signature_takes_the_released_calls(name):
-    released, current = (inspect.signature(function).parameters for function in (SIGNATURES[name], find(name)))
+@pytest.mark.parametrize(("release", "name"), SIGNATURES)
+def test_signature_takes_the_released_calls(release, name):
+    released, current = (inspect.signature(each).parameters for each in (SIGNATURES[release, name], find(name)))
     for position, old in enumerate(released.values()):
         new = current[old.name]
         assert new.kind == old.kind, old.name
@@ -95,9 +42,9 @@ def test_signature_takes_the_released_calls(name):
         assert new.default is not new.empty or new.kind in (new.VAR_POSITIONAL, new.VAR_KEYWORD), new.name
 
 
-@pytest.mark.parametrize("name", FIELDS)
-def test_dataclass_keeps_its_fields(name):
-    assert set(FIELDS[name].split()) <= {field.name for field in dataclasses.fields(find(name))}
+@pytest.mark.parametrize(("release", "name"), FIELDS)
+def test_dataclass_keeps_its_fields(release, name):
+    assert set(FIELDS[release, name].split()) <= {field.name for field in dataclasses.fields(find(name))}
 
 
 def test_classes_keep_their_bases():
@@ -112,7 +59,9 @@ def test_classes_keep_their_bases():
         ("PackedDataset", torch.utils.data.IterableDataset),
         ("integrations.trainer:PackedTrainer", Trainer),
         ("integrations.trainer:PackedTrainer", find("integrations.trainer:PackedTrainerMixin")),
+        ("PackedTrainer", find("integrations.trainer:PackedTrainer")),
         ("integrations.lightning:SaveOnPreemption", Callback),
+        ("integrations.lightning:LogData", Callback),
     ]:
         assert issubclass(find(name), base), name
 
@@ -206,3 +155,9 @@ def test_peek_takes_the_settings_from_a_released_state(run, tmp_path, name):
 def test_version_and_help(run):
     assert run("--version").split() == ["streampack", streampack.__version__]
     assert all(choice in run("peek", "--help") for choice in ("tsv", "document", "line"))
+
+
+@pytest.mark.parametrize(("command", "own"), [("inspect", "--tokens --ranks"), ("peek", "--step --lanes")])
+def test_commands_keep_the_flags_of_0_2(run, command, own):
+    shared = "--processor --split --delimiter --field --csv-options --exclude --max-characters"
+    assert set(f"{shared} {own}".split()) <= set(run(command, "--help").split())
