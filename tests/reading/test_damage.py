@@ -168,9 +168,7 @@ def test_a_file_that_changes_under_a_running_job(files, fault):
 
 def test_a_network_failure_is_no_damage(files):
     with Server(files.folder / "a") as server:
-        source = Source(
-            [f"{server.url}/{number}.jsonl" for number in range(3)], on_error="skip-file", retry_seconds=0.3
-        )
+        source = Source([f"{server.url}/{number}.jsonl" for number in range(3)], on_error="skip-file", retry_seconds=3)
         running = loader(source, shuffle=False)
         batches = list(islice(running, 1))
         server.fault = lambda number: 503

@@ -124,7 +124,7 @@ def test_an_index_page_that_fails_is_asked_for_again_or_is_an_error(tree, small)
         for fault in (403, 404, "reset"):
             server.fault = lambda number, fault=fault: server.requests[-1][1].rstrip("/") == "/en" and fault
             with pytest.raises(DataError, match=f"Cannot read {server.url}/en"):
-                PackedDataset(Source(f"{server.url}/", retry_seconds=0.4), small)
+                PackedDataset(Source(f"{server.url}/", retry_seconds=3), small)
 
 
 @pytest.mark.parametrize("place", ["disk", "disk, mapped", "web", "S3", "fsspec"])

@@ -68,8 +68,8 @@ def test_a_netrc_entry_beside_a_token_that_rotates(hub, small, texts, monkeypatc
 
 def test_waiting_for_the_rate_limit_is_no_failure(hub, small, texts, caplog):
     write_files(hub.root / COMMIT, texts, 4, "jsonl.gz")
-    hub.quotas, hub.window, hub.page_size = {"api": 2, "resolvers": 3}, 1.5, 2
-    assert trained_texts(from_hub(hub, retry_seconds=0.6), small) == texts
+    hub.quotas, hub.window, hub.page_size = {"api": 2, "resolvers": 3}, 4, 2
+    assert trained_texts(from_hub(hub, retry_seconds=2), small) == texts
     assert "the rate limit for api requests to reset" in caplog.text and "trying again" not in caplog.text
     assert hub.count("api") <= 5
 

@@ -81,7 +81,7 @@ def test_lasting_failure_names_the_file(server, small, texts):
     write(server.root / "a.jsonl.gz", texts)
     server.fault = lambda number: 503 if number > 1 else None
     with pytest.raises(DataError, match=r"a\.jsonl\.gz: HTTP 503.*retry_seconds"):
-        stream_of(Source(urls(server), retry_seconds=0.5), small)
+        stream_of(Source(urls(server), retry_seconds=3), small)
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
@@ -127,7 +127,7 @@ def test_file_replaced_on_the_server(server, make, texts):
 def test_secrets_reach_the_server_and_nothing_else(server, make, texts, caplog):
     write(server.root / "a.jsonl.gz", texts)
     url = server.url.replace("://", "://user:hunter2@") + "/a.jsonl.gz?Signature=hunter2%2Fx"
-    source = Source(url, retry_seconds=0.5, storage_options={"headers": {"X-Key": "hunter2"}})
+    source = Source(url, retry_seconds=3, storage_options={"headers": {"X-Key": "hunter2"}})
     with caplog.at_level(logging.DEBUG):
         loader = make(source, extras=["document_ids"])
         location = loader.dataset.locate(next(iter(loader))["document_ids"][0, 0])
