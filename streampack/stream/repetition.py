@@ -17,10 +17,14 @@ def is_repetitive(ids: Array, filled: Array) -> Array:
     equal = np.zeros(-(-flat.size // 8) * 8, bool)  # whether each token comes again a period later
     for period in range(1, min(_LONGEST_PERIOD, width // _REPEATS) + 1):
         np.equal(flat[:-period], flat[period:], out=equal[: flat.size - period])
-        # Such a stretch holds two whole words of 8 entries, which rules out most blocks at little cost.
-        words = np.flatnonzero(equal.view("<u8") == _ALL_EQUAL)
-        if len(rows := np.unique(words[:-1][np.diff(words) == 1] * 8 // width)):
-            totals, needed = np.zeros((len(rows), width - period + 1), np.int32), (_REPEATS - 1) * period
+        # Such a stretch holds many whole words of 8 entries in a row, which rules out most blocks at little cost.
+        needed = (_REPEATS - 1) * period
+        words, later = np.flatnonzero(equal.view("<u8") == _ALL_EQUAL), (needed - 7) // 8 - 1
+        if len(words) <= later:
+            continue
+        rows = np.unique(words[:-later][words[later:] - words[:-later] == later] * 8 // width)
+        if len(rows := rows[~found[rows]]):
+            totals = np.zeros((len(rows), width - period + 1), np.int32)
             np.cumsum(ids[rows, :-period] == ids[rows, period:], axis=1, out=totals[:, 1:])
             found[rows] |= (totals[:, needed:] - totals[:, :-needed] == needed).any(axis=1)
     return found
