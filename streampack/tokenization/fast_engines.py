@@ -4,20 +4,22 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from .._util.arrays import any_in, run_indices, starts_of
+from .._util.arrays import any_in, run_indices, run_sums, starts_of
 from .encoded import Encoded
-from .engines import Engine, Tokenizers, by_either, is_byte_level, steps_of
+from .engines import Engine, Tokenizers, by_either, description_of, is_byte_level, steps_of
 from .sentencepiece_bpe import SPACE, rewrite
 
 _SAME_IN_SPLINTR = ("Precompiled", "Replace", "WhitespaceSplit", "Metaspace")
 _UNUSED = "\U0010ffff"  # Unicode promises never to assign it
 _SCORE_SCALE = 2.0**56
 _UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below the worst token
+_PASSAGE = re.compile(r".{256,}?[a-z](?= [a-z])|.+", re.DOTALL)  # ends before a plain space between two letters
 
 
 class FastEngine(Engine):
@@ -116,7 +118,7 @@ class Splintr(FastEngine):
     """For Unigram, such as T5's.
 
     Its JSON parser rounds the scores, and ties then break differently, so it gets them as whole numbers. It has its own
-    ways with added tokens, so it gets no text that holds one.
+    ways with added tokens, so it gets no passage that holds one.
     """
 
     name = "splintr"
@@ -148,11 +150,19 @@ class Splintr(FastEngine):
             raise ValueError("its scores do not fit whole numbers")
         model["vocab"] = [(token, int(score * _SCORE_SCALE)) for token, score in vocabulary]
         self._is_doubtful = _finder_of(token["content"] for token in added)
+        self._can_cut = _takes_words_alone(reference.backend)
         description |= {"added_tokens": [], "post_processor": None}
         self._tokenizer = splintr.from_json_bytes(msgspec.json.encode(description))
 
     def encode(self, texts: list[str]) -> Encoded:
-        return by_either(map(self._is_doubtful, texts), self._encode, self._reference.encode, texts)
+        return by_either(map(self._is_doubtful, texts), self._encode, self._encode_by_passage, texts)
+
+    def _encode_by_passage(self, texts: list[str]) -> Encoded:
+        """So that one `<s>` in a long text does not leave all of it to the slow reference."""
+        own = [_PASSAGE.findall(text) if self._can_cut else [text] for text in texts]
+        passages = list(chain.from_iterable(own))
+        encoded = by_either(map(self._is_doubtful, passages), self._encode, self._reference.encode, passages)
+        return Encoded(encoded.columns, run_sums(encoded.lengths, np.array(list(map(len, own)))))
 
     def _encode(self, texts: list[str]) -> Encoded:
         parts = list(map(self._tokenizer.encode_flat, texts))  # its call for a batch hangs after a fork
@@ -168,6 +178,18 @@ def fast_engine_for(backend: Any) -> type[FastEngine] | None:
         return Fastokens
     kinds = {"BPE": FastokensForSentencePiece, "WordPiece": Nanotoken, "Unigram": Splintr}
     return kinds.get(type(backend.model).__name__)
+
+
+def _takes_words_alone(backend: Any) -> bool:
+    """Whether the tokens on one side of a space never depend on what is on the other side."""
+    normalizers, splitters = (steps_of(description_of(step)) for step in (backend.normalizer, backend.pre_tokenizer))
+    return (
+        all(step["type"] == "Precompiled" for step in normalizers)
+        and (not normalizers or backend.normalizer.normalize_str(" ") == " ")
+        and splitters[:1] == [{"type": "WhitespaceSplit"}]
+        and all(step.get("prepend_scheme") != "first" for step in splitters)
+        and not any(" " in token.content for token in backend.get_added_tokens_decoder().values())
+    )
 
 
 def _finder_of(parts: Iterable[str]) -> Callable[[str], bool]:

@@ -124,6 +124,31 @@ def test_unigram(name):
     assert_same(trained_unigram() if name == "trained here" else pretrained(name).backend_tokenizer, "splintr")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "can_cut"),
+    [
+        ({}, True),
+        ({"added": [AddedToken("word", lstrip=True, rstrip=True, single_word=True, normalized=False)]}, True),
+        ({"added": [AddedToken("a b", normalized=False)]}, False),
+        ({"normalizer": normalizers.Replace("a b", "c")}, False),
+        ({"pre_tokenizer": pre_tokenizers.Metaspace()}, False),
+    ],
+)
+def test_unigram_leaves_only_the_passage_with_an_added_token_to_the_reference(change, can_cut, monkeypatch):
+    backend, rng, left = changed(pretrained(T5).backend_tokenizer, **change), random.Random(0), []
+    adapter, noise = TokenizerAdapter(backend), texts_for(backend)[:5000]
+    engine, slowly = fast_engine(adapter, False), adapter.reference.encode
+    joints = ["a b", "word word", " ", "\n"]
+    texts = ["".join(rng.choice(noise) + rng.choice(joints) for _ in range(rng.randrange(150))) for _ in range(200)]
+    found, wanted = engine.encode(texts), [backend.encode(text, add_special_tokens=False).ids for text in texts]
+    assert found.lengths.tolist() == list(map(len, wanted))
+    assert found.ids.tolist() == [id for ids in wanted for id in ids]
+    monkeypatch.setattr(adapter.reference, "encode", lambda texts: left.extend(texts) or slowly(texts))
+    engine.encode(["plain text " * 1000 + "</s>" + " plain text" * 1000])
+    assert (sum(map(len, left)) < 1000) == can_cut
+
+
 def as_qwen(backend):
     pattern = json.loads(pretrained(SMOL3).backend_tokenizer.pre_tokenizer.__getstate__())["pretokenizers"][0][
         "pattern"
