@@ -4,13 +4,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from .._util.arrays import any_in, run_indices, run_sums, starts_of
+from .._util.arrays import any_in, run_indices, starts_of
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, by_either, description_of, is_byte_level, steps_of
 from .sentencepiece_bpe import SPACE, rewrite
@@ -155,14 +154,16 @@ class Splintr(FastEngine):
         self._tokenizer = splintr.from_json_bytes(msgspec.json.encode(description))
 
     def encode(self, texts: list[str]) -> Encoded:
-        return by_either(map(self._is_doubtful, texts), self._encode, self._encode_by_passage, texts)
+        slow = self._encode_by_passage if self._can_cut else self._reference.encode
+        return by_either(map(self._is_doubtful, texts), self._encode, slow, texts)
 
     def _encode_by_passage(self, texts: list[str]) -> Encoded:
         """So that one `<s>` in a long text does not leave all of it to the slow reference."""
-        own = [_PASSAGE.findall(text) if self._can_cut else [text] for text in texts]
-        passages = list(chain.from_iterable(own))
+        by_text = [list(_PASSAGE.finditer(text)) for text in texts]
+        passages = [match[0] for own in by_text for match in own]
+        starts = [match.start() for own in by_text for match in own]
         encoded = by_either(map(self._is_doubtful, passages), self._encode, self._reference.encode, passages)
-        return Encoded(encoded.columns, run_sums(encoded.lengths, np.array(list(map(len, own)))))
+        return encoded.joined(np.array(list(map(len, by_text))), np.array(starts))
 
     def _encode(self, texts: list[str]) -> Encoded:
         parts = list(map(self._tokenizer.encode_flat, texts))  # its call for a batch hangs after a fork
