@@ -3,19 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .blocks.objectives import CausalLM, MaskedLM, SentencePairs, SpanCorruption
+from .blocks.stats import SourceProgress, SourceStats, Stats
 from .errors import DataError, StateError, StreamPackError
 from .inspection.estimate import Estimate
-from .objectives import CausalLM, MaskedLM, SentencePairs, SpanCorruption
-from .processors import Chat, Completion, FillInMiddle, TokenIds
-from .sources.source import Source
-from .stream.stats import SourceProgress, SourceStats, Stats
+from .source import Source
+from .tokenization.processors import Chat, Completion, FillInMiddle, TokenIds
 
 if TYPE_CHECKING:
     from .dataset import Location, PackedDataset, Step
-    from .distributed.preemption import Preemption
     from .integrations.evaluation import evaluate
     from .integrations.trainer import PackedTrainer as PackedTrainer
     from .loader import PackedLoader
+    from .runtime.preemption import Preemption
     from .runtime.tensors import guard_loss
 
 __version__ = "0.2.0"
@@ -51,7 +51,7 @@ _MODULE_OF = {
     "PackedDataset": ".dataset",
     "PackedLoader": ".loader",
     "PackedTrainer": ".integrations.trainer",  # not in __all__, since `import *` must work without accelerate
-    "Preemption": ".distributed.preemption",
+    "Preemption": ".runtime.preemption",
     "Step": ".dataset",
     "evaluate": ".integrations.evaluation",
     "guard_loss": ".runtime.tensors",

@@ -10,30 +10,30 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from . import objectives
 from ._util.checks import check_choice, check_count, check_text
 from ._util.hints import NoLength
 from ._util.threads import watched
-from .distributed.cluster import share_lookups
-from .distributed.ranks import Ranks
+from .blocks import objectives
+from .blocks.objectives.base import EXTRAS, ISOLATIONS, BlockConfig, Objective
+from .blocks.packing.packers import PACKERS
+from .blocks.spec import OrderConfig, StreamSpec
+from .config import Request
+from .corpus.open_corpus import sources_of
 from .errors import StateError, StreamPackError, warn_once
 from .formats.options import Side, Text
 from .inspection.estimate import Estimate, estimate
 from .inspection.replay import blocks_of_step
 from .integrations.callers import Callers, find_callers
-from .objectives.base import EXTRAS, ISOLATIONS, BlockConfig, Objective
-from .packing.packers import PACKERS
+from .runtime.cluster import share_lookups
 from .runtime.dataset_runtime import DatasetRuntime
 from .runtime.iterator import Batches
+from .runtime.ranks import Ranks
 from .runtime.tensors import on_tensor, to_batch
 from .runtime.workers import hide_workers_from_sources
-from .sources.opening import sources_of
 from .state.changes import KINDS
 from .state.epochs import restart
 from .state.run import ResumedRun
 from .state.saving import State
-from .stream.request import Request
-from .stream.spec import OrderConfig, StreamSpec
 from .tokenization.adapter import TokenizerAdapter
 
 _MASK_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -48,11 +48,3 @@ def warn_once(message: str, topic: str | None = None) -> None:
     if topic not in _warned:
         _warned.add(topic)
         logger.warning("streampack: %s", message)
-
-
-def warn_of_misreading(fault: str, topic: str) -> None:
-    warn_once(
-        f"{fault}. This run began with streampack 0.1, and it goes on that way so that its batches stay the same. "
-        "A new run does not have this fault.",
-        f"misreading: {topic}",
-    )

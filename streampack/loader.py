@@ -10,17 +10,17 @@ import torch
 
 from ._util.checks import check_count
 from ._util.hints import NoLength, refuse_loader_options
+from .blocks.stats import SourceProgress, SourceStats, Stats
 from .dataset import PackedDataset
-from .distributed.store import PEER_TIMEOUT
 from .errors import StreamPackError, warn_once
 from .inspection.estimate import steps_in_pass
 from .integrations.accelerator import Prepared
 from .integrations.callers import Callers, accelerates_call, find_callers
 from .runtime.helpers import Helpers
 from .runtime.iterator import Batches, StreamIterator
+from .runtime.store import PEER_TIMEOUT
 from .state import epochs
 from .state.saving import State
-from .stream.stats import SourceProgress, SourceStats, Stats
 
 
 class PackedLoader:

@@ -4,9 +4,11 @@ import argparse
 import json
 import math
 
-from .. import __version__, objectives, processors
-from ..packing.packers import PACKERS
-from ..sources.source import FORMATS, ON_ERROR, SAMPLE_BY
+from .. import __version__
+from ..blocks import objectives
+from ..blocks.packing.packers import PACKERS
+from ..source import FORMATS, ON_ERROR, SAMPLE_BY
+from ..tokenization import processors
 
 
 def _count(text: str) -> int:

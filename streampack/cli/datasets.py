@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from .. import processors
 from ..dataset import PackedDataset
-from ..sources.source import Source
+from ..source import Source
+from ..tokenization import processors
 from ..tokenization.adapter import load_tokenizer
 
 _OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine", "lanes")

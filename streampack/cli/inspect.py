@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from .._util.threads import watched
+from ..blocks.spec import StreamSpec
+from ..corpus.corpus import Corpus
+from ..corpus.files import FileCorpus
 from ..errors import DataError, warn_once
 from ..inspection.estimate import Findings, examine
 from ..inspection.predictions import filler_share, memory_bytes
 from ..inspection.survey import Sample, faulty_starts
-from ..sources.corpus import Corpus
-from ..sources.files import FileCorpus
 from ..storage.retries import redact
-from ..stream.spec import StreamSpec
 from .datasets import make_dataset
 from .flags import in_flags
 from .terminal import console, escaped, in_units, progress_bar

@@ -8,15 +8,15 @@ from typing import Any
 
 from rich.text import Text
 
-from .. import objectives
+from ..blocks import objectives
+from ..blocks.spec import StreamSpec
 from ..dataset import PackedDataset
 from ..errors import DataError, StateError
 from ..inspection.replay import blocks_of_step
 from ..loader import PackedLoader
-from ..state.describing import source_arguments
 from ..state.records import FUNCTION, Settings, SourceRecord
 from ..state.saving import read
-from ..stream.spec import StreamSpec
+from ..state.snapshot import source_arguments
 from ..tokenization.encoded import IGNORED
 from .checkpoints import batch_sizes, read_state
 from .datasets import make_dataset

@@ -23,7 +23,7 @@ class FileReader(Reader):
 
     def decode_text(self, data: bytes) -> str | BadRow:
         """For bytes that are trained on as they stand in the file."""
-        if 0 in data and NUL_RUN in data and self.options.may_correct(f"{self.label} has runs of NUL bytes", "NUL"):
+        if 0 in data and NUL_RUN in data:
             return BadRow(NUL_RUN_CAUSE)
         return decode_utf8(data)
 

@@ -109,7 +109,7 @@ class DelimitedReader(FileReader):
             advice = f"{_NO_HEADER}. If it has one, pass csv_options={{'fieldnames': None}}"
             if not header.looks_like_data:
                 warn_once(f"{doubt}. {advice}.", "doubtful header")
-            elif self.options.may_correct(doubt, "header"):
+            else:
                 raise DataError(f"{doubt}. {advice}.")
         if header.titles:
             warn_once(f"{where} is taken as the header, and the {header.titles} row(s) above it as a title", "titles")

@@ -90,9 +90,6 @@ class JsonReader(LineReader):
         following = _after_array_line(chunks, max(most, HEAD_BYTES))
         # A lone line is a row only if text= picks one of its items, and the items are no rows themselves.
         has_array_a_line = following == b"[" or (following == b"" and by_index and opening not in (b"[{", b"[["))
-        if has_array_a_line and _after_array_line(iter([head]), HEAD_BYTES) != b"[":
-            fault = f"the rows of {self.label} are arrays, and the reader took each of their items for a row"
-            return self.options.may_correct(fault, "array rows")
         return has_array_a_line
 
     @cached
@@ -130,8 +127,6 @@ class JsonReader(LineReader):
     def _text_of(self, row: Any) -> Any:
         text = self.options.text
         if isinstance(row, str) and isinstance(text, str) and (inner := _encoded_object(row)) is not None:
-            if not self.options.may_correct(f"the rows of {self.label} are JSON encoded twice", "encoded twice"):
-                return row
             if isinstance(found := text_of(inner, text), BadRow):
                 return replace(found, cause=f"the row is JSON encoded twice, and {found.cause}, or text=str to keep it")
             return found

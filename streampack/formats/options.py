@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..errors import warn_of_misreading
-from ..tokenization.cutting import Cutter
+from .pieces import Cutter
 from .rows import Convert, WholeRow
 
 Text = str | Callable[[Any], str | None]
@@ -33,16 +32,9 @@ class ReadOptions:
     cutter: Cutter
     end_marker: str  # the text of the token that ends a document
     convert: Convert | None = None  # of a processor that takes whole rows
-    keeps_misreadings: bool = False  # an order rule
     side: Side | None = None
 
     @property
     def given_text(self) -> Text:
         """As the user gave it. It is "" where a processor takes the whole row."""
         return (self.text.part or "") if isinstance(self.text, WholeRow) else self.text
-
-    def may_correct(self, fault: str, topic: str) -> bool:
-        """Whether to put right what the first release misread. A run that began with it is only told of the fault."""
-        if self.keeps_misreadings:
-            warn_of_misreading(fault, topic)
-        return not self.keeps_misreadings

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ..errors import DamagedFileError, warn_once
 from ..storage.content import Content
-from ..tokenization.pieces import Piece, without_surrogates
 from .base import RangedReader
+from .pieces import Piece, without_surrogates
 from .reader import BadRow, RawRows, Salvage, Segment, spans_of
 
 PIECE_BYTES = 64 << 10

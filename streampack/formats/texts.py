@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._util.randomness import seeds
-from ..tokenization.pieces import Piece, lead_of, without_surrogates
+from .pieces import Piece, lead_of, without_surrogates
 from .reader import NOT_A_ROW, BadRow, RawRows, Salvage, too_long
 from .rows import Convert, Row, Sample
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array, starts_of
+from ..blocks.packing.pairs import PairFigures
+from ..blocks.packing.runs import Runs, best_fit, one_a_block
+from ..blocks.phases import build_window
+from ..blocks.spec import StreamSpec
 from ..errors import DataError, warn_once
-from ..packing.pairs import PairFigures
-from ..packing.runs import Runs, best_fit, one_a_block
-from ..stream.bookmarks import LaneId
-from ..stream.phases import build_window
-from ..stream.spec import StreamSpec
+from ..order.bookmarks import LaneId
 from .predictions import Mixture
 from .survey import OnProgress, Sample, Stratum, survey
 

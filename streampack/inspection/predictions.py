@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.randomness import key_of
-from ..sources.corpus import Corpus
-from ..stream.schedule import Strides
-from ..stream.spec import StreamSpec
-from ..stream.tracks import deal
+from ..blocks.spec import StreamSpec
+from ..corpus.corpus import Corpus
+from ..order.schedule import Strides, open_files
+from ..order.tracks import deal
 from .survey import Sample
 
 # These are fitted to benchmarks/predictions.py.
@@ -54,7 +54,7 @@ def filler_share(spec: StreamSpec, samples: list[tuple[int, Sample]], ranks: int
         densities = _densities(corpus, own)
         key = key_of(key_of(spec.order.seed, "segments", 0, number), 0)
         for lane in range(ranks) if corpus.strata else ():
-            for pieces in deal(corpus, key, lane, ranks, Strides.of(corpus, ranks, spec.order.rules)):
+            for pieces in deal(corpus, key, lane, ranks, Strides.of(corpus, ranks)):
                 tokens[lane] += (pieces[:, 3] * densities[corpus.find(pieces[:, 0])[0]]).sum()
         tokens += 0 if corpus.strata else corpus.total_weight * densities.mean() / ranks
     blocks = np.ceil(tokens / spec.stages.packer.room)
@@ -79,7 +79,7 @@ def memory_bytes(spec: StreamSpec, tokens: int, text_bytes: int, ranks: int) -> 
     total = engine + window * _BYTES_A_TOKEN * tokens / max(1, text_bytes)
     for source in spec.sources:
         corpus, kind = source.corpus, source.corpus.kinds()[0]
-        wanted = corpus.source.open_files or spec.order.rules.open_files(ranks, max(source.weights))
+        wanted = corpus.source.open_files or open_files(ranks, max(source.weights))
         each = next((size for name, size in _OPEN_BYTES.items() if name in kind), _OPEN_BYTES["other"])
         total += min(wanted, -(-corpus.segments // ranks)) * min(each, 8 * corpus.segment_weight)
     return round(total)

@@ -9,14 +9,14 @@ from math import inf
 import numpy as np
 
 from .._util.arrays import Columns
+from ..blocks.phases import windows
+from ..blocks.rendering import mask_key, render
+from ..blocks.spec import StreamSpec
 from ..errors import StateError, warn_once
+from ..order.bookmarks import LaneId, newest_before, next_block
+from ..order.resources import Resources
 from ..state.position import Position
 from ..state.records import Jump
-from ..stream.bookmarks import LaneId, newest_before, next_block
-from ..stream.phases import windows
-from ..stream.rendering import mask_key, render
-from ..stream.resources import Resources
-from ..stream.spec import StreamSpec
 
 _MANY_WINDOWS = 20
 

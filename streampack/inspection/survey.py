@@ -11,15 +11,15 @@ import numpy as np
 from .._util.arrays import Array
 from .._util.randomness import below, key_of, permute, uniform
 from .._util.threads import map_concurrently
+from ..blocks.packing.documents import UNTRAINED, Documents
+from ..blocks.spec import StreamSpec
+from ..blocks.tokenizing import tokenize
+from ..corpus.corpus import Corpus
 from ..errors import DataError, warn_once
+from ..formats.pieces import Piece, lead_of
 from ..formats.reader import RawRows, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
-from ..packing.documents import UNTRAINED, Documents
-from ..sources.corpus import Corpus
-from ..stream.segments import RowChunk
-from ..stream.spec import StreamSpec
-from ..stream.tokenizing import tokenize
-from ..tokenization.pieces import Piece, lead_of
+from ..order.segments import RowChunk
 
 # Budgets are in bytes and not in seconds, so that every rank comes to the same estimate.
 _READ_BYTES = 192 << 20

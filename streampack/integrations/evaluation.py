@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
-from ..distributed.cluster import has_group
 from ..loader import PackedLoader
-from ..objectives.base import EXTRAS
+from ..runtime.cluster import has_group
 from ..tokenization.encoded import IGNORED
 
 

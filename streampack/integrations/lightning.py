@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from ..distributed.preemption import Preemption
 from ..loader import PackedLoader
+from ..runtime.preemption import Preemption
 
 
 class LogData(Callback):  # type: ignore[misc]

@@ -7,8 +7,8 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from ..blocks.spec import StreamSpec
 from ..errors import StreamPackError, warn_once
-from ..stream.spec import StreamSpec
 
 _KIND_OF_OBJECTIVE = {"clm": "causal", "mlm": "masked", "mlm-nsp": "masked", "t5": "encoder-decoder"}
 _OBJECTIVE_OF_KIND = {"causal": "clm", "masked": "mlm", "encoder-decoder": "t5"}

@@ -12,11 +12,11 @@ import transformers
 from transformers import Trainer, TrainerCallback, default_data_collator
 from transformers.data.data_collator import DataCollatorWithPadding
 
+from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
-from ..distributed.preemption import Preemption
 from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
-from ..objectives.base import EXTRAS
+from ..runtime.preemption import Preemption
 from ..runtime.tensors import cast_mask, guard_loss
 from ..state.saving import STATE_FILE
 from ..tokenization.encoded import IGNORED

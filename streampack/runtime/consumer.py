@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util import threads
+from ..blocks.phases import warn_of_replay, windows
+from ..blocks.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
+from ..blocks.stats import SourceStats, Stats
+from ..blocks.windows import Window, filler
 from ..errors import StreamPackError, warn_once
+from ..order.bookmarks import Bookmarks, LaneId, next_block
+from ..order.resources import Resources
 from ..state.position import Position
-from ..stream.bookmarks import Bookmarks, LaneId, next_block
-from ..stream.phases import warn_of_replay, windows
-from ..stream.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
-from ..stream.resources import Resources
-from ..stream.stats import SourceStats, Stats
-from ..stream.windows import Window, filler
 from .helpers import HelperWindows
 from .lane import Lane
 from .loop import Loop

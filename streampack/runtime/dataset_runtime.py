@@ -8,20 +8,20 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._util.arrays import Columns
-from ..distributed import cluster
-from ..distributed.ranks import ConsumerRank, Ranks
-from ..distributed.signals import SignalGuard
-from ..distributed.store import PEER_TIMEOUT
+from ..blocks.spec import StreamSpec
+from ..config import Request
 from ..errors import warn_once
 from ..state.position import Position
 from ..state.run import Run
 from ..state.saving import State, restore
-from ..stream.request import Request
-from ..stream.spec import StreamSpec
+from . import cluster
 from .helpers import Helpers
 from .iterator import StreamIterator
 from .loop import Loop
+from .ranks import ConsumerRank, Ranks
 from .registry import IteratorRegistry
+from .signals import SignalGuard
+from .store import PEER_TIMEOUT
 from .tensors import to_batch
 from .workers import hide_workers_from_sources
 

@@ -7,13 +7,13 @@ from itertools import count
 
 from .._util.processes import Helper
 from .._util.threads import cached
-from ..stream.assistants import Assistants
-from ..stream.bookmarks import Bookmark, LaneId
-from ..stream.function_checks import check_trials, try_functions
-from ..stream.phases import windows
-from ..stream.resources import Resources
-from ..stream.spec import StreamSpec
-from ..stream.windows import Window
+from ..blocks.function_checks import check_trials, try_functions
+from ..blocks.phases import windows
+from ..blocks.spec import StreamSpec
+from ..blocks.windows import Window
+from ..order.assistants import Assistants
+from ..order.bookmarks import Bookmark, LaneId
+from ..order.resources import Resources
 from ..tokenization.encoder import Encoder
 
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..distributed.coordinator import PassCoordinator
+from ..blocks.stats import SourceProgress, Stats
 from ..errors import StateError
+from ..order.bookmarks import Bookmark, Bookmarks, worth_saving
 from ..state import epochs
 from ..state.epochs import Standing
 from ..state.position import Position
 from ..state.progress import progress_at
 from ..state.records import Jump
 from ..state.saving import save
-from ..stream.bookmarks import Bookmark, Bookmarks, worth_saving
-from ..stream.stats import SourceProgress, Stats
 from .consumer import Consumer
+from .coordinator import PassCoordinator
 from .loop import Loop
 
 

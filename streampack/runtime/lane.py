@@ -6,10 +6,10 @@ from concurrent.futures import Future
 import numpy as np
 
 from .._util.threads import wait_for
-from ..stream.rendering import Blocks, render
-from ..stream.resources import Resources
-from ..stream.spec import StreamSpec
-from ..stream.windows import Window
+from ..blocks.rendering import Blocks, render
+from ..blocks.spec import StreamSpec
+from ..blocks.windows import Window
+from ..order.resources import Resources
 
 
 class Lane:

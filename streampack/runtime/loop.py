@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._util.arrays import Columns
-from ..distributed.coordinator import PassCoordinator
-from ..distributed.ranks import ConsumerRank
 from ..state.position import Position
+from .coordinator import PassCoordinator
 from .helpers import Helpers
+from .ranks import ConsumerRank
 
 
 @dataclass

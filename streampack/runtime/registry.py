@@ -7,8 +7,6 @@ from ..errors import StateError, warn_once
 from ..state import epochs
 from ..state.epochs import Standing
 from ..state.position import Position
-from ..state.run import Run
-from ..stream.rules import RULES
 from .iterator import StreamIterator
 from .workers import WorkerChannel
 
@@ -53,7 +51,6 @@ class IteratorRegistry:
 
     def set_epoch(self, epoch: int) -> None:
         if self._channel.workers_have_run:
-            self._keep_rules()
             self.own.move(epochs.follow_workers(self.own.standing, self._channel.resumed_pass))
             self._start = epochs.follow_workers(self._start, self._channel.resumed_pass)
         self._start = epochs.select(self._start, epoch)
@@ -65,7 +62,7 @@ class IteratorRegistry:
         self._start = epochs.load(self._start, position)
         for iterator in (self.own, *self._of_loaders):
             iterator.move(epochs.load(iterator.standing, position))
-        self._channel.post_load(position.pass_number, position.run.record.rules)
+        self._channel.post_load(position.pass_number)
 
     def note_training(self, iterator: StreamIterator) -> None:
         if iterator is self.own:
@@ -75,19 +72,9 @@ class IteratorRegistry:
 
     def begin_worker_loop(self, worker: int) -> None:
         news = self._channel.check_in(worker)
-        if news.is_repeat:
-            self._keep_rules()
         self.own.move(epochs.begin_worker_loop(self.own.standing, self._start, news))
         if news.is_repeat and worker == 0 and not self._start.position.run.spec.order.is_evaluation:
             warn_once("new DataLoader workers are repeating a pass in the same order. Call dataset.set_epoch(n).")
-
-    def _keep_rules(self) -> None:
-        """torchdata loads a state into the workers alone. Later workers must not fall back to the newest rules."""
-        start, rules = self._start.position, self._channel.rules
-        if rules and rules != start.run.spec.order.rules.number:
-            run, own = Run(start.run.request.under(RULES[rules])), self.own.standing
-            self._start = self._start._replace(position=Position(run, start.lanes).start_of(start.pass_number))
-            self.own.move(own._replace(position=self._start.position.start_of(own.position.pass_number)))
 
     def in_use(self) -> StreamIterator:
         """The one that a state of the dataset must mean."""

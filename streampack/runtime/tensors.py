@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .._util.arrays import Array, Columns
-from ..objectives.base import Labeler
+from ..blocks.objectives.base import Labeler
 from ..tokenization.encoded import IGNORED
 
 

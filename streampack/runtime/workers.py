@@ -7,10 +7,10 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from .._util.threads import is_reading_alone
-from ..distributed.signals import shared_zeros
 from ..state.epochs import WorkerNews
+from .signals import shared_zeros
 
-_VERSION, _PASS, _RESUMED, _RULES, _STARTED = range(5)
+_VERSION, _PASS, _RESUMED, _STARTED = range(4)
 _MOST_WORKERS = 500
 _NO_PASS = -1
 _ALONE = {"id": 0, "num_workers": 1, "seed": 0}
@@ -42,19 +42,13 @@ class WorkerChannel:
         """The pass of a state that torchdata has loaded into the workers since then."""
         return None if (resumed := int(self._shared[_RESUMED])) == _NO_PASS else resumed
 
-    @property
-    def rules(self) -> int | None:
-        """The order rules of the state that was loaded last, here or in a worker."""
-        return int(self._shared[_RULES]) or None
-
     def post(self, pass_number: int) -> None:
         """Announce the pass that the next loop is to make."""
         self._version += 1
         self._shared[_VERSION], self._shared[_PASS], self._shared[_RESUMED] = self._version, pass_number, _NO_PASS
 
-    def post_load(self, pass_number: int, rules: int) -> None:
+    def post_load(self, pass_number: int) -> None:
         """Announce that a state was loaded: to the workers, or, where torchdata restores one, to their parent."""
-        self._shared[_RULES] = rules
         if get_worker_info():
             self._has_own_state, self._shared[_RESUMED] = True, pass_number
         else:

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 from math import fsum, isclose
 from typing import Any, NamedTuple
 
+from ..config import Request
+from ..corpus.corpus import Corpus
 from ..errors import StateError
-from ..processors import FillInMiddle
-from ..sources.corpus import Corpus
-from ..stream.request import Request
-from .describing import describe_settings, separators_of
+from ..tokenization.processors import FillInMiddle
 from .records import FUNCTION, PhaseRecord, Settings, SourceRecord, plain
 from .run import stages_for
+from .snapshot import describe_settings, separators_of
 
 KINDS = ("weights", "sources", "files", "block_size", "packing", "epochs", "objective")
 _FIXED_OPTIONS = ("text", "sample_by", "encoding", "quoted", "sequential", "open_files")
@@ -80,7 +80,7 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
             )
             yield Change(f"{name}{of} (was {was}, is {now})", remedy=remedy)
     # These three choose files, which are compared apart. But they also choose the members of an archive.
-    of_members = ("format", "split", "exclude") * (corpus.may_hold_archives and not corpus.options.keeps_misreadings)
+    of_members = ("format", "split", "exclude") * corpus.may_hold_archives
     for name in ("delimiter", "field", "csv_options", "max_characters", *of_members):
         if (was := old.options.get(name)) != (now := new.options.get(name)):
             yield Change(f"{name}{of} (was {was!r}, is {now!r})")

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Sequence
 
-from ..sources.corpus import Corpus
-from ..sources.names import label_in
-from ..stream.request import ListedSource
-from .describing import root_of, unpack_plan
+from ..config import ListedSource
+from ..corpus.corpus import Corpus
+from ..corpus.names import label_in
 from .records import SourceRecord, plain
+from .snapshot import root_of, unpack_plan
 
 FileKey = tuple[str, int, str]  # a file's label and size, and the column that is read from it
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..stream.bookmarks import Bookmark
+from ..order.bookmarks import Bookmark
 from .records import NO_HISTORY, History
 from .run import Run
 

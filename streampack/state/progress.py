@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..stream.bookmarks import Bookmark, next_block
-from ..stream.segments import ALL_READ
-from ..stream.stats import SourceProgress
+from ..blocks.stats import SourceProgress
+from ..order.bookmarks import Bookmark, next_block
+from ..order.segments import ALL_READ
 from .position import Position
 
 

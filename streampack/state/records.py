@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ..stream.bookmarks import Bookmark
-from ..stream.spec import NO_EPOCHS, EpochCount
+from ..blocks.spec import NO_EPOCHS, EpochCount
+from ..order.bookmarks import Bookmark
 
 _MOST_JUMPS = 500
 FUNCTION = "<function>"  # a function has no stable identity; what it does shows in the windows' checksums

@@ -4,18 +4,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..sources.corpus import Corpus
-from ..sources.discovery import Listing
-from ..sources.files import FileCorpus
-from ..sources.names import name_in
+from ..blocks.spec import EpochCount
+from ..config import ListedSource, Request
+from ..corpus.corpus import Corpus
+from ..corpus.discovery import Listing
+from ..corpus.files import FileCorpus
+from ..corpus.names import name_in
 from ..storage.base import File
-from ..stream.request import ListedSource, Request
-from ..stream.spec import EpochCount
 from .changes import Change, changed_options, listed_names
-from .describing import describe_group, describe_source, root_of, with_date_of
-from .finding import SourceFinder
 from .matching import FileKey, known_files, listed_files, match_sources
 from .records import GroupRecord, SavedState, SourceRecord
+from .relocate_files import SourceFinder
+from .snapshot import describe_group, describe_source, root_of, with_date_of
 
 _RESUME_ONCE = "This state is of format 1, which has no list of the files. Resume once with the files as they were"
 

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 from .._util.threads import cached
-from ..objectives.base import BlockConfig, Objective, Stages
-from ..stream.ids import DocumentIds
-from ..stream.request import Request
-from ..stream.rules import RULES
-from ..stream.spec import Group, OrderConfig, Phase, SourceSpec, StreamSpec
-from .describing import describe_new_run
-from .finding import SourceFinder
+from ..blocks.objectives.base import BlockConfig, Objective, Stages
+from ..blocks.spec import Group, OrderConfig, Phase, SourceSpec, StreamSpec
+from ..config import Request
+from ..corpus.ids import DocumentIds
 from .records import FUNCTION, PhaseRecord, RunRecord, Settings
+from .relocate_files import SourceFinder
+from .snapshot import describe_new_run
 
 
 class Run:
@@ -100,7 +99,6 @@ class ResumedRun(Run):
                 settings.seed,
                 settings.epochs,
                 settings.buffer_bytes,
-                RULES[self.record.rules],
                 request.order.is_evaluation,
             ),
             Phase(phase.first_slot, earlier, phase.gone, removes),

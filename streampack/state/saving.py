@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..config import Request
 from ..errors import StateError, warn_once
-from ..stream.request import Request
 from . import schema1, schema2
-from .fitting import fit
 from .position import Position
 from .records import RunRecord, SavedState, SourceRecord, seal
+from .resume import fit
 
 State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 STATE_FILE = "streampack_state.json"  # in a checkpoint folder

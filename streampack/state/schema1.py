@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..stream.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor, Tally
-from ..stream.segments import ALL_READ
+from ..order.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor, Tally
+from ..order.segments import ALL_READ
 from .records import GroupRecord, PhaseRecord, RunRecord, SavedState, Settings, SourceRecord, seal
 
 VERSION = 1

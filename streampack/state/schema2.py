@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from .._util.packed_json import pack, unpack
-from ..stream.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor, Tally
-from ..stream.spec import EpochCount
+from ..blocks.spec import EpochCount
+from ..order.bookmarks import Bookmark, Cursor, GroupCursor, SegmentCursor, Tally
 from .records import GroupRecord, History, Jump, PhaseRecord, RunRecord, SavedState, SourceRecord, seal
 from .schema1 import SETTING_KEYS, SOURCE_KEYS, read_settings, rows_of
 

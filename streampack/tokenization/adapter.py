@@ -72,12 +72,6 @@ class TokenizerAdapter:
         start = next((i for i in range(len(framed)) if framed[i : i + len(plain)] == plain), 0)
         return framed[:start], framed[start + len(plain) :]
 
-    def with_separator(self, id: int) -> "TokenizerAdapter":
-        other = copy.copy(self)
-        other.has_separator, other.separator, other.special_ids = True, id, {*self.special_ids, id}
-        vars(other).pop("is_ordinary", None)
-        return other
-
     def id_of(self, token: str | int, argument: str) -> int:
         if isinstance(token, int) and not isinstance(token, bool) and 0 <= token < len(self.tokens):
             return token

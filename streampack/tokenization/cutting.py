@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 
+from ..formats.pieces import without_surrogates
 from .adapter import TokenizerAdapter
 from .engines import Tokenizers
-from .pieces import without_surrogates
 
 _HORIZON = 32 << 10
 _TRIES = 12

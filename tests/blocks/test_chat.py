@@ -24,7 +24,7 @@ from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer
 
 from streampack import CausalLM, Chat, DataError, PackedDataset, PackedLoader, Source, StateError
-from streampack.processors.templates import Template
+from streampack.tokenization.processors.templates import Template
 
 OLD_MASKS = "the mask of transformers 4 goes wrong where a character has no token, or several"
 
@@ -306,7 +306,7 @@ def test_a_resume_is_exact_on_another_day_and_refused_with_another_template(tmp_
         def today(cls):
             return datetime.date.today() + datetime.timedelta(1)
 
-    monkeypatch.setattr("streampack.processors.chat.date", Tomorrow)
+    monkeypatch.setattr("streampack.tokenization.processors.chat.date", Tomorrow)
     assert digests(loader())[9:] != rest
     for _ in range(2):
         (resumed := loader()).load_state_dict(state)

@@ -4,7 +4,7 @@ import pytest
 
 from streampack import PackedDataset
 from streampack.formats.rows import Row
-from streampack.processors.conversations import BadConversationError, conversation_of
+from streampack.tokenization.processors.conversations import BadConversationError, conversation_of
 
 
 @pytest.mark.parametrize("key", ["value", "content"])

@@ -27,7 +27,7 @@ from support import (
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from streampack import PackedDataset, PackedLoader, StreamPackError
-from streampack.distributed import cluster
+from streampack.runtime import cluster
 from streampack.tokenization import fast_engines, probes
 
 LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"

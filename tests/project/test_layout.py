@@ -12,17 +12,15 @@ import pytest
 from support import ROOT, digests, expected_stream, joined, run_python
 
 from streampack import CausalLM, PackedDataset, PackedLoader, StateError
-from streampack.objectives.base import Labeler
-from streampack.processors.text import PlainText
+from streampack.blocks.objectives.base import Labeler
+from streampack.blocks.phases import build_window
+from streampack.order.bookmarks import LaneId
 from streampack.state.saving import read
-from streampack.stream.bookmarks import LaneId
-from streampack.stream.phases import build_window
+from streampack.tokenization.processors.text import PlainText
 
 PACKAGE = ROOT / "streampack"
-WITHOUT_TORCH = (
-    "errors _util tokenization storage formats sources processors packing objectives stream state inspection"
-)
-LAYERS = f"{WITHOUT_TORCH} distributed runtime integrations.callers integrations.accelerator".split()
+WITHOUT_TORCH = "errors _util storage formats source corpus order tokenization blocks config state inspection"
+LAYERS = f"{WITHOUT_TORCH} runtime integrations.callers integrations.accelerator".split()
 LAYERS += ["dataset", "loader", "integrations", "cli"]
 
 
@@ -51,7 +49,7 @@ def test_imports_point_one_way():
 
 def test_every_module_has_a_layer_and_few_lie_loose():
     assert {module for module, _ in imports() if not layer_of(module)} == {"streampack.__init__", "streampack.__main__"}
-    assert len(list(PACKAGE.glob("*.py"))) <= 6
+    assert len(list(PACKAGE.glob("*.py"))) <= 7
 
 
 def test_help_does_not_import_torch():

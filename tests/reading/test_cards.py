@@ -6,13 +6,13 @@ import datasets
 import pytest
 import yaml
 from servers import Server
+from streampack.order.rules import RULES
 from support import put, trained_texts, write
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack.state.position import Position
 from streampack.state.run import Run
 from streampack.state.saving import save
-from streampack.stream.rules import RULES
 
 COMMIT = "c" * 40
 TINY_STORIES = (

@@ -13,6 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from local_s3 import start_s3
 from s3fs import S3FileSystem
 from servers import Server
+from streampack.order.rules import RULES
 from support import digests, stream_of, trained_texts, write, write_files
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
@@ -20,7 +21,6 @@ from streampack._util import threads
 from streampack.state.position import Position
 from streampack.state.run import Run
 from streampack.state.saving import save
-from streampack.stream.rules import RULES
 
 NAMES = ["de/a.jsonl", "en/a.jsonl", "en/b c.jsonl", "en/deep/c.jsonl", "fr/deep/er/d.jsonl", "top.jsonl"]
 GLOBS = ["/", "/*", "/e*", "/*/*.jsonl", "/**/*.jsonl", "/**", "/[df]*/*", "/*/deep/*.jsonl"]

@@ -10,8 +10,8 @@ from servers import Server
 from support import digests, documents, jsonl, needs, put, run_python, stream_of, trained_texts, write, write_files
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
-from streampack.distributed import lookups
-from streampack.distributed.store import Store
+from streampack.runtime import lookups
+from streampack.runtime.store import Store
 from streampack.storage import sharing
 from streampack.storage.hub import HubApi, Repository
 

@@ -18,8 +18,8 @@ from support import digests, real_tokens
 from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError
-from streampack.distributed import peers
 from streampack.errors import logger
+from streampack.runtime import peers
 
 
 def dataset(name="corpus", **options):

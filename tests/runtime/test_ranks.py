@@ -19,7 +19,7 @@ from servers import Server
 from support import digests, expected_counts, finish, free_port, put, real_tokens, start_ranks, write, write_files
 
 from streampack import PackedDataset, PackedLoader, Preemption, StateError, guard_loss
-from streampack.distributed.cluster import usable_cpus
+from streampack.runtime.cluster import usable_cpus
 
 PROGRAM = Path(__file__).with_name("ranks_program.py")
 

@@ -20,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from unique import begun, loader, times, words_of
 
 from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, SentencePairs, Source, StateError
-from streampack.stream.windows import WindowBuilder
+from streampack.blocks.windows import WindowBuilder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:torch.distributed is")
 

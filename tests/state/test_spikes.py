@@ -13,9 +13,9 @@ import unique
 from support import digests, joined, put, through_json, write
 
 from streampack import PackedDataset, PackedLoader, Source, StateError
+from streampack.blocks import windows
 from streampack.cli import main
-from streampack.stream import windows
-from streampack.stream.repetition import is_repetitive
+from streampack.order.repetition import is_repetitive
 
 
 @pytest.fixture

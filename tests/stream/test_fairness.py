@@ -12,18 +12,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import Server
+from streampack.order.rules import RULES
 from support import assert_resumes, digests, documents, expected_counts, joined, real_tokens, write, write_files
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from streampack import PackedDataset, PackedLoader, Source
 from streampack._util.randomness import spread
 from streampack.formats.parquet import ParquetReader
+from streampack.order.schedule import Strides
 from streampack.state.position import Position
 from streampack.state.run import Run
 from streampack.state.saving import save
 from streampack.storage.disk import Disk
-from streampack.stream.rules import RULES
-from streampack.stream.schedule import Strides
 
 TOPICS = 3
 SUFFIXES = ["jsonl", "jsonl.gz", "jsonl.zst", "json", "csv", "parquet", "arrow"]
@@ -124,7 +124,7 @@ def test_a_process_has_one_budget_of_open_parquet_files(tmp_path, by_topic, monk
     monkeypatch.setattr(ParquetReader, "_record_batches", counted)
     found = digests(make(), 40)
     assert 20 <= max(counts) <= 32
-    monkeypatch.setattr("streampack.stream.resources._MOST_HEAVY_READERS", 10**6)
+    monkeypatch.setattr("streampack.order.resources._MOST_HEAVY_READERS", 10**6)
     assert digests(make(), 40) == found
 
 
@@ -167,7 +167,7 @@ def test_spread_is_a_permutation_whose_halves_are_even_samples(count, key):
 
 @pytest.mark.parametrize("most_weighed", [1 << 18, 0], ids=["tracks", "rotation"])
 def test_reading_in_strides_gives_every_row_once_and_resumes(tmp_path, small, monkeypatch, most_weighed):
-    monkeypatch.setattr("streampack.sources.files.MOST_WEIGHED", most_weighed)
+    monkeypatch.setattr("streampack.corpus.files.MOST_WEIGHED", most_weighed)
     monkeypatch.setitem(
         RULES, 2, replace(RULES[2], stride_bytes=lambda lanes, files: 64 << 20, open_files=lambda *_: 3)
     )

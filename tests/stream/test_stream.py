@@ -173,7 +173,7 @@ def test_hashes_are_splitmix64():
 
 
 def test_plan_without_a_list_of_segments_covers_the_corpus(corpus, texts, small, monkeypatch):
-    monkeypatch.setattr("streampack.sources.files.MOST_WEIGHED", 10)
+    monkeypatch.setattr("streampack.corpus.files.MOST_WEIGHED", 10)
     dataset = PackedDataset(corpus, small, 2048, buffer_bytes=4000, lanes=3, packing="none")
     assert dataset.runtime.spec.sources[0].corpus.weights is None
     found = split_after(real_tokens(PackedLoader(dataset, 8)), small.eos_token_id)

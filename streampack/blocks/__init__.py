@@ -1,0 +1,1 @@
+"""From ids to model inputs: windows, packing and objectives."""

@@ -1,0 +1,137 @@
+"""A window's tokens, lined up in their shuffled order."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._util.arrays import Array, Columns, gather, run_indices, starts_of
+from .documents import ABSENT, TRAINED, Documents
+
+_WHERE_ADDED = {"special_tokens_mask": 1, "word_ids": -1, "document_ids": -1, "source_ids": -1, "word_starts": 1}
+
+
+class SpecialTokens(NamedTuple):
+    """The tokens that streampack adds. A block is `head`, then runs of text each followed by `tail`, then `pad`."""
+
+    pad: int
+    before: int | None = None  # each document
+    after: int | None = None
+    head: tuple[int, ...] = ()
+    tail: tuple[int, ...] = ()
+
+    @property
+    def first(self) -> int | None:
+        """The token that marks the start of a text, such as BOS or [CLS]."""
+        return self.head[0] if self.head else self.before
+
+    @property
+    def last(self) -> int | None:
+        """The token that marks the end of a text, such as EOS or [SEP]."""
+        return self.tail[0] if self.tail else self.after
+
+    def around(self, documents: Documents) -> tuple[Array, Array]:
+        """Whether each document gets a token before it, and whether it gets one after it."""
+        takes_before, takes_after = (documents.added != ABSENT).T
+        return documents.opens & takes_before & (self.before is not None), documents.closes & takes_after & (
+            self.after is not None
+        )
+
+    def sizes(self, documents: Documents) -> Array:
+        """Each document's tokens, with those that are added to it."""
+        has_before, has_after = self.around(documents)
+        sizes: Array = documents.tokens.lengths + has_before + has_after
+        return sizes
+
+
+@dataclass
+class TokenBuffer:
+    """Columns with an entry a token: the documents end to end, and then a reserve of head, tail and padding.
+
+    Thanks to the reserve, every part of a block is a run of this buffer.
+    """
+
+    columns: Columns
+    size: int  # without the reserve
+    special: SpecialTokens
+    documents: Documents
+    order: Array  # the documents' indices, as they lie here
+    edges: Array  # where each of those starts, and then `size`
+    firsts: Array  # the entries of `order` that start a text; pieces that follow each other count as one
+
+    @property
+    def starts(self) -> Array:
+        starts: Array = self.edges[self.firsts]
+        return starts
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.starts, append=self.size)
+
+    def last(self, count: int) -> Documents:
+        """The last `count` tokens."""
+        return self.pieces(np.array([max(0, self.size - count)]), np.array([self.size]))
+
+    def pieces(self, starts: Array, ends: Array) -> Documents:
+        """What lies in these stretches, split at the documents' edges, in a form that can be lined up again."""
+        firsts = np.searchsorted(self.edges, starts, side="right") - 1
+        counts = np.where(ends == self.size, len(self.order), np.searchsorted(self.edges, ends)) - firsts
+        places = run_indices(firsts, counts)
+        rows, origins, sizes = self.order[places], self.edges[places], np.diff(self.edges)[places]
+        low, high = (np.clip(np.repeat(edge, counts) - origins, 0, sizes) for edge in (starts, ends))
+        has_before = self.special.around(self.documents)[0][rows]
+        first, last = (np.clip(edge - has_before, 0, self.documents.tokens.lengths[rows]) for edge in (low, high))
+        pieces = self.documents.excerpts(rows, first, last - first)
+        pieces.opens &= low == 0
+        pieces.closes &= high == sizes
+        pieces.next_ids[(origins + high) != np.append((origins + low)[1:], self.size)] = -1  # a gap follows
+        return pieces
+
+
+def line_up(
+    documents: Documents, order: Array, special: SpecialTokens, wanted: Collection[str], width: int
+) -> TokenBuffer:
+    """Put the documents in `order`, with their special tokens. `wanted` names the columns beside `ids`."""
+    tokens, ids = documents.tokens, documents.ids[order]
+    has_before, has_after = (has[order] for has in special.around(documents))
+    lengths = tokens.lengths[order] + has_before + has_after
+    starts, size = starts_of(lengths), int(lengths.sum())
+    befores, afters = starts[has_before], (starts + lengths - 1)[has_after]
+    added = np.concatenate([befores, afters])
+    is_new = documents.opens[order] | (ids != np.append(-1, documents.next_ids[order])[:-1])
+    reserve = [*special.head, *special.tail, *[special.pad] * width]
+
+    # One gather copies a column. For all that is added it copies the column's start, which is then written over.
+    own_starts, zeros = starts_of(tokens.lengths)[order], np.zeros(len(order), np.int64)
+    run_starts = np.append(np.column_stack([zeros, own_starts, zeros]).ravel(), 0)
+    run_lengths = np.append(np.column_stack([has_before, tokens.lengths[order], has_after]).ravel(), len(reserve))
+    run_starts, run_lengths = run_starts[run_lengths > 0], run_lengths[run_lengths > 0]
+
+    def lined_up(column: Array) -> Array:
+        if (missing := len(reserve) - len(column)) > 0:
+            column = np.concatenate([column, np.zeros((missing, *column.shape[1:]), column.dtype)])
+        return gather(column, run_starts, run_lengths)
+
+    def build(name: str) -> Array:
+        if name in ("document_ids", "source_ids"):
+            values = ids if name == "document_ids" else documents.sources[order]
+            return np.repeat(np.append(values, 0).astype(values.dtype), np.append(lengths, len(reserve)))
+        if name in ("boundaries", "special_tokens_mask"):
+            return np.zeros(size + len(reserve), bool)
+        return lined_up(tokens.word_ids() if name == "word_ids" else tokens.columns[name])
+
+    columns = {name: build(name) for name in ("ids", *sorted({*wanted, *tokens.columns.keys() & {"trained"}}))}
+    for name, column in columns.items():
+        column[size:] = _WHERE_ADDED.get(name, 0)
+        # A BOS or EOS is part of its document; a separator inside a frame is not.
+        if special.tail or name not in ("document_ids", "source_ids"):
+            column[added] = _WHERE_ADDED.get(name, 0)
+    columns["ids"][befores], columns["ids"][afters] = special.before or 0, special.after or 0
+    columns["ids"][size:] = reserve
+    if "trained" in columns:
+        is_trained = documents.added[order] == TRAINED
+        columns["trained"][befores], columns["trained"][afters] = is_trained[has_before, 0], is_trained[has_after, 1]
+    if "boundaries" in columns:
+        columns["boundaries"][starts[is_new & (lengths > 0)]] = True
+    return TokenBuffer(columns, size, special, documents, order, np.append(starts, size), np.flatnonzero(is_new))

@@ -1,0 +1,45 @@
+"""Tokenized documents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._util.arrays import Array
+from ...tokenization.encoded import Encoded
+
+ABSENT, UNTRAINED, TRAINED = range(3)
+
+
+@dataclass
+class Documents:
+    """Documents or pieces of documents: their tokens, and arrays with an entry for each of them."""
+
+    tokens: Encoded
+    ids: Array
+    next_ids: Array  # the id of the piece of a long text file that would continue each
+    origins: Array  # equal for the pieces of one document, and for a document that is here twice
+    sources: Array
+    opens: Array  # whether it holds the start of its document
+    closes: Array  # whether it holds the end
+    added: Array  # for its BOS and for its EOS: ABSENT, UNTRAINED or TRAINED
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return self.ids, self.next_ids, self.origins, self.sources, self.opens, self.closes, self.added
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
+        arrays = zip(*(part.arrays for part in parts), strict=True)
+        return cls(Encoded.concatenate([part.tokens for part in parts]), *map(np.concatenate, arrays))
+
+    def without_first(self, count: int) -> "Documents":
+        """A view of the others."""
+        return Documents(self.tokens.without_first(count), *(array[count:] for array in self.arrays))
+
+    def excerpts(self, rows: Array, starts: Array, lengths: Array) -> "Documents":
+        """A copy of `lengths[i]` tokens of document `rows[i]`, from its token `starts[i]` on, for each i."""
+        return Documents(self.tokens.excerpts(rows, starts, lengths), *(array[rows] for array in self.arrays))

@@ -1,0 +1,124 @@
+"""From chunks of rows to tokenized documents, on the tokenizer threads."""
+
+from concurrent.futures import Future
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._util.randomness import hashes
+from .._util.threads import report
+from ..errors import StreamPackError
+from ..formats.pieces import Piece
+from ..order.resources import Resources
+from ..order.segments import RowChunk
+from ..tokenization.processors.base import Processor
+from .markers import within_a_block, without_own_markers
+from .packing.documents import ABSENT, TRAINED, Documents
+from .spec import StreamSpec
+
+Chunks = list[RowChunk]
+
+
+class TokenizingQueue:
+    """Gathers chunks into jobs of a size that suits the engine, and tokenizes those while reading goes on."""
+
+    def __init__(self, spec: StreamSpec, resources: Resources) -> None:
+        self._spec, self._resources = spec, resources
+        self._chunks: Chunks = []  # not yet part of a job
+        self._weight = 0
+        self._jobs: list[Future[Documents]] = []
+
+    def add(self, chunk: RowChunk) -> None:
+        self._chunks.append(chunk)
+        self._weight += chunk.weight
+        if self._weight >= self._spec.encoder.engine.job_bytes:
+            self._submit()
+
+    def finish(self) -> list[Documents]:
+        """The documents of all the chunks added since the last call, in order."""
+        if self._chunks:
+            self._submit()
+        report("tokenizing")
+        jobs, self._jobs = self._jobs, []
+        return [job.result() for job in jobs]
+
+    def _submit(self) -> None:
+        chunks, self._chunks, self._weight = self._chunks, [], 0
+        if (threads := self._resources.threads) > 1:
+            # With a fast engine, reading and packing keep one CPU busy; and each thread warms a cache of its own.
+            self._resources.tokenizers.size = threads - self._spec.encoder.is_fast
+            self._jobs.append(
+                self._resources.tokenizers.submit(_encode, self._spec, chunks, _prepare(self._spec, chunks))
+            )
+        else:
+            report("tokenizing")
+            self._jobs.append(Future())
+            self._jobs[-1].set_result(tokenize(self._spec, chunks))
+
+
+def tokenize(spec: StreamSpec, chunks: Chunks) -> Documents:
+    """The documents of these chunks, made on this thread."""
+    return _encode(spec, chunks, _prepare(spec, chunks))
+
+
+class _Prepared(NamedTuple):
+    """The chunks of a job that go through one processor."""
+
+    processor: Processor[Any]
+    places: list[int]  # among the job's chunks
+    texts: list[Any]
+    prepared: Any
+
+
+def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
+    by_processor: dict[Processor[Any], list[int]] = {} if chunks else {spec.stages.processor: []}
+    for place, chunk in enumerate(chunks):
+        by_processor.setdefault(chunk.processor or spec.stages.processor, []).append(place)
+    groups = []
+    for processor, places in by_processor.items():
+        texts = list(chain.from_iterable(chunks[place].texts for place in places))
+        groups.append(_Prepared(processor, places, texts, processor.prepare(texts)))
+    return groups
+
+
+def _encode(spec: StreamSpec, chunks: Chunks, groups: list[_Prepared]) -> Documents:
+    parts = [_encode_group(spec, [chunks[place] for place in group.places], group) for group in groups]
+    if len(parts) == 1:
+        return parts[0]
+    # Back into the order of the chunks, since where a job ends depends on the engine.
+    joined, places = Documents.concatenate(parts), [place for group in groups for place in group.places]
+    rows = np.argsort(np.repeat(places, [len(chunks[place].texts) for place in places]), kind="stable")
+    ordered = joined.excerpts(rows, np.zeros_like(rows), joined.tokens.lengths[rows])
+    ordered.tokens.tallies = joined.tokens.tallies
+    return ordered
+
+
+def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documents:
+    processor, _, texts, prepared = group
+    counts = np.array([len(chunk.texts) for chunk in chunks], np.int64)
+    parts = np.repeat(np.array([chunk.part for chunk in chunks], np.int64), counts)
+    places = np.fromiter(chain.from_iterable(chunk.places for chunk in chunks), np.int64, len(texts))
+    ids = spec.ids.encode(parts, places)
+    sources = np.repeat(np.array([chunk.source for chunk in chunks], np.int32), counts)
+    opens, closes = np.ones((2, len(texts)), bool)
+    first_places = places.copy()  # of each piece's document
+    if Piece in set(map(type, texts)):
+        for row, text in enumerate(texts):
+            if isinstance(text, Piece):
+                opens[row], closes[row] = not text.lead, text.is_last
+                first_places[row] -= text.number
+    seeds = np.repeat(np.array([chunk.key for chunk in chunks], np.uint64), counts) ^ hashes(0, places)
+    tokens, mistaken, is_framed = processor.encode(spec.encoder, prepared, seeds)
+    if mistaken is not None:
+        _, reader, place = spec.locate(int(ids[mistaken]))
+        raise StreamPackError(
+            f"{reader.describe(place)}: the engine {spec.encoder.engine.name} gave other ids than `tokenizers` "
+            "does. Pass engine='tokenizers', and please report the text."
+        )
+    next_ids, origins = spec.ids.encode(parts, places + 1), spec.ids.encode(parts, first_places)
+    added = np.full((len(texts), 2), ABSENT, np.int8)
+    added[is_framed] = TRAINED
+    documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added)
+    documents = without_own_markers(spec, documents, processor)
+    return within_a_block(spec, documents, processor.too_long)

@@ -1,0 +1,173 @@
+"""What the user asks for. A saved state may then say that the run has a past."""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from .blocks.objectives.base import BlockConfig, Objective
+from .blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec, shares_of
+from .corpus.corpus import Corpus
+from .corpus.ids import DocumentIds
+from .corpus.open_corpus import open_corpus
+from .errors import warn_once
+from .formats.options import ReadOptions, Side, Text
+from .formats.rows import WholeRow
+from .source import Source
+from .tokenization.adapter import TokenizerAdapter
+from .tokenization.cutting import Cutter
+from .tokenization.encoder import Encoder
+from .tokenization.processors import ProcessorOptions, TokenIds, options_of
+from .tokenization.processors.base import Processor, Setting
+from .tokenization.processors.text import PlainText
+
+
+@dataclass(frozen=True)
+class ListedSource:
+    """A source in the user's list."""
+
+    name: str
+    index: int
+    source: Source
+    options: ReadOptions
+    weights: tuple[float, ...]  # its share of the tokens in each stage of the weight schedule
+    corpus: Corpus | None  # None if it has no weight, as it is then not looked up
+    processor_options: ProcessorOptions | None  # these two are None for plain text
+    processor: Processor[Any] | None
+
+    def describe(self) -> str:
+        if self.corpus is None:
+            return f"{self.name}: not read"
+        facts = [f"{self.corpus.label} ({self.corpus.identity.summary})"]
+        facts += ["weight " + " then ".join(f"{weight:.3g}" for weight in self.weights)] * (self.weights != (1.0,))
+        facts += [f"processor {self.processor_options.name}"] if self.processor_options else []
+        if side := self.options.side:
+            facts.append(f"{'only' if side.is_held_out else 'without'} the held-out {side.share:g}")
+        return f"{self.name}: {', '.join(facts)}"
+
+
+class Request:
+    """The arguments of a `PackedDataset`, with its sources looked up and its stages chosen."""
+
+    def __init__(
+        self,
+        sources: list[Source],
+        text: Text,
+        processor: Any,
+        tokenizer: TokenizerAdapter,
+        objective: Objective,
+        blocks: BlockConfig,
+        order: OrderConfig,
+        allow_fast: bool,
+    ) -> None:
+        self.tokenizer, self.objective, self.blocks, self.order = tokenizer, objective, blocks, order
+        self.stages, self.cutter = objective.stages(tokenizer, blocks), Cutter(tokenizer)
+        in_detail = self.stages.processor.needs_detail or bool({"offsets", "word_ids"} & set(blocks.extras))
+        self.encoder = Encoder(tokenizer, self.cutter, allow_fast, in_detail)
+        names = [source.name or f"source{index}" for index, source in enumerate(sources)]
+        if len(set(names)) < len(names):
+            raise ValueError(f"The sources need different names, not {names}")
+        self.thresholds, shares = shares_of([source.schedule for source in sources])
+        self.sources: list[ListedSource] = []
+        for index, (name, source, weights) in enumerate(zip(names, sources, shares, strict=True)):
+            given = options_of(processor if source.processor is None else source.processor)
+            bound = self.processor_for(given)
+            # The dataset's column is that of its plain sources, unless the dataset's processor is meant to read it.
+            is_for_others = bound and bound.convert and (source.processor is not None or text == "text")
+            options = self.options_for(source, source.text or ("" if is_for_others else text), bound)
+            corpus = open_corpus(source, options, order.buffer_bytes) if any(weights) else None
+            self.sources.append(ListedSource(name, index, source, options, weights, corpus, given, bound))
+
+    def processor_for(self, given: ProcessorOptions | None, date: str | None = None) -> Processor[Any] | None:
+        if given is None:
+            return None
+        if type(self.stages.processor) is not PlainText:
+            raise ValueError(
+                f"Sentence pairs and whole-word masks need plain text, and not the processor {given.name!r}."
+            )
+        if isinstance(given, TokenIds) and self.encoder.in_detail:
+            raise ValueError("Rows of token ids have no offsets or words. Leave those extras out.")
+        return given.processor(Setting(self.tokenizer, self.stages.labeler.predicts_next, date))
+
+    def options_for(self, source: Source, text: Text, processor: Processor[Any] | None) -> ReadOptions:
+        convert, last = processor.convert if processor else None, self.stages.packer.special.last
+        return ReadOptions(
+            WholeRow(text or None) if convert else text,
+            source.sample_by or self.stages.packer.sample_by,
+            source.encoding,
+            source.quoted,
+            source.delimiter,
+            source.field,
+            dict(source.csv_options or {}),
+            source.max_row_bytes,
+            self.cutter,
+            "<|endoftext|>" if last is None else self.tokenizer.decode([last]),
+            convert,
+        )
+
+    def on_side(self, side: Side) -> "Request":
+        """One side of a split. The held-out one has every source's rows once, in the order of the files."""
+        other = copy(self)
+        other.sources = []
+        for listed in self.sources:
+            options = replace(listed.options, side=side)
+            corpus = listed.corpus.with_options(options) if listed.corpus else None
+            if corpus and not corpus.segments:
+                warn_once(f"{listed.name} is too small for validation={side.share}, so none of it is held out.")
+                corpus = None
+            other.sources.append(replace(listed, options=options, corpus=corpus))
+        if side.is_held_out:
+            if not (count := sum(listed.corpus is not None for listed in other.sources)):
+                raise ValueError(f"The corpus is too small for validation={side.share}: nothing is held out. Raise it.")
+            other.order, other.thresholds = replace(self.order, shuffle=False, epochs=1, is_evaluation=True), (0,)
+            other.sources = [
+                replace(listed, source=replace(listed.source, epochs=None), weights=(bool(listed.corpus) / count,))
+                for listed in other.sources
+            ]
+        return other
+
+    def with_shares(self, shares: list[tuple[float, ...]]) -> "Request":
+        """Those of a state, as they are. Dividing them by their sum once more could change their last digits."""
+        other = copy(self)
+        other.sources = [replace(listed, weights=own) for listed, own in zip(self.sources, shares, strict=True)]
+        return other
+
+    def only(self, listed: ListedSource) -> "Request":
+        other = copy(self)
+        other.thresholds, other.sources = (0,), [replace(listed, weights=(1.0,))]
+        return other
+
+    def with_extra(self, extra: str) -> "Request":
+        """The same blocks, with one more entry for each token if the objective allows it."""
+        if extra in self.blocks.extras or not self.stages.labeler.keeps_places:
+            return self
+        other = copy(self)
+        other.blocks = replace(self.blocks, extras=(*self.blocks.extras, extra))
+        other.stages = self.objective.stages(self.tokenizer, other.blocks)
+        return other
+
+    def new_stream(self, corpora: dict[int, Corpus] | None = None) -> StreamSpec:
+        """The stream of a run that begins now. `corpora` stand in for those of the sources with these indices."""
+        found = [(listed, (corpora or {}).get(listed.index, listed.corpus)) for listed in self.sources if listed.corpus]
+        edges = list(accumulate((len(corpus.counts) for _, corpus in found), initial=0))
+        sources = []
+        for number, (listed, corpus) in enumerate(found):
+            group = Group(range(edges[number], edges[number + 1]), partial(_itself, corpus))
+            sources.append(
+                SourceSpec(
+                    listed.name,
+                    listed.index,
+                    listed.weights,
+                    (group,),
+                    group.find,
+                    listed.source.epochs,
+                    processor=listed.processor,
+                )
+            )
+        rest = self.tokenizer, self.encoder, self.objective, self.stages, self.blocks, self.order
+        return StreamSpec(tuple(sources), self.thresholds, DocumentIds(edges[-1]), *rest)
+
+
+def _itself(corpus: Corpus) -> Corpus:
+    return corpus

@@ -1,0 +1,216 @@
+"""A source once it has been looked up: its parts, and their segments."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from .._util.arrays import Array, starts_of
+from .._util.threads import cached
+from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
+from ..formats.options import ReadOptions
+from ..formats.reader import Reader, Segment
+from ..formats.texts import Limits, RowIssue, Texts, texts_of
+from ..source import Source
+from .discovery import Listing
+from .held_out import HeldOut, HeldOutReader, TrainingReader
+from .plans import FilePlan
+from .strata import Stratum, find_strata
+
+SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
+MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
+_SEGMENTS_WANTED = 1 << 14
+
+
+def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
+    """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones."""
+    wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)
+    return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
+
+
+class Identity(NamedTuple):
+    """What a state remembers of a corpus."""
+
+    digest: str
+    summary: str
+
+
+class Corpus(ABC):
+    """What a source holds: *parts*, such as files, each cut into *segments* that can be read by themselves.
+
+    Segments are numbered through all the parts, in reading order. A segment's *weight* is its size in the corpus's
+    own unit: stored bytes for files, and rows for a table.
+    """
+
+    label: str
+    remote = False
+    is_sized = True  # whether the weights tell how large the segments are
+    listing: Listing | None = None  # these two are None unless it is made of files
+    stored_bytes: int | None = None
+    revision: str | None = None
+    may_hold_text_files = may_hold_archives = False
+
+    def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
+        self.source, self.options = source, options
+        self.limits = Limits(source.max_row_bytes, source.max_characters)
+        if options.side and options.side.is_held_out:
+            parts = [self._held_out(part, options.side.share) for part in range(len(counts))]
+            sizes = [[max(1, int((end - start) * held.size)) for start, end in held.stripes] for held in parts]
+            counts, weights = np.array(list(map(len, sizes))), np.array(list(chain.from_iterable(sizes)), np.int64)
+        self.counts = counts  # segments in each part
+        self.weights = weights  # of each segment; None where they are too many to list, and all alike
+        self.segments = int(counts.sum())
+        self.segment_weight = LARGEST_SEGMENT if weights is None else max(1, int(weights.sum()) // max(1, len(weights)))
+        self._firsts = starts_of(counts)
+        self._readable: set[int] = set()
+        self._reported: set[int] = set()
+
+    @abstractmethod
+    def _reader_of_all(self, part: int) -> Reader:
+        """Whichever side the rows are on."""
+
+    @abstractmethod
+    def _held_out(self, part: int, share: float) -> HeldOut: ...
+
+    @abstractmethod
+    def with_options(self, options: ReadOptions) -> "Corpus":
+        """The same rows, without looking them up again."""
+
+    def reader(self, part: int) -> Reader:
+        reader, side = self._reader_of_all(part), self.options.side
+        if side is None or not ((held := self._held_out(part, side.share)).share or side.is_held_out):
+            return reader
+        return (HeldOutReader if side.is_held_out else TrainingReader)(reader, held)
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.options.side is not None and self.options.side.is_held_out
+
+    @abstractmethod
+    def _identify(self) -> Identity: ...
+
+    @cached
+    def identity(self) -> Identity:
+        return self._identify()
+
+    @property
+    def total_weight(self) -> int:
+        return self.segments if self.weights is None else int(self.weights.sum())
+
+    def likely_text_bytes(self) -> float:
+        """A rough upper guess, made without reading."""
+        return math.inf
+
+    def kinds(self) -> list[str]:
+        """How each part is stored, in words. Parts of one kind hold about as much text for each unit of weight."""
+        return ["rows"] * len(self.counts)
+
+    @cached
+    def strata(self) -> list[Stratum]:
+        """Empty if the segments' sizes are unknown, or too many to list."""
+        if self.weights is None or not self.is_sized:
+            return []
+        kinds = np.unique(self.kinds(), return_inverse=True)[1]
+        return find_strata(self.weights, *(np.repeat(of_parts, self.counts) for of_parts in (kinds, *self._access())))
+
+    def _access(self) -> tuple[Array, Array]:
+        """For each part: whether it is cut into ranges, and whether it can only be read from its start."""
+        return np.ones(len(self.counts), bool), np.zeros(len(self.counts), bool)
+
+    def plan(self, root: str) -> FilePlan | None:
+        """How its files are cut, with their names as seen from `root`."""
+        return None
+
+    def passes_over(self, error: DataError) -> bool:
+        """Whether the user has asked to go on after this error, without the rest of the file."""
+        return isinstance(error, DamagedFileError) and self.source.on_error == "skip-file"
+
+    def way_on(self, part: int, error: DataError) -> str:
+        """What a user can do if this error stops a run. Most options for reading are fixed by then."""
+        return (
+            "A run that has begun can go on from its last checkpoint once the source gives the same rows as before. "
+            "A mixture can also go on without it: give it the weight 0, and pass allow_changes='weights'."
+        )
+
+    def explain(self, part: int, fault: str, lacks_column: bool) -> str:
+        """A reader's complaint, improved by what a wider look shows."""
+        return fault
+
+    def explained(self, part: int, error: DataError) -> DataError:
+        if not isinstance(error, DamagedFileError | MissingColumnError):
+            return error
+        return type(error)(self.explain(part, str(error), isinstance(error, MissingColumnError)))
+
+    def with_way_on(self, part: int, error: DataError) -> DataError:
+        advised = type(error)(f"{self.explained(part, error)} {self.way_on(part, error)}")
+        advised.__cause__ = error.__cause__
+        return advised
+
+    def weight_of(self, segment: Segment) -> int:
+        return (
+            self.segment_weight
+            if self.weights is None
+            else int(self.weights[self._firsts[segment.part] + segment.number])
+        )
+
+    def find(self, indices: Array) -> tuple[Array, Array]:
+        """The part of each segment, and its number there."""
+        parts = np.searchsorted(self._firsts, indices, side="right") - 1
+        return parts, indices - self._firsts[parts]
+
+    def texts_in(self, part: int) -> Iterator[Texts]:
+        for number in range(self.counts[part]):
+            try:
+                for batch in self.reader(part).read(Segment(part, number)):
+                    yield texts_of(batch, self.limits, self.options.convert)
+            except DataError as error:
+                if not self.passes_over(error):
+                    raise
+
+    def refuse_or_skip(self, part: int, issue: RowIssue) -> None:
+        """Raise for a bad row, unless the user skips them and the file has other rows that can be read."""
+        assert issue.fault is not None
+        reader, cause = self.reader(part), issue.fault.cause
+
+        def fault() -> str:
+            lacks_column = bool(issue.fault and issue.fault.lacks_column)
+            return self.explain(part, f"{reader.describe(issue.place)}: {cause}.", lacks_column)
+
+        if self.source.on_error == "raise":
+            advice = "Source(..., on_error='skip') skips and counts such rows, and can be turned on at a resume."
+            raise BadRowError(f"{fault()} {advice}") from issue.fault.error
+        if not (self.is_held_out or self._has_text(part)):  # its few held-out rows may well all be bad
+            raise (DataError if self.listing is None else DamagedFileError)(
+                f"{fault()} No row of it can be read, which on_error='skip' does not hide."
+            ) from issue.fault.error
+        if part not in self._reported:
+            self._reported.add(part)
+            warn_once(f"skipping bad rows, first seen at {reader.describe(issue.place, quickly=True)}: {cause}.")
+
+    def saw_text(self, part: int) -> None:
+        self._readable.add(part)
+
+    def check_not_empty(self) -> None:
+        if not (self._readable or any(map(self._has_text, range(len(self.counts))))):
+            if self.is_held_out:
+                return warn_once(
+                    f"no row of {self.label} is held out, since it has too few rows for the share. Raise that."
+                )
+            if self.options.side:
+                raise DataError(
+                    f"{self.label} has no text to train on. If it is very small, validation={self.options.side.share} "
+                    "has held all of it out, so lower that or leave the source out. Otherwise, check text=."
+                )
+            damaged = " or lost to damage" * (self.source.on_error == "skip-file")
+            raise DataError(
+                f"{self.label} holds no text: it has no rows, or all are null or blank{damaged}. Check text=. A "
+                "mixture can go on without this source: give it the weight 0, and pass allow_changes='weights'."
+            )
+
+    def _has_text(self, part: int) -> bool:
+        if part not in self._readable and any(any(found.sizes) for found in self.texts_in(part)):
+            self.saw_text(part)
+        return part in self._readable

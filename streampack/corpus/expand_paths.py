@@ -1,0 +1,64 @@
+"""Looking up the paths, globs and URLs that a source names."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._util.threads import map_concurrently
+from ..errors import DataError
+from ..source import Source
+from ..storage.base import File, Origin
+from ..storage.retries import redact
+from ..storage.schemes import storages_for
+from .exclusion import is_excluded
+
+_BRACES = re.compile(r"([^?]*?)\{(?:(\d+)\.\.(\d+)|([\w.-]*(?:,[\w.-]*)+))\}(.*)", re.DOTALL)
+_MOST_EXPANDED = 1 << 20
+
+
+class Found(NamedTuple):
+    """All the files under one path, glob or URL."""
+
+    pattern: str  # without credentials
+    origin: Origin
+    files: list[File]
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether the user said nothing about which kinds of files are meant."""
+        return self.origin == "folder" or (self.origin == "glob" and self.pattern.endswith("*"))
+
+
+def find_all(source: Source, patterns: list[str]) -> list[Found]:
+    patterns = [path for pattern in patterns for path in _expanded(pattern)]
+    storages = list(storages_for(patterns, source.storage_options or {}, source.retry_seconds))
+
+    def find(index: int) -> Found | None:
+        label = redact(patterns[index]) if "://" in patterns[index] else patterns[index]
+        try:
+            found = Found(label, *storages[index].find())
+        except DataError:
+            if not is_excluded(source, label):  # a file that is left out need not be there
+                raise
+            return None
+        if not found.files:
+            raise DataError(f"No file matches {label}. Check the path; in a glob, ** matches folders at any depth.")
+        return found
+
+    indices, is_remote = range(len(patterns)), any(storage.remote for storage in storages)
+    return list(filter(None, map_concurrently(find, indices) if is_remote else map(find, indices)))
+
+
+def _expanded(pattern: str) -> Iterator[str]:
+    """As a shell expands s-{000..127}.jsonl and {en,fr}/. What exists as written is meant as written."""
+    match = _BRACES.fullmatch(pattern)
+    if not match or os.path.lexists(pattern[: match.start(5)] + match[5].partition("/")[0]):
+        yield pattern
+        return
+    before, first, last, choices, after = match.groups()
+    if choices is None and not 0 <= int(last) - int(first) < _MOST_EXPANDED:
+        raise ValueError(f"The range {{{first}..{last}}} in a source must count up, by less than {_MOST_EXPANDED:,}.")
+    width = len(first) if first and first.startswith("0") else 0
+    for choice in choices.split(",") if choices else (f"{n:0{width}}" for n in range(int(first), int(last) + 1)):
+        yield from _expanded(before + choice + after)

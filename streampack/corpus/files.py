@@ -1,0 +1,248 @@
+"""A corpus of files."""
+
+import glob
+import math
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import xxhash
+
+from .._util.arrays import Array, starts_of
+from .._util.threads import map_concurrently, report
+from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
+from ..formats.base import FileReader
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, extension, format_by_name, kind_by_content
+from ..formats.options import ReadOptions
+from ..formats.running_text import PIECE_BYTES
+from ..source import Source
+from ..storage import compression
+from ..storage.base import UNKNOWN_SIZE
+from ..storage.content import Content
+from ..storage.sharing import once_a_job
+from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
+from .discovery import EXCLUDED, Listing
+from .held_out import HeldOut
+from .names import common_folder, name_in
+from .plans import FilePlan
+from .readers import TEXT_FORMATS, Readers, no_rows_for_function
+
+_MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
+_MOST_READERS = 512
+_MOST_LEFT_OUT = 100
+
+
+class FileCorpus(Corpus):
+    """A corpus whose parts are files. A plain file is cut into ranges of bytes; most others are one segment."""
+
+    listing: Listing
+
+    def __init__(self, source: Source, options: ReadOptions, listing: Listing, plan: FilePlan | int) -> None:
+        """`plan` is the one that a run made of these files earlier, or else the `buffer_bytes` to make one for."""
+        self.source, self.options, self.listing = source, options, listing
+        self.files, self.formats, self.revision = listing.files, listing.formats, listing.revision
+        self.remote = any(file.storage.remote for file in self.files)
+        labels = [file.label for file in self.files]
+        self.label = labels[0] + (f" (and {len(labels) - 1:,} more files)" if len(labels) > 1 else "")
+        self.sizes = np.array([abs(file.size) for file in self.files], np.int64)
+        self.is_sized = all(file.size != UNKNOWN_SIZE for file in self.files)
+        self.stored_bytes = int(self.sizes.sum())
+        self.is_compressed = np.array([extension(label, compression.EXTENSIONS)[1] for label in labels])
+        self.may_hold_archives = not set(ARCHIVES).isdisjoint(self.formats) or not all(map(format_by_name, labels))
+        self.may_hold_text_files = not {*TEXT_FORMATS, *ARCHIVES}.isdisjoint(self.formats)
+        self.left_out_members: dict[str, dict[str, None]] = {}  # the first few, by the reason
+        self._readers: dict[int, FileReader] = {}
+        self._check(labels)
+
+        formats = np.array(self._plain_formats())
+        self._step = plan.step if isinstance(plan, FilePlan) else segment_size(self.stored_bytes, plan)
+        self._steps = np.full(len(labels), self._step)
+        if options.sample_by == "document" and not options.delimiter:
+            self._steps[formats == "text"] = max(self._step, PIECE_BYTES)
+        self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
+        self.has_ranges &= not source.sequential and (np.array(options.field is None) | (formats == "text"))
+        self._may_have_ranges = self.has_ranges & (np.array([file.size for file in self.files]) > 0)
+        self._planned = self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
+        self._surveyed = plan.surveyed if isinstance(plan, FilePlan) else self._shared_survey(formats)
+        for part, weights in self._surveyed.items():
+            self.counts[part], self.has_ranges[part] = len(weights), False
+            if part in self._readers:
+                self._readers[part].segments = len(weights)
+        super().__init__(source, options, self.counts, self._weigh(self._surveyed))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_readers": {}}
+
+    @property
+    def total_weight(self) -> int:
+        return super().total_weight if self.is_held_out else int(self.sizes.sum())
+
+    def likely_text_bytes(self) -> float:
+        return (
+            4 * self.total_weight
+            if self.is_held_out
+            else int(np.where(self.has_ranges, self.sizes, 4 * self.sizes).sum())
+        )
+
+    def kinds(self) -> list[str]:
+        pairs = zip(self._plain_formats(), self.is_compressed.tolist(), strict=True)
+        return [f"{format}, compressed" if is_compressed else format for format, is_compressed in pairs]
+
+    def plan(self, root: str) -> FilePlan:
+        names = [name_in(root, file.label) for file in self.files]
+        return FilePlan(names, [file.size for file in self.files], self.formats, self._step, self._surveyed)
+
+    def way_on(self, part: int, error: DataError) -> str:
+        ways = []
+        if isinstance(error, WrongKindError):
+            ways.append("To skip such files, pass Source(..., on_error='skip-file').")
+        elif isinstance(error, DamagedFileError):
+            ways.append("To keep the rows before the damage and skip the rest, pass Source(..., on_error='skip-file').")
+        elif not isinstance(error, MissingColumnError):
+            ways.append("If the cause passes, just resume from the last checkpoint.")
+        ways.append(
+            "A run that has begun can also go on once the file is replaced or removed, with "
+            "PackedDataset(..., allow_changes='files'). If a good copy has the same size, give it another name."
+        )
+        if len(self.files) > 1:
+            name = name_in(common_folder([file.label for file in self.files]), self.files[part].label)
+            whole = name if sum(file.label.endswith(f"/{name}") for file in self.files) == 1 else self.files[part].label
+            ways.append(f"Source(..., exclude=[{glob.escape(whole)!r}]) counts as removing it.")
+        return " ".join(ways)
+
+    def explain(self, part: int, fault: str, lacks_column: bool) -> str:
+        file = self.files[part]
+        if self.formats[part] in ("json", "jsonl", "csv", "tsv"):
+            with suppress(DataError):
+                kind = kind_by_content(file.label, Content(file).head(), self.options.encoding)
+                if kind and kind.is_binary and kind.signature and self.formats[part] == format_by_name(file.label):
+                    return f"{file.label} is {kind.name}, in spite of its name. {kind.advice}"
+        return " ".join(filter(None, [fault, self._side_folder(part) if lacks_column else None]))
+
+    def _side_folder(self, part: int) -> str | None:
+        """Many corpora keep scores or other attributes in a folder beside their documents."""
+        labels = [file.label for file in self.files]
+        root = common_folder(labels)
+        folders = [name_in(root, label).rpartition("/")[0].partition("/")[0] for label in labels]
+        if not folders[part] or not (others := Counter(folder for folder in folders if folder != folders[part])):
+            return None
+        likely = "documents" if "documents" in others else others.most_common(1)[0][0]
+        return (
+            f"If the folder {folders[part]} holds no training text, narrow the source's path to "
+            f"{root}/{likely or '*.*'}, or pass Source(..., exclude=[{folders[part]!r}])."
+        )
+
+    def _plain_formats(self) -> list[str]:
+        return [{PRESUMED_TEXT: "text", SPLIT_ARCHIVE: "archive"}.get(format, format) for format in self.formats]
+
+    def _note_left_out(self, label: str, reason: str) -> None:
+        if len(labels := self.left_out_members.setdefault(reason, {})) < _MOST_LEFT_OUT:
+            labels[label] = None
+        if reason != EXCLUDED:
+            warn_once(f"left out as {reason}: {label}, and any like it in archives", f"{reason} in {self.label}")
+
+    def _access(self) -> tuple[Array, Array]:
+        return self.has_ranges, ~self.has_ranges & (np.array(self.formats) != "parquet")
+
+    def _check(self, labels: list[str]) -> None:
+        if not self.sizes.any():
+            raise DataError(f"{self.label} is empty. Check the path, and that the data has been written.")
+        if empty := [labels[part] for part in np.flatnonzero((self.sizes == 0) & ~np.isin(self.formats, TEXT_FORMATS))]:
+            warn_once(f"{len(empty):,} data file(s) are empty, such as {empty[0]}")
+        texts = [label for label, format in zip(labels, self.formats, strict=True) if format in TEXT_FORMATS]
+        if callable(self.options.given_text) and (named := [label for label in texts if format_by_name(label)]):
+            raise ValueError(no_rows_for_function(named[0]))
+
+    def _shared_survey(self, formats: Array) -> dict[int, list[int]]:
+        """A look into each file from each rank would use up the Hub's rate limit."""
+        if not all(file.storage.is_pinned for file in self.files):
+            return self._survey(formats)
+        options = [
+            self.source.on_error,
+            *(value for value in vars(self.options).values() if isinstance(value, str | int)),
+        ]
+        facts = [file.path for file in self.files], self.formats, self.counts.tolist(), options
+        key = xxhash.xxh3_128_hexdigest(repr(facts).encode("utf-8", "surrogatepass"))
+        return dict(once_a_job(f"survey {key}", lambda: list(self._survey(formats).items())))
+
+    def _survey(self, formats: Array) -> dict[int, list[int]]:
+        parts = np.flatnonzero(self.sizes).tolist()
+        if len(self.files) > _MOST_SURVEYED:
+            # Only .json leaves the layout open. The first such file speaks for all; a wrong guess costs time alone.
+            doubtful = np.flatnonzero((formats == "json") & (self.counts > 1)).tolist()
+            are_whole = doubtful and self._reader_of_all(doubtful[0]).survey()
+            return {part: [int(self.sizes[part])] for part in doubtful} if are_whole else {}
+        damage: list[DataError] = []
+
+        def survey(part: int) -> list[int] | None:
+            report(f"reading the start of {self.files[part].label}")
+            try:
+                return self._reader_of_all(part).survey()
+            except DataError as error:
+                if self.passes_over(error):
+                    return None
+                is_of_file = isinstance(error, DamagedFileError | MissingColumnError)
+                damage.append(self.with_way_on(part, error) if is_of_file else error)
+                if self.remote:  # each further file could take as long to fail
+                    raise damage[-1] from error
+                return None
+
+        found = map_concurrently(survey, parts, 16 if self.remote else 1)
+        if damage:
+            raise DataError("\n".join(map(str, damage))) from damage[0]
+        return {part: weights for part, weights in zip(parts, found, strict=True) if weights}
+
+    def _weigh(self, surveyed: dict[int, list[int]]) -> Array | None:
+        if self.counts.sum() > MOST_WEIGHED and self.has_ranges.all():
+            return None
+        weights = np.repeat(self._steps, self.counts)
+        firsts, filled = starts_of(self.counts), self.counts > 0
+        weights[(firsts + self.counts - 1)[filled]] = (self.sizes - (self.counts - 1) * self._steps)[filled]
+        for part, sizes in surveyed.items():
+            weights[firsts[part] : firsts[part] + len(sizes)] = sizes
+        return weights
+
+    def with_options(self, options: ReadOptions) -> Corpus:
+        return FileCorpus(self.source, options, self.listing, self.plan(""))
+
+    def _held_out(self, part: int, share: float) -> HeldOut:
+        """The least stripe is about a quarter of the least that the format's reader reads."""
+        file, format = self.files[part], self.formats[part]
+        name = (unquote(file.label) if file.label.startswith(("http://", "https://")) else file.label).rpartition("/")[
+            2
+        ]
+        of_file = partial(HeldOut.of, name, file.size, share)
+        if format == "parquet":
+            return of_file(min(max(16 << 10, file.size >> 12), 512 << 10), spacing=256 << 10)
+        if format == "json" and not self.is_compressed[part]:  # it may be one array, which takes a look to tell
+            return of_file(80 << 10, spacing=256 << 10)
+        if not self._may_have_ranges[part]:
+            return of_file(16 << 10 if self.is_compressed[part] else 32 << 10, spacing=math.inf)
+        is_in_pieces = format in TEXT_FORMATS and self.options.sample_by == "document" and not self.options.delimiter
+        return of_file(PIECE_BYTES * 3 // 2 if is_in_pieces else 4 << 10)
+
+    def _reader_of_all(self, part: int) -> FileReader:
+        """Readers are kept for what they have learnt of their files: a footer, or the first bytes."""
+        if (reader := self._readers.get(part)) is None:
+            if len(self._readers) >= _MOST_READERS:
+                self._readers = {}
+            readers = Readers(self.source, self.options, self._note_left_out)
+            reader = readers.open(
+                self.files[part],
+                self.formats[part],
+                int(self._planned[part]),
+                int(self._steps[part] * self._may_have_ranges[part]),
+            )
+            self._readers[part] = reader
+        return reader
+
+    def _identify(self) -> Identity:
+        labels = [file.label for file in self.files]
+        root = len(common_folder(labels))
+        digest = xxhash.xxh3_64()
+        for label, size, format in zip(labels, self.sizes.tolist(), self._plain_formats(), strict=True):
+            digest.update(f"{label[root:].lstrip('/')}\0{size}\0{format}\0".encode("utf-8", "surrogatepass"))
+        return Identity(digest.hexdigest(), f"{len(labels):,} files of {int(self.sizes.sum()):,} bytes")

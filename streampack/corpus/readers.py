@@ -1,0 +1,190 @@
+"""Choosing the reader for a file, and the two readers that pass the work on to others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from .._util.threads import cached
+from ..errors import DamagedFileError, DataError, WrongKindError
+from ..formats.base import FileReader
+from ..formats.delimited import DelimitedReader
+from ..formats.delimited_text import DelimitedTextReader, WikiExtractorReader
+from ..formats.json_rows import JsonReader
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_name, kind_by_content, refusal
+from ..formats.lines import TextLineReader
+from ..formats.options import ReadOptions
+from ..formats.paragraphs import ParagraphReader
+from ..formats.reader import BadRow, RawRows, Reader, Segment, Stretch
+from ..formats.running_text import RunningTextReader
+from ..formats.warc import WarcReader
+from ..source import Source
+from ..storage.archives import held_in_memory
+from ..storage.base import File
+from ..storage.content import Content
+from .members import MemberChooser, OnLeftOut
+
+TEXT_FORMATS = ("text", PRESUMED_TEXT)
+
+_DEEPEST = 3  # archives in each other. OpenWebText has two, and a zip file can be made to hold itself.
+_TEXT_READERS: dict[str, type[FileReader]] = {
+    "document": RunningTextReader,
+    "paragraph": ParagraphReader,
+    "line": TextLineReader,
+}
+_CONTAINERS = ("archive", "warc", "wikiextractor")
+
+
+@dataclass(frozen=True)
+class Readers:
+    """Makes the readers of one source's files."""
+
+    source: Source
+    options: ReadOptions
+    on_left_out: OnLeftOut
+    depth: int = 0  # of the archives that the files lie in
+
+    def open(self, file: File, format: str, segments: int = 1, segment_bytes: int = 0) -> FileReader:
+        is_unsure = format in TEXT_FORMATS or (format not in ("parquet", "arrow") and not format_by_name(file.label))
+        if is_unsure:
+            return _ByContent(self, file, format, segments, segment_bytes)
+        return self.of_format(file, format, segments, segment_bytes)
+
+    def of_format(self, file: File, format: str, segments: int, segment_bytes: int) -> FileReader:
+        if format in ARCHIVES:
+            return _ArchiveReader(self, file, format, segments)
+        if format == "parquet":
+            file = held_in_memory(file, self.options.max_row_bytes)
+        return self._class_of(format)(file, format, self.options, segments, segment_bytes)
+
+    def _class_of(self, format: str) -> type[FileReader]:
+        if format == "parquet":  # pyarrow is slow to import
+            from ..formats.parquet import ParquetReader
+
+            return ParquetReader
+        if format == "arrow":
+            from ..formats.arrow import ArrowReader
+
+            return ArrowReader
+        if format in TEXT_FORMATS:
+            return DelimitedTextReader if self.options.delimiter else _TEXT_READERS[self.options.sample_by]
+        others = {
+            "csv": DelimitedReader,
+            "tsv": DelimitedReader,
+            "warc": WarcReader,
+            "wikiextractor": WikiExtractorReader,
+        }
+        return others.get(format, JsonReader)
+
+
+class _ByContent(FileReader):
+    """Looks at a file's first bytes when it is first read, and leaves the rest to the reader that they call for."""
+
+    def __init__(self, readers: Readers, file: File, format: str, segments: int, segment_bytes: int) -> None:
+        super().__init__(file, format, readers.options, segments, segment_bytes)
+        self._readers = readers
+
+    @cached
+    def _format(self) -> str | WrongKindError:
+        kind = kind_by_content(self.label, Content(self.file).head(), self.options.encoding)
+        if kind is None or not (kind.is_binary or self.format == PRESUMED_TEXT):
+            return self.format
+        return kind.format if kind.format in _CONTAINERS else WrongKindError(refusal(self.label, kind))
+
+    @cached
+    def _inner(self) -> FileReader:
+        if isinstance(self._format, WrongKindError):
+            raise WrongKindError(str(self._format))
+        if callable(self.options.given_text) and self._format in (*TEXT_FORMATS, "warc", "wikiextractor"):
+            raise DataError(no_rows_for_function(self.label))
+        return self._readers.of_format(self.file, self._format, self.segments, self.segment_bytes)
+
+    def survey(self) -> list[int] | None:
+        # A refusal waits for the first read, because a state that is yet to be loaded may have other rules.
+        if self.segments == 1 or isinstance(self._format, WrongKindError):
+            return None
+        weights = self._inner.survey()
+        del vars(self)["_inner"]  # the plan may change the number of segments
+        return weights
+
+    def batches(self, number: int) -> Iterator[RawRows]:
+        yield from self._inner.batches(number)
+
+    def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
+        return self._inner.progress(segment, weight, stretch, ordinal, place)
+
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        return self._inner.spans(stripes)
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        return self._inner.between(places)
+
+    def locate(self, place: int) -> tuple[int, int]:
+        return self._inner.locate(place)
+
+    def label_of(self, place: int) -> str:
+        return self._inner.label_of(place)
+
+    def describe(self, place: int, quickly: bool = False) -> str:
+        return self._inner.describe(place, quickly)
+
+
+class _ArchiveReader(FileReader):
+    """Reads the members of a tar or zip archive one after another, as one segment. A place counts all their rows."""
+
+    def __init__(self, readers: Readers, file: File, format: str, segments: int) -> None:
+        super().__init__(file, format, readers.options, segments, 0)
+        self._readers = replace(readers, depth=readers.depth + 1)
+        self._chooser = MemberChooser(file, readers.source, readers.on_left_out, format == SPLIT_ARCHIVE)
+
+    def survey(self) -> list[int] | None:
+        return [self.file.size] if self.segments > 1 else None
+
+    def batches(self, number: int) -> Iterator[RawRows]:
+        for first, _, batch, stored in self._member_batches() if number == 0 else ():
+            yield RawRows(batch.items, batch.decode, range(first, first + len(batch.places)), stored)
+
+    def _member_batches(self) -> Iterator[tuple[int, Reader | File, RawRows, float]]:
+        """Each with its first place, and the reader of its member, or the member if that is refused."""
+        if self._readers.depth > _DEEPEST:
+            raise DamagedFileError(f"{self.label} lies inside {_DEEPEST} other archives. Unpack the outer ones first.")
+        first = 0
+        for member, format in self._chooser.chosen():
+            reader = self._readers.open(member.file, format)
+            try:
+                for batch in reader.batches(0):
+                    yield first, reader, batch, member.stored(batch.stored)
+                    first += len(batch.places)
+            except WrongKindError as error:  # one odd page among millions must not cost the rest of the archive
+                yield first, member.file, RawRows([BadRow(str(error).rstrip("."))], list, [0], 0), member.stored(0)
+                first += 1
+
+    def _find(self, place: int) -> tuple[Reader | File, int]:
+        """It goes on from the last search if it can, so that listing all of an archive's bad rows reads it once."""
+        search, found = vars(self).pop("_search", (None, None))
+        if search is None or place < found[0]:
+            search, found = (search := self._member_batches()), next(search)
+        while place >= found[0] + len(found[2].places):
+            found = next(search)
+        self._search = search, found
+        return found[1], found[2].places[place - found[0]]
+
+    def locate(self, place: int) -> tuple[int, int]:
+        reader, inner = self._find(place)
+        return (0, 0) if isinstance(reader, File) else reader.locate(inner)
+
+    def label_of(self, place: int) -> str:
+        reader, inner = self._find(place)
+        return reader.label if isinstance(reader, File) else reader.label_of(inner)
+
+    def describe(self, place: int, quickly: bool = False) -> str:
+        if not quickly:
+            reader, inner = self._find(place)
+            if isinstance(reader, Reader):
+                return reader.describe(inner)
+        return f"{self.label}, row {place}"
+
+
+def no_rows_for_function(label: str) -> str:
+    return (
+        f"text= is a function, but {label} is a text file and has no rows to give it. Pass a function that yields the "
+        "texts as the source instead."
+    )

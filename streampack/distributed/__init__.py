@@ -1,1 +1,0 @@
-"""Several ranks: finding them, agreeing with them, and stopping together."""

@@ -1,0 +1,1 @@
+"""The order of the text: which lane reads which segment, and when."""

@@ -1,0 +1,177 @@
+"""Taking rows from one segment, a chunk at a time."""
+
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from .._util.randomness import key_of
+from .._util.threads import report
+from ..corpus.corpus import Corpus
+from ..errors import BadRowError, DataError, warn_once
+from ..formats.reader import RawRows, Segment, Stretch
+from ..formats.rows import Convert
+from ..formats.texts import Texts, texts_of
+from .assistants import Decoded
+from .bookmarks import SegmentCursor
+from .resources import Resources
+
+ROW_OVERHEAD = 16  # so that a window of tiny rows is not far larger in memory than one of ordinary ones
+ALL_READ = 1 << 16  # the unit of a cursor's progress
+
+
+@dataclass
+class RowChunk:
+    """Consecutive texts from one part."""
+
+    part: int = 0  # numbered through all the sources of the run
+    source: int = 0  # the index of its source
+    texts: list[Any] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+    bytes: int = 0
+    longest: int = 0
+    issues: Counter[str] = field(default_factory=Counter)
+    damaged_file: str | None = None  # if damage has ended the segment
+    may_repeat: bool = False  # whether the rows may have been read before, in a file that this one replaces
+    processor: Any = None  # None for plain text
+    key: int = 0  # of the processor's random choices for this part, in this epoch
+
+    @property
+    def weight(self) -> int:
+        return self.bytes + ROW_OVERHEAD * len(self.texts)
+
+
+class GoneError(Exception):
+    """A window of an earlier phase cannot be built again, because it read from a part that is gone."""
+
+    def __init__(self, part: int) -> None:
+        self.part = part
+
+
+class Reading(NamedTuple):
+    """The circumstances in which a lane reads a corpus."""
+
+    corpus: Corpus
+    lane: int
+    resources: Resources
+    first_part: int  # the number that its first part has in the run
+    removed: frozenset[int]  # parts that count as empty
+    gone: frozenset[int]  # parts that must not be touched
+    processor: Any
+    key: int  # of the processor's random choices in this epoch
+
+
+class OpenSegment:
+    """A segment that a lane is reading. Where a chunk ends depends on the rows alone, and not on their batches."""
+
+    _batches: Iterator[Decoded] | None  # None while it is closed
+    _held: Texts  # of the last batch
+    _at: int  # how many of those have been taken
+    _totals: list[int]  # the weight of the held texts before each
+    _stretch: Stretch | None
+
+    def __init__(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> None:
+        self.position, self._ordinal, self.progress = cursor
+        self._reading, self._corpus, self._segment = reading, reading.corpus, segment
+        self._part = reading.first_part + segment.part
+        self._reader, self._weight = self._corpus.reader(segment.part), self._corpus.weight_of(segment)
+        self._key = key_of(reading.key, self._part) if reading.processor else 0
+        self.close()
+        if self._part not in reading.removed and self._part not in reading.gone:
+            self._open()
+
+    @property
+    def cursor(self) -> SegmentCursor:
+        return SegmentCursor(self.position, self._ordinal, self.progress)
+
+    def fill(self, chunk: RowChunk, quota: int) -> bool:
+        """Add rows until the chunk weighs `quota`. False if the segment ends first."""
+        chunk.part, chunk.processor, chunk.key = self._part, self._reading.processor, self._key
+        if self._part in self._reading.removed:
+            return False
+        if self._part in self._reading.gone:
+            raise GoneError(self._part)
+        if self._reader.is_worth_closing:
+            self._reading.resources.note_use(self, self._reading.lane)
+        try:
+            if self._fill(chunk, quota):
+                return True
+        except BadRowError:
+            raise
+        except DataError as error:
+            if not self._corpus.passes_over(error):
+                raise self._corpus.with_way_on(self._segment.part, error) from error.__cause__
+            chunk.damaged_file = self._reader.label
+            warn_once(f"skipping the rest of a damaged file. {error}", topic=f"damage in {self._reader.label}")
+        return False
+
+    def _open(self) -> Iterator[Decoded]:
+        """A remote segment begins to arrive in the background."""
+        if self._batches is None:
+            corpus, resources, processor = self._corpus, self._reading.resources, self._reading.processor
+            where, convert = (self._segment, self._ordinal), processor.convert if processor else None
+            batches = self._reader.read_ahead(*where, resources.network) if corpus.remote else self._reader.read(*where)
+            runs_python = bool(convert or callable(corpus.options.text))
+            if runs_python and resources.assistants:
+                self._batches = resources.assistants.ahead(batches, corpus, convert, self._key)
+            else:
+                self._batches = map(
+                    partial(_decoded, corpus, convert, self._key, resources if runs_python else None), batches
+                )
+        return self._batches
+
+    def _fill(self, chunk: RowChunk, quota: int) -> bool:
+        part = self._segment.part
+        while True:
+            held, start = self._held, self._at
+            end = bisect_left(self._totals, self._totals[start] + quota - chunk.weight, lo=start)
+            is_full = end < len(self._totals)
+            self._at = end = min(end, len(held.texts))
+            if end > start:
+                chunk.texts += held.texts[start:end]
+                chunk.places += held.places[start:end]
+                chunk.bytes += self._totals[end] - self._totals[start] - ROW_OVERHEAD * (end - start)
+                chunk.longest = max(chunk.longest, *held.sizes[start:end])
+                held.texts[start:end] = [""] * (end - start)  # a huge row must not outlive its window
+                self._ordinal = held.ordinals[end - 1] + 1
+                if chunk.bytes:
+                    self._corpus.saw_text(part)
+            while held.issues and (not is_full or held.issues[-1].ordinal < self._ordinal):
+                issue = held.issues.pop()
+                if issue.fault:
+                    self._corpus.refuse_or_skip(part, issue)
+                chunk.issues[issue.kind] += 1
+            if is_full:
+                row = self._ordinal - 1, chunk.places[-1]
+                self.progress = int(ALL_READ * self._reader.progress(self._segment, self._weight, self._stretch, *row))
+                return True
+            if not self._read_more():
+                return False
+
+    def _read_more(self) -> bool:
+        report(f"reading {self._reader.label}")
+        if (decoded := next(self._open(), None)) is None:
+            return False
+        (self._held, self._stretch), self._at = decoded, 0
+        self._held.issues.reverse()
+        self._totals = list(accumulate(map(ROW_OVERHEAD.__add__, self._held.sizes), initial=0))
+        return True
+
+    def close(self) -> None:
+        """Let go of all but the cursor."""
+        self._batches, self._held, self._at, self._totals, self._stretch = None, Texts([], [], [], []), 0, [0], None
+
+
+def _decoded(corpus: Corpus, convert: Convert | None, key: int, timed: Resources | None, batch: RawRows) -> Decoded:
+    began = time.perf_counter()
+    if timed:
+        report(f"running a function or a processor on {corpus.label}, which PackedLoader(processes=2) may speed up")
+    texts = texts_of(batch, corpus.limits, convert, key)
+    batch.items = None  # the reader may hold on to its batch
+    if timed:
+        timed.function_seconds += time.perf_counter() - began
+    return texts, batch.stretch

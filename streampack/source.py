@@ -1,0 +1,160 @@
+"""`Source`: a corpus and how to read it."""
+
+import csv
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
+
+from ._util.checks import check_choice, check_count, check_text
+from .formats.options import Text
+from .storage.retries import RETRY_SECONDS
+
+FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
+SAMPLE_BY = ("document", "paragraph", "line")
+ON_ERROR = ("raise", "skip", "skip-file")
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    """A split of a dataset on the Hugging Face Hub."""
+
+    name: str
+    config: str | None
+    split: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """One corpus, with the options for reading it.
+
+    Args:
+        data: A path, glob, folder or URL, or a list of them; a `datasets.Dataset` or `IterableDataset`;
+            or a function that returns an iterable of rows, the same ones on every call.
+        weight: This source's share of the tokens in a mixture, relative to the other weights. It can also be a
+            schedule, such as {0: 0.8, 9_000_000_000: 0.4}: each weight holds from that many trained tokens on.
+        epochs: The most times that this source is read in the whole run.
+        name: What statistics, messages and saved states call it.
+        exclude: Globs of files or folders to leave out, such as "*-0017.*". They match the end of a path.
+        split: Which files to read where names or a dataset card show splits: "train", "validation", "test" or "all".
+            By default, those for training.
+        text: A column (dots reach nested fields), or a function from a row to its text or None.
+            By default, the dataset's `text`.
+        processor: How rows become tokens: `Chat()`, `Completion()`, `FillInMiddle()`, `TokenIds()`, "text", or a
+            function `(row, seed) -> [(text, is_trained), ...]`. By default, the dataset's `processor`.
+        format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
+        sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
+        delimiter: The text between the documents of a text file, such as "<|endoftext|>".
+        field: The key under which a JSON file has its rows. Dots reach nested keys.
+        csv_options: Passed to Python's `csv.reader`, such as {"escapechar": "\\\\"}. "fieldnames" names the columns
+            of a file that has no header.
+        encoding: Of files that have no byte-order mark. By default, UTF-8.
+        quoted: Whether quotes in a CSV or TSV file enclose fields. By default they do, and a TSV file
+            that suggests otherwise is an error.
+        on_error: "raise"; "skip" to skip and count bad rows; or "skip-file" to do that, and also to give up
+            on a damaged file from the damage on.
+        sequential: Read each file from its start only, as a server without range requests needs.
+        storage_options: Passed to fsspec.
+        max_row_bytes: A longer row is a bad row.
+        max_characters: Keep only so many characters of a longer row of plain text, and count it as truncated.
+        open_files: How many files or ranges a lane reads at once when shuffling. By default, the
+            sources share 4 to 32 by their weights; the more lanes there are, the fewer.
+        retry_seconds: How long a read may go on failing before it is an error.
+    """
+
+    data: Any = dataclasses.field(repr=False)  # a URL can hold credentials
+    _: KW_ONLY
+    weight: float | Mapping[int, float] | None = None
+    epochs: int | None = None
+    name: str | None = None
+    exclude: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
+    split: str | None = None
+    text: Text | None = None
+    processor: Any = None
+    format: str | None = None
+    sample_by: str | None = None
+    delimiter: str | None = None
+    field: str | None = None
+    csv_options: Mapping[str, Any] | None = None
+    encoding: str | None = None
+    quoted: bool | None = None
+    on_error: str = "raise"
+    sequential: bool = False
+    storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    max_row_bytes: int = 256 << 20
+    max_characters: int | None = None
+    open_files: int | None = None
+    retry_seconds: float = RETRY_SECONDS
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, (None, *FORMATS))
+        check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
+        check_choice("quoted", self.quoted, (None, True, False))
+        check_choice("on_error", self.on_error, ON_ERROR)
+        check_count("max_row_bytes", self.max_row_bytes)
+        check_count("max_characters", self.max_characters, optional=True)
+        check_count("open_files", self.open_files, optional=True)
+        check_text(self.text, optional=True)
+        check_count("epochs", self.epochs, optional=True)
+        if isinstance(self.weight, Mapping) and not (0 in self.weight and all(map(_is_count, self.weight))):
+            raise ValueError(
+                "The keys of a weight schedule must be whole numbers of trained tokens, and the first must be 0, as "
+                f"in {{0: 0.8, 9_000_000_000: 0.4}}. These are {list(self.weight)}."
+            )
+        for weight in self.schedule.values():
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
+        for name in ("split", "delimiter", "field"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value):
+                raise ValueError(f"{name} must be a string that is not empty, not {value!r}")
+        if self.delimiter and self.sample_by not in (None, "document"):
+            raise ValueError("delimiter= and sample_by= both say what a document is in a text file. Pass only one.")
+        _check_csv_options(dict(self.csv_options or {}))
+        if not self.retry_seconds > 0:
+            raise ValueError(f"retry_seconds must be above 0, not {self.retry_seconds!r}")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"encoding {self.encoding!r} is no text encoding that Python knows") from None
+
+    @property
+    def schedule(self) -> dict[int, float]:
+        """The weight from each number of trained tokens on."""
+        if isinstance(self.weight, Mapping):
+            return {int(tokens): self.weight[tokens] for tokens in sorted(self.weight)}
+        return {0: 1.0 if self.weight is None else self.weight}
+
+    @classmethod
+    def from_hub(
+        cls, name: str, config: str | None = None, split: str = "train", *, revision: str | None = None, **options: Any
+    ) -> "Source":
+        """The files of a Hub dataset, at one commit.
+
+        Without `revision` that is the newest commit at the first start, and a saved state returns to it.
+        `options` are those of `Source`; a token goes in `storage_options={"token": ...}`.
+        """
+        return cls(HubDataset(name, config, split, revision), split=split, **options)
+
+
+def _check_csv_options(options: dict[str, Any]) -> None:
+    names = options.pop("fieldnames", None)
+    if names is not None and not (
+        isinstance(names, list | tuple) and names and all(isinstance(n, str) and n for n in names)
+    ):
+        raise ValueError(f"fieldnames in csv_options must be a list of the columns' names, not {names!r}")
+    try:
+        csv.reader([], **options)
+    except (TypeError, ValueError, csv.Error) as error:
+        raise ValueError(f"csv_options takes 'fieldnames' and the options of Python's csv.reader: {error}") from None
+    if not all(
+        isinstance(value, int | None) or (isinstance(value, str) and value.isascii()) for value in options.values()
+    ):
+        raise ValueError(f"The values in csv_options must be numbers, truth values or ASCII characters: {options}")
+
+
+def _is_count(tokens: Any) -> bool:
+    return isinstance(tokens, Real) and 0 <= float(tokens) < math.inf and tokens % 1 == 0

@@ -1,0 +1,194 @@
+"""Finding the files of a run again in what its sources hold now."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from .._util.threads import cached
+from ..config import ListedSource, Request
+from ..corpus.corpus import Corpus
+from ..corpus.discovery import Listing
+from ..corpus.files import FileCorpus
+from ..corpus.names import find_root, label_in
+from ..corpus.open_corpus import open_corpus
+from ..corpus.plans import FilePlan
+from ..errors import DataError, StateError
+from ..formats.options import ReadOptions, Side
+from ..source import HubDataset, Source
+from ..storage.base import File, Missing
+from ..storage.disk import Disk
+from ..tokenization.processors.base import Processor
+from .records import GroupRecord, SourceRecord
+from .snapshot import describe_processor, processor_of, root_of, source_arguments, unpack_plan
+
+
+class Entry(NamedTuple):
+    """A file in a run's plan."""
+
+    part: int
+    name: str
+    size: int
+    format: str
+
+
+@dataclass
+class FileChanges:
+    """How the files that a source holds now differ from those in the run."""
+
+    removed: list[Entry]  # the old halves of replaced files too
+    added: list[tuple[File, str]]  # with their formats
+    replacing: list[tuple[File, str]]  # added under a name that the source has had before
+
+
+class SourceFinder:
+    """Gives the corpora of one source of a run. It looks nothing up until it is asked.
+
+    A file that has left the source is still needed once, to see which of the other files' text has been handed out.
+    It is found if it is merely excluded, or if it still lies on the local disk with its old size.
+    """
+
+    def __init__(self, request: Request, listed: ListedSource | None, record: SourceRecord) -> None:
+        self._request, self.listed, self._record = request, listed, record
+        self._corpora: dict[range, Corpus | None] = {}  # by each group's parts
+        self._plans: dict[range, FilePlan] = {}
+
+    def whole(self) -> Corpus | None:
+        """All that the user's source holds now. None if it is not listed, or is paused and cannot be looked up."""
+        return self._whole
+
+    def corpus(self, group: GroupRecord) -> Corpus | None:
+        if group.parts not in self._corpora:
+            self._corpora[group.parts] = self._open(group)
+        return self._corpora[group.parts]
+
+    def adopt(self, group: GroupRecord, corpus: Corpus) -> None:
+        """Take a corpus that was planned just now."""
+        self._corpora[group.parts] = corpus
+
+    def gone(self, groups: tuple[GroupRecord, ...]) -> set[int]:
+        """The parts that can no longer be read."""
+        parts: set[int] = set()
+        for group in groups:
+            if (corpus := self.corpus(group)) is None:
+                parts.update(group.parts)
+            elif corpus.listing:
+                files = zip(group.parts, corpus.listing.files, strict=True)
+                parts.update(part for part, file in files if isinstance(file.storage, Missing))
+        return parts
+
+    @cached
+    def is_unchanged(self) -> bool:
+        """Whether the source holds the very files that the run began it with."""
+        whole, record = self._whole, self._record
+        if not whole or len(record.groups) != 1 or record.removed or whole.identity != (record.digest, record.files):
+            return False
+        return record.groups[0].plan is None or whole.plan(root_of(whole) or "") == self._plan(record.groups[0])
+
+    @cached
+    def root(self) -> str | None:
+        """Where the folder is now that the plans' names are seen from."""
+        if self._whole and self.is_unchanged:
+            return root_of(self._whole)
+        if not self._at_hand:
+            return self._record.root
+        old = [(entry.name, entry.size) for entry in self._entries()]
+        return find_root(old, {label: file.size for label, (file, _) in self._at_hand.items()}, self._record.root)
+
+    def file_changes(self) -> FileChanges:
+        assert self._whole and self._whole.listing and self.root is not None
+        listing, entries = self._whole.listing, self._entries()
+        new = {file.label: (file, format) for file, format in zip(listing.files, listing.formats, strict=True)}
+        if len(new) < len(listing.files):
+            raise StateError(
+                f"The files of {self._record.name} have changed, and some of its URLs differ only after their '?', so "
+                "old files cannot be told from new ones. Restore the list, and add new URLs as another Source."
+            )
+        removed = []
+        for entry in (entry for entry in entries if entry.part not in self._record.removed and entry.size):
+            label = label_in(self.root, entry.name)
+            if label in new and (new[label][0].size, new[label][1]) == (entry.size, entry.format):
+                del new[label]
+            else:
+                removed.append(entry)
+        seen = {label_in(self.root, entry.name) for entry in entries if entry.size}
+        added = [pair for label, pair in new.items() if pair[0].size and label not in seen]
+        return FileChanges(removed, added, [pair for label, pair in new.items() if pair[0].size and label in seen])
+
+    def processor(self, record: SourceRecord) -> Processor[Any] | None:
+        """The one that the source had in the phase of this record."""
+        saved, facts = record.options.get("processor"), record.options.get("facts", {})
+        if self.listed and describe_processor(self.listed) == (saved, facts):
+            return self.listed.processor
+        given = processor_of(saved) or (self.listed.processor_options if self.listed and saved else None)
+        return self._request.processor_for(given, facts.get("date"))
+
+    @cached
+    def _options(self) -> ReadOptions:
+        if self.listed:
+            return self.listed.options
+        options = self._request.options_for(self._source, self._record.text, self.processor(self._record))
+        return replace(options, side=Side(*self._record.options["side"])) if "side" in self._record.options else options
+
+    @cached
+    def _source(self) -> Source:
+        return (
+            self.listed.source if self.listed else Source(None, on_error="skip-file", **source_arguments(self._record))
+        )
+
+    @cached
+    def _whole(self) -> Corpus | None:
+        if not self.listed:
+            return None
+        corpus, data, revision = self.listed.corpus, self._source.data, self._record.revision
+        # A Hub dataset returns to the commit that the run has, unless the user chose one.
+        if corpus and not (
+            isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)
+        ):
+            return corpus
+        try:
+            found = open_corpus(self._source, self._options, self._request.order.buffer_bytes, revision)
+            return found if found.identity else None  # a function is only called for its identity
+        except DataError:
+            if corpus:
+                raise
+            return None
+
+    @cached
+    def _at_hand(self) -> dict[str, tuple[File, str | None]]:
+        listing = self._whole.listing if self._whole else None
+        if listing is None:
+            return {}
+        excluded = [(file, None) for file in listing.left_out]
+        return {
+            file.label: (file, format)
+            for file, format in [*excluded, *zip(listing.files, listing.formats, strict=True)]
+        }
+
+    def _plan(self, group: GroupRecord) -> FilePlan:
+        if group.parts not in self._plans:
+            assert group.plan is not None
+            self._plans[group.parts] = unpack_plan(group.plan)
+        return self._plans[group.parts]
+
+    def _entries(self) -> list[Entry]:
+        groups = [group for group in self._record.groups if group.plan]
+        return [Entry(*row) for group in groups for row in zip(group.parts, *self._plan(group)[:3], strict=True)]
+
+    def _open(self, group: GroupRecord) -> Corpus | None:
+        if self.is_unchanged or group.plan is None:
+            return self._whole if self.is_unchanged else None
+        plan = self._plan(group)
+        if not self.listed and self._record.needs_function:
+            return None
+        files = [self._find(label_in(self.root or "", name), size) for name, size in zip(*plan[:2], strict=True)]
+        return FileCorpus(self._source, self._options, Listing(files, plan.formats), plan)
+
+    def _find(self, label: str, size: int) -> File:
+        if label in self._at_hand and self._at_hand[label][0].size == size:
+            return self._at_hand[label][0]
+        with suppress(DataError):
+            origin, files = Disk(label).find() if os.path.isabs(label) else ("", [])
+            if origin == "file" and files[0].size == size:
+                return files[0]
+        return File(Missing(), label, size)

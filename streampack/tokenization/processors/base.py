@@ -1,0 +1,66 @@
+"""What every processor does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from ..._util.arrays import Array
+from ...formats.rows import Convert
+from ..adapter import TokenizerAdapter
+from ..encoded import Encoded
+from ..encoder import Encoder
+
+Prepared = TypeVar("Prepared")
+
+TOO_LONG = ("split", "drop", "truncate")
+
+
+class Processed(NamedTuple):
+    """The tokens of some documents."""
+
+    tokens: Encoded  # with one length for each document
+    mistaken: int | None  # the index of a document on which a fast engine was caught giving wrong ids
+    is_framed: Array | bool = True  # whether each gets a BOS and an EOS
+
+
+class Processor(ABC, Generic[Prepared]):
+    """Turns documents into tokens, in two steps.
+
+    `prepare` runs on the one thread that reads, so it is the place to call a user's function. `encode` runs on
+    several threads at once. A processor that needs whole rows also has `convert`, which runs as they are read.
+    """
+
+    needs_detail = False  # whether the encoder must also give offsets and words
+    convert: Convert | None = None
+    is_exact = False  # whether a line end after a document's own EOS has to stay
+    too_long = "split"  # what becomes of a document that is longer than a block
+    facts: Mapping[str, str] = {}  # what its tokens depend on, beside its options
+
+    @abstractmethod
+    def prepare(self, texts: list[str]) -> Prepared: ...
+
+    @abstractmethod
+    def encode(self, encoder: Encoder, prepared: Prepared, seeds: Array) -> Processed:
+        """`seeds` has a random number for each document, which is another in each epoch."""
+
+
+class Setting(NamedTuple):
+    """What a processor has to work with."""
+
+    tokenizer: TokenizerAdapter
+    takes_masks: bool  # whether the objective heeds a loss mask
+    date: str | None = None  # on which the run began, if it is a resumed one that needs to know
+
+
+class ProcessorOptions(ABC):
+    """A processor as a user gives it. A subclass is a frozen dataclass, and a state remembers its fields."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def processor(self, setting: Setting) -> Processor[Any]:
+        """Raise ValueError if it does not suit the tokenizer or the objective."""
+
+    def check_takes_masks(self, setting: Setting) -> None:
+        if not setting.takes_masks:
+            raise ValueError(f"The processor {self.name!r} gives a loss mask, which only objective='clm' can heed.")

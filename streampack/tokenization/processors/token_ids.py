@@ -1,0 +1,100 @@
+"""Rows that are tokenized already."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..._util.arrays import Array
+from ...formats.fields import missing_column
+from ...formats.reader import BadRow
+from ...formats.rows import Row, Sample
+from ..encoded import IGNORED, Encoded
+from ..encoder import Encoder
+from .base import Processed, Processor, ProcessorOptions, Setting
+
+_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask")
+
+
+@dataclass(frozen=True)
+class TokenIds(ProcessorOptions):
+    """Rows with `input_ids`, and perhaps `labels` or a mask such as `loss_mask`, that this very tokenizer made."""
+
+    name: ClassVar[str] = "token-ids"
+
+    def processor(self, setting: Setting) -> Processor[Any]:
+        return _Ready(setting)
+
+
+class _Ready(Processor[list[Sample]]):
+    """Checks the ids of each row, and joins them."""
+
+    is_exact = True
+
+    def __init__(self, setting: Setting) -> None:
+        self._vocabulary, self._takes_masks = len(setting.tokenizer.tokens), setting.takes_masks
+        self.convert = self._convert
+
+    def _convert(self, row: Row, seed: int) -> Sample | BadRow | None:
+        fields = row.value if isinstance(row.value, Mapping) else {"input_ids": row.value}
+        if "input_ids" not in fields:
+            return BadRow(missing_column("input_ids", fields), lacks_column=True)
+        try:
+            return None if fields["input_ids"] is None else self._sample(fields)
+        except ValueError as error:
+            return BadRow(str(error))
+
+    def _sample(self, fields: Mapping[str, Any]) -> Sample | None:
+        ids = _numbers(fields, "input_ids")
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self._vocabulary:
+            raise ValueError(
+                f"`input_ids` goes from {ids.min():,} to {ids.max():,}, but the tokenizer has {self._vocabulary:,} "
+                "tokens. Pass the tokenizer that made these ids"
+            )
+        given = {
+            name: _numbers(fields, name, len(ids))
+            for name in (*_MASKS, "labels", "attention_mask")
+            if fields.get(name) is not None
+        }
+        is_real = given.pop("attention_mask", np.ones(len(ids))) != 0  # padding is no part of the document
+        if "labels" in given:
+            if ((given["labels"] != IGNORED) & (given["labels"] != ids) & is_real).any():
+                raise ValueError(f"each of the `labels` must be its own token's id or {IGNORED}, and not a shifted one")
+            given["labels"] = given["labels"] != IGNORED
+        trained = np.logical_and.reduce([mask[is_real] != 0 for mask in given.values()]) if given else None
+        if trained is not None and not self._takes_masks and not trained.all():
+            raise ValueError(
+                "the row has a loss mask, which only objective='clm' can heed. Pass text='input_ids' to ignore it"
+            )
+        return (
+            Sample("", ids=ids[is_real].astype(np.int32), trained=trained if self._takes_masks else None)
+            if is_real.any()
+            else None
+        )
+
+    def prepare(self, texts: list[Any]) -> list[Sample]:
+        return texts
+
+    def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
+        rows: list[Any] = [sample.ids for sample in prepared]
+        columns = {"ids": np.concatenate(rows)}
+        if any(sample.trained is not None for sample in prepared):
+            masks = [
+                np.ones(len(ids), bool) if s.trained is None else s.trained
+                for ids, s in zip(rows, prepared, strict=True)
+            ]
+            columns["trained"] = np.concatenate(masks)
+        return Processed(Encoded(columns, np.array(list(map(len, rows)), np.int64)), None)
+
+
+def _numbers(fields: Mapping[str, Any], name: str, count: int | None = None) -> Array:
+    try:
+        values = np.asarray(fields[name])
+    except ValueError:  # lists of several lengths
+        values = np.zeros(())
+    if values.ndim != 1 or (values.dtype.kind not in ("iu" if count is None else "iubf") and len(values)):
+        raise ValueError(f"`{name}` must be a list of whole numbers")
+    if count not in (None, len(values)):
+        raise ValueError(f"`{name}` has {len(values):,} entries, and `input_ids` has {count:,}")
+    return values

@@ -1,0 +1,200 @@
+"""Finding the assistant's turns in what a chat template writes."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
+from typing import Any
+
+from ...errors import warn_once
+from .conversations import BadConversationError, Message, with_arguments
+from .markup import ANSWER, QUESTION, Markup, plain_conversation
+from .templates import Template
+
+NOT_FOUND = (
+    "the assistant's turns cannot be found in what the chat template writes. Put {% generation %} and "
+    "{% endgeneration %} around them in a copy of the template, and pass that as Chat(template=...)"
+)
+
+# A stand-in says whether it stands for content or for a call's arguments, and in which of the assistant's turns.
+_CONTENT, _CALL = "0", "1"
+_STAND_IN = re.compile(rf"{ANSWER}([01]\d{{7}})")
+
+Turns = list[set[int]]  # for each part of the text: the turns in it. A template may join neighbouring ones.
+
+
+class TurnFinder:
+    """Renders a conversation, and says which parts of the text are the assistant's.
+
+    If the template has `{% generation %}` tags, they tell. Otherwise the conversation is rendered a second time, with a
+    stand-in for each assistant turn. The text between the stand-ins is the same in both, and the rest is the turns:
+
+        real        user: Hi <end> assistant: <think>Hm</think>Hello <end> user: Bye <end> assistant: Bye <end>
+        stand-ins   user: Hi <end> assistant: 9081...                <end> user: Bye <end> assistant: 9081... <end>
+
+    So the cost is linear in the turns, and it does not matter what an answer repeats or how the template rewrites it.
+    """
+
+    def __init__(self, template: Template, tokens: Collection[str]) -> None:
+        self.template, self._markup = template, Markup(template, tokens)
+
+    def check(self) -> None:
+        """Raise unless the turns of a plain conversation are found."""
+        text, edges = self.find(plain_conversation(["One?", "First.", "Two?", QUESTION]), {})
+        is_written = text != self.template.render(plain_conversation(["One?", "First.", "Two?", "Second."]), {})
+        if not (is_written if self.template.is_tagged else QUESTION in text[edges[-2] : edges[-1]]):
+            raise BadConversationError(NOT_FOUND)
+        if not self._markup.frame.closings[0]:
+            warn_once(
+                "the chat template writes nothing after the assistant's last turn, so the model cannot learn to stop "
+                "from that turn."
+            )
+
+    def find(
+        self, messages: list[Message], variables: dict[str, Any], wanted: set[int] | None = None
+    ) -> tuple[str, list[int]]:
+        """The text, and where each trained part starts and ends. `wanted` counts the assistant's turns from 0."""
+        if self.template.is_tagged:
+            text, edges = self._by_tags(messages, variables)
+            turns = [] if wanted is None else self._turns_of_tags(text, edges, messages, variables)
+        else:
+            text = self.template.render(messages, variables)
+            edges, turns = self._by_stand_ins(text, messages, variables)
+        if wanted is not None:
+            if any(own & wanted and own - wanted for own in turns):
+                raise BadConversationError(
+                    "the chat template joins two of the assistant's messages into one text, so either both must be "
+                    "trained on, or neither. Give them the same `weight`, and do not pass train='last'"
+                )
+            edges = [edge for at, own in enumerate(turns) if own <= wanted for edge in edges[2 * at : 2 * at + 2]]
+        if edges[::2] == edges[1::2]:
+            raise BadConversationError(NOT_FOUND)
+        return text, edges
+
+    def _by_tags(self, messages: list[Message], variables: dict[str, Any]) -> tuple[str, list[int]]:
+        text, edges = self.template.render_with_tags(messages, variables)
+        if len(edges) % 2:
+            raise BadConversationError(NOT_FOUND)
+        for at in range(1, len(edges), 2):  # some templates leave the end-of-turn token outside the tags
+            edges[at] += len(self._markup.after_turn(text, edges[at]))
+        return text, edges
+
+    def _turns_of_tags(self, text: str, edges: list[int], messages: list[Message], variables: dict[str, Any]) -> Turns:
+        """The turns of each tagged part. A template may tag one turn in several places."""
+        found, turns = self._by_stand_ins(text, messages, variables)
+        if found:
+            starts, ends = found[::2], found[1::2]
+            lasts = [max(0, bisect_left(starts, end) - 1) for end in edges[1::2]]
+            return [
+                turns[last].union(*turns[bisect_right(ends, start) : last])
+                for start, last in zip(edges[::2], lasts, strict=True)
+            ]
+        count = sum(message["role"] == "assistant" for message in messages)
+        if 2 * count != len(edges):
+            raise BadConversationError(
+                "the chat template's {% generation %} tags do not tell which turn is which, so all turns must be "
+                "trained on. Or give each turn exactly one pair of tags, and pass that template as Chat(template=...)"
+            )
+        return [{turn} for turn in range(count)]
+
+    def _by_stand_ins(self, text: str, messages: list[Message], variables: dict[str, Any]) -> tuple[list[int], Turns]:
+        """The edges of the parts, and the turns of each. Both are empty if the parts cannot be found."""
+        ways = [False]
+        if any("tool_calls" in message for message in messages):
+            # A result that went missing with its call would be taken for a part of the turn.
+            needs_calls = self._markup.calls.results_need_calls or any(map(self._holds_results, messages))
+            ways = [True] if needs_calls else [False, True]
+        for keeps_calls in ways:
+            stand_ins, count = list(messages), 0
+            for at, message in enumerate(messages):
+                if message["role"] == "assistant":
+                    stand_ins[at], count = self._stand_in(message, count, keeps_calls), count + 1
+            try:
+                gaps, labels = _parts(self.template.render(stand_ins, variables))
+            except BadConversationError:
+                continue
+            turns = [{int(label[1:]) for label in own} for own in labels]
+            if len(set().union(*turns)) == count and (edges := self._align(text, gaps, labels, messages, variables)):
+                return edges, turns
+        return [], []
+
+    def _holds_results(self, message: Message) -> bool:
+        return "tool_responses" in message and "tool_responses" in self.template.source
+
+    def _stand_in(self, message: Message, turn: int, keeps_calls: bool) -> Message:
+        content: Any = f"{ANSWER}{_CONTENT}{turn:07}"
+        if isinstance(message.get("content"), list):
+            content = [{"type": "text", "text": content}]
+        if not (keeps_calls and message.get("tool_calls")):
+            return {"role": "assistant", "content": content}
+        kept: Message = {key: message[key] for key in ("role", "tool_calls", "tool_responses") if key in message}
+        follows_results = self._markup.calls.content_follows_results or self._holds_results(message)
+        kept["content"] = content if message.get("content") and follows_results else ""
+        mark = f"{ANSWER}{_CALL}{turn:07}"
+        return with_arguments(kept, lambda arguments: mark if isinstance(arguments, str) else {"a": mark})
+
+    def _align(
+        self, text: str, gaps: list[str], labels: list[list[str]], messages: list[Message], variables: dict[str, Any]
+    ) -> list[int]:
+        """Find in the real text the gaps that lie around the stand-ins."""
+        markup, frame = self._markup, self._markup.frame
+        edges: list[int] = []
+        at, forced = 0, None
+        roles_before = [messages[at - 1]["role"] for at, each in enumerate(messages) if each["role"] == "assistant"]
+        for number, gap in enumerate(gaps):
+            is_last, closing, skipped = number == len(labels), "", 0
+            if number and labels[number - 1][-1][0] == _CALL:
+                # The rest of it closes the stand-in's arguments, and real ones may be of another type.
+                closing, skipped = markup.last_token(whole := markup.after_call(gap)), len(whole)
+            elif number:
+                skipped = len(closing := markup.after_turn(gap))
+            if is_last:
+                start = len(gap)
+            elif (label := labels[number][0])[0] == _CALL:
+                follows_result = roles_before[int(label[1:])] in ("tool", "ipython", "assistant")
+                if (start := markup.before_call(gap, follows_result)) < skipped:
+                    return []
+            else:
+                start = max(skipped, markup.before_turn(gap))
+            between, opening = gap[skipped:start], gap[start:]
+            if is_last or not number:
+                end = len(text) - len(between) if number else 0
+            elif (end := text.find(closing + between, at)) >= 0:
+                end += len(closing)
+            else:  # a tool call may end with another token than its stand-in does
+                end = text.find(between, at) if between else -1
+            if end < at or not text.startswith(between, end):
+                return []
+            edges += [at, end] if number else []
+            at = end + len(between)
+            if opening.isspace() and not frame.header and text.startswith(opening, at):
+                at += len(opening)
+            elif not is_last and (opening or frame.has_opening):
+                forced = self._forced_opening(messages, variables) if forced is None else forced
+                at += len(forced) * text.startswith(forced, at)
+        return edges
+
+    def _forced_opening(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """What the generation prompt supplies after the header. The model never has to write that."""
+        first = next(at for at, message in enumerate(messages) if message["role"] == "assistant")
+        try:
+            prompt = self.template.render(messages[:first], variables, prompts=True)
+        except BadConversationError:
+            return ""
+        return prompt[self._markup.before_turn(prompt) :]
+
+
+def _parts(text: str) -> tuple[list[str], list[list[str]]]:
+    """The gaps around the stand-ins, and the labels of those between each two gaps.
+
+    The calls of one turn are one part. So are turns that only space separates, since their real edge cannot be told.
+    """
+    first, *rest = _STAND_IN.split(text)
+    gaps, labels = [first], list[list[str]]()
+    for label, gap in zip(rest[::2], rest[1::2], strict=True):
+        if labels and ((label == labels[-1][-1] and label[0] == _CALL) or not gaps[-1].strip()):
+            labels[-1].append(label)
+            gaps[-1] = gap
+        else:
+            labels.append([label])
+            gaps.append(gap)
+    return gaps, labels
