@@ -65,9 +65,14 @@ def folder_of(config: dict[str, Any]) -> str:
     return re.split(r"[*?\[]", os.path.commonprefix(paths))[0].rpartition("/")[0]  # noqa: RUF071
 
 
-def training_paths(root: str, config: dict[str, Any]) -> list[str]:
+def paths_by_split(root: str, config: dict[str, Any]) -> dict[str, list[str]]:
+    """A config's globs as the card has them, or else its folder."""
     base = "/".join(filter(None, [root, config.get("data_dir")]))
-    return [f"{base}/{glob}" for glob in _patterns(config).get("train", [])] if config.get("data_files") else [base]
+    if not config.get("data_files"):
+        return {"train": [base]}
+    return {
+        split: [f"{base}/{glob.removeprefix('./')}" for glob in globs] for split, globs in _patterns(config).items()
+    }
 
 
 def files_by_split(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:

@@ -17,18 +17,36 @@ from ..formats.texts import Limits, RowIssue, Texts, texts_of
 from ..source import Source
 from .discovery import Listing
 from .held_out import HeldOut, HeldOutReader, TrainingReader
-from .plans import FilePlan
-from .strata import Stratum, find_strata
 
 SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
 MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
 _SEGMENTS_WANTED = 1 << 14
+_STEPS = 4  # places for a class's edge, for each doubling of the size
+_LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
+
+
+class FilePlan(NamedTuple):
+    """All that decides the segments of some files. A run keeps it in its state, so it holds after a file has gone."""
+
+    names: list[str]  # as seen from the source's folder
+    sizes: list[int]
+    formats: list[str]
+    step: int  # the bytes in a range
+    surveyed: dict[int, list[int]]  # by part: the segments' weights, where a look into the file decided them
 
 
 def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
     """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones."""
     wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)
     return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
+
+
+class Stratum(NamedTuple):
+    """Segments of one format and of about one size, which are alike enough to stand in for each other."""
+
+    segments: Array  # their numbers, in the order of their files' names
+    weight: int
+    is_sequential: bool  # whether a lane that shares one with other lanes has to unpack all of it
 
 
 class Identity(NamedTuple):
@@ -114,7 +132,7 @@ class Corpus(ABC):
         if self.weights is None or not self.is_sized:
             return []
         kinds = np.unique(self.kinds(), return_inverse=True)[1]
-        return find_strata(self.weights, *(np.repeat(of_parts, self.counts) for of_parts in (kinds, *self._access())))
+        return _find_strata(self.weights, *(np.repeat(of_parts, self.counts) for of_parts in (kinds, *self._access())))
 
     def _access(self) -> tuple[Array, Array]:
         """For each part: whether it is cut into ranges, and whether it can only be read from its start."""
@@ -214,3 +232,30 @@ class Corpus(ABC):
         if part not in self._readable and any(any(found.sizes) for found in self.texts_in(part)):
             self.saw_text(part)
         return part in self._readable
+
+
+def _find_strata(weights: Array, kinds: Array, is_range: Array, is_sequential: Array) -> list[Stratum]:
+    """Each argument has an entry for each segment.
+
+    Shards that differ in size were mostly made by another process, from other text. They also hold another number
+    of tokens for each stored byte. Ranges are all cut to one size, so theirs means nothing.
+    """
+    classes = np.zeros(len(weights), np.int64)
+    for kind in np.unique(kinds[~is_range]):
+        members = (kinds == kind) & ~is_range
+        classes[members] = 1 + _size_classes(weights[members])
+    labels = np.unique(kinds * (classes.max() + 1) + classes, return_inverse=True)[1]
+    totals = np.bincount(labels, weights)
+    labels = np.where(totals[labels] * _LEAST_SHARE < totals.sum(), totals.argmax(), labels)
+    members_of = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    return [Stratum(found, int(weights[found].sum()), bool(is_sequential[found].all())) for found in members_of]
+
+
+def _size_classes(weights: Array) -> Array:
+    """Classes a factor of 4 wide, with their edges where the fewest bytes lie, so as not to part like files."""
+    mantissas, exponents = np.frexp(weights)
+    steps = exponents * _STEPS + ((2 * mantissas - 1) * _STEPS).astype(np.int64)  # a logarithm that is exact anywhere
+    totals = np.bincount(steps % (2 * _STEPS), weights, 2 * _STEPS)
+    near = 2 * (totals + np.roll(totals, 1)) + np.roll(totals, -1) + np.roll(totals, 2)
+    classes: Array = (steps - near.argmin()) // (2 * _STEPS)
+    return np.asarray(classes - classes.min())

@@ -1,6 +1,7 @@
 """Which files a source means, and the format of each."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_na
 from ..source import HubDataset, Source
 from ..storage.base import File
 from ..storage.retries import redact
-from . import first_release, hub
-from .cards import Card, files_by_split, folder_of, training_paths
+from . import hub
+from .cards import Card, files_by_split, folder_of, paths_by_split
 from .delta import log_beside, outdated_files
 from .exclusion import excluded_files
 from .expand_paths import Found, find_all
@@ -116,7 +117,10 @@ class _Discovery:
             ]
             if len(filled) > 1 and self._source.split != "all":
                 choices = _some(
-                    [f"{config.get('config_name')} is {training_paths(card.dataset, config)}" for config, _ in filled]
+                    [
+                        f"{config.get('config_name')} is {paths_by_split(card.dataset, config).get('train', [])}"
+                        for config, _ in filled
+                    ]
                 )
                 raise DataError(
                     f"{card.dataset} holds several configs of a dataset, whose texts may overlap. Name the training "
@@ -140,7 +144,7 @@ class _Discovery:
         splits = {} if has_script else files_by_split(config, list(names))
         is_filled = any(splits[name] for name in _named(splits, dataset.split))
         if not is_filled and dataset.split != "all" and ("data_files" in config or not is_usual(dataset.split)):
-            self._add_as_named(dataset, card)
+            self._add_as_named(dataset, config, root, list(splits))
             return commit
         if any(splits.values()) or config.get("data_files"):
             self._add_config(
@@ -152,15 +156,21 @@ class _Discovery:
         self._add(found)
         return commit
 
-    def _add_as_named(self, dataset: HubDataset, card: Card) -> None:
+    def _add_as_named(self, dataset: HubDataset, config: dict[str, Any], root: str, present: list[str]) -> None:
         """A split that `datasets` does not find: of files with unknown extensions, or with a word of its own."""
-        paths, is_exact = first_release.hub_patterns(dataset, card)
-        for found in find_all(self._source, paths):
-            files = (
-                found.files if is_exact else first_release.files_of_split(dataset, str(dataset.revision), found.files)
-            )
-            self._excluded.update(excluded_files(self._source, files))
-            self._add(found._replace(files=files))
+        paths = paths_by_split(root, config)
+        if config.get("data_files"):
+            finds = find_all(self._source, [path for name in _named(paths, dataset.split) for path in paths[name]])
+        else:
+            word = re.compile(rf"[/\-._ 0-9]{re.escape(dataset.split)}[/\-._ 0-9]")
+            (found,) = find_all(self._source, paths["train"])
+            files = [file for file in found.files if word.search(file.label.partition(str(dataset.revision))[2])]
+            finds = [found._replace(files=files)] if files else []
+        if not finds:
+            raise self._no_split(dataset.name, present or list(paths))
+        for found in finds:
+            self._excluded.update(excluded_files(self._source, found.files))
+            self._add(found)
         self._unsplit = []
 
     def _add_config(

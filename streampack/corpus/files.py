@@ -23,11 +23,10 @@ from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE
 from ..storage.content import Content
 from ..storage.sharing import once_a_job
-from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
+from .corpus import MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size
 from .discovery import EXCLUDED, Listing
 from .held_out import HeldOut
 from .names import common_folder, name_in
-from .plans import FilePlan
 from .readers import TEXT_FORMATS, Readers, no_rows_for_function
 
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes

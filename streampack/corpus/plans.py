@@ -1,13 +1,5 @@
-"""How a list of files is cut into segments."""
+"""`FilePlan` has moved to corpus.py."""
 
-from typing import NamedTuple
+from .corpus import FilePlan
 
-
-class FilePlan(NamedTuple):
-    """All that decides the segments. A run keeps it in its state, so it holds even after a file has gone."""
-
-    names: list[str]  # as seen from the source's folder
-    sizes: list[int]
-    formats: list[str]
-    step: int  # the bytes in a range
-    surveyed: dict[int, list[int]]  # by part: the segments' weights, where a look into the file decided them
+__all__ = ["FilePlan"]

@@ -6,13 +6,9 @@ import datasets
 import pytest
 import yaml
 from servers import Server
-from streampack.order.rules import RULES
 from support import put, trained_texts, write
 
-from streampack import DataError, PackedDataset, PackedLoader, Source
-from streampack.state.position import Position
-from streampack.state.run import Run
-from streampack.state.saving import save
+from streampack import DataError, PackedDataset, Source
 
 COMMIT = "c" * 40
 TINY_STORIES = (
@@ -112,6 +108,13 @@ def test_repositories_that_need_more_than_datasets_gives(server, small, names, c
     assert trained_texts(from_hub(server, None, split), small) == expected
 
 
+@pytest.mark.parametrize("configs", [[], [config(train="a-en-0.jsonl")]])
+def test_a_split_that_no_name_and_no_card_has(server, small, configs):
+    publish(server, "a-en-0.jsonl", configs)
+    with pytest.raises(DataError, match=r"no split 'fr'\. It has: train\."):
+        PackedDataset(from_hub(server, None, "fr"), small)
+
+
 def test_a_doubt_about_what_datasets_gives_is_told(server, small, caplog):
     publish(server, "a.jsonl holdout.jsonl", [config(train=["a.jsonl", "absent.jsonl", "holdout.jsonl"])])
     PackedDataset(from_hub(server), small)
@@ -149,11 +152,3 @@ def test_a_card_that_cannot_be_read(server, small):
     with pytest.raises(DataError, match=r"README\.md cannot be read.*exclude=\['README.md'\]"):
         PackedDataset(clone, small)
     assert trained_texts(Source(clone, exclude=["README.md"]), small) == ["a.jsonl"]
-
-
-def test_a_run_of_the_first_release_keeps_its_files(server, small, caplog):
-    publish(server, TINY_STORIES, [])
-    loader = PackedLoader(PackedDataset(from_hub(server), small, 512, shuffle=False), 1)
-    loader.load_state_dict(save(Position(Run(loader.dataset.runtime.run.request.under(RULES[1])))))
-    assert small.decode(next(iter(loader))["input_ids"][0]).startswith("TinyStories-train.txt<|endoftext|>data/train-")
-    assert any("began with streampack 0.1" in line and "TinyStories-train.txt" in line for line in caplog.messages)
