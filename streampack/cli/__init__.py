@@ -4,8 +4,7 @@ import os
 import sys
 
 from ..errors import StreamPackError
-from .arguments import parse
-from .flags import in_flags
+from .flags import in_flags, parse
 from .terminal import escaped, showing_warnings
 
 

@@ -1,18 +1,148 @@
-"""Putting the command's flags in the place of Python's arguments, in a message that the library wrote."""
+"""The command's flags, the dataset that they describe, and their names in messages.
 
+Importing this imports no torch, so that `--help` answers at once.
+"""
+
+import argparse
+import json
+import math
 import re
 import shlex
+from typing import TYPE_CHECKING, Any
 
+from .. import __version__
+from ..blocks import objectives
+from ..blocks.packing.packers import PACKERS
 from ..formats.paragraphs import JOINING_ROWS
+from ..source import FORMATS, ON_ERROR, SAMPLE_BY, Source
+from ..tokenization import processors
+from ..tokenization.adapter import load_tokenizer
 
-_NAMES = (
-    "block_size objective packing separator seed buffer_bytes engine lanes text format sample_by encoding quoted "
-    "on_error sequential max_row_bytes max_characters exclude split delimiter field csv_options processor shuffle"
-).replace(" ", "|")
+if TYPE_CHECKING:
+    from ..dataset import PackedDataset
+
+# The arguments of `PackedDataset` and of `Source` that have a flag of the same name.
+_OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine", "lanes")
+_OF_SOURCE = (
+    *("text", "processor", "format", "sample_by", "delimiter", "field", "csv_options", "encoding"),  # what a row is
+    *("split", "exclude", "sequential"),  # which files are read, and how
+    *("on_error", "max_row_bytes", "max_characters"),  # bad and long rows
+)
+
+_NAMES = "|".join((*_OF_DATASET, *_OF_SOURCE))
 _VALUE = r"""'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|\.\.\.|\w+(?:\(\))?"""
 _IN_A_SOURCE = re.compile(rf"Source\((?:\.\.\., )?((?:{_NAMES})=(?:{_VALUE})?)\)")
 _ARGUMENT = re.compile(rf"(?<![\w/(.-])({_NAMES})=({_VALUE})?")
 _BARE = re.compile(r"(?<![\w/.=-])(block_size|buffer_bytes|max_row_bytes)\b")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _large_count(text: str) -> int:
+    if not 1 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number such as 1e10, not {text!r}")
+    return round(float(text))
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    shared = argparse.ArgumentParser(add_help=False)
+    add = shared.add_argument
+    add("source", nargs="+", help="paths, globs, folders or URLs, read as one corpus")
+    add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a tokenizer.json")
+    add("--block-size", type=_count, metavar="N", help="tokens in a block (default: 1024)")
+    add("--objective", choices=list(objectives.BY_NAME), help="default: clm, or mlm for a tokenizer like BERT's")
+    add("--packing", choices=list(PACKERS), help="default: concat")
+    add("--separator", metavar="TOKEN", help="the token after each document (default: the tokenizer's own)")
+    add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order of the files")
+    add("--seed", type=int, metavar="N", help="default: 0")
+    add("--buffer-bytes", type=_count, metavar="N", help="text in a window (default: 8 MiB)")
+    add("--engine", choices=["auto", "tokenizers"], help="default: auto")
+    add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
+    add("--text", metavar="COLUMN", help="the column with the text (default: text)")
+    add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
+    add("--format", choices=FORMATS, help="default: from each file's extension")
+    add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
+    add("--split", metavar="NAME", help="train, validation, test or all (default: train)")
+    add("--delimiter", metavar="TEXT", help="the text between the documents of a text file")
+    add("--field", metavar="KEY", help="the key under which a JSON file has its rows")
+    add("--csv-options", type=json.loads, metavar="JSON", help='for the CSV reader, such as {"delimiter": ";"}')
+    add("--encoding", metavar="NAME", help="default: UTF-8")
+    add("--on-error", choices=ON_ERROR, help="what to do with a bad row or a damaged file (default: raise)")
+    add("--exclude", action="append", metavar="GLOB", help="files to leave out; can be given several times")
+    add("--sequential", action="store_true", default=None, help="read each file from its start only")
+    add("--max-row-bytes", type=_count, metavar="N", help="a longer row is a bad row (default: 256 MiB)")
+    add("--max-characters", type=_count, metavar="N", help="keep only the start of a longer document")
+
+    parser = argparse.ArgumentParser(prog="streampack", description="Look at a corpus as streampack will read it.")
+    parser.add_argument("--version", action="version", version=f"streampack {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    about = "estimate a corpus's tokens, blocks and steps, and find its bad rows"
+    add = commands.add_parser("inspect", parents=[shared], help=about, description=about).add_argument
+    add("--global-batch", type=_count, default=512, metavar="N", help="blocks in an optimizer step (default: 512)")
+    add(
+        "--tokens",
+        type=_large_count,
+        metavar="N",
+        help="the run's length, such as 1e10, to see how often each source repeats",
+    )
+    add("--ranks", type=_count, default=1, metavar="N", help="predict memory and filler for so many (default: 1)")
+    add("--full", action="store_true", help="read everything: exact counts and every bad row")
+    add("--json", action="store_true", help="print one JSON object")
+
+    about = "show decoded blocks, with their documents, masks and padding"
+    add = commands.add_parser("peek", parents=[shared], help=about, description=about).add_argument
+    add("--batch-size", type=_count, metavar="N", help="blocks to show: the global batch (default: 2)")
+    add("--step", type=_count, metavar="N", help="show this step of the state's run, counted from 1")
+    add("--lanes", type=_count, metavar="N", help="the ranks that the run began with, if no state tells (default: 1)")
+    add(
+        "--state",
+        metavar="PATH",
+        help="show the batch after this state, with its settings: a JSON file, a torch checkpoint that holds a "
+        "state, or a folder from PackedTrainer or torch.distributed.checkpoint",
+    )
+    return parser.parse_args(arguments)
+
+
+def make_dataset(
+    options: argparse.Namespace, settings: dict[str, Any], of_sources: list[dict[str, Any]] | None = None
+) -> "PackedDataset":
+    """`settings` and `of_sources` give what the options leave open. Several of the latter make a mixture."""
+    from ..dataset import PackedDataset
+
+    def given(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(options, name, None)) is not None}
+
+    of_sources = of_sources or [{}]
+    if len(of_sources) not in (1, len(options.source)):
+        raise ValueError(f"A mixture of {len(of_sources)} sources needs as many paths, in the same order.")
+    paths = [options.source] if len(of_sources) == 1 else options.source
+    chosen = given(_OF_SOURCE)
+    if options.processor:
+        chosen["processor"] = processors.BY_NAME[options.processor]()
+    sources = [Source(path, **(own | chosen)) for path, own in zip(paths, of_sources, strict=True)]
+    tokenizer = _load(options.tokenizer)
+    settings = settings | given(_OF_DATASET)
+    if "objective" not in settings and "separator" not in settings and _is_for_masking(tokenizer):
+        settings["objective"] = "mlm"
+    if getattr(objective := settings.get("objective"), "name", objective) == "t5":
+        settings.pop("extras", None)
+    return PackedDataset(sources, tokenizer, rank=0, world_size=1, **settings)
+
+
+def _load(name: str) -> Any:
+    try:
+        return load_tokenizer(name)
+    except Exception as error:  # transformers and the Hub raise many kinds
+        raise ValueError(f"Cannot load the tokenizer {name}: {' '.join(str(error).split())}") from error
+
+
+def _is_for_masking(tokenizer: Any) -> bool:
+    return getattr(tokenizer, "eos_token", "") is None and tokenizer.mask_token is not None
 
 
 def in_flags(message: str) -> str:
@@ -27,7 +157,7 @@ def in_flags(message: str) -> str:
 
 def _flag(found: re.Match[str]) -> str:
     name, value = found[1].replace("_", "-"), found[2] or "..."
-    if value in ("True", "False") and name in ("quoted", "sequential", "shuffle"):
+    if value in ("True", "False") and name in ("sequential", "shuffle"):
         return f"--{'no-' * (value == 'False')}{name}"
     if value[0] in "{[":
         value = value.replace("'", '"').replace("None", "null") if value[0] == "{" else value[1:-1]

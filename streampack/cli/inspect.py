@@ -21,8 +21,7 @@ from ..inspection.estimate import Findings, examine
 from ..inspection.predictions import filler_share, memory_bytes
 from ..inspection.survey import Sample, faulty_starts
 from ..storage.retries import redact
-from .datasets import make_dataset
-from .flags import in_flags
+from .flags import in_flags, make_dataset
 from .terminal import console, escaped, in_units, progress_bar
 
 _BAR_WIDTH = 36  # so that a line fits 80 columns

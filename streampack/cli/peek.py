@@ -19,7 +19,7 @@ from ..state.saving import read
 from ..state.snapshot import source_arguments
 from ..tokenization.encoded import IGNORED
 from .checkpoints import batch_sizes, read_state
-from .datasets import make_dataset
+from .flags import make_dataset
 from .terminal import console, escaped
 
 

@@ -129,7 +129,7 @@ def test_the_trainer_is_imported_only_when_asked_for():
         ("Source(..., on_error='skip') skips", "--on-error skip skips"),
         ("raise Source(max_row_bytes=...). Lower block_size.", "raise --max-row-bytes. Lower --block-size."),
         ("Pass text= the right one", "Pass --text the right one"),
-        ("pass Source(..., quoted=False)", "pass --no-quoted"),
+        ("pass shuffle=False", "pass --no-shuffle"),
         ("such as separator='[SEP]'", "such as --separator '[SEP]'"),
         ("pass csv_options={'fieldnames': None}", """pass --csv-options '{"fieldnames": null}'"""),
         ("Pass processor=Chat() for those", "Pass --processor chat for those"),
