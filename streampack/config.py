@@ -93,17 +93,17 @@ class Request:
     def options_for(self, source: Source, text: Text, processor: Processor[Any] | None) -> ReadOptions:
         convert, last = processor.convert if processor else None, self.stages.packer.special.last
         return ReadOptions(
-            WholeRow(text or None) if convert else text,
-            source.sample_by or self.stages.packer.sample_by,
-            source.encoding,
-            source.quoted,
-            source.delimiter,
-            source.field,
-            dict(source.csv_options or {}),
-            source.max_row_bytes,
-            self.cutter,
-            "<|endoftext|>" if last is None else self.tokenizer.decode([last]),
-            convert,
+            text=WholeRow(text or None) if convert else text,
+            sample_by=source.sample_by or self.stages.packer.sample_by,
+            encoding=source.encoding,
+            delimiter=source.delimiter,
+            field=source.field,
+            csv_options=dict(source.csv_options or {}),
+            max_row_bytes=source.max_row_bytes,
+            cutter=self.cutter,
+            end_marker="<|endoftext|>" if last is None else self.tokenizer.decode([last]),
+            convert=convert,
+            **{name: getattr(source, name, None) for name in ["quoted"] if name in ReadOptions.__annotations__},
         )
 
     def on_side(self, side: Side) -> "Request":

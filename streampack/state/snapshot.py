@@ -66,7 +66,7 @@ def describe_source(
         plain(listed.options.given_text),
         listed.options.sample_by,
         source.encoding,
-        source.quoted is not False,
+        True,
         source.sequential,
         source.open_files,
         groups,
@@ -122,7 +122,7 @@ def with_date_of(old: SourceRecord, new: SourceRecord) -> SourceRecord:
 
 def source_arguments(record: SourceRecord) -> dict[str, Any]:
     """The options of a `Source` that reads as the record says."""
-    names = ("sample_by", "encoding", "quoted", "sequential", "open_files")
+    names = ("sample_by", "encoding", "sequential", "open_files")
     options = {name: value for name, value in record.options.items() if name not in ("facts", "side")}
     options |= {"text": record.text or None, "processor": processor_of(options.get("processor"))}
     return options | {name: getattr(record, name) for name in names}
