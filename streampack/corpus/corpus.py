@@ -11,7 +11,7 @@ import numpy as np
 from .._util.arrays import Array, starts_of
 from .._util.threads import cached
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
-from ..formats.options import ReadOptions
+from ..formats.options import ReadOptions, Side
 from ..formats.reader import Reader, Segment
 from ..formats.texts import Limits, RowIssue, Texts, texts_of
 from ..source import Source
@@ -75,7 +75,7 @@ class Corpus(ABC):
         self.source, self.options = source, options
         self.limits = Limits(source.max_row_bytes, source.max_characters)
         if options.side and options.side.is_held_out:
-            parts = [self._held_out(part, options.side.share) for part in range(len(counts))]
+            parts = [self._held_out(part, options.side) for part in range(len(counts))]
             sizes = [[max(1, int((end - start) * held.size)) for start, end in held.stripes] for held in parts]
             counts, weights = np.array(list(map(len, sizes))), np.array(list(chain.from_iterable(sizes)), np.int64)
         self.counts = counts  # segments in each part
@@ -91,7 +91,7 @@ class Corpus(ABC):
         """Whichever side the rows are on."""
 
     @abstractmethod
-    def _held_out(self, part: int, share: float) -> HeldOut: ...
+    def _held_out(self, part: int, side: Side) -> HeldOut: ...
 
     @abstractmethod
     def with_options(self, options: ReadOptions) -> "Corpus":
@@ -99,7 +99,7 @@ class Corpus(ABC):
 
     def reader(self, part: int) -> Reader:
         reader, side = self._reader_of_all(part), self.options.side
-        if side is None or not ((held := self._held_out(part, side.share)).share or side.is_held_out):
+        if side is None or not ((held := self._held_out(part, side)).share or side.is_held_out):
             return reader
         return (HeldOutReader if side.is_held_out else TrainingReader)(reader, held)
 

@@ -1,10 +1,8 @@
 """A corpus of files."""
 
 import glob
-import math
 from collections import Counter
 from contextlib import suppress
-from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,12 +14,12 @@ from .._util.threads import map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, extension, format_by_name, kind_by_content
-from ..formats.options import ReadOptions
+from ..formats.options import ReadOptions, Side, SplitRule, Stripes
 from ..formats.running_text import PIECE_BYTES
 from ..source import Source
 from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE
-from ..storage.content import Content
+from ..storage.content import Content, measured
 from ..storage.sharing import once_a_job
 from .corpus import MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size
 from .discovery import EXCLUDED, Listing
@@ -207,21 +205,24 @@ class FileCorpus(Corpus):
     def with_options(self, options: ReadOptions) -> Corpus:
         return FileCorpus(self.source, options, self.listing, self.plan(""))
 
-    def _held_out(self, part: int, share: float) -> HeldOut:
-        """The least stripe is about a quarter of the least that the format's reader reads."""
-        file, format = self.files[part], self.formats[part]
-        name = (unquote(file.label) if file.label.startswith(("http://", "https://")) else file.label).rpartition("/")[
-            2
-        ]
-        of_file = partial(HeldOut.of, name, file.size, share)
+    def _held_out(self, part: int, side: Side) -> HeldOut:
+        file = self.files[part]
+        label = unquote(file.label) if file.label.startswith(("http://", "https://")) else file.label
+        return HeldOut.of(label.rpartition("/")[2], file.size, side, self._stripes(part, side.rule))
+
+    def _stripes(self, part: int, rule: SplitRule) -> Stripes:
+        format = self.formats[part]
         if format == "parquet":
-            return of_file(min(max(16 << 10, file.size >> 12), 512 << 10), spacing=256 << 10)
-        if format == "json" and not self.is_compressed[part]:  # it may be one array, which takes a look to tell
-            return of_file(80 << 10, spacing=256 << 10)
+            least = max(rule.parquet.least, self.files[part].size // rule.parquet_divisor)
+            return Stripes(min(least, rule.parquet_cap), rule.parquet.spacing)
+        if self.is_compressed[part]:
+            return rule.compressed
+        if format == "json":
+            return rule.json
         if not self._may_have_ranges[part]:
-            return of_file(16 << 10 if self.is_compressed[part] else 32 << 10, spacing=math.inf)
+            return rule.sequential
         is_in_pieces = format in TEXT_FORMATS and self.options.sample_by == "document" and not self.options.delimiter
-        return of_file(PIECE_BYTES * 3 // 2 if is_in_pieces else 4 << 10)
+        return rule.running_text if is_in_pieces else rule.lines
 
     def _reader_of_all(self, part: int) -> FileReader:
         """Readers are kept for what they have learnt of their files: a footer, or the first bytes."""
@@ -230,7 +231,7 @@ class FileCorpus(Corpus):
                 self._readers = {}
             readers = Readers(self.source, self.options, self._note_left_out)
             reader = readers.open(
-                self.files[part],
+                measured(self.files[part], self.options.side.rule.reads if self.options.side else None),
                 self.formats[part],
                 int(self._planned[part]),
                 int(self._steps[part] * self._may_have_ranges[part]),

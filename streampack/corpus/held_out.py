@@ -7,6 +7,8 @@ a few evenly spaced *stripes*, or its first rows if it can only be read from its
     compressed file         |###---------------------------|
 
 A stripe has a least size, so that it is worth a read. A file too small for one holds it out only by chance.
+
+The rows are part of the state's format: the sizes come from the run's `SplitRule`, and the arithmetic never changes.
 """
 
 import math
@@ -19,10 +21,10 @@ import numpy as np
 from .._util.arrays import Array
 from .._util.randomness import key_of
 from .._util.threads import Pool, cached
+from ..formats.options import Side, Stripes
 from ..formats.reader import RawRows, Reader, Segment, Stretch
 
 _GOLDEN = (5**0.5 - 1) / 2
-_STRIPE_BYTES = 4 << 10
 
 
 class HeldOut(NamedTuple):
@@ -34,17 +36,18 @@ class HeldOut(NamedTuple):
     offset: float  # of the first stripe, as a share of their spacing
 
     @classmethod
-    def of(cls, name: str, size: int, share: float, least: int, spacing: float = 0) -> "HeldOut":
-        """`least` is the smallest stripe, and the file gets at most one for each `spacing` of held-out bytes."""
+    def of(cls, name: str, size: int, side: Side, stripes: Stripes) -> "HeldOut":
+        share, rule = side.share, side.rule
         chance, offset = (
-            key_of("held out", purpose, name.encode("utf-8", "replace").hex(), size) / 2**64 for purpose in range(2)
+            key_of(rule.key, purpose, name.encode("utf-8", "replace").hex(), size) / 2**64 for purpose in range(2)
         )
         if size < 0:
             return cls(share, size, 1, offset)
-        wanted, least = share * size, min(least, size)
+        wanted, least = share * size, min(stripes.least, size)
         if wanted < least:
             wanted = least * (chance < wanted / least)
-        count = min(math.isqrt(int(wanted) // _STRIPE_BYTES), int(wanted // max(1, least, spacing)))
+        most = 1 if stripes.spacing is None else int(wanted // max(1, least, stripes.spacing))
+        count = min(math.isqrt(int(wanted) // rule.stripe_unit), most)
         return cls(wanted / max(1, size), size, max(1, count), offset)
 
     @property

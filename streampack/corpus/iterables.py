@@ -10,7 +10,7 @@ import xxhash
 from .._util.threads import cached, pause, reading_alone, watched
 from ..errors import DataError, StreamPackError, warn_once
 from ..formats.fields import bytes_of
-from ..formats.options import ReadOptions
+from ..formats.options import ReadOptions, Side
 from ..formats.reader import RawRows, Reader
 from ..source import Source
 from ..storage.base import UNKNOWN_SIZE
@@ -115,8 +115,8 @@ class IterableCorpus(Corpus):
     def with_options(self, options: ReadOptions) -> Corpus:
         return IterableCorpus(self.source, options)
 
-    def _held_out(self, part: int, share: float) -> HeldOut:
-        return HeldOut.of(str(part), UNKNOWN_SIZE, share, least=0)
+    def _held_out(self, part: int, side: Side) -> HeldOut:
+        return HeldOut.of(str(part), UNKNOWN_SIZE, side, side.rule.sequential)
 
     def _reader_of_all(self, part: int) -> Reader:
         return _Rows(self.label, self.source.data, self.options, part, self.segments) if part else self._first

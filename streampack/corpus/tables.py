@@ -9,7 +9,7 @@ import xxhash
 
 from ..errors import DataError
 from ..formats.fields import bytes_of, match_name, missing_column, text_of
-from ..formats.options import ReadOptions
+from ..formats.options import ReadOptions, Side
 from ..formats.reader import RawRows, Reader, spans_of
 from ..source import Source
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
@@ -89,8 +89,8 @@ class TableCorpus(Corpus):
     def with_options(self, options: ReadOptions) -> Corpus:
         return TableCorpus(self.source, options, self._buffer_bytes)
 
-    def _held_out(self, part: int, share: float) -> HeldOut:
-        return HeldOut(share, self.rows, max(1, math.isqrt(int(share * self.rows))), offset=0.5)
+    def _held_out(self, part: int, side: Side) -> HeldOut:
+        return HeldOut(side.share, self.rows, max(1, math.isqrt(int(side.share * self.rows))), offset=0.5)
 
     def _reader_of_all(self, part: int) -> Reader:
         return self._reader

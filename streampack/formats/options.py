@@ -1,20 +1,65 @@
 """How to read a source's rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
+
+from ..storage.content import ReadSizes
 from .pieces import Cutter
 from .rows import Convert, WholeRow
 
 Text = str | Callable[[Any], str | None]
 
 
-class Side(NamedTuple):
+class Stripes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How one kind of file holds out its share, in stored bytes."""
+
+    least: int  # the smallest stripe: about a quarter of the least that the format's reader reads
+    spacing: int | None = 0  # there is at most one stripe for so many held-out bytes; None means one in all
+
+
+class SplitRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Which rows a share holds out. A run keeps it in its state, and corpus/held_out.py applies it.
+
+    The defaults are the values of release 0.2, whose states have no rule, so they never change. For new runs to choose
+    otherwise, give them other values.
+    """
+
+    key: str = "held out"  # hashed with a file's name and size, to place its stripes
+    stripe_unit: int = 4 << 10  # a file that holds out n of these has at most sqrt(n) stripes
+    lines: Stripes = Stripes(4 << 10)  # a plain file that can be entered at any line or delimiter
+    running_text: Stripes = Stripes(96 << 10)  # a plain text file that is one document
+    json: Stripes = Stripes(80 << 10, 256 << 10)  # a plain .json file may be one array, which takes a look to tell
+    parquet: Stripes = Stripes(16 << 10, 256 << 10)
+    parquet_divisor: int = 4096  # a large Parquet file's smallest stripe is its size divided by this,
+    parquet_cap: int = 512 << 10  # up to this
+    compressed: Stripes = Stripes(16 << 10, None)
+    sequential: Stripes = Stripes(32 << 10, None)  # any other file that can only be read from its start
+    # How far a row lies into such a file, compressed or not, is measured by reading the file in these sizes.
+    reads: ReadSizes = ReadSizes(
+        plain=128 << 10,
+        packed_steps=64,
+        least_packed=4 << 10,
+        most_packed=64 << 10,
+        least_unpacked=64 << 10,
+        most_unpacked=256 << 10,
+        most_unpacked_bzip2=2 << 20,
+    )
+
+
+@dataclass(frozen=True)
+class Side:
     """One of the two sides of `PackedDataset.split`."""
 
     share: float  # of the corpus that is held out
     is_held_out: bool
+    rule: SplitRule = SplitRule()  # noqa: RUF009 - it is frozen
+
+    def __iter__(self) -> Iterator[float]:
+        """What a state of format 2 holds of it."""
+        return iter((self.share, self.is_held_out))
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,8 @@ else:
 EXTENSIONS = frozenset({"gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"})
 
 _CHUNK_BYTES = 256 << 10
-_BZIP2_BLOCK_BYTES = (
-    2 << 20
-)  # a block is read whole first, so only all its text together tells how far the file is read
+# A bzip2 block is read whole first, so only all its text together tells how far the file is read.
+_BZIP2_BLOCK_BYTES = 2 << 20
 _LONGEST_GZIP_HEADER = 1 << 20
 _CORRUPT: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _SIGNATURES = {
@@ -45,9 +44,11 @@ def compression_of(name: str, head: bytes) -> str | None:
     return "brotli" if name.lower().endswith(".br") and "\ufffd" in head.decode("utf-8", "replace")[:-1] else None
 
 
-def decompress(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
+def decompress(chunks: Iterator[bytes], compression: str, most: int | None = None) -> Iterator[bytes]:
+    """In chunks of at most `most` bytes, or by default of a size that suits the compression."""
+    most = most or (_BZIP2_BLOCK_BYTES if compression == "bzip2" else _CHUNK_BYTES)
     try:
-        yield from (_with_pyarrow if compression in ("lz4", "brotli") else _by_members)(chunks, compression)
+        yield from (_with_pyarrow if compression in ("lz4", "brotli") else _by_members)(chunks, compression, most)
     except _CORRUPT as error:
         raise UnpackingError(f"its {compression} data is truncated or corrupt ({error})") from error
 
@@ -58,19 +59,18 @@ def zstd_window(head: bytes) -> int:
     return 1 << (10 + (head[5] >> 3)) if has_window_byte else 0
 
 
-def _with_pyarrow(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
+def _with_pyarrow(chunks: Iterator[bytes], compression: str, most: int) -> Iterator[bytes]:
     import pyarrow as pa  # it is slow to import
 
     stream = pa.CompressedInputStream(Sequential(chunks), compression)
-    while data := stream.read(_CHUNK_BYTES):
+    while data := stream.read(most):
         pause(0)
         yield data
 
 
-def _by_members(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
+def _by_members(chunks: Iterator[bytes], compression: str, most: int) -> Iterator[bytes]:
     # The file classes of bz2 and lzma end in silence at a damaged second member, hence this loop.
     member: Any = None
-    most = _BZIP2_BLOCK_BYTES if compression == "bzip2" else _CHUNK_BYTES
     for data in chunks:
         while (member and not member.needs_input) or (data := data if member else data.lstrip(b"\0")):
             pause(0)

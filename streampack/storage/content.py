@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Iterator
 from itertools import chain
 
+import msgspec
+
 from ..errors import DamagedFileError, DataError, warn_once
 from .base import STREAM_BYTES, UNKNOWN_SIZE, File
 from .compression import UnpackingError, compression_of, decompress, zstd_window
@@ -25,6 +27,36 @@ _MARKS = [  # UTF-32 first: its little-endian mark begins with UTF-16's
 ]
 
 
+class ReadSizes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The sizes of a `Content`'s chunks, in bytes."""
+
+    plain: int  # of a file that is not compressed
+    packed_steps: int  # a compressed file goes to the decompressor in so many chunks,
+    least_packed: int  # but in none smaller than this,
+    most_packed: int  # and in none larger than this
+    least_unpacked: int  # the decompressor's chunks are joined until they have this size
+    most_unpacked: int | None = None  # None leaves these two to the decompressor
+    most_unpacked_bzip2: int | None = None
+
+
+class MeasuredFile(File):
+    """A file that is read in given sizes, so that `Content.stored_bytes` takes the same steps in every release."""
+
+    sizes: ReadSizes
+
+
+def measured(file: File, sizes: ReadSizes | None) -> File:
+    if sizes is None:
+        return file
+    file = MeasuredFile(*file)
+    file.sizes = sizes
+    return file
+
+
+def given_sizes(file: File) -> ReadSizes | None:
+    return file.sizes if isinstance(file, MeasuredFile) else None
+
+
 def check_not_pointer(file: File, head: bytes) -> None:
     if head.startswith(b"version https://git-lfs"):
         raise DataError(f"{file.label} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
@@ -43,10 +75,14 @@ class Content:
     """Iterates once over chunks of bounded size, so that a decompression bomb is never unpacked whole.
 
     The chunks, and `stored_bytes` at each, are the same wherever the file is stored: they set the pace of reading.
+    In a `MeasuredFile` they also decide which rows are held out, so there they must never change.
     """
 
     def __init__(self, file: File) -> None:
         self._file = file
+        self._sizes = given_sizes(file) or ReadSizes(
+            STREAM_BYTES, _STEPS, _LEAST_STEP, _PACKED_CHUNK_BYTES, _LEAST_CHUNK_BYTES
+        )
         self.stored_bytes = 0  # how much of the stored file the chunks so far came from
         self._given_bytes = 0  # in those chunks
 
@@ -65,12 +101,14 @@ class Content:
     def _unpacked(self) -> Iterator[bytes]:
         head, chunks = peek(self._file.storage.stream(self._file), HEAD_BYTES)
         if not (compression := compression_of(self._file.label, head)):
-            return self._counted(chunks, STREAM_BYTES)
+            return self._counted(chunks, self._sizes.plain)
         if compression == "zstd":
             self._warn_of_long_window(head)
         # A decompressor does not say how much of its input it has used, so a small file goes in by small steps.
-        step = _PACKED_CHUNK_BYTES if self._file.size == UNKNOWN_SIZE else max(_LEAST_STEP, self._file.size // _STEPS)
-        return _joined(self._decompress(self._counted(chunks, min(step, _PACKED_CHUNK_BYTES)), compression))
+        sizes, size = self._sizes, self._file.size
+        step = sizes.most_packed if size == UNKNOWN_SIZE else max(sizes.least_packed, size // sizes.packed_steps)
+        packed = self._counted(chunks, min(step, sizes.most_packed))
+        return _joined(self._decompress(packed, compression), sizes.least_unpacked)
 
     def text(self, encoding: str | None) -> Iterator[bytes]:
         head, chunks = peek(self._unpacked(), HEAD_BYTES)
@@ -97,8 +135,9 @@ class Content:
             yield chunk
 
     def _decompress(self, chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
+        most = self._sizes.most_unpacked_bzip2 if compression == "bzip2" else self._sizes.most_unpacked
         try:
-            yield from decompress(chunks, compression)
+            yield from decompress(chunks, compression, most)
         except UnpackingError as error:
             raise DamagedFileError(
                 f"{self._file.label}, near byte {self.stored_bytes:,}: {error}. Download or write the file again."
@@ -137,10 +176,10 @@ def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     return first[:size], chain([first] if first else [], rest)
 
 
-def _joined(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _joined(chunks: Iterator[bytes], least: int) -> Iterator[bytes]:
     """Small chunks joined, since each costs its reader a round of calls."""
     while True:
-        data, chunks = _gather(chunks, _LEAST_CHUNK_BYTES)
+        data, chunks = _gather(chunks, least)
         if not data:
             return
         yield data

@@ -1,23 +1,28 @@
 """`split`: each document is on one side, stays there, and is found without a scan."""
 
+import gzip
+import io
 import random
 import shutil
 import tarfile
+import zipfile
 from collections import Counter
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import datasets
+import msgspec
 import numpy as np
 import pytest
 import unique
 from servers import Server
-from support import assert_resumes, digests, put, write
+from support import COMPRESSORS, assert_resumes, digests, put, write
 from torch.utils.data import DataLoader
 from unique import dataset, words_in, words_of
 
 from streampack import PackedLoader, Source, StateError
+from streampack.formats.options import Side, SplitRule
 from streampack.storage.disk import Disk
 
 SIZES = (6000, 300, 2500, 1, 4200, 2000)  # of the files, in documents
@@ -99,6 +104,90 @@ def test_no_document_changes_side_when_files_come_go_or_move(tmp_path, kind):
     assert held <= with_more and max(with_more - held) < 5 + SIZES[0]
     with Server(tmp_path / "a") as server:
         assert sides(Source([f"{server.url}/{path.name}" for path in files], **options))[1] == held
+
+
+@cache
+def repetitive_texts():
+    """They compress well and unevenly, so that every size of a read moves the end of a file's held-out head."""
+    rng = random.Random(1)
+    return [f"w{5 + n} " + rng.randbytes(rng.randint(5, 60)).hex() * rng.choice([1, 2, 9, 70]) for n in range(2000)]
+
+
+def stored(folder, name, texts):
+    """Each extension wraps the file before it, as in a.jsonl.gz.tar. No byte depends on the time or the machine."""
+    inner, _, last = name.rpartition(".")
+    if last == "wet":
+        record = "WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: {}\r\n\r\n{}\r\n\r\n"
+        return "".join(record.format(len(text), text) for text in texts).encode()
+    if "." not in inner:
+        return Path(write(folder / "plain" / name, texts)).read_bytes()
+    data, archive = stored(folder, inner, texts), io.BytesIO()
+    if last == "tar":
+        (member := tarfile.TarInfo(inner)).size = len(data)
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            tar.addfile(member, io.BytesIO(data))
+    elif last == "zip":
+        with zipfile.ZipFile(archive, "w") as zip_file:
+            zip_file.writestr(zipfile.ZipInfo(inner), data, zipfile.ZIP_DEFLATED)
+    else:
+        return gzip.compress(data, mtime=0) if last == "gz" else COMPRESSORS[last](data)
+    return archive.getvalue()
+
+
+def held_out_rows(path, sample_by):
+    """For some shares: how many rows are held out, and the sum of their numbers."""
+    whole = dataset(Source(path, sample_by=sample_by), 512, buffer_bytes=1 << 20)
+    found = [words_of(whole.split(validation=share)[1]) for share in (0.26, 0.33, 0.41)]
+    return [(len(words), sum(words)) for words in found]
+
+
+# The size of each file, and `held_out_rows` as release 0.2.0 gave it. States depend on these, so they never change.
+RELEASED = {
+    "a.jsonl": (2755885, [(490, 489303), (623, 664127), (787, 848066)]),
+    "a.parquet": (310490, [(520, 483860), (660, 660330), (820, 886010)]),
+    "a.csv": (2719894, [(516, 135450), (631, 201920), (769, 299141)]),
+    "a.json": (2773887, [(513, 133893), (633, 203193), (769, 299141)]),
+    "a.wet": (2826909, [(505, 129785), (625, 198125), (772, 301466)]),
+    "a.jsonl.gz": (109693, [(506, 130295), (643, 209618), (796, 320390)]),
+    "a.jsonl.zst": (90694, [(498, 126243), (613, 190643), (755, 288410)]),
+    "a.jsonl.bz2": (162165, [(498, 126243), (632, 202556), (788, 314018)]),
+    "a.jsonl.xz": (81788, [(498, 126243), (636, 205110), (790, 315605)]),
+    "a.txt.gz": (101509, [(508, 131318), (643, 209618), (794, 318791)]),
+    "a.csv.gz": (108131, [(515, 134930), (651, 214830), (789, 314811)]),
+    "a.json.gz": (110023, [(508, 131318), (649, 213521), (786, 312435)]),
+    "a.wet.gz": (110371, [(498, 126243), (637, 205751), (800, 323600)]),
+    "a.arrow.gz": (121002, [(515, 134930), (640, 207680), (791, 316400)]),
+    "a.jsonl.tar.gz": (109808, [(534, 144981), (651, 214830), (788, 314018)]),
+    "a.jsonl.gz.tar": (112640, [(570, 165015), (651, 214830), (809, 330881)]),
+    "a.jsonl.zip": (109784, [(582, 171981), (632, 202556), (769, 299141)]),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_the_held_out_rows_are_those_of_the_release_whatever_the_size_of_reads(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("streampack.storage.compression._CHUNK_BYTES", 30_000)
+    monkeypatch.setattr("streampack.storage.content.STREAM_BYTES", 50_000)
+    size, expected = RELEASED[name]
+    path = put(tmp_path / name, stored(tmp_path, name, repetitive_texts()))
+    if path.stat().st_size != size:
+        pytest.skip("another version of a library writes other bytes, and a file's size decides its held-out rows")
+    assert held_out_rows(path, "line" if ".txt" in name else None) == expected
+
+
+def test_a_rule_that_went_through_json_decides_the_rows(tmp_path):
+    def held(name, **changes):
+        rule = msgspec.json.decode(msgspec.json.encode(SplitRule(**changes)), type=SplitRule)
+        whole = dataset(put(tmp_path / name, stored(tmp_path, name, repetitive_texts())), 512, buffer_bytes=1 << 20)
+        train, held = (
+            words_of(whole.with_request(whole.runtime.request.on_side(Side(0.26, side, rule))))
+            for side in (False, True)
+        )
+        assert train + held == words_in(text.split()[0] for text in repetitive_texts())
+        return len(held), sum(held)
+
+    assert held("a.jsonl") == RELEASED["a.jsonl"][1][0] != held("a.jsonl", key="other")
+    small_reads = msgspec.structs.replace(SplitRule().reads, least_unpacked=1, most_unpacked=20_000)
+    assert held("a.jsonl.gz.tar") != held("a.jsonl.gz.tar", reads=small_reads)
 
 
 def test_many_small_files_hold_out_their_share(tmp_path):
