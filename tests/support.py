@@ -65,13 +65,16 @@ def documents(count, seed=0, lines=6, joiner="\n"):
 
 
 def write(path, texts):
-    """Write documents in the format that the name implies."""
+    """Write documents, or whole rows given as dicts, in the format that the name implies."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     suffixes = [suffix[1:].lower() for suffix in path.suffixes]
     compress = COMPRESSORS[suffixes.pop()] if suffixes[-1] in COMPRESSORS else None
-    rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
-    table = pa.table({"id": range(len(texts)), "text": pa.array(texts, pa.string())})
+    if texts and isinstance(texts[0], dict):
+        rows, table = texts, pa.Table.from_pylist(texts)
+    else:
+        rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
+        table = pa.table({"id": range(len(texts)), "text": pa.array(texts, pa.string())})
     match suffixes[-1]:
         case "jsonl" | "ndjson":
             path.write_bytes("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
@@ -79,7 +82,7 @@ def write(path, texts):
             path.write_bytes(json.dumps(rows, indent=1).encode())
         case "csv" | "tsv" as kind:
             with path.open("w", encoding="utf-8", newline="") as file:
-                writer = csv.DictWriter(file, ["id", "text"], delimiter="," if kind == "csv" else "\t")
+                writer = csv.DictWriter(file, table.column_names, delimiter="," if kind == "csv" else "\t")
                 writer.writeheader()
                 writer.writerows(rows)
         case "parquet":

@@ -13,16 +13,37 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from streampack import PackedDataset, PackedLoader
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<mask>", "<unk>"]
-WORDS = 16_000
+WORDS, LETTERS = 16_000, 5_000
+CONTROLS = ["<user>", "<assistant>", "<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
+CONTROLS += [f"<extra_id_{number}>" for number in range(8)]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<{{ message.role }}> {{ message.content }} </s>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
 
 
 @cache
 def tokenizer():
     """The word "w7" is the token 7."""
-    vocabulary = {word: id for id, word in enumerate([*SPECIAL, *(f"w{id}" for id in range(len(SPECIAL), WORDS))])}
+    return _word_level(f"w{id}" for id in range(len(SPECIAL), WORDS))
+
+
+@cache
+def letter_tokenizer():
+    """For all processors and objectives. A word is one letter, which no cut can damage."""
+    return _word_level(map(letter, range(len(SPECIAL), LETTERS)), CONTROLS)
+
+
+def letter(id):
+    return chr(0x4E00 + id)
+
+
+def _word_level(words, controls=()):
+    vocabulary = {word: id for id, word in enumerate([*SPECIAL, *words])}
+    vocabulary |= {control: id for id, control in enumerate(controls, start=WORDS)}
     made = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     made.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    made.add_special_tokens(SPECIAL)
+    made.add_special_tokens([*SPECIAL, *controls])
     made.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)])
     return made
 
@@ -66,11 +87,23 @@ def words_of(batches):
     found = Counter()
     for batch in batches:
         labels = batch.get("labels", batch["input_ids"])
-        ids = torch.where(labels == -100, batch["input_ids"], labels)
+        if labels.shape == batch["input_ids"].shape:
+            ids = torch.where(labels == -100, batch["input_ids"], labels)
+        else:  # span corruption has moved some words to the labels
+            ids = torch.cat([batch["input_ids"], labels], dim=1)
         if "next_sentence_label" in batch:
             ids = ids[(batch["token_type_ids"] == 0) | (batch["next_sentence_label"][:, None] == 0)]
-        found.update(ids[ids >= len(SPECIAL)].tolist())
+        found.update(_words_among(ids))
     return found
+
+
+def targets_of(batches):
+    """The words that have a label."""
+    return Counter(id for batch in batches for id in _words_among(batch.get("shift_labels", batch.get("labels"))))
+
+
+def _words_among(ids):
+    return ids[(ids >= len(SPECIAL)) & (ids < WORDS)].tolist()
 
 
 def times(words, epochs):

@@ -41,7 +41,10 @@ class Processor(ABC, Generic[Prepared]):
 
     @abstractmethod
     def encode(self, encoder: Encoder, prepared: Prepared, seeds: Array) -> Processed:
-        """`seeds` has a random number for each document, which is another in each epoch."""
+        """`seeds` has a random number for each document, which is another in each epoch.
+
+        There may be no documents, as when all the rows of a chunk are held out.
+        """
 
 
 class Setting(NamedTuple):

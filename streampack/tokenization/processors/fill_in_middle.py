@@ -112,7 +112,8 @@ class _Rearranger(Processor[list[str]]):
 
     def encode(self, encoder: Encoder, prepared: list[str], seeds: Array) -> Processed:
         # A piece of a long file has no EOS to end its middle.
-        is_cut = (uniform(key_of("cut"), seeds) < self._options.rate) & [type(text) is str for text in prepared]
+        is_whole = np.array([type(text) is str for text in prepared], bool)
+        is_cut = is_whole & (uniform(key_of("cut"), seeds) < self._options.rate)
         is_spm = uniform(key_of("order"), seeds) < self._options.spm_rate
         bodies = [self._body(text) if cut else (0, 0) for text, cut in zip(prepared, is_cut.tolist(), strict=True)]
         bounds = np.array([high - low for low, high in bodies], np.int64) + 1

@@ -78,7 +78,7 @@ class _Ready(Processor[list[Sample]]):
 
     def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
         rows: list[Any] = [sample.ids for sample in prepared]
-        columns = {"ids": np.concatenate(rows)}
+        columns = {"ids": np.concatenate([np.zeros(0, np.int32), *rows])}
         if any(sample.trained is not None for sample in prepared):
             masks = [
                 np.ones(len(ids), bool) if s.trained is None else s.trained
