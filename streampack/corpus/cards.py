@@ -1,16 +1,19 @@
-"""Which files a dataset's card names. The `datasets` library decides, so that they are those of `load_dataset`.
+"""Datasets of the Hugging Face Hub, and which files their cards name.
 
-It is shown a listing that we have made, so it sends no request and writes nothing.
+The `datasets` library decides that, so that they are those of `load_dataset`. It is shown a listing that we have made,
+so it sends no request and writes nothing.
 """
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
 from ..errors import DataError, warn_once
+from ..source import HubDataset, Source
 from ..storage.base import File
 
 _PROTOCOL = "streampack-listing"
@@ -57,6 +60,24 @@ class Card(NamedTuple):
             raise DataError(f"{self.dataset} {problem}. Choose one of: {', '.join(by_name)}.")
         return config
 
+    def downloaded(self, files: dict[str, File]) -> list[tuple[dict[str, Any], dict[str, list[File]]]]:
+        """The configs that have some of these files, each with its splits. If the default has some, it alone."""
+        for configs in ([self.default] if self.default else [], self.configs) if self.configs else ():
+            present = [config for config in configs if any(name.startswith(f"{folder_of(config)}/") for name in files)]
+            filled = [(config, splits) for config in present if any((splits := files_by_split(config, files)).values())]
+            if filled:
+                return filled
+        return []
+
+
+def look_up(source: Source, dataset: HubDataset, revision: str | None) -> tuple[HubDataset, Card]:
+    """The dataset by its full name and at one commit, and its card."""
+    from ..storage.hub import HubApi  # aiohttp is slow to import
+
+    found = HubApi(source.storage_options or {}, source.retry_seconds).describe("datasets", dataset.name, revision)
+    name = dataset.name if "/" in dataset.name else found["id"]
+    return replace(dataset, name=name, revision=found["sha"]), Card.of(name, found["cardData"])
+
 
 def folder_of(config: dict[str, Any]) -> str:
     """The deepest folder that holds all of a config's files, with a slash before each name."""
@@ -75,12 +96,12 @@ def paths_by_split(root: str, config: dict[str, Any]) -> dict[str, list[str]]:
     }
 
 
-def files_by_split(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
-    """Of these paths in a repository, each with a slash before it. A split whose files are missing is empty."""
+def files_by_split(config: dict[str, Any], files: dict[str, File]) -> dict[str, list[File]]:
+    """The keys are paths in a repository, each with a slash before it. A split whose files are missing is empty."""
     from datasets import data_files, load
 
     splits: dict[str, list[str]] = {}
-    with _shown(names) as root, suppress(FileNotFoundError):
+    with _shown(list(files)) as root, suppress(FileNotFoundError):
         base = root + os.path.normpath(f"/{config.get('data_dir') or ''}").rstrip("/")
         patterns = _patterns(config) if config.get("data_files") else data_files.get_data_patterns(base)
         for split, globs in patterns.items():
@@ -101,7 +122,7 @@ def files_by_split(config: dict[str, Any], names: list[str]) -> dict[str, list[s
             wanted = {*load._MODULE_TO_EXTENSIONS.get(module, ()), ".zip"}  # noqa: SLF001 - there is no public way
             for found in splits.values():
                 found[:] = [name for name in found if wanted & set(re.findall(r"\.[^./]+(?=[^/]*$)", name))]
-    return {split: list(dict.fromkeys(found)) for split, found in splits.items()}
+    return {split: [files[name] for name in dict.fromkeys(found)] for split, found in splits.items()}
 
 
 def _allowed_extensions() -> list[str]:

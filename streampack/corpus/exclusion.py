@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import unquote
 
 from ..errors import DataError, warn_once
@@ -11,16 +11,18 @@ from ..source import Source
 from ..storage.base import File
 from .names import common_folder
 
+EXCLUDED = "matched by exclude="
+
 
 def excluded_files(source: Source, files: list[File]) -> list[File]:
     """The files whose path, or one of whose folders, ends in a match of one of the source's globs."""
-    if not source.exclude:
+    if not (source.exclude and files):
         return []
     labels = [file.label for file in files]
     root, excluded = len(common_folder(labels)), set[str]()
     for glob, pattern in _patterns(source).items():
         matches = {label for label in labels if any(map(pattern.search, _with_folders(label, root)))}
-        if labels and not matches and not _goes_into_archive(glob):
+        if not matches and not _goes_into_archive(glob):
             inside = " To leave out members of an archive, begin with its name, as in '*.zip/**/notes.txt'."
             warn_once(
                 f"exclude={glob!r} matches no file, so it leaves nothing out. The first file is {labels[0]}."
@@ -42,12 +44,10 @@ def member_globs(source: Source) -> list[str]:
     return list(filter(_goes_into_archive, _patterns(source))) if source.exclude else []
 
 
-def member_patterns(source: Source) -> list[re.Pattern[str]]:
-    return [_patterns(source)[glob] for glob in member_globs(source)]
-
-
-def is_excluded_member(patterns: list[re.Pattern[str]], label: str) -> bool:
-    return any(pattern.search(path) for pattern in patterns for path in _with_folders(label, 0))
+def member_matcher(source: Source) -> Callable[[str], bool]:
+    """Tells whether one of those leaves out the member with this label."""
+    patterns = [_patterns(source)[glob] for glob in member_globs(source)]
+    return lambda label: any(pattern.search(path) for pattern in patterns for path in _with_folders(label, 0))
 
 
 def _goes_into_archive(glob: str) -> bool:

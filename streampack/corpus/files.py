@@ -22,7 +22,8 @@ from ..storage.base import UNKNOWN_SIZE
 from ..storage.content import Content, measured
 from ..storage.sharing import once_a_job
 from .corpus import MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size
-from .discovery import EXCLUDED, Listing
+from .discovery import Listing
+from .exclusion import EXCLUDED
 from .held_out import HeldOut
 from .names import common_folder, name_in
 from .readers import TEXT_FORMATS, Readers, no_rows_for_function

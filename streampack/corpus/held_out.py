@@ -65,11 +65,7 @@ class SideReader(Reader):
 
     def __init__(self, inner: Reader, held: HeldOut) -> None:
         self._inner, self._held = inner, held
-        self.label, self.stripe_counts_lines, self.is_worth_closing = (
-            inner.label,
-            inner.counts_lines,
-            inner.is_worth_closing,
-        )
+        self.label, self.is_worth_closing = inner.label, inner.is_worth_closing
 
     @cached
     def _spans(self) -> list[range] | None:

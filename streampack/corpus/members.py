@@ -1,4 +1,4 @@
-"""Which members of an archive are data. They are sorted out as the files of a folder are."""
+"""Which members of an archive are data. They are sorted out, and their splits are told, as in a folder."""
 
 from collections.abc import Callable, Container, Iterator
 
@@ -9,10 +9,9 @@ from ..source import Source
 from ..storage.archives import Member, members
 from ..storage.base import File, Missing
 from ..storage.content import given_sizes, measured
-from .discovery import EXCLUDED
-from .exclusion import is_excluded_member, member_patterns
+from .exclusion import EXCLUDED, member_matcher
 from .selection import Selection, is_suspect
-from .splits import has_split_word, splits_of, warn_of_doubt
+from .splits import choose_split, has_split_word, warn_of_doubt
 
 _FIRST_MEMBERS, _FIRST_BYTES = 32, 16 << 20
 
@@ -31,7 +30,7 @@ class MemberChooser:
         """Without `holds_splits`, a member that names no split belongs to the one that the archive was chosen for."""
         self._default = "train" if holds_splits else source.split or "train"
         self._archive, self._source, self._on_left_out = archive, source, on_left_out
-        self._excluded = member_patterns(source)
+        self._is_excluded = member_matcher(source)
 
     def chosen(self) -> Iterator[tuple[Member, str]]:
         """The members to read, with their formats."""
@@ -49,7 +48,7 @@ class MemberChooser:
             raise DamagedFileError(f"{self._archive.label} holds no data files. Its members are: {'; '.join(reasons)}.")
 
     def _verdict(self, name: str) -> _Verdict:
-        if is_excluded_member(self._excluded, name):
+        if self._is_excluded(name):
             return None, EXCLUDED
         return self._guess(name) or self._all[name]
 
@@ -89,7 +88,7 @@ class MemberChooser:
         nowhere = Missing()
         try:
             for file, offset, _ in members(self._archive, self._source.max_row_bytes):
-                if not is_excluded_member(self._excluded, file.path):
+                if not self._is_excluded(file.path):
                     files.append(File(nowhere, file.path, file.size))
                     if is_short and (len(files) == _FIRST_MEMBERS or offset + file.size > _FIRST_BYTES):
                         return files, False
@@ -100,14 +99,11 @@ class MemberChooser:
     def _sort_out(self, files: list[File], preferred: Container[str] = ()) -> dict[str, _Verdict]:
         selection = Selection(files, self._source.format, label := self._archive.label)
         selection.sort_out(is_folder=True, preferred=preferred)
-        selection.keep_split(self._source.split, selection.is_code, self._default)
-        if not has_split_word(label.rpartition("/")[2]):  # the training split may lie in another archive
-            held_out = splits_of({file: selection.names[file] for file in selection.kept}, "validation")[0]
-            is_for_training = self._source.split in (None, "train") and not selection.is_code
-            warn_of_doubt(
-                selection.doubtful or [file for file, split in held_out.items() if split != "train" and is_for_training]
-            )
+        names = {file: selection.names[file] for file in selection.kept}
+        choice = choose_split(names, self._source.split, default=self._default, is_code=selection.is_code, is_part=True)
+        if not has_split_word(label.rpartition("/")[2]):  # such a name has been judged with the source's other files
+            warn_of_doubt(choice.doubtful)
         if any("/_delta_log/" in file.path for file in files):
             warn_once(f"{label} holds a Delta Lake table, and its old versions are read too. Unpack it to avoid that.")
-        verdicts: dict[str, _Verdict] = {file.path: (format, "") for file, format in selection.kept.items()}
-        return {file.path: (None, reason) for file, reason in selection.left_out.items()} | verdicts
+        verdicts: dict[str, _Verdict] = {file.path: (selection.kept[file], "") for file in choice.kept}
+        return {file.path: (None, reason) for file, reason in (selection.left_out | choice.left_out).items()} | verdicts

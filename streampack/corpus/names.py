@@ -3,7 +3,10 @@
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from urllib.parse import unquote
+
+from ..storage.base import File
 
 _MOST_VOTES, _MOST_CANDIDATES = 2000, 4
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
@@ -19,6 +22,12 @@ def name_in(root: str, label: str) -> str:
     if label.startswith(f"{root}/"):
         return label[len(root) + 1 :]
     return posixpath.relpath(f"/{label}", f"/{root}")
+
+
+def names_below(root: str, files: Iterable[File]) -> dict[File, str]:
+    """Of files in a folder, as a person would write them. Each begins with a slash."""
+    labels = {file: file.label for file in files}
+    return {file: (unquote if label.startswith("http") else str)(label[len(root) :]) for file, label in labels.items()}
 
 
 def label_in(root: str, name: str) -> str:

@@ -14,8 +14,7 @@ from ..source import HubDataset, Source
 from .corpus import Corpus
 from .discovery import discover
 from .files import FileCorpus
-from .iterables import IterableCorpus, is_from_datasets
-from .tables import TableCorpus
+from .objects import IterableCorpus, TableCorpus, is_from_datasets
 
 _LONGEST_PATH = 8192  # a signed URL can be long
 _IN_MEMORY = "For a list of texts, pass a function that returns it: PackedDataset(lambda: texts, ...)."

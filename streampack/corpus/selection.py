@@ -1,18 +1,16 @@
-"""Telling a corpus's data from what else lies beside it, by names and sizes alone."""
+"""Telling a corpus's data from what else lies beside it: by names and sizes, and by the log of a Delta Lake table."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
 from urllib.parse import unquote
 
-from ..errors import warn_once
+from ..errors import DataError, warn_once
 from ..formats.kinds import CODE, PRESUMED_TEXT, extension, kind_by_name, stem_of
 from ..storage.base import File
-from .names import common_folder, shape_of
-from .splits import canonical, splits_of
-
-HELD_OUT = "held out for evaluation (Source(split='all') includes every split)"
+from .names import common_folder, names_below, shape_of
 
 _NEVER_DATA = {  # patterns for the end of a path, from the start of a name on
     "hidden": r"\.[^/]+(/.*)?",
@@ -47,6 +45,7 @@ _SELDOM_DATA = {  # left out only where there is other data
 _PREFERRED = ("parquet", "jsonl", "arrow", "json", "csv", "tsv", PRESUMED_TEXT, "archive")
 _FORMAT_IN_FOLDER = re.compile(r"(?<![a-z])(parquet|jsonl?|arrow|csv|tsv|txt)(?![a-z])(?=.*/)")
 _CODEC = re.compile(r"\.(snappy|zstd|gzip|gz|jsonl?|csv)$")  # as in a.snappy.parquet
+_DELTA_LOG = re.compile(r"(.*)/_delta_log/(\d{20})\.(json|checkpoint.*)")
 _LARGEST_SIDECAR = 64 << 10
 _MOST_SCRIPTS = 50  # that may lie beside a corpus, which is then no source code itself
 
@@ -73,19 +72,14 @@ def is_suspect(name: str) -> bool:
 class Selection:
     """Some files. Each is either kept, with its format, or left out, with the reason."""
 
-    def __init__(self, files: Iterable[File], format: str | None, root: str | None = None) -> None:
-        labels = {file: file.label for file in files}
-        start = len(common_folder(list(labels.values())) if root is None else root)
-        self.names = {
-            file: (unquote if label.startswith("http") else str)(label[start:]) for file, label in labels.items()
-        }  # each begins with a slash
+    def __init__(self, files: list[File], format: str | None, root: str | None = None) -> None:
+        self.names = names_below(common_folder([file.label for file in files]) if root is None else root, files)
         self._format = format
-        self._kinds = {file: kind_by_name(label) for file, label in labels.items()}
+        self._kinds = {file: kind_by_name(file.label) for file in self.names}
         self._named = {file: kind.format if kind else None for file, kind in self._kinds.items()}
-        self.kept = {file: self._format_of(file) for file in labels}
+        self.kept = {file: self._format_of(file) for file in self.names}
         self.left_out: dict[File, str] = {}
         self.is_code = False
-        self.doubtful: list[File] = []  # kept for training, with a name that may mean a held-out split
 
     def leave_out(self, files: Iterable[File], reason: str) -> None:
         for file in list(files):
@@ -108,23 +102,6 @@ class Selection:
             self._sort_out_unknown()
         if not self.is_code:
             self._sort_out_copies(preferred)
-
-    def keep_split(self, split: str | None, is_code: bool, default: str = "train") -> list[str]:
-        """Leave out the other splits, and give the names of all that there are. A file with none has `default`."""
-        if split == "all":
-            return [split]
-        names = {file: self.names[file] for file in self.kept}
-        if is_code:  # there, test.py and train.py are ordinary names, and only folders at the top can be splits
-            start = len(common_folder(list(names.values())))
-            code = [file for file in names if self._kinds[file] is CODE]
-            names |= {file: re.sub("^(/[^/]*/)?.*", r"\1", names[file][start:]) for file in code}
-        asked = split and canonical(split)
-        splits, self.doubtful = splits_of(names, asked)
-        for file in names:
-            if splits.setdefault(file, canonical(default)) != (asked or "train"):
-                self.leave_out([file], HELD_OUT if asked in (None, "train") else f"not of the split {split!r}")
-        self.doubtful = self.doubtful if asked in (None, "train") and not is_code else []
-        return list(dict.fromkeys(splits[file] for file in names))
 
     def _format_of(self, file: File) -> str:
         if (named := self._named[file]) == "archive":
@@ -192,6 +169,42 @@ def namesakes(names: dict[File, str]) -> list[list[File]]:
     for file, stem in stems.items():
         groups[_FORMAT_IN_FOLDER.sub("", _CODEC.sub("", stem))].append(file)
     return [files for files in groups.values() if len({names[file][len(stems[file]) :].lower() for file in files}) > 1]
+
+
+def outdated_files(files: list[File]) -> list[File]:
+    """The Parquet files that lie in a Delta Lake table's folder, and are no part of its latest version."""
+    logs: dict[str, dict[int, File]] = {}
+    for file in files:
+        if "/_delta_log/" in file.label and (match := _DELTA_LOG.fullmatch(file.label)):
+            logs.setdefault(match[1], {}).update({int(match[2]): file} if match[3] == "json" else {})
+    outdated = []
+    for table, commits in logs.items():
+        live = _live_files(table, commits)
+        tables = (file for file in files if file.label.startswith(f"{table}/") and file.label.endswith(".parquet"))
+        outdated += [file for file in tables if file.label not in live and "/_delta_log/" not in file.label]
+    return outdated
+
+
+def _live_files(table: str, commits: dict[int, File]) -> set[str]:
+    live: dict[str, bool] = {}  # whether some of its rows are marked as deleted
+    for _, file in sorted(commits.items()):
+        try:
+            actions = [json.loads(line) for line in file.read(0, file.size).splitlines() if line.strip()]
+            for action in sorted(actions, key=lambda action: "add" in action):
+                if "remove" in action:
+                    live.pop(unquote(action["remove"]["path"]), None)
+                elif "add" in action:
+                    live[unquote(action["add"]["path"])] = bool(action["add"].get("deletionVector"))
+        except (ValueError, LookupError, TypeError):
+            live = {}
+            break
+    if not live or any(live.values()) or sorted(commits) != list(range(len(commits))):
+        raise DataError(
+            f"{table} is a Delta Lake table, and its log does not tell which of its rows still count: the log is "
+            "incomplete, or it marks single rows as deleted. Export the table as plain Parquet. To read every file in "
+            "the folder, old versions too, name the folder itself and pass Source(..., exclude=['_delta_log'])."
+        )
+    return {f"{table}/{path}" for path in live}
 
 
 def _size(files: Iterable[File]) -> int:

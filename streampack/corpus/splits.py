@@ -1,14 +1,17 @@
-"""Telling training files from held-out ones by the names of files and folders."""
+"""Which files belong to the split that a source asks for. Folders, repositories and archives are all judged here."""
 
 import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import warn_once
-from ..formats.kinds import stem_of
+from ..formats.kinds import CODE, kind_by_name, stem_of
 from ..storage.base import File
-from .names import shape_of
+from .names import common_folder, shape_of
 
+_HELD_OUT = "held out for evaluation (Source(split='all') includes every split)"
 _WORDS = {
     "train": "train|training",
     "validation": "validation|validate|valid|val|dev|devtest|holdout|held[-_ ]?out",
@@ -22,6 +25,78 @@ _HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
 _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*\d)[0-9a-f]{4,}(?![a-z0-9])")
 _FILLER = {"of", "part", "shard", "shards", "chunk", "data", "set", "split", "file", "files", "snappy", "raw"}
 
+Splits = Mapping[str, list[File]]
+
+
+class Choice(NamedTuple):
+    """Some files, sorted by whether they are of the split that was asked for."""
+
+    kept: list[File]
+    left_out: dict[File, str]  # with the reason
+    doubtful: list[File]  # kept for training, with a name that may mean a held-out split
+    present: list[str]  # the splits that have files
+
+
+def choose_split(
+    names: dict[File, str],
+    asked: str | None,
+    *,
+    declared: Splits | None = None,
+    default: str = "train",
+    is_code: bool = False,
+    is_part: bool = False,
+) -> Choice:
+    """`declared` is what the publisher says, in a dataset card for example. Where nothing is, the names decide.
+
+    A file whose name shows no split is then of the split `default`. `is_part` says that the corpus may have more
+    files, which cannot be seen from here, as those in another archive cannot.
+    """
+    wanted = canonical(asked or "train")
+    if declared is None and wanted == "all":
+        return Choice(list(names), {}, [], [wanted])
+    shown, doubtful = _shown_splits(_top_folders(names) if is_code else names, asked and wanted, is_part)
+    if declared is None:
+        declared = defaultdict(list)
+        for file in names:
+            declared[shown.get(file, canonical(default))].append(file)
+    kept = dict.fromkeys(file for split in splits_named(declared, asked or "train") for file in declared[split])
+    reason = _HELD_OUT if wanted == "train" else f"not of the split {asked!r}"
+    is_checked = wanted == "train" and not is_code
+    return Choice(
+        list(kept),
+        {file: reason for files in declared.values() for file in files if file not in kept},
+        [file for file in kept if is_checked and (file in doubtful or shown.get(file, wanted) != wanted)],
+        [split for split, files in declared.items() if files],
+    )
+
+
+def splits_named(splits: Collection[str], asked: str) -> list[str]:
+    """A split with the very name wins, since a card may have both "dev" and "validation", or one called "all"."""
+    if asked in splits:
+        return [asked]
+    return [split for split in splits if asked == "all" or canonical(split) == canonical(asked)]
+
+
+def warn_of_doubt(files: list[File]) -> None:
+    if files:
+        warn_once(
+            f"{len(files):,} file(s) such as {files[0].label} are trained on, although their names may mean that "
+            "they are held out. If they are, leave them out with Source(exclude=...).",
+            topic=f"doubtful split {shape_of(files[0].label)}",
+        )
+
+
+def canonical(split: str) -> str:
+    return str(match.lastgroup) if (match := _WORD.fullmatch(split)) else split
+
+
+def is_usual(split: str) -> bool:
+    return canonical(split) in _WORDS
+
+
+def has_split_word(name: str) -> bool:
+    return bool(_WORD.search(_HUMP.sub(" ", name).lower()))
+
 
 class _Mark(NamedTuple):
     """A split's word in the name of a file or folder."""
@@ -30,16 +105,8 @@ class _Mark(NamedTuple):
     rest: tuple[str, ...]  # the name's other words, without numbers and extensions
 
 
-def has_split_word(name: str) -> bool:
-    return bool(_WORD.search(_HUMP.sub(" ", name).lower()))
-
-
-def canonical(split: str) -> str:
-    return str(match.lastgroup) if (match := _WORD.fullmatch(split)) else split
-
-
-def splits_of(names: dict[File, str], asked: str | None) -> tuple[dict[File, str], list[File]]:
-    """The split of each file that has one, and the others whose names leave a doubt. `asked` is the user's split.
+def _shown_splits(names: dict[File, str], asked: str | None, is_part: bool) -> tuple[dict[File, str], set[File]]:
+    """The split of each file whose name shows one, and the files whose names leave a doubt.
 
     A held-out word counts if it is the whole name, or if the same name is there with "train" in its place or without
     it. So it counts in c4-validation.0.json beside c4-train.0.json, and not in web_dev_blogs.jsonl.
@@ -50,7 +117,8 @@ def splits_of(names: dict[File, str], asked: str | None) -> tuple[dict[File, str
     last_names = {shape.rpartition("/")[2] for shape in shapes.values()} if marks else set()
     twins = trains | {_words(name) for name in last_names if not _marks(name) and _words(name)}
     is_all_asked = all(any(mark.split == asked for mark in marks.get(file, ())) for file in names)
-    splits, doubtful = {}, []
+    may_train_elsewhere = is_part and len(marks) == len(names)
+    splits, doubtful = {}, set()
     for file, found in marks.items():
         held = [mark for mark in found if mark.split != "train"]
         sure = [
@@ -58,23 +126,20 @@ def splits_of(names: dict[File, str], asked: str | None) -> tuple[dict[File, str
             for mark in held
             if mark.split != _BOTH and (mark.rest in twins or (not mark.rest and (trains or asked)))
         ]
-        if sure or (is_all_asked and held):
+        if sure or (held and is_all_asked):
             splits[file] = sure[0].split if sure else str(asked)
-            continue
-        if any(mark.split == "train" for mark in found):
+        elif any(mark.split == "train" for mark in found):
             splits[file] = "train"
-        if held and (trains or any(not mark.rest or mark.split == _BOTH for mark in held)):
-            doubtful.append(file)
+        if held and (trains or may_train_elsewhere or any(not mark.rest or mark.split == _BOTH for mark in held)):
+            doubtful.add(file)
     return splits, doubtful
 
 
-def warn_of_doubt(files: list[File]) -> None:
-    if files:
-        warn_once(
-            f"{len(files):,} file(s) such as {files[0].label} are trained on, although their names may mean that "
-            "they are held out. If they are, leave them out with Source(exclude=...).",
-            topic=f"doubtful split {shape_of(files[0].label)}",
-        )
+def _top_folders(names: dict[File, str]) -> dict[File, str]:
+    """In source code, test.py and train.py are ordinary names, and only the folders at the top can be splits."""
+    start = len(common_folder(list(names.values())))
+    code = [file for file in names if kind_by_name(file.label) is CODE]
+    return names | {file: re.sub("^(/[^/]*/)?.*", r"\1", names[file][start:]) for file in code}
 
 
 @lru_cache(4096)
@@ -89,7 +154,3 @@ def _marks(stem: str) -> list[_Mark]:
 def _words(name: str) -> tuple[str, ...]:
     words = re.findall(r"[^\W\d_]+", _HASH.sub(" ", _WORD.sub(" ", _HUMP.sub(" ", name).lower())))
     return tuple(word for word in words if word not in _FILLER)
-
-
-def is_usual(split: str) -> bool:
-    return canonical(split) in _WORDS

@@ -103,7 +103,7 @@ def test_archives_in_the_folder_of_a_split(tmp_path, small):
         stream_of(Source(tmp_path / "train", split="test"), small)
 
 
-@pytest.mark.parametrize("name", ["test/a.txt", "c4-validation.0.txt"])
+@pytest.mark.parametrize("name", ["test/a.txt", "c4-validation.0.txt", "c4-test.0.txt"])
 def test_a_held_out_member_whose_training_split_is_in_another_archive_is_pointed_out(tmp_path, small, caplog, name):
     put(tmp_path / "part0.tar", packed({name.replace("test", "train").replace("validation", "train"): "a"}))
     put(tmp_path / "part1.tar", packed({name: "b"}))

@@ -1,6 +1,8 @@
 """Folders as corpora are published in: splits, strays and copies."""
 
 import json
+import re
+import shutil
 
 import datasets
 import pytest
@@ -78,6 +80,15 @@ def test_only_the_training_files_are_read_and_the_rest_are_named(tmp_path, small
     for split, mark in (("validation", "v"), ("test", "t")):
         if marked(mark):
             assert trained_texts(Source(tmp_path, split=split), small) == marked(mark)
+
+
+@pytest.mark.parametrize("name", [name for name, layout in LAYOUTS.items() if re.search(r"(^| )[vt]", layout)])
+def test_the_splits_of_an_archives_members_are_told_as_those_of_files_are(tmp_path, small, name):
+    marks = lay_out(tmp_path / "folder", LAYOUTS[name])
+    path = shutil.make_archive(tmp_path / "a", "tar", tmp_path / "folder")
+    for split, mark in ((None, "+"), ("validation", "v"), ("test", "t")):
+        if expected := sorted(file for file in marks if marks[file] == mark):
+            assert sorted(trained_texts(Source(path, split=split), small)) == expected
 
 
 def test_splits_in_a_glob_in_a_list_and_on_their_own(tmp_path, small):
