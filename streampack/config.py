@@ -7,13 +7,14 @@ from itertools import accumulate
 from typing import Any
 
 from .blocks.objectives.base import BlockConfig, Objective
-from .blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec, shares_of
+from .blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec
 from .corpus.corpus import Corpus
 from .corpus.ids import DocumentIds
 from .corpus.open_corpus import open_corpus
 from .errors import warn_once
 from .formats.options import ReadOptions, Side, Text
 from .formats.rows import WholeRow
+from .order.phases import shares_of
 from .source import Source
 from .tokenization.adapter import TokenizerAdapter
 from .tokenization.cutting import Cutter
@@ -31,7 +32,7 @@ class ListedSource:
     index: int
     source: Source
     options: ReadOptions
-    weights: tuple[float, ...]  # its share of the tokens in each stage of the weight schedule
+    weights: tuple[float, ...]  # its share of the tokens in each step of the weight schedule
     corpus: Corpus | None  # None if it has no weight, as it is then not looked up
     processor_options: ProcessorOptions | None  # these two are None for plain text
     processor: Processor[Any] | None
@@ -126,6 +127,13 @@ class Request:
                 for listed in other.sources
             ]
         return other
+
+    def with_held_out_rows_of(self, saved: Side | None) -> "Request":
+        """A run keeps the rule that chose its held-out rows, whichever rule new runs have."""
+        side = self.sources[0].options.side
+        if not (side and saved) or side.rule == saved.rule:
+            return self
+        return self.on_side(replace(side, rule=saved.rule))
 
     def with_shares(self, shares: list[tuple[float, ...]]) -> "Request":
         """Those of a state, as they are. Dividing them by their sum once more could change their last digits."""

@@ -1,14 +1,35 @@
-"""JSON values as short strings."""
+"""JSON values as short strings, and their checksums."""
 
 import base64
 import json
-import zlib
+import sys
+from functools import cache
 from typing import Any
 
+import msgspec
+import xxhash
 
-def pack(value: Any) -> str:
-    return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode())).decode()
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 
-def unpack(text: str | bytes) -> Any:
-    return json.loads(zlib.decompress(base64.b64decode(text)))
+def pack(value: Any, primer: bytes = b"") -> str:
+    """A record keeps the names of its fields. What comes twice, or is also in the `primer`, takes little room."""
+    text = json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+    return base64.b64encode(zstd.compress(text.encode(), 6, zstd_dict=_dictionary(primer))).decode()
+
+
+def unpack(text: str | bytes, kind: Any = Any, primer: bytes = b"") -> Any:
+    return msgspec.convert(json.loads(zstd.decompress(base64.b64decode(text), _dictionary(primer))), kind)
+
+
+@cache
+def _dictionary(primer: bytes) -> zstd.ZstdDict | None:
+    return zstd.ZstdDict(primer, is_raw=True) if primer else None
+
+
+def checksum(*values: Any) -> int:
+    """It has 48 bits, which any JSON reader keeps exactly."""
+    return xxhash.xxh3_64_intdigest(json.dumps(values, sort_keys=True).encode()) >> 16

@@ -1,19 +1,22 @@
 """Reading and tokenizing one window's documents, from all sources in their shares."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import groupby
 from math import fsum, inf
 
 import numpy as np
 
 from .._util.randomness import key_of, spread
-from ..errors import DataError, StreamPackError, warn_once
+from ..errors import DataError, warn_once
 from ..formats.pieces import Piece
-from ..order.bookmarks import Cursor, LaneId
-from ..order.resources import Resources
-from ..order.segments import RowChunk
+from ..order.bookmarks import Cursor
+from ..order.segments import ReadCache, RowChunk
 from ..storage.disk import kept_open
+from .backlog import ReturnedChunk, ReturnedRow
 from .packing.documents import Documents
 from .source_iterator import SourceIterator
-from .spec import SourceSpec, StreamSpec
+from .spec import LanePhase, SourceSpec
 from .stats import SourceStats, Stats
 from .tokenizing import TokenizingQueue, tokenize
 
@@ -24,25 +27,26 @@ _TOLERANCE = 0.005  # of a window's tokens, for a source's distance from its sha
 
 
 class Mixer:
-    """Reads one lane's windows. It always takes the next chunk from the source that is furthest behind its share.
+    """Reads a lane's windows in one phase. The next chunk always comes from the source furthest behind its share.
 
-    A weight schedule has *stages*. A window takes the weights of the stage in which its first block lies, and is cut
-    short if the next stage is near.
+    With `may_stop`, it keeps the rows of the last window, so that it can give them back.
     """
 
     def __init__(
-        self, spec: StreamSpec, lane: LaneId, cursors: tuple[Cursor, ...], resources: Resources, gone: frozenset[int]
+        self, where: LanePhase, cursors: tuple[Cursor, ...], caches: dict[int, ReadCache], may_stop: bool
     ) -> None:
-        self._spec, self._lane, self._resources, self._gone = spec, lane, resources, gone
-        self._given_cursors, self._queue = cursors, TokenizingQueue(spec, resources)
+        self._where, self._spec, self._lane = where, where.spec, where.lane
+        self._given_cursors, self._queue = cursors, TokenizingQueue(where.spec, where.resources)
         self._iterators = {
-            number: SourceIterator(spec, number, lane, cursors[number], resources, gone)
-            for number, source in enumerate(spec.sources)
-            if source.is_active
+            number: SourceIterator(where, number, cursors[number], caches.get(number) or ReadCache())
+            for number, weight in enumerate(where.weights)
+            if weight
         }
-        self._stage = max(0, *(iterator.stage for iterator in self._iterators.values()))
         self._uncounted = dict.fromkeys(self._iterators, 0)  # bytes whose tokens the iterators' counts still lack
         self._repeating: set[int] = set()  # parts whose rows may have been read before
+        self._returned: set[int] = set()  # the first rows of the chunks from a backlog that are still uncounted
+        self._rows_taken = 0
+        self._chunks: list[RowChunk] | None = [] if may_stop else None
 
     @property
     def cursors(self) -> tuple[Cursor, ...]:
@@ -56,76 +60,65 @@ class Mixer:
 
     @property
     def is_done(self) -> bool:
-        return not any(self._live(stage) for stage in range(self._stage, len(self._spec.thresholds)))
+        return not self._live()
 
-    def read_window(self, carried: Documents, first_block: int) -> tuple[Documents, Stats]:
+    def read_window(self, carried: Documents) -> tuple[Documents, Stats]:
         """The carried documents, followed by a window's worth of new ones."""
+        stats = Stats(sources={source.name: SourceStats() for source in self._spec.active})
         with kept_open:
-            return self._read_window(carried, self._plan_window(first_block))
+            for number, iterator in self._iterators.items():
+                stats.repeated_tokens += iterator.repeated_tokens
+                iterator.repeated_tokens = 0
+                if not iterator.is_counting:
+                    iterator.begin_counting()
+                    self._stagger(number)
+            return self._read_window(carried, stats), stats
 
-    def _plan_window(self, first_block: int) -> int:
-        """Enter the stage that is due, and give the most bytes that the window should take."""
-        spec, lane, most = self._spec, self._lane, 2 * self._spec.order.buffer_bytes
-        if len(spec.thresholds) == 1:
-            self._enter(0)
-            return most
-        if lane.tokens_before is None:
-            raise StreamPackError(
-                "A weight schedule goes by the tokens trained so far, and the length of the passes before pass "
-                f"{lane.pass_number} is not known. That happens after set_epoch jumps to a pass, with DataLoader "
-                "workers, and on ranks without a process group. Make the whole run one pass, with epochs=None or the "
-                "number of epochs that you want. A run that has begun can go on with plain weights and "
-                "allow_changes='weights'."
-            )
-        tokens = lane.tokens_before + spec.tokens_in(first_block * lane.lanes)
-        counted = [sum(getattr(each, name) for each in self._iterators.values()) for name in ("bytes", "tokens")]
-        self._enter(spec.stage_at(tokens))
-        if self._stage + 1 == len(spec.thresholds):
-            return most
-        bytes_a_token = counted[0] / counted[1] if all(counted) else 1  # too few only costs one more window
-        return min(most, max(1, int((spec.thresholds[self._stage + 1] - tokens) / lane.lanes * bytes_a_token)))
+    def keep_only(self, documents: Documents) -> None:
+        """Of the rows read so far, only those of these documents can still be given back."""
+        if self._chunks is not None:
+            self._chunks = [chunk.row(index) for chunk, index, _ in self._rows_of(documents)]
 
-    def _enter(self, stage: int) -> None:
-        """If all of the stage's sources have finished, the next stage begins early."""
-        stages = range(max(stage, self._stage), len(self._spec.thresholds))
-        self._stage = next((stage for stage in stages if self._live(stage)), stages[0])
-        if self._stage > stages[0]:
-            due = self._spec.thresholds[self._stage]
-            fact = f"the sources of a weight schedule have run out before its stage at {due:,} tokens"
-            if self._spec.order.epochs is not None:
-                # Going on would read the later sources too early, and ending would lose those that other lanes reach.
-                raise StreamPackError(
-                    f"In this pass, {fact}. Pass epochs=None, so that they repeat until then, and give a source "
-                    "Source(epochs=...) if it must not. A run that has begun needs allow_changes='epochs' for that."
-                )
-            warn_once(f"{fact}, so that stage begins now.")
+    def give_back(self, documents: Documents) -> dict[int, ReadCache]:
+        """Put these documents in front of their sources, and end. Gives what spares the next phase some reading."""
+        numbers = {self._spec.sources[number].index: number for number in self._iterators}
+        returned: dict[int, list[ReturnedRow]] = {number: [] for number in self._iterators}
+        for chunk, index, spans in self._rows_of(documents):
+            assert chunk.origin is not None
+            returned[numbers[chunk.source]].append(ReturnedRow(chunk.origin, chunk.phase, chunk.ordinals[index], spans))
+            self._iterators[numbers[chunk.source]].cache.keep_row(chunk, index)
         for number, iterator in self._iterators.items():
-            if iterator.stage != self._stage:
-                iterator.begin_stage(self._stage)
-                self._stagger(number)
+            iterator.give_back(returned[number])
+            iterator.cache.keep_segments()
+        return {number: iterator.cache for number, iterator in self._iterators.items()}
+
+    def _rows_of(self, documents: Documents) -> Iterator[tuple[RowChunk, int, tuple[int, ...]]]:
+        """The rows that documents were made from, in reading order: a chunk, a place in it, and the spans they hold."""
+        assert self._chunks is not None
+        firsts = [chunk.first_row for chunk in self._chunks]
+        is_filled = self._spec.stages.packer.special.sizes(documents) > 0
+        found = sorted(np.column_stack([documents.rows, documents.spans])[is_filled].tolist())
+        for row, pieces in groupby(found, lambda piece: piece[0]):
+            chunk = self._chunks[bisect_right(firsts, row) - 1]
+            yield chunk, row - chunk.first_row, tuple(edge for piece in pieces for edge in piece[1:])
 
     def _stagger(self, number: int) -> None:
         """Credit a rare source with a part of its first chunk that differs by lane, or all lanes take it at once."""
         order, lane, iterator = self._spec.order, self._lane, self._iterators[number]
-        if 0 < self._weight(number) < _RARE and lane.lanes > 1 and not iterator.is_done:
+        if self._weight(number) < _RARE and lane.lanes > 1 and not iterator.is_done:
             turn = int(spread(key_of(order.seed, "turns", lane.pass_number, number), lane.lanes)[lane.number])
-            chunk, _ = SourceIterator(self._spec, number, lane, iterator.cursor, self._resources, self._gone).take(
-                order.buffer_bytes
-            )
+            chunk, _ = SourceIterator(self._where, number, iterator.cursor, ReadCache()).take(order.buffer_bytes)
+            documents = tokenize(chunk.spec if isinstance(chunk, ReturnedChunk) else self._spec, [chunk])
             iterator.bytes = chunk.bytes * turn // lane.lanes
-            iterator.tokens = (
-                int(self._spec.stages.packer.special.sizes(tokenize(self._spec, [chunk])).sum()) * turn // lane.lanes
-            )
+            iterator.tokens = int(self._spec.stages.packer.special.sizes(documents).sum()) * turn // lane.lanes
 
-    def _read_window(self, carried: Documents, most: int) -> tuple[Documents, Stats]:
-        spec, packer, buffer = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
-        stats = Stats(sources={source.name: SourceStats() for source in spec.active})
+    def _read_window(self, carried: Documents, stats: Stats) -> Documents:
+        spec, packer, size = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
         first_epochs = {number: iterator.epoch for number, iterator in self._iterators.items()}
-        size = min(buffer, most)
         parts, weight, goal = [carried], 0, size
         while True:
             ends_epoch = False
-            if live := self._live(self._stage):
+            if live := self._live():
                 number = min(live, key=self._progress) if len(live) > 1 else live[0]
                 chunk, ends_epoch = self._iterators[number].take(size)
                 weight += chunk.weight
@@ -134,30 +127,26 @@ class Mixer:
             may_close = weight >= goal or (ends_epoch and len(live) == 1) or not live
             if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
                 parts += self._count_tokens(stats)
-            if may_close and (weight >= most or self._is_balanced(live, stats)):
+            if may_close and (weight >= 2 * size or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
                 epochs_read = min(
                     (self._iterators[number].epoch - first_epochs[number] for number in live), default=inf
                 )
-                could_be_more = epochs_read < 2 and weight < max(_MOST_GROWTH * buffer, _LEAST_GROWN_BYTES)
+                could_be_more = epochs_read < 2 and weight < max(_MOST_GROWTH * size, _LEAST_GROWN_BYTES)
                 if self.is_done or (len(new) and packer.is_enough(new, could_be_more)):
                     break
                 goal = weight + size
                 for number in live:  # shards rotate, so after so many epochs this lane has had each of them
                     if self._iterators[number].epoch - first_epochs[number] > self._lane.lanes + 1:
                         _check_has_tokens(spec.sources[number], stats)
-                self._enter(self._stage)
-        return parts[0], stats
+        return parts[0]
 
     def _weight(self, number: int) -> float:
-        return self._spec.sources[number].weights[self._stage]
+        return self._where.weights[number]
 
-    def _live(self, stage: int) -> list[int]:
-        sources = self._spec.sources
-        return [
-            number for number, each in self._iterators.items() if sources[number].weights[stage] and not each.is_done
-        ]
+    def _live(self) -> list[int]:
+        return [number for number, iterator in self._iterators.items() if not iterator.is_done]
 
     def _is_balanced(self, live: list[int], stats: Stats) -> bool:
         """After one long document, a window stays open for the other sources to catch up."""
@@ -177,10 +166,11 @@ class Mixer:
         stats.count(chunk.issues)
         if chunk.damaged_file:
             stats.damaged_files = list(dict.fromkeys([*stats.damaged_files, chunk.damaged_file]))
-        if chunk.longest > order.buffer_bytes and order.shuffle and Piece not in map(type, chunk.texts):
+        longest = max(chunk.sizes, default=0)
+        if longest > order.buffer_bytes and order.shuffle and Piece not in map(type, chunk.texts):
             _, reader, _ = spec.locate(int(spec.ids.encode(np.array(chunk.part), 0)))
             warn_once(
-                f"{reader.label} has a row of {chunk.longest:,} bytes, more than buffer_bytes. The next blocks on "
+                f"{reader.label} has a row of {longest:,} bytes, more than buffer_bytes. The next blocks on "
                 "this rank come mostly from this one row. To avoid that in a new run, pass Source(..., "
                 f"max_characters={order.buffer_bytes // 8}), which keeps only the start of such rows and counts them "
                 "in stats.truncated_documents. To lose no text, cut the row into several, or raise buffer_bytes.",
@@ -189,7 +179,15 @@ class Mixer:
         if self._iterators[number].is_done and not (self.is_done or order.is_evaluation):
             warn_once(f"{spec.sources[number].name} has finished its epochs; the other sources go on without it")
         if chunk.texts:
+            chunk.first_row, self._rows_taken = self._rows_taken, self._rows_taken + len(chunk.texts)
             self._uncounted[number] += chunk.bytes
+            if isinstance(chunk, ReturnedChunk):
+                self._returned.add(chunk.first_row)
+            else:
+                stats.sources[spec.sources[number].name].bytes += chunk.bytes
+                stats.bytes += chunk.bytes
+            if self._chunks is not None:
+                self._chunks.append(chunk)
             self._queue.add(chunk)
             if chunk.may_repeat:
                 self._repeating.add(chunk.part)
@@ -198,21 +196,20 @@ class Mixer:
         spec, parts = self._spec, self._queue.finish()
         for part in parts:
             sizes = spec.stages.packer.special.sizes(part)
+            is_new = int(part.rows[0]) not in self._returned  # a row counts only when it is first read
             for number, iterator in self._iterators.items():
                 counts, is_ours = stats.sources[spec.sources[number].name], part.sources == spec.sources[number].index
                 tokens = int(sizes[is_ours].sum())
                 iterator.tokens += tokens
                 counts.tokens += tokens
-                counts.documents += int(part.opens[is_ours].sum())
-            stats.documents += int(part.opens.sum())
+                counts.documents += is_new * int(part.opens[is_ours].sum())
+            stats.documents += is_new * int(part.opens.sum())
             stats.count(part.tokens.tallies)
-            if self._repeating:
+            if self._repeating and is_new:
                 stats.repeated_tokens += int(sizes[np.isin(spec.ids.decode(part.ids)[0], list(self._repeating))].sum())
         for number, size in self._uncounted.items():
             self._iterators[number].bytes += size
-            stats.sources[spec.sources[number].name].bytes += size
-            stats.bytes += size
-        self._uncounted, self._repeating = dict.fromkeys(self._iterators, 0), set()
+        self._uncounted, self._repeating, self._returned = dict.fromkeys(self._iterators, 0), set(), set()
         return parts
 
 

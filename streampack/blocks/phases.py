@@ -1,185 +1,215 @@
-"""A lane across the changes of a run.
+"""A lane's windows, from phase to phase.
 
-A pass is a list of *phases*, each with its first slot and its own settings. At the slot of a change, each lane acts
-alone. It builds its current window again under the old settings, and hands the text of the blocks that it has not
-handed out to the new phase. That text is the new phase's first window, and reading goes on where the old one ended.
+There is one way to get from a phase into the next, and it is to *continue from cursors*. The lane stops in its window
+at the phase's last block, and gives the rest of that window back to the sources that it came from. Each source reads
+its part of it first, so the next window loses and repeats nothing, and is mixed by the new weights throughout.
 
-    old window   [used][    ][used][    ][    ] leftover     then the cursors at its end
-                          \\           \\     \\     /
-    new phase              [  packed again, to 512  ]        [ the next window, with the new weights ] ...
+    old window    [used][    ][used][    ][    ] leftover
+                           \\           \\     \\    /
+    cursors          web: backlog, then its files      code: backlog, then its files      chat: its files
+    new window    [ mixed by the new weights, and packed by the new settings ]
 
-All of this depends on the slot alone, so it is the same on any ranks.
+After a change at a restart, the lane first builds its old window once more, to see what that rest is. If the window
+cannot be built again, because a file is gone or another release made it, the lane continues from the cursors of its
+bookmark instead. That repeats at most two windows. All of this depends on the slot alone, and not on the ranks.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import zip_longest
+from math import inf
 
-import numpy as np
+from msgspec.structs import replace
 
-from ..errors import ChangedDataError, DamagedFileError, StateError, warn_once
-from ..order.bookmarks import Bookmark, Cursor, LaneId, newest_before, next_block
+from ..errors import ChangedDataError, DamagedFileError, StateError, StreamPackError, warn_once
+from ..order.bookmarks import Bookmark, Cursor, LaneId, Tally, next_block
 from ..order.resources import Resources
-from ..order.segments import GoneError
-from .packing.documents import Documents
-from .spec import StreamSpec
-from .tokenizing import tokenize
-from .windows import Handover, Rewind, Window, WindowBuilder
+from ..order.segments import GoneError, ReadCache
+from .source_iterator import SourceIterator
+from .spec import LanePhase, StreamSpec
+from .windows import Built, Window, WindowBuilder
 
 
-def build_window(
-    spec: StreamSpec, lane: LaneId, bookmark: Bookmark | None = None, earlier: Iterable[Bookmark] = ()
-) -> Window:
-    """The window of a bookmark, or the phase's first. It needs nothing else, so any process can build it."""
+def build_window(spec: StreamSpec, lane: LaneId, bookmark: Bookmark | None = None) -> Window:
+    """The window of a bookmark, or the lane's first. It needs nothing else, so any process can build it."""
     with closing(Resources(threads=1)) as resources:
-        found = windows(spec, lane, bookmark, earlier, resources)
-        return next(window for window in found if not bookmark or window.bookmark.window == bookmark.window)
+        return next(LaneWindows(spec, lane, bookmark, resources))
 
 
-def windows(
-    spec: StreamSpec, lane: LaneId, start: Bookmark | None, earlier: Iterable[Bookmark], resources: Resources
-) -> Iterator[Window]:
-    """A lane's windows in the last phase, from that of `start` or an earlier one on. `earlier` are of other phases."""
-    try:
-        builder = _History(spec, lane, earlier, resources).builder(spec, start, frozenset())
-    except GoneError as error:
-        raise _unreplayable(lane) from error
-    is_last = False
-    while not is_last:
-        window = [builder.build().window]
-        is_last = window[0].is_last
-        yield window.pop()  # while suspended, this must keep no window alive
+def windows(spec: StreamSpec, lane: LaneId, start: Bookmark | None, _: object, resources: Resources) -> "LaneWindows":
+    return LaneWindows(spec, lane, start, resources)
 
 
-class _History:
-    """One lane's way through the earlier phases of its pass."""
+class LaneWindows(Iterator[Window]):
+    """A lane's windows from that of `start` on, or from its first. Those before the run's last change are left out."""
 
-    def __init__(self, spec: StreamSpec, lane: LaneId, bookmarks: Iterable[Bookmark], resources: Resources) -> None:
-        self._phases, self._lane, self._resources = [*spec.phase.earlier, spec], lane, resources
-        self._found: dict[tuple[int, frozenset[int]], Handover | Exception] = {}
-        newest_first = sorted(bookmarks, key=lambda bookmark: -bookmark.window)
-        self._last_marks = [
-            newest_before((mark for mark in newest_first if mark.phase == number), later.phase.first_slot, lane.lanes)
-            for number, later in enumerate(self._phases[1:])
-        ]
+    def __init__(self, spec: StreamSpec, lane: LaneId, start: Bookmark | None, resources: Resources) -> None:
+        self._spec, self._lane, self._resources, self._saved = spec, lane, resources, start
+        self._builder: WindowBuilder | None = None
+        self._caches: dict[int, ReadCache] = {}  # by source, on their way from one builder to the next
+        self._has_ended = False
+        self._phases = spec.phases(lane.tokens_before)
+        self._first_blocks = [next_block(phase.first_slot, lane.number, lane.lanes) for phase in self._phases]
+        self._mark = start or self._continue_from((), (), window=0, phase=0, block=0)  # the latest that is known
 
-    def builder(self, spec: StreamSpec, bookmark: Bookmark | None, gone: frozenset[int]) -> WindowBuilder:
-        """`gone` are the parts that a later phase, on whose behalf this one is built, may not touch."""
-        start = self._handover(spec, gone) if bookmark is None or bookmark.needs_handover else bookmark
-        return WindowBuilder(spec, self._lane, start, bookmark, self._resources, gone)
-
-    def _handover(self, spec: StreamSpec, gone: frozenset[int]) -> Handover:
-        """A source that comes back gets what was held back in the phase in which it was last read."""
-        phase, parts = spec.phase, [tokenize(spec, [])]
-        # The phase just before comes first, as its bookmark tells where every source stands.
-        numbers = {phase.number - 1, *(source.last_phase for source in spec.active if source.last_phase is not None)}
-        found = {number: self._try(spec, number, gone) for number in sorted(numbers, reverse=True) if number >= 0}
-        rewind = self._rewind(phase.number - 1, len(spec.sources))
-        cursors, repeated = list(rewind.cursors), 0
-        for number, unfinished in found.items():
-            ours = [at for at, source in enumerate(spec.sources) if source.is_active and source.last_phase == number]
-            if unfinished:
-                parts.append(_of_sources(spec, unfinished.documents, ours))
-                for at in ours:
-                    cursors[at] = unfinished.cursors[at]
-            if ours:
-                repeated += unfinished.repeated_tokens if unfinished else self._note_repeat(number)
-        recounting = tuple(Cursor(cursor.groups) for cursor in cursors)
-        mark, block = (
-            self._last_used(phase.number - 1),
-            next_block(phase.first_slot, self._lane.number, self._lane.lanes),
-        )
-        tallies = (mark.tallies_at(block), mark.after) if mark else ()
-        return Handover(Documents.concatenate(parts), recounting, rewind, repeated, *tallies)
-
-    def _try(self, spec: StreamSpec, number: int, gone: frozenset[int]) -> Handover | None:
-        """What an earlier phase left unfinished, or None if its bytes were no longer there when this phase began."""
-        key = number, gone | spec.phase.gone
-        if key not in self._found:  # or sources that are paused in turn would have it built ever more often
+    def __next__(self) -> Window:
+        while not self._has_ended:
             try:
-                self._found[key] = self._unfinished(*key)
+                if window := self._advance():
+                    self._has_ended = window.is_last
+                    return window
             except (GoneError, ChangedDataError, DamagedFileError) as error:
-                self._found[key] = error.with_traceback(None)
-        if isinstance(found := self._found[key], Handover):
-            return found
-        if found.part in spec.phase.gone if isinstance(found, GoneError) else spec.phase.removes:
-            return None
-        raise found
+                self._go_back(error)
+        raise StopIteration
 
-    def _unfinished(self, number: int, gone: frozenset[int]) -> Handover:
-        spec, (first, end) = self._phases[number], self._blocks(number)
-        if first == end:  # the phase was over before this lane had a turn
-            return self._handover(spec, gone)
-        if self._last_marks[number] is None:
-            warn_of_replay()
-        builder = self.builder(spec, self._last_marks[number], gone)
-        while True:
-            window, buffer, packed = builder.build()
-            mark, saved = window.bookmark, self._last_marks[number]
-            is_current = window.end >= end or window.is_last
-            if is_current or (saved and saved.window < mark.window):  # so that a failure goes back no further
-                self._last_marks[number] = mark
-            if is_current:
-                break
-        documents = packed.text_of(window.order[end - mark.first_block :], buffer)
-        return Handover(documents, builder.cursors, Rewind(mark.cursors, mark.cursors_block))
+    def _advance(self) -> Window | None:
+        """Build one window, and go on to another phase if it ends this one. None if its blocks are all in the past."""
+        start, where = self._mark, self._where(self._mark.phase)
+        if start.upgraded_at is not None and start.checksum is None:
+            raise ChangedDataError("The migration knows that this window would come out differently.")
+        if self._builder is None:
+            self._builder, self._caches = WindowBuilder(where, start, self._caches), {}
+        built = self._builder.build()
+        window, self._mark = built.window, built.window.bookmark
+        end, upgraded_at = self._end_of(start.phase), start.upgraded_at or 0
+        if window.end >= end:
+            self._leave(built, max(window.bookmark.first_block, int(end)), start.phase + 1, upgraded_at)
+        elif window.is_last:
+            if following := self._phase_with_text(window.end):
+                self._leave(built, *following, upgraded_at)
+        elif window.end < upgraded_at and self._spec.foreign_slots:  # what came after it has no checksum here
+            self._leave(built, window.end, start.phase, upgraded_at)
+        if self._builder:
+            self._builder.release()
+        is_past = where.spec is not self._spec or (upgraded_at and window.end <= upgraded_at)
+        return window if window.is_last or not is_past else None
 
-    def _last_used(self, number: int) -> Bookmark | None:
-        """Of the last window that the lane had used by the end of a phase."""
-        while number >= 0 and len(set(self._blocks(number))) == 1:
-            number -= 1
-        if number >= 0 and self._last_marks[number] is None:
-            raise _unreplayable(self._lane)
-        return self._last_marks[number] if number >= 0 else None
+    def _leave(self, built: Built, block: int, phase: int, upgraded_at: int) -> None:
+        """Cut the window short at a block, and continue from the cursors that then hold the rest of it."""
+        assert self._builder is not None
+        cursors, tallies, self._caches = self._builder.stop(built, block)
+        # Another release has handed out blocks of its own from there up to the upgrade.
+        repeated = self._tokens_between(block, upgraded_at)
+        self._warn_of(repeated, _UPGRADED)
+        if repeated and self._saved:
+            tallies = self._saved.tallies_at(upgraded_at)
+        window = built.window.bookmark.window + 1
+        self._builder = None
+        self._mark = self._continue_from(cursors, tallies, window, phase, max(block, upgraded_at), repeated)
 
-    def _rewind(self, number: int, sources: int) -> Rewind:
-        """To the start of that window."""
-        if (mark := self._last_used(number)) is None:
-            return Rewind((Cursor(),) * sources, 0)
-        cursors = (cursor or Cursor() for cursor, _ in zip_longest(mark.cursors, range(sources)))
-        return Rewind(tuple(cursors), mark.cursors_block)
+    def _go_back(self, error: Exception) -> None:
+        """Continue from the latest bookmark's cursors, if it is clear why its window cannot be built."""
+        mark, lane = self._mark, self._lane
+        block, phase, reason = mark.upgraded_at or 0, mark.phase, _UPGRADED
+        if mark.upgraded_at is None or not isinstance(error, ChangedDataError):
+            causes = (number for number in self._later_changes(mark.phase) if self._explains(number, error))
+            phase, reason = next(causes, -1), _GONE
+            if phase < 0 and not isinstance(error, GoneError):
+                raise error
+            if phase < 0 or self._saved is None:
+                raise StateError(
+                    f"The state has no bookmark for lane {lane.number}, and that lane cannot be replayed, because a "
+                    "file or source that it read is gone. Give load_state_dict the list of all the ranks' states, or "
+                    "put the data back and leave it out with exclude= or weight=0."
+                ) from error
+            block = max(block, self._first_blocks[phase])
+        repeated = self._tokens_between(mark.cursors_block, block)
+        self._warn_of(repeated, reason)
+        self._builder, self._caches = None, {}
+        self._mark = self._continue_from(mark.cursors, mark.tallies_at(block), mark.window + 1, phase, block, repeated)
 
-    def _blocks(self, number: int) -> tuple[int, int]:
-        """The lane's first block in a phase, and its first after it."""
-        first, end = (spec.phase.first_slot for spec in self._phases[number : number + 2])
-        return next_block(first, self._lane.number, self._lane.lanes), next_block(
-            end, self._lane.number, self._lane.lanes
+    def _continue_from(
+        self,
+        cursors: tuple[Cursor, ...],
+        tallies: tuple[Tally, ...],
+        window: int,
+        phase: int,
+        block: int,
+        repeated: int = 0,
+    ) -> Bookmark:
+        """The start of a window at this block, in this phase or a later one that is due by then."""
+        phase = max(phase, *(number for number, first in enumerate(self._first_blocks) if first <= block))
+        weights = self._phases[phase].weights
+        anew = [replace(cursor, tokens=None, bytes=0) for cursor in cursors]
+        anew += [Cursor()] * (len(weights) - len(cursors))
+        first = next(number for number, weight in enumerate(weights) if weight)  # it is read at once, and reports them
+        anew[first] = replace(anew[first], repeated_tokens=anew[first].repeated_tokens + repeated)
+        tallies = (*tallies, *[Tally()] * (len(weights) - len(tallies)))
+        return Bookmark(self._lane.number, window, phase, block, tuple(anew), block, before=tallies, after=tallies)
+
+    def _phase_with_text(self, block: int) -> tuple[int, int] | None:
+        """Where to go on, as a block and a phase, when the sources of a phase have all finished before its end."""
+        assert self._builder is not None
+        present, cursors = self._mark.phase, self._builder.cursors
+        changes, spec = self._later_changes(present), self._where(present).spec
+        steps = range(present + 1, changes[0] if changes else len(self._phases))
+        early = next((number for number in steps if _has_text(self._where(number), cursors)), None)
+        if early is None or (changes and spec.order.epochs is not None):
+            return (self._first_blocks[changes[0]], changes[0]) if changes else None
+        due = self._phases[early].threshold
+        fact = f"the sources of a weight schedule have run out before its step at {due:,} tokens"
+        if spec.order.epochs is not None:
+            # Going on would read the later sources too early, and ending would lose those that other lanes reach.
+            raise StreamPackError(
+                f"In this pass, {fact}. Pass epochs=None, so that they repeat until then, and give a source "
+                "Source(epochs=...) if it must not. A run that has begun needs allow_changes='epochs' for that."
+            )
+        warn_once(f"{fact}, so that step begins now.")
+        return block, early
+
+    def _where(self, phase: int) -> LanePhase:
+        later = self._spec.so_far[self._phases[phase].schedule + 1 :]
+        gone = frozenset[int]().union(*(spec.gone for spec in later))
+        return LanePhase(self._lane, self._spec.so_far, self._phases, phase, self._resources, gone)
+
+    def _end_of(self, phase: int) -> float:
+        return self._first_blocks[phase + 1] if phase + 1 < len(self._phases) else inf
+
+    def _later_changes(self, phase: int) -> list[int]:
+        """The phases after this one that begin at a change by the user."""
+        phases = self._phases
+        return [at for at in range(phase + 1, len(phases)) if phases[at].schedule != phases[at - 1].schedule]
+
+    def _explains(self, phase: int, error: Exception) -> bool:
+        """Whether the change at the start of a phase took away what could not be read."""
+        spec = self._where(phase).spec
+        return error.part in spec.gone if isinstance(error, GoneError) else spec.removes
+
+    def _tokens_between(self, first: int, end: int) -> int:
+        spec, lanes = self._spec, self._lane.lanes
+        return max(0, spec.tokens_in(end * lanes) - spec.tokens_in(first * lanes)) // lanes
+
+    def _warn_of(self, repeated: int, reason: str) -> None:
+        if repeated:
+            warn_once(
+                f"some text will be trained on twice. {reason} So reading goes back a little, by {repeated:,} tokens "
+                f"in lane {self._lane.number}, and stats.repeated_tokens counts them for every lane. Nothing is lost.",
+                topic=f"{reason} {self._spec.first_slot}",
+            )
+
+
+_UPGRADED = "The state is from another release of streampack, and this one would not make the same next batches."
+_GONE = (
+    "At a change, the text that was read ahead is found by reading it once more, but a file or source that it came "
+    "from is gone or altered. To avoid that, leave out files with exclude= and sources with weight=0, and delete them "
+    "later."
+)
+
+
+def _has_text(where: LanePhase, cursors: tuple[Cursor, ...]) -> bool:
+    weighted = (number for number, weight in enumerate(where.weights) if weight)
+    return not all(SourceIterator(where, number, cursors[number], ReadCache()).is_done for number in weighted)
+
+
+def check_replay(spec: StreamSpec, lane: LaneId, slot: int) -> None:
+    """For a lane that has no bookmark, and is therefore read from the start of the pass up to the slot."""
+    if next_block(spec.foreign_slots, lane.number, lane.lanes):
+        raise StateError(
+            f"The state has no bookmark for lane {lane.number}, and it is from another release of streampack, so this "
+            "one cannot work out where that lane stands. Give load_state_dict the list of all the ranks' states, or "
+            "resume with the same ranks as before, each from its own state."
         )
-
-    def _note_repeat(self, number: int) -> int:
-        spec, lanes = self._phases[number], self._lane.lanes
-        start, end = self._rewind(number, len(spec.sources)).block, self._blocks(number)[1]
-        tokens = (spec.tokens_in(end * lanes) - spec.tokens_in(start * lanes)) // lanes
+    if next_block(slot, lane.number, lane.lanes):
         warn_once(
-            "some text will be trained on twice. At a change, the text that was read ahead is found by reading it "
-            "once more, but a file or source that it came from is gone or altered. So reading goes back a little, by "
-            f"{tokens:,} tokens in lane {self._lane.number}, and stats.repeated_tokens counts them for every lane. "
-            "Nothing is lost. There is no repeat if the old bytes are still there: leave out files with exclude= "
-            "and sources with weight=0, and delete them later.",
-            topic=f"repeat after phase {number}",
+            "the state has no bookmark for some lanes, so they are replayed from the start of the pass. "
+            "That is exact, but slow. Without a process group, give load_state_dict all the ranks' states."
         )
-        return tokens
-
-
-def _of_sources(spec: StreamSpec, documents: Documents, numbers: list[int]) -> Documents:
-    """The documents of these sources, without those of removed files."""
-    sources = [spec.sources[number] for number in numbers]
-    removed = [part for source in sources for part in source.removed]
-    is_kept = np.isin(documents.sources, [source.index for source in sources])
-    rows = np.flatnonzero(is_kept & ~np.isin(spec.ids.decode(documents.ids)[0], removed))
-    return documents.excerpts(rows, np.zeros_like(rows), documents.tokens.lengths[rows])
-
-
-def warn_of_replay() -> None:
-    warn_once(
-        "the state has no bookmark for some lanes, so they are replayed from the start of the pass. "
-        "That is exact, but slow. Without a process group, give load_state_dict all the ranks' states."
-    )
-
-
-def _unreplayable(lane: LaneId) -> StateError:
-    return StateError(
-        f"The state has no bookmark for lane {lane.number}, and that lane cannot be replayed, because a file or source "
-        "that it read is gone. Give load_state_dict the list of all the ranks' states, or put the data back and leave "
-        "it out with exclude= or weight=0."
-    )

@@ -6,9 +6,9 @@ import numpy as np
 
 from .._util.arrays import Array, Columns
 from .._util.randomness import key_of
-from ..order.repetition import is_repetitive
 from ..tokenization.encoded import IGNORED
 from .packing.plan import PackingPlan
+from .repetition import is_repetitive
 from .spec import StreamSpec
 
 TOKENS, TARGETS, WITHOUT_TARGETS, REPETITIVE, BY_SOURCE = range(5)

@@ -1,13 +1,19 @@
-"""One lane's rows from one source, epoch after epoch."""
+"""One lane's rows from one source: its backlog, and then epoch after epoch."""
+
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from .._util.randomness import key_of
-from ..order.bookmarks import Cursor, GroupCursor, LaneId
-from ..order.resources import Resources
+from ..order.bookmarks import Cursor, GroupCursor
 from ..order.rotation import Rotation
 from ..order.schedule import Assignment, Schedule, Strides, open_files
-from ..order.segments import ALL_READ, GoneError, Reading, RowChunk
+from ..order.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
 from ..order.tracks import Tracks
-from .spec import StreamSpec
+from .backlog import Backlog, ReturnedChunk, ReturnedRow
+from .packing.documents import WHOLE_ROW
+from .spec import LanePhase, StreamSpec
 
 
 class SourceIterator:
@@ -17,25 +23,30 @@ class SourceIterator:
     Without a last epoch, the groups go through their epochs equally fast. With one, they are paced to end together.
     """
 
-    def __init__(
-        self, spec: StreamSpec, number: int, lane: LaneId, cursor: Cursor, resources: Resources, gone: frozenset[int]
-    ) -> None:
-        self._source, self._order = spec.sources[number], spec.order
-        self._lane, self._resources, self._gone = lane, resources, gone
+    def __init__(self, where: LanePhase, number: int, cursor: Cursor, cache: ReadCache) -> None:
+        spec, lane = where.spec, where.lane
+        self._where, self._number, self._source, self._order = where, number, spec.sources[number], spec.order
         self._key = key_of(spec.order.seed, "segments", lane.pass_number, number)
         groups = self._source.groups
         self._epochs = [spec.epochs_of(self._source, group, lane.pass_number) for group in groups]
-        self.stage, self.tokens, self.bytes = cursor.stage, cursor.tokens, cursor.bytes
+        self.tokens, self.bytes, self.cache = cursor.tokens or 0, cursor.bytes, cache
+        self.is_counting, self.repeated_tokens = cursor.tokens is not None, cursor.repeated_tokens
         self._cursors = [*cursor.groups, *(GroupCursor(group.repeats.start) for group in groups[len(cursor.groups) :])]
         self._schedules: dict[int, Schedule] = {}  # each is made at its first use, as it may open files
         self._live = self._unfinished()
+        now = self._source.processor, self._source.removed, where.gone
+        cache.drop_segments(lambda reading: (reading.processor, reading.removed, reading.gone) != now)
+        self._backlog = Backlog(cursor.backlog)
+        if not all(map(self._is_wanted, self._backlog)):
+            self._backlog.replace(filter(self._is_wanted, self._backlog))
 
     @property
     def cursor(self) -> Cursor:
         groups = list(self._cursors)
         for number, schedule in self._schedules.items():
             groups[number] = GroupCursor(groups[number].epoch, *schedule.place, groups[number].origin)
-        return Cursor(tuple(groups), self.stage, self.tokens, self.bytes)
+        tokens = self.tokens if self.is_counting else None
+        return Cursor(tuple(groups), self._backlog.packed, tokens, self.bytes, self.repeated_tokens)
 
     @property
     def epoch(self) -> int:
@@ -45,7 +56,9 @@ class SourceIterator:
 
     @property
     def epochs_read(self) -> float:
-        """With the fraction of the present one. It is less than the truth until a row has been taken."""
+        """With the fraction of the present one. It is less than the truth until a new row has been taken."""
+        if self._backlog:
+            return min(self.epoch, self._backlog.first.origin.epoch)
         total = weights = 0.0
         for number, group in enumerate(self._source.groups):
             if self._epochs[number] != 0:
@@ -57,21 +70,31 @@ class SourceIterator:
 
     @property
     def is_done(self) -> bool:
-        return not self._live
+        return not (self._live or self._backlog)
 
-    def begin_stage(self, stage: int) -> None:
-        """Count from zero, or the mixture would go on chasing the shares of the stage before."""
-        self.stage, self.tokens, self.bytes = stage, 0, 0
+    def begin_counting(self) -> None:
+        """Count from zero, or the mixture would go on chasing the shares of the phase before."""
+        self.is_counting, self.tokens, self.bytes = True, 0, 0
         for number in self._live if len(self._live) > 1 else ():
-            self._cursors[number] = self._cursors[number]._replace(origin=int(self._epochs_read(number) * ALL_READ))
+            self._cursors[number] = replace(self._cursors[number], origin=int(self._epochs_read(number) * ALL_READ))
+
+    def give_back(self, rows: list[ReturnedRow]) -> None:
+        """They are the next to be taken."""
+        self._backlog.replace([*rows, *self._backlog])
 
     def take(self, window_bytes: int) -> tuple[RowChunk, bool]:
         """The next rows, and whether an epoch has ended with them."""
+        # A rare source comes in small chunks, so that most windows have some of it.
+        quota = max(1, window_bytes // max(128, int(4 / self._where.weights[self._number])))
+        chunk, ends_epoch = self._take_returned(quota) if self._backlog else self._take_new(quota)
+        chunk.source = self._source.index
+        return chunk, ends_epoch
+
+    def _take_new(self, quota: int) -> tuple[RowChunk, bool]:
         number = min(self._live, key=self._clock) if len(self._live) > 1 else self._live[0]
         source, schedule, cursor = self._source, self._schedule(number), self._cursors[number]
-        chunks = max(128, int(4 / source.weights[self.stage]))
-        chunk = schedule.take(max(1, window_bytes // chunks))
-        chunk.source, chunk.may_repeat = source.index, cursor.epoch in source.groups[number].repeats
+        chunk = schedule.take(quota)
+        chunk.phase, chunk.may_repeat = self._where.number, cursor.epoch in source.groups[number].repeats
         if schedule.is_finished:
             if corpus := source.find():
                 corpus.check_not_empty()
@@ -79,6 +102,38 @@ class SourceIterator:
             del self._schedules[number]
             self._live = self._unfinished()
         return chunk, schedule.is_finished
+
+    def _take_returned(self, quota: int) -> tuple[RowChunk, bool]:
+        backlog, origin = self._backlog, self._backlog.first.origin
+        phase, is_retokenized = treatment = self._treatment(backlog.first)
+        spec = self._where.spec_of(phase)
+        reading = self._reading(origin.group, origin.epoch, spec.sources[self._number].processor)
+        chunk = ReturnedChunk(phase=phase, spec=spec, is_retokenized=is_retokenized)
+        while backlog and chunk.weight < quota:
+            if (row := backlog.first).origin != origin or self._treatment(row) != treatment:
+                break
+            wanted = (other.ordinal for other in backlog if other.origin == origin)
+            self.cache.add_row(chunk, reading, origin.segment, row.ordinal, wanted)
+            chunk.spans.append(backlog.pop().spans)
+        if not backlog:
+            self.cache.forget_rows()
+            return chunk, self._cursors[origin.group].epoch > origin.epoch
+        return chunk, backlog.first.origin.group == origin.group and backlog.first.origin.epoch > origin.epoch
+
+    def _treatment(self, row: ReturnedRow) -> tuple[int, bool]:
+        """The phase whose settings are to make a returned row's tokens, and whether those may differ from before.
+
+        Spans count tokens, so a row that was handed out in part must get the tokens that it had.
+        """
+        if _tokenize_alike(self._where.spec_of(row.phase), self._where.spec, self._number):
+            return self._where.number, False
+        return (self._where.number, True) if row.spans == WHOLE_ROW else (row.phase, False)
+
+    def _is_wanted(self, row: ReturnedRow) -> bool:
+        """Its file may have left the run since, or its epoch."""
+        (group, epoch, segment), source = row.origin, self._source
+        last = self._epochs[group]
+        return (last is None or epoch < last) and source.groups[group].parts[segment.part] not in source.removed
 
     def _unfinished(self) -> list[int]:
         return [
@@ -93,35 +148,51 @@ class SourceIterator:
         origin, last = self._cursors[number].origin / ALL_READ, self._epochs[number]
         return (self._epochs_read(number) - origin) / (1 if last is None else max(1e-9, last - origin))
 
+    def _key_of(self, number: int) -> int:
+        return key_of(self._key, "group", number) if number else self._key
+
+    def _reading(self, number: int, epoch: int, processor: Any) -> Reading:
+        where, group = self._where, self._source.groups[number]
+        if where.gone.issuperset(group.parts) or (corpus := group.find()) is None:
+            raise GoneError(group.parts.start)
+        return Reading(
+            corpus,
+            where.lane.number,
+            where.resources,
+            number,
+            epoch,
+            group.parts.start,
+            self._source.removed,
+            where.gone,
+            processor,
+            key_of(self._key_of(number), "rows", epoch),
+        )
+
     def _schedule(self, number: int) -> Schedule:
         if number not in self._schedules:
             self._schedules[number] = self._plan_epoch(number)
         return self._schedules[number]
 
     def _plan_epoch(self, number: int) -> Schedule:
-        source, order, lane, cursor = self._source, self._order, self._lane, self._cursors[number]
-        group = source.groups[number]
-        if self._gone.issuperset(group.parts) or (corpus := group.find()) is None:
-            raise GoneError(group.parts.start)
+        source, order, lane, cursor = self._source, self._order, self._where.lane, self._cursors[number]
+        group, reading = source.groups[number], self._reading(number, cursor.epoch, source.processor)
+        corpus = reading.corpus
         share = max(source.weights) * len(group.parts) / sum(len(other.parts) for other in source.groups)
-        key = key_of(self._key, "group", number) if number else self._key
         assignment = Assignment(
-            Reading(
-                corpus,
-                lane.number,
-                self._resources,
-                group.parts.start,
-                source.removed,
-                self._gone,
-                source.processor,
-                key_of(key, "rows", cursor.epoch),
-            ),
-            key_of(key, cursor.epoch) if order.shuffle else None,
+            corpus,
+            partial(self.cache.open, reading),
+            key_of(self._key_of(number), cursor.epoch) if order.shuffle else None,
             (lane.number + cursor.epoch) % lane.lanes,  # so that a lane whose shard is empty gets rows sooner or later
             lane.lanes,
             (corpus.source.open_files or open_files(lane.lanes, share)) if order.shuffle else 1,
-            int(self._resources.bytes_ahead * share),
-            Strides.of(corpus, lane.lanes),
+            int(self._where.resources.bytes_ahead * share),
+            Strides(1, 1) if group.is_dealt_singly else Strides.of(corpus, lane.lanes),
         )
-        kind = Tracks if order.shuffle and corpus.strata else Rotation
+        kind = Tracks if order.shuffle and corpus.strata and not group.is_dealt_singly else Rotation
         return kind(assignment, cursor.opened, cursor.open)
+
+
+def _tokenize_alike(old: StreamSpec, new: StreamSpec, number: int) -> bool:
+    processor, was, now = new.sources[number].processor, old.stages.packer, new.stages.packer
+    is_cut_alike = processor is None or processor.too_long == "split" or was.room == now.room
+    return old.sources[number].processor is processor and was.special == now.special and is_cut_alike

@@ -4,15 +4,18 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from math import fsum
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ..corpus.corpus import Corpus
 from ..corpus.ids import DocumentIds
 from ..errors import StreamPackError
 from ..formats.reader import Reader
+from ..order.bookmarks import LaneId
+from ..order.phases import Phase, WeightSchedule, phases_of
+from ..order.resources import Resources
 from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
@@ -30,7 +33,7 @@ class OrderConfig:
     is_evaluation: bool = False  # whether every pass is the same as the first
 
 
-class EpochCount(NamedTuple):
+class EpochCount(Struct, frozen=True):
     """How many epochs of some files came before one pass."""
 
     pass_number: int = 0
@@ -54,6 +57,7 @@ class Group:
     find: Callable[[], Corpus | None]  # called only when it is needed; None if its rows are no longer to be had
     count: EpochCount = NO_EPOCHS
     repeats: range = range(0)  # the epochs of this pass in which its rows may have come before; it begins at the first
+    is_dealt_singly: bool = False  # whether this pass deals its segments to lanes one by one, with no regard to kind
 
 
 @dataclass(frozen=True)
@@ -62,12 +66,11 @@ class SourceSpec:
 
     name: str
     index: int  # in the user's list, which is what the extra `source_ids` shows; beyond its end if not listed
-    weights: tuple[float, ...]  # its share of the tokens in each stage of the weight schedule
+    weights: tuple[float, ...]  # its share of the tokens in each step of the weight schedule
     groups: tuple[Group, ...]
     find: Callable[[], Corpus | None]  # all that the user's source holds now, as one corpus
     most_epochs: int | None = None  # in the whole run
     removed: frozenset[int] = frozenset()  # parts that count as empty
-    last_phase: int | None = None  # the latest earlier one in which it had a weight
     processor: Processor[Any] | None = None  # None for plain text
 
     @property
@@ -82,25 +85,11 @@ class SourceSpec:
 
 
 @dataclass(frozen=True)
-class Phase:
-    """Where a stream's settings begin to hold in their pass, and what came before."""
-
-    first_slot: int = 0
-    earlier: tuple["StreamSpec", ...] = ()
-    gone: frozenset[int] = frozenset()  # parts of earlier phases that could not be found when this one began
-    removes: bool = False  # whether any file or source left the run at its start
-
-    @property
-    def number(self) -> int:
-        return len(self.earlier)
-
-
-@dataclass(frozen=True)
 class StreamSpec:
     """The corpora, the tokenizer and the settings. It can be pickled, and gives the same stream in any process."""
 
     sources: tuple[SourceSpec, ...]
-    thresholds: tuple[int, ...]  # the trained tokens from which each stage of the weight schedule holds
+    thresholds: tuple[int, ...]  # the trained tokens from which each step of the weight schedule holds
     ids: DocumentIds
     tokenizer: TokenizerAdapter
     encoder: Encoder
@@ -108,7 +97,27 @@ class StreamSpec:
     stages: Stages
     blocks: BlockConfig
     order: OrderConfig
-    phase: Phase = Phase()
+    first_slot: int = 0  # from which it holds in its pass
+    earlier: tuple["StreamSpec", ...] = ()  # what held before each change of the run in this pass
+    gone: frozenset[int] = frozenset()  # parts of those that could not be found at the change to this one
+    foreign_slots: int = 0  # the pass's first slots, if a release made them whose windows differ from ours
+
+    @property
+    def so_far(self) -> tuple["StreamSpec", ...]:
+        return (*self.earlier, self)
+
+    @property
+    def removes(self) -> bool:
+        """Whether any file or source left the run at the change to it."""
+        pairs = zip(self.earlier[-1].sources if self.earlier else (), self.sources, strict=False)
+        return any(old.removed != new.removed or old.is_active > new.is_active for old, new in pairs)
+
+    def phases(self, tokens_before: int | None) -> list[Phase]:
+        schedules = [
+            WeightSchedule(spec.first_slot, spec.blocks.block_size, spec.thresholds, [s.weights for s in spec.sources])
+            for spec in self.so_far
+        ]
+        return phases_of(schedules, tokens_before)
 
     @property
     def active(self) -> list[SourceSpec]:
@@ -134,19 +143,16 @@ class StreamSpec:
 
     def is_used_up(self, pass_number: int, tokens_before: int | None) -> bool:
         """Whether no source that the pass could read has an epoch left."""
-        sources = [source for source in self.sources if any(source.weights[self.stage_at(tokens_before or 0) :])]
+        step = bisect_right(self.thresholds, tokens_before or 0) - 1
+        sources = [source for source in self.sources if any(source.weights[step:])]
         return all(self.epochs_of(source, group, pass_number) == 0 for source in sources for group in source.groups)
 
     def tokens_in(self, slots: int) -> int:
         """The tokens in the first `slots` slots of the pass, padding included."""
-        phases = [*self.phase.earlier, self]
-        edges = [*(min(slots, spec.phase.first_slot) for spec in phases), slots]
+        edges = pairwise([*(min(slots, spec.first_slot) for spec in self.so_far), slots])
         return sum(
-            (end - start) * spec.blocks.block_size for spec, (start, end) in zip(phases, pairwise(edges), strict=True)
+            (end - start) * spec.blocks.block_size for spec, (start, end) in zip(self.so_far, edges, strict=True)
         )
-
-    def stage_at(self, tokens: int) -> int:
-        return bisect_right(self.thresholds, tokens) - 1
 
     def locate(self, document_id: int) -> tuple[SourceSpec, Reader, int]:
         """A document's source, the reader of its part, and its place in that part."""
@@ -158,15 +164,27 @@ class StreamSpec:
         raise StreamPackError(f"No source of this dataset holds the document {document_id}. Was its source removed?")
 
 
-def shares_of(schedules: list[dict[int, float]]) -> tuple[tuple[int, ...], list[tuple[float, ...]]]:
-    """The tokens at which the mixture changes, and each source's share from each of those on."""
-    stages: dict[int, list[float]] = {}
-    weights = [0.0] * len(schedules)
-    for tokens in sorted({tokens for schedule in schedules for tokens in schedule}):
-        weights = [schedule.get(tokens, weight) for schedule, weight in zip(schedules, weights, strict=True)]
-        if not any(weights):
-            raise ValueError(f"From {tokens:,} tokens on, every source has the weight 0. Give one a weight above it.")
-        shares = [float(f"{weight / fsum(weights):.12g}") for weight in weights]
-        if [shares] != list(stages.values())[-1:]:
-            stages[tokens] = shares
-    return tuple(stages), list(zip(*stages.values(), strict=True))
+class LanePhase(NamedTuple):
+    """One lane in one phase."""
+
+    lane: LaneId
+    specs: tuple[StreamSpec, ...]  # these two are all those of the pass
+    phases: list[Phase]
+    number: int
+    resources: Resources
+    gone: frozenset[int]  # parts that must not be touched, as a later change found them missing
+
+    @property
+    def spec(self) -> StreamSpec:
+        return self.spec_of(self.number)
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return self.phases[self.number].weights
+
+    @property
+    def is_last(self) -> bool:
+        return self.number + 1 == len(self.phases)
+
+    def spec_of(self, phase: int) -> StreamSpec:
+        return self.specs[self.phases[phase].schedule]

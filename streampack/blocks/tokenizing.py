@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import run_indices
 from .._util.randomness import hashes
 from .._util.threads import report
 from ..errors import StreamPackError
@@ -13,8 +14,9 @@ from ..formats.pieces import Piece
 from ..order.resources import Resources
 from ..order.segments import RowChunk
 from ..tokenization.processors.base import Processor
+from .backlog import ReturnedChunk
 from .markers import within_a_block, without_own_markers
-from .packing.documents import ABSENT, TRAINED, Documents
+from .packing.documents import ABSENT, TRAINED, WHOLE_ROW, Documents
 from .spec import StreamSpec
 
 Chunks = list[RowChunk]
@@ -30,31 +32,35 @@ class TokenizingQueue:
         self._jobs: list[Future[Documents]] = []
 
     def add(self, chunk: RowChunk) -> None:
+        if isinstance(chunk, ReturnedChunk):
+            self._flush()
+            return self._submit(chunk.spec, [chunk])
         self._chunks.append(chunk)
         self._weight += chunk.weight
         if self._weight >= self._spec.encoder.engine.job_bytes:
-            self._submit()
+            self._flush()
 
     def finish(self) -> list[Documents]:
         """The documents of all the chunks added since the last call, in order."""
-        if self._chunks:
-            self._submit()
+        self._flush()
         report("tokenizing")
         jobs, self._jobs = self._jobs, []
         return [job.result() for job in jobs]
 
-    def _submit(self) -> None:
-        chunks, self._chunks, self._weight = self._chunks, [], 0
+    def _flush(self) -> None:
+        if self._chunks:
+            chunks, self._chunks, self._weight = self._chunks, [], 0
+            self._submit(self._spec, chunks)
+
+    def _submit(self, spec: StreamSpec, chunks: Chunks) -> None:
         if (threads := self._resources.threads) > 1:
             # With a fast engine, reading and packing keep one CPU busy; and each thread warms a cache of its own.
-            self._resources.tokenizers.size = threads - self._spec.encoder.is_fast
-            self._jobs.append(
-                self._resources.tokenizers.submit(_encode, self._spec, chunks, _prepare(self._spec, chunks))
-            )
+            self._resources.tokenizers.size = threads - spec.encoder.is_fast
+            self._jobs.append(self._resources.tokenizers.submit(_encode, spec, chunks, _prepare(spec, chunks)))
         else:
             report("tokenizing")
             self._jobs.append(Future())
-            self._jobs[-1].set_result(tokenize(self._spec, chunks))
+            self._jobs[-1].set_result(tokenize(spec, chunks))
 
 
 def tokenize(spec: StreamSpec, chunks: Chunks) -> Documents:
@@ -85,7 +91,7 @@ def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
 def _encode(spec: StreamSpec, chunks: Chunks, groups: list[_Prepared]) -> Documents:
     parts = [_encode_group(spec, [chunks[place] for place in group.places], group) for group in groups]
     if len(parts) == 1:
-        return parts[0]
+        return chunks[0].unused_of(parts[0]) if chunks and isinstance(chunks[0], ReturnedChunk) else parts[0]
     # Back into the order of the chunks, since where a job ends depends on the engine.
     joined, places = Documents.concatenate(parts), [place for group in groups for place in group.places]
     rows = np.argsort(np.repeat(places, [len(chunks[place].texts) for place in places]), kind="stable")
@@ -119,6 +125,8 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     next_ids, origins = spec.ids.encode(parts, places + 1), spec.ids.encode(parts, first_places)
     added = np.full((len(texts), 2), ABSENT, np.int8)
     added[is_framed] = TRAINED
-    documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added)
+    rows = run_indices(np.array([chunk.first_row for chunk in chunks], np.int64), counts)
+    spans = np.tile(np.array(WHOLE_ROW, np.int32), (len(texts), 1))
+    documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added, rows, spans)
     documents = without_own_markers(spec, documents, processor)
     return within_a_block(spec, documents, processor.too_long)

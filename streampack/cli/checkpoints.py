@@ -10,10 +10,7 @@ from typing import Any
 import torch
 
 from ..errors import StateError
-from ..state.saving import BATCH_FILE, STATE_FILE
-from ..state.schema1 import SEALED_KEYS
-
-_KEYS = (*SEALED_KEYS, "seal", "bookmarks")
+from ..state.codec import BATCH_FILE, KEYS, STATE_FILE
 
 
 def read_state(path: Path) -> dict[str, Any]:
@@ -80,7 +77,7 @@ def _read_distributed(folder: Path) -> list[dict[str, Any]]:
         state: dict[str, Any] = {"settings": {}, "sources": {}}
         for name, place in places.items():
             outer, _, inner = name.removeprefix(prefix).partition(".")
-            if name.startswith(prefix) and outer in _KEYS:
+            if name.startswith(prefix) and outer in KEYS:
                 with (folder / Path(place.relative_path).name).open("rb") as file:
                     file.seek(place.offset)
                     value = torch.load(io.BytesIO(file.read(place.length)), weights_only=True)

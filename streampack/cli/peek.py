@@ -14,8 +14,8 @@ from ..dataset import PackedDataset
 from ..errors import DataError, StateError
 from ..inspection.replay import blocks_of_step
 from ..loader import PackedLoader
+from ..state.codec import read
 from ..state.records import FUNCTION, Settings, SourceRecord
-from ..state.saving import read
 from ..state.snapshot import source_arguments
 from ..tokenization.encoded import IGNORED
 from .checkpoints import batch_sizes, read_state
@@ -28,7 +28,7 @@ def peek(options: argparse.Namespace) -> int:
     state = read_state(Path(options.state)) if options.state else None
     of_sources: list[dict[str, Any]] = [{"weight": weight} for weight in options.weights or ()]
     if state:
-        saved = read(state).run.phases[-1]
+        saved = read(state).run.specs[-1]
         of_sources = [_options_of(source, saved.thresholds) for source in saved.sources if source.is_active]
         is_own = (
             saved.settings.objective not in objectives.BY_NAME or FUNCTION in saved.settings.objective_options.values()
@@ -41,8 +41,8 @@ def peek(options: argparse.Namespace) -> int:
         dataset = dataset.with_request(
             dataset.runtime.request.with_shares([one.weights for one in saved.sources if one.is_active])
         )
-        if side := saved.sources[0].options.get("side"):
-            dataset = dataset.split(validation=side[0])[side[1]]
+        if side := saved.settings.side:
+            dataset = dataset.split(validation=side.share)[side.is_held_out]
     if options.step is None:
         batch, spec = _next_batch(dataset, state, options.batch_size or 2), dataset.runtime.spec
     elif not state or not (

@@ -9,14 +9,14 @@ from math import inf
 import numpy as np
 
 from .._util.arrays import Columns
-from ..blocks.phases import windows
+from ..blocks.phases import LaneWindows
 from ..blocks.rendering import mask_key, render
 from ..blocks.spec import StreamSpec
 from ..errors import StateError, warn_once
-from ..order.bookmarks import LaneId, newest_before, next_block
+from ..order.bookmarks import Bookmarks, LaneId, next_block
 from ..order.resources import Resources
-from ..state.position import Position
 from ..state.records import Jump
+from ..state.run import Position
 
 _MANY_WINDOWS = 20
 
@@ -36,6 +36,14 @@ def blocks_of_step(position: Position, step: int, sizes: Mapping[int, int], extr
     firsts = [first for first in sizes if first <= step]
     size, before = sizes[firsts[-1]], sum((end - first) * sizes[first] for first, end in pairwise([*firsts, step]))
     pass_number, slot = _place_of(position, before, size)
+    if position.run.spec.foreign_slots and (pass_number, slot) < (
+        position.pass_number,
+        position.run.spec.foreign_slots,
+    ):
+        raise StateError(
+            f"Step {step:,} was made by another release of streampack, whose batches differ from this one's. Use that "
+            "release, and a checkpoint that it saved."
+        )
     if pass_number < position.pass_number:
         if pass_number <= position.history.changed_in or len(position.run.spec.thresholds) > 1:
             raise StateError(
@@ -81,7 +89,7 @@ def _place_of(position: Position, blocks: int, size: int) -> tuple[int, int]:
 
 
 def _phase_at(last: StreamSpec, slot: int, extra: str) -> StreamSpec:
-    spec = next(spec for spec in (last, *reversed(last.phase.earlier)) if spec.phase.first_slot <= slot)
+    spec = next(spec for spec in reversed(last.so_far) if spec.first_slot <= slot)
     extras = tuple(dict.fromkeys([*spec.blocks.extras, extra])) if spec.stages.labeler.keeps_places else ()
     blocks = replace(spec.blocks, extras=extras)
     return replace(spec, blocks=blocks, stages=spec.objective.stages(spec.tokenizer, blocks))
@@ -90,12 +98,13 @@ def _phase_at(last: StreamSpec, slot: int, extra: str) -> StreamSpec:
 def _blocks(spec: StreamSpec, position: Position, slots: range) -> tuple[dict[int, Columns], int]:
     """By slot. If there are none, also the slots in the whole pass. The lanes take turns, to spare memory."""
     lanes, found, length = position.lanes or 1, dict[int, Columns](), 0
+    phases = len(spec.phases(position.tokens_before))
     for lane in sorted(range(lanes), key=lambda lane: (lane - slots.start) % lanes):
         wanted = range(next_block(slots.start, lane, lanes), next_block(slots.stop, lane, lanes))
         if found and not wanted:
             break
-        marks = sorted((mark for mark in position.bookmarks if mark.lane == lane), key=lambda mark: -mark.window)
-        start = newest_before((mark for mark in marks if mark.phase == spec.phase.number), slots.start + lanes, lanes)
+        marks = [mark for mark in position.bookmarks if mark.lane == lane and mark.phase < phases]
+        start = Bookmarks(marks).before(slots.start + lanes, lane, lanes)
         if wanted.start - (start.first_block if start else 0) > _MANY_WINDOWS * max(
             (m.blocks for m in marks if m.blocks), default=inf
         ):
@@ -103,13 +112,12 @@ def _blocks(spec: StreamSpec, position: Position, slots: range) -> tuple[dict[in
                 "this step is far from the state's place, so the text up to it has to be read, which can take long. A "
                 "checkpoint from shortly before the step is quickest."
             )
-        earlier = [mark for mark in marks if mark.phase < spec.phase.number]
         lane_id, key = (
             LaneId(position.pass_number, lane, lanes, position.tokens_before),
             mask_key(spec, position.pass_number, lane),
         )
         with closing(Resources(threads=1)) as resources:
-            for window in windows(spec, lane_id, start, earlier, resources):
+            for window in LaneWindows(spec, lane_id, start, resources):
                 for block in range(max(wanted.start, window.bookmark.first_block), min(wanted.stop, window.end)):
                     rows = window.order[[block - window.bookmark.first_block]]
                     found[block * lanes + lane] = render(spec, window.plan, rows, key, np.array([block])).fields

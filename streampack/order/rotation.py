@@ -2,9 +2,8 @@
 
 from collections import deque
 
-from .bookmarks import SegmentCursor
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, misfit
-from .segments import ALL_READ, OpenSegment, RowChunk
+from .segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 from .shards import LaneShard
 
 
@@ -50,7 +49,7 @@ class Rotation(Schedule):
         return chunk
 
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
-        return OpenSegment(self._assignment.reading, self._shard[cursor.position], cursor)
+        return self._assignment.open(self._shard[cursor.position], cursor)
 
     def _fetch_ahead(self) -> None:
         count = min(MOST_SEGMENTS_AHEAD, max(2, self._assignment.bytes_ahead // self._assignment.corpus.segment_weight))

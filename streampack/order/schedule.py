@@ -9,8 +9,7 @@ import numpy as np
 from .._util.arrays import Array
 from ..corpus.corpus import Corpus
 from ..errors import ChangedDataError, StateError
-from .bookmarks import SegmentCursor
-from .segments import Reading, RowChunk
+from .segments import Opener, RowChunk, SegmentCursor
 
 MOST_SEGMENTS_AHEAD = 64  # that a lane fetches from one remote corpus before it needs them
 _LEAST_STRIDES = 4  # one after another, for each file that a lane has open
@@ -48,17 +47,14 @@ class Strides(NamedTuple):
 class Assignment(NamedTuple):
     """What one lane is to read in one epoch."""
 
-    reading: Reading
+    corpus: Corpus
+    open: Opener
     key: int | None  # the same for all the lanes; None if nothing is shuffled
     shard: int  # which of the `lanes` shards is this lane's
     lanes: int
     width: int  # how many segments to have open at once
     bytes_ahead: int  # that may be fetched from remote storage before they are needed
     strides: Strides
-
-    @property
-    def corpus(self) -> Corpus:
-        return self.reading.corpus
 
 
 class Schedule(ABC):

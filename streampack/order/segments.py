@@ -3,46 +3,73 @@
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from msgspec import Struct
 
 from .._util.randomness import key_of
 from .._util.threads import report
 from ..corpus.corpus import Corpus
-from ..errors import BadRowError, DataError, warn_once
+from ..errors import BadRowError, ChangedDataError, DataError, warn_once
 from ..formats.reader import RawRows, Segment, Stretch
 from ..formats.rows import Convert
 from ..formats.texts import Texts, texts_of
 from .assistants import Decoded
-from .bookmarks import SegmentCursor
 from .resources import Resources
 
 ROW_OVERHEAD = 16  # so that a window of tiny rows is not far larger in memory than one of ordinary ones
 ALL_READ = 1 << 16  # the unit of a cursor's progress
 
 
+class SegmentCursor(Struct, frozen=True, omit_defaults=True):
+    """Where a lane stands in a segment that it has open."""
+
+    position: int  # of the segment, in the lane's list
+    ordinal: int = 0  # of the next row
+    progress: int = 0  # the share that has been read, in 65,536ths
+
+
+class Origin(NamedTuple):
+    """One reading of a segment of a source."""
+
+    group: int
+    epoch: int
+    segment: Segment
+
+
 @dataclass
 class RowChunk:
-    """Consecutive texts from one part."""
+    """Texts from one segment."""
 
     part: int = 0  # numbered through all the sources of the run
     source: int = 0  # the index of its source
     texts: list[Any] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
+    ordinals: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
     bytes: int = 0
-    longest: int = 0
     issues: Counter[str] = field(default_factory=Counter)
     damaged_file: str | None = None  # if damage has ended the segment
     may_repeat: bool = False  # whether the rows may have been read before, in a file that this one replaces
     processor: Any = None  # None for plain text
     key: int = 0  # of the processor's random choices for this part, in this epoch
+    origin: Origin | None = None
+    phase: int = 0  # whose settings make its tokens
+    first_row: int = 0  # a lane numbers the rows that it takes
 
     @property
     def weight(self) -> int:
         return self.bytes + ROW_OVERHEAD * len(self.texts)
+
+    def row(self, index: int) -> "RowChunk":
+        """One row, which keeps none of the others alive."""
+        one: dict[str, Any] = {name: [getattr(self, name)[index]] for name in ("texts", "places", "ordinals", "sizes")}
+        return replace(self, first_row=self.first_row + index, **one)
 
 
 class GoneError(Exception):
@@ -58,11 +85,21 @@ class Reading(NamedTuple):
     corpus: Corpus
     lane: int
     resources: Resources
+    group: int  # of its source
+    epoch: int
     first_part: int  # the number that its first part has in the run
     removed: frozenset[int]  # parts that count as empty
     gone: frozenset[int]  # parts that must not be touched
     processor: Any
     key: int  # of the processor's random choices in this epoch
+
+    def label(self, chunk: RowChunk, segment: Segment) -> None:
+        """Note in a chunk where its rows come from."""
+        chunk.part, chunk.processor = self.first_part + segment.part, self.processor
+        chunk.key, chunk.origin = self.key_of(segment), Origin(self.group, self.epoch, segment)
+
+    def key_of(self, segment: Segment) -> int:
+        return key_of(self.key, self.first_part + segment.part) if self.processor else 0
 
 
 class OpenSegment:
@@ -75,11 +112,10 @@ class OpenSegment:
     _stretch: Stretch | None
 
     def __init__(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> None:
-        self.position, self._ordinal, self.progress = cursor
+        self.position, self._ordinal, self.progress = cursor.position, cursor.ordinal, cursor.progress
         self._reading, self._corpus, self._segment = reading, reading.corpus, segment
         self._part = reading.first_part + segment.part
         self._reader, self._weight = self._corpus.reader(segment.part), self._corpus.weight_of(segment)
-        self._key = key_of(reading.key, self._part) if reading.processor else 0
         self.close()
         if self._part not in reading.removed and self._part not in reading.gone:
             self._open()
@@ -90,7 +126,7 @@ class OpenSegment:
 
     def fill(self, chunk: RowChunk, quota: int) -> bool:
         """Add rows until the chunk weighs `quota`. False if the segment ends first."""
-        chunk.part, chunk.processor, chunk.key = self._part, self._reading.processor, self._key
+        self._reading.label(chunk, self._segment)
         if self._part in self._reading.removed:
             return False
         if self._part in self._reading.gone:
@@ -115,12 +151,13 @@ class OpenSegment:
             corpus, resources, processor = self._corpus, self._reading.resources, self._reading.processor
             where, convert = (self._segment, self._ordinal), processor.convert if processor else None
             batches = self._reader.read_ahead(*where, resources.network) if corpus.remote else self._reader.read(*where)
+            key = self._reading.key_of(self._segment)
             runs_python = bool(convert or callable(corpus.options.text))
             if runs_python and resources.assistants:
-                self._batches = resources.assistants.ahead(batches, corpus, convert, self._key)
+                self._batches = resources.assistants.ahead(batches, corpus, convert, key)
             else:
                 self._batches = map(
-                    partial(_decoded, corpus, convert, self._key, resources if runs_python else None), batches
+                    partial(_decoded, corpus, convert, key, resources if runs_python else None), batches
                 )
         return self._batches
 
@@ -134,8 +171,9 @@ class OpenSegment:
             if end > start:
                 chunk.texts += held.texts[start:end]
                 chunk.places += held.places[start:end]
+                chunk.ordinals += held.ordinals[start:end]
+                chunk.sizes += held.sizes[start:end]
                 chunk.bytes += self._totals[end] - self._totals[start] - ROW_OVERHEAD * (end - start)
-                chunk.longest = max(chunk.longest, *held.sizes[start:end])
                 held.texts[start:end] = [""] * (end - start)  # a huge row must not outlive its window
                 self._ordinal = held.ordinals[end - 1] + 1
                 if chunk.bytes:
@@ -164,6 +202,73 @@ class OpenSegment:
     def close(self) -> None:
         """Let go of all but the cursor."""
         self._batches, self._held, self._at, self._totals, self._stretch = None, Texts([], [], [], []), 0, [0], None
+
+
+Opener = Callable[[Segment, SegmentCursor], OpenSegment]
+_Row = tuple[Any, int, int]  # the text, its place and its size
+
+
+class ReadCache:
+    """What one lane has open or in memory of one source. It outlasts a phase, and never changes what is read.
+
+    Without it, each step of a weight schedule would have to skip through every compressed file again.
+    """
+
+    def __init__(self) -> None:
+        self._in_use: WeakValueDictionary[tuple[Reading, Segment], OpenSegment] = WeakValueDictionary()
+        self._kept: dict[tuple[Reading, Segment], OpenSegment] = {}
+        self._rows: dict[tuple[Origin | None, Any], dict[int, _Row]] = {}  # with their processor; then by ordinal
+
+    def open(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> OpenSegment:
+        found = self._kept.pop((reading, segment), None)
+        if found is None or found.cursor != cursor:
+            found = OpenSegment(reading, segment, cursor)
+        self._in_use[reading, segment] = found
+        return found
+
+    def keep_segments(self) -> None:
+        """Those that are open now stay so for the next phase."""
+        self._kept |= self._in_use
+
+    def drop_segments(self, is_outdated: Callable[[Reading], bool]) -> None:
+        self._kept = {key: segment for key, segment in self._kept.items() if not is_outdated(key[0])}
+
+    def keep_row(self, chunk: RowChunk, index: int) -> None:
+        rows = self._rows.setdefault((chunk.origin, chunk.processor), {})
+        rows[chunk.ordinals[index]] = chunk.texts[index], chunk.places[index], chunk.sizes[index]
+
+    def forget_rows(self) -> None:
+        self._rows = {}
+
+    def add_row(self, chunk: RowChunk, reading: Reading, segment: Segment, ordinal: int, wanted: Iterable[int]) -> None:
+        """Add a row that was read before. If it must be read again, so are the other `wanted` rows of its segment."""
+        if not chunk.texts:
+            reading.label(chunk, segment)
+        rows = self._rows.setdefault((chunk.origin, chunk.processor), {})
+        if ordinal not in rows:
+            self._read_again(reading, segment, set(wanted) - rows.keys())
+        if ordinal not in rows:
+            raise ChangedDataError(
+                f"The data changed since this state was saved: {reading.corpus.reader(segment.part).label} lacks a "
+                "row that had been read ahead. Restore it. Or pass allow_changes='files', and leave the file out with "
+                "Source(exclude=...), or rename it to have it read anew."
+            )
+        text, place, size = rows.pop(ordinal)
+        chunk.texts.append(text)
+        chunk.places.append(place)
+        chunk.ordinals.append(ordinal)
+        chunk.sizes.append(size)
+        chunk.bytes += size
+
+    def _read_again(self, reading: Reading, segment: Segment, wanted: set[int]) -> None:
+        rows, last = OpenSegment(reading, segment, SegmentCursor(0, min(wanted))), max(wanted)
+        has_more = True
+        while has_more and rows.cursor.ordinal <= last:
+            # No row weighs less than this, so little is read beyond the last one.
+            has_more = rows.fill(chunk := RowChunk(), ROW_OVERHEAD * (last + 1 - rows.cursor.ordinal))
+            for index, ordinal in enumerate(chunk.ordinals):
+                if ordinal in wanted:
+                    self.keep_row(chunk, index)
 
 
 def _decoded(corpus: Corpus, convert: Convert | None, key: int, timed: Resources | None, batch: RawRows) -> Decoded:

@@ -13,9 +13,8 @@ from .._util.randomness import key_of, spread
 from ..corpus.corpus import Corpus
 from ..corpus.strata import Stratum
 from ..formats.reader import WHOLE, Segment
-from .bookmarks import SegmentCursor
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
-from .segments import ALL_READ, OpenSegment, RowChunk
+from .segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 from .shards import stretch_of
 
 _WHOLE_LANES = 8  # a sequential file that feeds at least so many lanes gets them to itself
@@ -115,9 +114,7 @@ class _Track:
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
         number, low, high, _ = self._pieces[cursor.position].tolist()
         parts, numbers = self._assignment.corpus.find(np.array([number]))
-        return OpenSegment(
-            self._assignment.reading, Segment(int(parts[0]), int(numbers[0]), low, high, *self._shuffle), cursor
-        )
+        return self._assignment.open(Segment(int(parts[0]), int(numbers[0]), low, high, *self._shuffle), cursor)
 
     def _fetch_ahead(self) -> None:
         horizon = self._weight_read() + self._bytes_ahead

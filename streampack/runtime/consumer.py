@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util import threads
-from ..blocks.phases import warn_of_replay, windows
+from ..blocks.phases import check_replay, windows
 from ..blocks.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
 from ..blocks.stats import SourceStats, Stats
 from ..blocks.windows import Window, filler
 from ..errors import StreamPackError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
 from ..order.resources import Resources
-from ..state.position import Position
+from ..state.run import Position
 from .helpers import HelperWindows
 from .lane import Lane
 from .loop import Loop
@@ -87,11 +87,11 @@ class Consumer:
         self.lanes: dict[int, Lane] = {}
         for lane in range(consumer.rank % common, lanes, common):
             start = bookmarks.before(self.slot, lane, lanes)
-            if start is None and next_block(self.slot, lane, lanes) > next_block(spec.phase.first_slot, lane, lanes):
-                warn_of_replay()
             lane_id = LaneId(pass_number, lane, lanes, position.tokens_before)
+            if start is None:
+                check_replay(spec, lane_id, self.slot)
             self.lanes[lane] = Lane(
-                windows_of(spec, lane_id, start, tuple(bookmarks.earlier.get(lane, ()))),
+                windows_of(spec, lane_id, start, ()),
                 resources,
                 spec,
                 mask_key(spec, pass_number, lane),

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from ..blocks.stats import SourceProgress, Stats
 from ..errors import StateError
 from ..order.bookmarks import Bookmark, Bookmarks, worth_saving
 from ..state import epochs
+from ..state.codec import save
 from ..state.epochs import Standing
-from ..state.position import Position
-from ..state.progress import progress_at
 from ..state.records import Jump
-from ..state.saving import save
+from ..state.run import progress_at
 from .consumer import Consumer
 from .coordinator import PassCoordinator
 from .loop import Loop
@@ -27,7 +28,7 @@ class StreamIterator:
         self.stats, self._counts_steps = Stats(), counts_steps
         self._standing = standing  # its slot and bookmarks lag behind the two below
         self._slot = standing.position.slot  # after the last batch that was used
-        self._bookmarks = _bookmarks_at(standing.position)
+        self._bookmarks = Bookmarks(standing.position.bookmarks)
         self._loop: Loop | None = None
         self._consumer: Consumer | None = None
         self._coordinator: PassCoordinator | None = None
@@ -52,7 +53,7 @@ class StreamIterator:
         """Take on the result of an epoch rule."""
         if standing.position is not self._standing.position:
             self.close()
-            self._slot, self._bookmarks = standing.position.slot, _bookmarks_at(standing.position)
+            self._slot, self._bookmarks = standing.position.slot, Bookmarks(standing.position.bookmarks)
             self._coordinator, self._held_lanes = None, frozenset()
         self._standing = standing
 
@@ -92,7 +93,7 @@ class StreamIterator:
         if new is not old and not new.run.spec.order.is_evaluation:
             history = old.history.with_jump(Jump(old.pass_number, self._slot, new.pass_number, new.slot))
             tokens = tuple(source.tokens for source in self.progress().values())[: len(old.run.spec.sources)]
-            standing = standing._replace(position=replace(new, history=history._replace(tokens=tokens)))
+            standing = standing._replace(position=replace(new, history=structs.replace(history, tokens=tokens)))
         self.move(standing)
 
     def _fetch_bookmarks(self) -> None:
@@ -106,11 +107,7 @@ class StreamIterator:
     def state(self) -> dict[str, Any]:
         self._fetch_bookmarks()
         position = self._standing.position
-        lanes = position.lanes or 0
-        # A paused source's unused text is found again through the bookmarks of the phase in which it was paused.
-        paused_after = [source.last_phase for source in position.run.spec.sources if not source.is_active]
-        kept_phases = max((phase + 1 for phase in paused_after if phase is not None), default=0)
-        bookmarks = tuple(self._bookmarks.to_save(self._slot, lanes, kept_phases))
+        bookmarks = tuple(self._bookmarks.to_save(self._slot, position.lanes or 0))
         return save(replace(position, slot=self._slot, bookmarks=bookmarks))
 
     def close(self) -> None:
@@ -170,7 +167,7 @@ class StreamIterator:
     def _open(self, loop: Loop) -> Consumer:
         lanes, history = self._standing.position.lanes or loop.consumer.size, self._standing.position.history
         if lanes > 1 and not loop.consumer.keeps_filler:
-            history = history._replace(closes_gaps=True)
+            history = structs.replace(history, closes_gaps=True)
         self._update(lanes=lanes, history=history)
         self._consumer = consumer = Consumer(self.standing.position, loop, self._bookmarks, self.stats)
         self._coordinator, self._held_lanes = consumer.coordinator, frozenset(consumer.lanes)
@@ -178,10 +175,6 @@ class StreamIterator:
 
     def _update(self, **changes: Any) -> None:
         self._standing = self._standing._replace(position=replace(self._standing.position, **changes))
-
-
-def _bookmarks_at(position: Position) -> Bookmarks:
-    return Bookmarks(position.bookmarks, position.run.spec.phase.number)
 
 
 class Batches(Iterator[dict[str, Any]]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._util.arrays import Columns
-from ..state.position import Position
+from ..state.run import Position
 from .coordinator import PassCoordinator
 from .helpers import Helpers
 from .ranks import ConsumerRank

@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import StateError, warn_once
 from ..state import epochs
 from ..state.epochs import Standing
-from ..state.position import Position
+from ..state.run import Position
 from .iterator import StreamIterator
 from .workers import WorkerChannel
 

@@ -11,7 +11,7 @@ the loaded one on, for as long as they count up, because taking them literally w
 from typing import NamedTuple
 
 from ..errors import StateError
-from .position import Position
+from .run import Position
 
 
 class Standing(NamedTuple):

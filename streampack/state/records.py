@@ -1,20 +1,19 @@
-"""What a state says, in a form that does not depend on its schema."""
+"""What a state says. These records are format 3: `codec` saves them as they are, with the names of their fields."""
 
-import json
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import xxhash
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..blocks.spec import NO_EPOCHS, EpochCount
+from ..formats.options import Side
 from ..order.bookmarks import Bookmark
 
 _MOST_JUMPS = 500
 FUNCTION = "<function>"  # a function has no stable identity; what it does shows in the windows' checksums
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     """The dataset's arguments that decide the batches. Isolation and extras only change how a block is presented."""
 
     tokenizer: str
@@ -27,38 +26,56 @@ class Settings:
     seed: int
     epochs: int | None
     buffer_bytes: int
+    side: Side | None  # of a split, with the rule that says which rows are held out
 
 
-@dataclass(frozen=True)
-class GroupRecord:
+class GroupRecord(Struct, frozen=True):
     """Parts of a source that were planned together."""
 
-    parts: range
-    plan: str | None  # a packed `FilePlan`; None for Python objects, and in a state of format 1
-    count: EpochCount = NO_EPOCHS  # these two are as in `Group`
-    repeats: range = range(0)
+    first_part: int
+    part_count: int
+    plan: str | None = None  # a packed `FilePlan`; None for Python objects, and in a state of format 1
+    count: EpochCount = NO_EPOCHS  # these three are as in `Group`
+    repeats: tuple[int, int] = (0, 0)
+    is_dealt_singly: bool = False
+
+    @property
+    def parts(self) -> range:
+        return range(self.first_part, self.first_part + self.part_count)
 
 
-@dataclass(frozen=True)
-class SourceRecord:
-    """The same for one source. `on_error` is not here, since skipping is the way past the row that stopped a run."""
+class RowOptions(Struct, frozen=True, omit_defaults=True):
+    """The options of a `Source` that decide its rows. `on_error` is not here: it is the way past a bad row."""
+
+    text: str
+    sample_by: str
+    encoding: str | None = None
+    sequential: bool = False
+    open_files: int | None = None
+    delimiter: str | None = None
+    field: str | None = None
+    csv_options: dict[str, Any] | None = None
+    max_characters: int | None = None
+    format: str | None = None  # these three choose the members of an archive
+    split: str | None = None
+    exclude: list[str] | None = None
+
+
+class SourceRecord(Struct, frozen=True):
+    """One source of a run."""
 
     name: str
     files: str  # these three describe what the user's source held when the state was saved
     digest: str
     revision: str | None
-    weights: tuple[float, ...]  # in each stage of the weight schedule
-    text: str
-    sample_by: str
-    encoding: str | None
-    quoted: bool
-    sequential: bool
-    open_files: int | None
+    weights: tuple[float, ...]  # in each step of the weight schedule
+    options: RowOptions
     groups: tuple[GroupRecord, ...]
     root: str | None = None  # the folder that the plans' names are seen from
     most_epochs: int | None = None  # these two are as in `SourceSpec`
     removed: frozenset[int] = frozenset()
-    options: dict[str, Any] = field(default_factory=dict)  # the others that decide its rows, where they are given
+    processor: dict[str, Any] | None = None  # its name and its options
+    facts: dict[str, str] = {}  # what else the processor's tokens depend on
 
     @property
     def is_active(self) -> bool:
@@ -67,34 +84,32 @@ class SourceRecord:
     @property
     def needs_function(self) -> bool:
         """Whether only a program with one of the user's functions can read it."""
-        return FUNCTION in (self.text, self.options.get("processor", {}).get("function"))
+        return FUNCTION in (self.options.text, (self.processor or {}).get("function"))
 
 
-@dataclass(frozen=True)
-class PhaseRecord:
-    """The settings from one slot of a pass on. Sources keep their places in the list for the whole run."""
+class SpecRecord(Struct, frozen=True):
+    """What the user asked for, from one slot of a pass on. Sources keep their places in the list for the whole run."""
 
     settings: Settings
     sources: tuple[SourceRecord, ...]
-    thresholds: tuple[int, ...] = (0,)  # of the weight schedule
+    thresholds: tuple[int, ...] = (0,)  # these three are as in `StreamSpec`
     first_slot: int = 0
-    gone: frozenset[int] = frozenset()  # as in `Phase`
+    gone: frozenset[int] = frozenset()
     idle: tuple[str, ...] = ()  # the names that were listed with the weight 0
 
     def reads(self, source: int) -> bool:
         return source < len(self.sources) and self.sources[source].is_active
 
 
-@dataclass(frozen=True, eq=False)
-class RunRecord:
-    """The description of a run: the phases of its current pass, and what holds for all of it."""
+class RunRecord(Struct, frozen=True, omit_defaults=True, eq=False, weakref=True):
+    """The description of a run: a spec for the start of its present pass, and one for each change since."""
 
-    rules: int
     first_parts: int  # as in `DocumentIds`
-    phases: tuple[PhaseRecord, ...]
+    specs: tuple[SpecRecord, ...]
+    foreign_slots: int = 0  # as in `StreamSpec`
 
 
-class Jump(NamedTuple):
+class Jump(Struct, frozen=True):
     """A place at which a run did not go on with the next slot: the end of a pass, or a skip."""
 
     pass_number: int
@@ -103,7 +118,7 @@ class Jump(NamedTuple):
     to_slot: int
 
 
-class History(NamedTuple):
+class History(Struct, frozen=True, omit_defaults=True):
     """What a run has been through. It is for counting and looking back, and never decides the batches."""
 
     tokens: tuple[int, ...] = ()  # of each source, in earlier passes
@@ -112,21 +127,21 @@ class History(NamedTuple):
     closes_gaps: bool = False  # whether one rank has had several lanes, and so went without filler as they ended
 
     def with_jump(self, jump: Jump) -> "History":
-        """A run of very many passes forgets its first ones, so that its state stays small."""
+        """Skips in a row are joined, and a run of very many passes forgets its first ones, so the state stays small."""
+        jumps = self.jumps[-_MOST_JUMPS:]
         if (
-            self.jumps
-            and self.jumps[-1][2:] == jump[:2]
-            and jump.pass_number == jump.to_pass == self.jumps[-1].pass_number
+            jumps
+            and jump.pass_number == jump.to_pass
+            and jumps[-1] == replace(jump, slot=jumps[-1].slot, to_slot=jump.slot)
         ):
-            return self._replace(jumps=(*self.jumps[:-1], self.jumps[-1]._replace(to_slot=jump.to_slot)))
-        return self._replace(jumps=(*self.jumps[-_MOST_JUMPS:], jump))
+            jumps, jump = jumps[:-1], replace(jump, slot=jumps[-1].slot)
+        return replace(self, jumps=(*jumps, jump))
 
 
 NO_HISTORY = History()
 
 
-@dataclass(frozen=True)
-class SavedState:
+class SavedState(Struct, frozen=True):
     """A position, with the description of the run that it belongs to."""
 
     run: RunRecord
@@ -136,12 +151,13 @@ class SavedState:
     slot: int
     worker: tuple[int, int] | None
     bookmarks: tuple[Bookmark, ...]
-    history: History = NO_HISTORY
+    history: History
+    release: str  # that saved it; "0.1" also if 0.2 saved a run that began with 0.1
 
-
-def seal(*values: Any) -> int:
-    """A checksum of 48 bits, which any JSON reader keeps exactly."""
-    return xxhash.xxh3_64_intdigest(json.dumps(values, sort_keys=True).encode()) >> 16
+    @property
+    def shares_lanes(self) -> bool:
+        """Whether it is of DataLoader workers that each stand at another place in the same lane."""
+        return bool(self.worker and self.slot and (self.lanes or 0) % self.worker[1])
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Finding the files of a run again in what its sources hold now."""
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,14 +8,13 @@ from typing import Any, NamedTuple
 
 from .._util.threads import cached
 from ..config import ListedSource, Request
-from ..corpus.corpus import Corpus
+from ..corpus.corpus import Corpus, FilePlan
 from ..corpus.discovery import Listing
 from ..corpus.files import FileCorpus
 from ..corpus.names import find_root, label_in
 from ..corpus.open_corpus import open_corpus
-from ..corpus.plans import FilePlan
 from ..errors import DataError, StateError
-from ..formats.options import ReadOptions, Side
+from ..formats.options import ReadOptions
 from ..source import HubDataset, Source
 from ..storage.base import File, Missing
 from ..storage.disk import Disk
@@ -51,6 +51,7 @@ class SourceFinder:
     def __init__(self, request: Request, listed: ListedSource | None, record: SourceRecord) -> None:
         self._request, self.listed, self._record = request, listed, record
         self._corpora: dict[range, Corpus | None] = {}  # by each group's parts
+        self._processors: dict[str, Processor[Any] | None] = {}  # by their options
         self._plans: dict[range, FilePlan] = {}
 
     def whole(self) -> Corpus | None:
@@ -92,12 +93,12 @@ class SourceFinder:
             return root_of(self._whole)
         if not self._at_hand:
             return self._record.root
-        old = [(entry.name, entry.size) for entry in self._entries()]
+        old = [(entry.name, entry.size) for entry in self.entries()]
         return find_root(old, {label: file.size for label, (file, _) in self._at_hand.items()}, self._record.root)
 
     def file_changes(self) -> FileChanges:
         assert self._whole and self._whole.listing and self.root is not None
-        listing, entries = self._whole.listing, self._entries()
+        listing, entries = self._whole.listing, self.entries()
         new = {file.label: (file, format) for file, format in zip(listing.files, listing.formats, strict=True)}
         if len(new) < len(listing.files):
             raise StateError(
@@ -116,19 +117,21 @@ class SourceFinder:
         return FileChanges(removed, added, [pair for label, pair in new.items() if pair[0].size and label in seen])
 
     def processor(self, record: SourceRecord) -> Processor[Any] | None:
-        """The one that the source had in the phase of this record."""
-        saved, facts = record.options.get("processor"), record.options.get("facts", {})
+        """The one that the source had under this record. Equal options give the very same one."""
+        saved, facts = record.processor, record.facts
         if self.listed and describe_processor(self.listed) == (saved, facts):
             return self.listed.processor
-        given = processor_of(saved) or (self.listed.processor_options if self.listed and saved else None)
-        return self._request.processor_for(given, facts.get("date"))
+        if (key := json.dumps([saved, facts], sort_keys=True)) not in self._processors:
+            given = processor_of(saved) or (self.listed.processor_options if self.listed and saved else None)
+            self._processors[key] = self._request.processor_for(given, facts.get("date"))
+        return self._processors[key]
 
     @cached
     def _options(self) -> ReadOptions:
         if self.listed:
             return self.listed.options
-        options = self._request.options_for(self._source, self._record.text, self.processor(self._record))
-        return replace(options, side=Side(*self._record.options["side"])) if "side" in self._record.options else options
+        options = self._request.options_for(self._source, self._record.options.text, self.processor(self._record))
+        return replace(options, side=self._request.sources[0].options.side)
 
     @cached
     def _source(self) -> Source:
@@ -171,7 +174,7 @@ class SourceFinder:
             self._plans[group.parts] = unpack_plan(group.plan)
         return self._plans[group.parts]
 
-    def _entries(self) -> list[Entry]:
+    def entries(self) -> list[Entry]:
         groups = [group for group in self._record.groups if group.plan]
         return [Entry(*row) for group in groups for row in zip(group.parts, *self._plan(group)[:3], strict=True)]
 

@@ -1,74 +1,119 @@
-"""Fitting a saved run to a dataset: it goes on as it was, or with a new phase, or not at all."""
+"""From a state to a position: the run goes on as it was, or with a change, or not at all."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
+from msgspec.structs import replace
+
+from .. import __version__
 from ..config import Request
 from ..corpus.ids import MOST_LATER_PARTS
 from ..errors import StateError, warn_once
-from .changes import Change, changed_mixture, changed_settings, changed_split, check_allowed
-from .records import PhaseRecord, SavedState, SourceRecord
-from .regrouping import Regrouping
+from ..order.bookmarks import Bookmarks, next_block
+from . import migrations
+from .codec import digest, read, with_plans
+from .diff import Change, SourceDiff, changed_mixture, changed_settings, check_allowed
+from .records import SavedState, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
-from .run import ResumedRun, Run
+from .run import Position, ResumedRun, Run
 from .snapshot import describe_settings, idle_names
 
+State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
-def fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
+
+def restore(request: Request, states: State, lanes: int | None, allowed_changes: Collection[str]) -> Position:
+    """The position in one state, or in those that all ranks saved at the same step."""
+    saved = _read_together(states) if isinstance(states, list | tuple) and states else read(states)
+    if None not in (saved.lanes, lanes) and saved.lanes != lanes:
+        raise StateError(
+            f"This state belongs to another stream. What changed: lanes (was {saved.lanes}, is {lanes}). "
+            "Leave lanes= out: the state keeps it."
+        )
+    if saved.release != __version__ and not saved.shares_lanes:
+        saved = _upgraded(saved)
+    run, tokens_before = _fit(request, saved, allowed_changes), saved.tokens_before
+    if tokens_before is None and len(saved.run.specs[-1].thresholds) == 1 < len(request.thresholds):
+        tokens_before = 0
+        warn_once(
+            f"the state does not say how many tokens came before pass {saved.pass_number}, so the new weight schedule "
+            "counts from the start of that pass."
+        )
+    history = replace(saved.history, changed_in=saved.pass_number) if run.has_changed else saved.history
+    where = saved.pass_number, saved.slot, saved.worker, saved.bookmarks, tokens_before
+    return Position(run, saved.lanes or lanes, *where, history)
+
+
+def _read_together(states: Sequence[Mapping[str, Any]]) -> SavedState:
+    found = [(read(state), state) for state in states]
+    earliest, state = min(found, key=lambda pair: (pair[0].pass_number, pair[0].slot))
+    run = earliest.release, digest(earliest.run)
+    for other, _ in found:
+        # Without a process group, a rank whose lanes have ended is already in the next pass.
+        has_ended = (other.pass_number, other.slot) == (earliest.pass_number + 1, 0)
+        if (other.lanes, other.worker) != (earliest.lanes, earliest.worker) or not (
+            has_ended or (other.release, digest(other.run)) == run
+        ):
+            raise StateError("These states are not those of the ranks of one run.")
+        if not has_ended and (other.pass_number, other.slot) != (earliest.pass_number, earliest.slot):
+            raise StateError("These states were saved at different steps. Save after the same batch on every rank.")
+    # A migration chooses among a lane's bookmarks, so it must see all of them at once.
+    return read({**state, "bookmarks": [entry for each in states for entry in each["bookmarks"]]})
+
+
+def _upgraded(saved: SavedState) -> SavedState:
+    """Let each lane start again from its cursors, in case this release does not build the window that is in use."""
+    bookmarks, lanes = Bookmarks(saved.bookmarks), saved.lanes or 1
+    for lane in bookmarks.by_lane:
+        if mark := bookmarks.before(saved.slot, lane, lanes):
+            bookmarks.add(replace(mark, upgraded_at=next_block(saved.slot, lane, lanes)))
+    return replace(saved, bookmarks=tuple(bookmarks))
+
+
+def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     """Raises StateError if the dataset differs from the state's in a way that is not allowed."""
-    old = saved.run.phases[-1]
-    found = Regrouping(request, saved)
+    request = request.with_held_out_rows_of(saved.run.specs[-1].settings.side)
+    saved, excused = migrations.leave_first_release(saved, request) if saved.release == "0.1" else (saved, set())
+    old, found = saved.run.specs[-1], SourceDiff(request, saved, excused)
     sources, idle = tuple(_named_apart(found.sources)), idle_names(request)
-    new = PhaseRecord(describe_settings(request), sources, request.thresholds, saved.slot, idle=idle)
-    changes = [
-        *changed_settings(request, old.settings),
-        *changed_split(request, old),
-        *found.changes,
-        *changed_mixture(old, new),
-    ]
+    new = SpecRecord(describe_settings(request), sources, request.thresholds, saved.slot, idle=idle)
+    changes = [*changed_settings(request, old.settings), *found.changes, *changed_mixture(old, new)]
     if found.parts - saved.run.first_parts > MOST_LATER_PARTS:
         changes.append(Change(f"more than {MOST_LATER_PARTS:,} files were added"))
     check_allowed(changes, allowed)
     for change in changes:
         warn_once(f"the run changes after {saved.slot:,} blocks of pass {saved.pass_number}: {change.text}.")
 
-    phases = tuple(_with_plans(phase, new) for phase in saved.run.phases)
-    # It also takes a new phase if files that left at the last change were deleted while a lane still needs them.
-    gone = _gone(saved, found.finders) if saved.slot and (changes or _is_in_handover(saved)) else old.gone
-    if not changes and gone <= old.gone:  # names and folders may still differ
-        phases = (*phases[:-1], replace(old, sources=sources, idle=idle))
+    specs, has_changed = (
+        tuple(with_plans(spec, new) for spec in saved.run.specs),
+        bool(changes or found.has_other_files),
+    )
+    # It is a change too if files that left at the last one were deleted while a lane still needs them.
+    gone = _gone(saved, found.finders) if saved.slot and (has_changed or _lags_behind(saved)) else old.gone
+    if not has_changed and gone <= old.gone:  # names and folders may still differ
+        specs = (*specs[:-1], replace(old, sources=sources, idle=idle))
     elif saved.slot:
         _check_own_lanes(saved)
-        phases = (*phases, replace(new, gone=gone))
+        specs = (*specs, replace(new, gone=gone))
     else:
-        phases = (new,)
-    run = ResumedRun(request, replace(saved.run, phases=phases), found.finders)
-    run.has_changed = bool(changes)
+        specs = (new,)
+    run = ResumedRun(request, replace(saved.run, specs=specs), found.finders)
+    run.has_changed = has_changed
     return run
-
-
-def _with_plans(phase: PhaseRecord, new: PhaseRecord) -> PhaseRecord:
-    """With the plans that a state of format 1 lacks."""
-    sources = []
-    for old, now in zip(phase.sources, new.sources, strict=False):
-        pairs = zip(old.groups, now.groups, strict=False)
-        sources.append(replace(old, groups=tuple(replace(group, plan=planned.plan) for group, planned in pairs)))
-    return replace(phase, sources=tuple(sources))
 
 
 def _gone(saved: SavedState, finders: list[SourceFinder]) -> frozenset[int]:
     """The parts that the pass has read from so far, and that can no longer be read."""
-    phases, gone = saved.run.phases, set[int]()
-    for number, source in enumerate(phases[-1].sources):
-        if any(phase.reads(number) for phase in phases):
+    specs, gone = saved.run.specs, set[int]()
+    for number, source in enumerate(specs[-1].sources):
+        if any(spec.reads(number) for spec in specs):
             gone |= finders[number].gone(source.groups)
     return frozenset(gone)
 
 
-def _is_in_handover(saved: SavedState) -> bool:
-    last = len(saved.run.phases) - 1
-    past_it = {mark.lane for mark in saved.bookmarks if mark.phase == last and not mark.needs_handover}
-    return any(mark.phase < last and mark.lane not in past_it for mark in saved.bookmarks)
+def _lags_behind(saved: SavedState) -> bool:
+    """Whether some lane's newest bookmark is from before the last change."""
+    first_phase = sum(len(spec.thresholds) for spec in saved.run.specs[:-1])
+    return any(marks[-1].phase < first_phase for marks in Bookmarks(saved.bookmarks).by_lane.values())
 
 
 def _named_apart(sources: list[SourceRecord]) -> Iterator[SourceRecord]:
@@ -81,7 +126,7 @@ def _named_apart(sources: list[SourceRecord]) -> Iterator[SourceRecord]:
 
 
 def _check_own_lanes(saved: SavedState) -> None:
-    if saved.worker and saved.slot and (saved.lanes or 0) % saved.worker[1]:
+    if saved.worker and saved.shares_lanes:
         raise StateError(
             f"This run's {saved.worker[1]} DataLoader workers share its {saved.lanes} lanes, and each stands at "
             "another place in them, so they cannot change at one slot. Resume without the change. A run that is to "

@@ -1,15 +1,23 @@
-"""A run: the record of its phases, bound to the dataset that reads it now."""
+"""A run, which is its record bound to the dataset that reads it now, and a position in it."""
 
-from dataclasses import replace
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+from msgspec.structs import replace
+
 from .._util.threads import cached
 from ..blocks.objectives.base import BlockConfig, Objective, Stages
-from ..blocks.spec import Group, OrderConfig, Phase, SourceSpec, StreamSpec
+from ..blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec
+from ..blocks.stats import SourceProgress
 from ..config import Request
 from ..corpus.ids import DocumentIds
-from .records import FUNCTION, PhaseRecord, RunRecord, Settings
+from ..order.bookmarks import Bookmark, next_block
+from ..order.segments import ALL_READ
+from .records import FUNCTION, NO_HISTORY, History, RunRecord, Settings, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
 from .snapshot import describe_new_run
 
@@ -28,7 +36,7 @@ class Run:
 
     @cached
     def spec(self) -> StreamSpec:
-        """The stream of the last phase."""
+        """The stream as it is since the last change."""
         return self.request.new_stream()
 
     @property
@@ -54,8 +62,8 @@ class ResumedRun(Run):
     @cached
     def spec(self) -> StreamSpec:
         specs: list[StreamSpec] = []
-        for phase in self.record.phases:
-            specs.append(self._spec_of(phase, tuple(specs)))
+        for record in self.record.specs:
+            specs.append(self._spec_of(record, tuple(specs)))
         return specs[-1]
 
     @property
@@ -64,60 +72,52 @@ class ResumedRun(Run):
 
     def in_another_pass(self) -> Run:
         """A pass begins with the settings that the last one ended with, and needs nothing else of it."""
-        *earlier, last = self.record.phases
-        if not earlier and not any(group.repeats for source in last.sources for group in source.groups):
-            return self
+        *earlier, last = self.record.specs
         sources = []
         for number, source in enumerate(last.sources):
-            groups = [replace(group, repeats=range(0)) for group in source.groups]
-            if not source.is_active and (read_in := [phase for phase in earlier if phase.reads(number)]):
+            groups = [replace(group, repeats=(0, 0), is_dealt_singly=False) for group in source.groups]
+            if not source.is_active and (read_in := [spec for spec in earlier if spec.reads(number)]):
                 limits = read_in[-1].settings.epochs, source.most_epochs  # a pass that was cut short counts in full
                 groups = [
                     replace(group, count=group.count.before(group.count.pass_number + 1, *limits)) for group in groups
                 ]
             sources.append(replace(source, groups=tuple(groups)))
-        phase = replace(last, sources=tuple(sources), first_slot=0, gone=frozenset())
-        return ResumedRun(self.request, replace(self.record, phases=(phase,)), self._finders)
+        spec = replace(last, sources=tuple(sources), first_slot=0, gone=frozenset())
+        if (spec,) == self.record.specs and not self.record.foreign_slots:
+            return self
+        return ResumedRun(self.request, RunRecord(self.record.first_parts, (spec,)), self._finders)
 
-    def _spec_of(self, phase: PhaseRecord, earlier: tuple[StreamSpec, ...]) -> StreamSpec:
-        request, settings = self.request, phase.settings
-        sources = tuple(self._source_of(phase, number, earlier) for number in range(len(phase.sources)))
-        before = earlier[-1].sources if earlier else ()
-        removes = any(
-            old.removed != new.removed or old.is_active > new.is_active
-            for old, new in zip(before, sources, strict=False)
-        )
+    def _spec_of(self, record: SpecRecord, earlier: tuple[StreamSpec, ...]) -> StreamSpec:
+        request, settings = self.request, record.settings
         return StreamSpec(
-            sources,
-            phase.thresholds,
+            tuple(self._source_of(number, source) for number, source in enumerate(record.sources)),
+            record.thresholds,
             DocumentIds(self.record.first_parts),
             request.tokenizer,
             request.encoder,
             *stages_for(request, settings),
             OrderConfig(
-                settings.shuffle,
-                settings.seed,
-                settings.epochs,
-                settings.buffer_bytes,
-                request.order.is_evaluation,
+                settings.shuffle, settings.seed, settings.epochs, settings.buffer_bytes, request.order.is_evaluation
             ),
-            Phase(phase.first_slot, earlier, phase.gone, removes),
+            record.first_slot,
+            earlier,
+            record.gone,
+            self.record.foreign_slots,
         )
 
-    def _source_of(self, phase: PhaseRecord, number: int, earlier: tuple[StreamSpec, ...]) -> SourceSpec:
-        record, finder = phase.sources[number], self._finders[number]
-        read_in = [at for at, before in enumerate(self.record.phases[: len(earlier)]) if before.reads(number)]
+    def _source_of(self, number: int, record: SourceRecord) -> SourceSpec:
+        finder = self._finders[number]
         return SourceSpec(
-            self.record.phases[-1].sources[number].name,
+            self.record.specs[-1].sources[number].name,
             finder.listed.index if finder.listed else len(self.request.sources) + number,
             record.weights,
             tuple(
-                Group(group.parts, partial(finder.corpus, group), group.count, group.repeats) for group in record.groups
+                Group(one.parts, partial(finder.corpus, one), one.count, range(*one.repeats), one.is_dealt_singly)
+                for one in record.groups
             ),
             finder.whole,
             record.most_epochs,
             record.removed,
-            max(read_in, default=None),
             finder.processor(record),
         )
 
@@ -125,12 +125,57 @@ class ResumedRun(Run):
 def stages_for(request: Request, settings: Settings) -> tuple[Objective, Stages, BlockConfig]:
     """The dataset's stages, with the packer that these settings had.
 
-    The processor and the labeler stay the dataset's: an earlier phase is only built to hand its text on to them.
+    The processor and the labeler stay the dataset's: an old window is only built to see what is left of it.
     """
     options = {name: value for name, value in settings.objective_options.items() if value != FUNCTION}
     objective: Any = request.objective
-    objective = replace(objective, **{name: options[name] for name in objective.saved_options if name in options})
-    blocks = replace(request.blocks, block_size=settings.block_size, packing=settings.packing)
+    objective = dataclasses.replace(
+        objective, **{name: options[name] for name in objective.saved_options if name in options}
+    )
+    blocks = dataclasses.replace(request.blocks, block_size=settings.block_size, packing=settings.packing)
     if (objective, blocks) == (request.objective, request.blocks):
         return request.objective, request.stages, blocks
     return objective, request.stages._replace(packer=objective.stages(request.tokenizer, blocks).packer), blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Position:
+    """A pass and a slot in it. The bookmarks only make it quicker to get there."""
+
+    run: Run
+    lanes: int | None = None  # None until the first start, unless the user chose
+    pass_number: int = 0
+    slot: int = 0
+    worker: tuple[int, int] | None = None  # index and count, if this is one DataLoader worker's position
+    bookmarks: tuple[Bookmark, ...] = ()
+    tokens_before: int | None = 0  # trained in earlier passes over all ranks, if that is known
+    history: History = NO_HISTORY
+
+    def start_of(self, pass_number: int, tokens_in_pass: int | None = None) -> "Position":
+        """`tokens_in_pass` is the length of this pass, if it has ended and the next one is meant."""
+        tokens = self.tokens_before if pass_number == self.pass_number else None if pass_number else 0
+        if tokens_in_pass is not None and self.tokens_before is not None:
+            tokens = self.tokens_before + tokens_in_pass
+        return Position(self.run.in_another_pass(), self.lanes, pass_number, tokens_before=tokens, history=self.history)
+
+
+def progress_at(position: Position, slot: int, bookmarks: Iterable[Bookmark]) -> dict[str, SourceProgress]:
+    """How much of each source the run has had. A lane with no bookmark here counts as the mean of the others."""
+    spec, lanes, latest = position.run.spec, position.lanes or 1, dict[int, Bookmark]()
+    for mark in sorted(bookmarks, key=lambda mark: mark.window):
+        if mark.first_block < next_block(slot, mark.lane, lanes):
+            latest[mark.lane] = mark
+    totals = np.zeros((len(spec.sources), 2))
+    for lane, mark in latest.items():
+        totals[: len(mark.before)] += [
+            (one.tokens, one.epochs) for one in mark.tallies_at(next_block(slot, lane, lanes))
+        ]
+    scale = min(slot, lanes) / max(1, len(latest))
+    earlier, found = [*position.history.tokens, *[0] * len(spec.sources)], {}
+    for source, before, (tokens, epochs) in zip(spec.sources, earlier, (totals * scale).tolist(), strict=False):
+        each_pass = spec.order.epochs if source.is_active else 0
+        passed = source.groups[0].count.before(position.pass_number, each_pass, source.most_epochs).epochs
+        found[source.name] = SourceProgress(before + round(tokens), passed + epochs / ALL_READ / lanes)
+    return found | {
+        listed.name: SourceProgress(0, 0.0) for listed in position.run.request.sources if listed.name not in found
+    }

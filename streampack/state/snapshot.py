@@ -1,20 +1,21 @@
 """From a dataset to the records that a state keeps of it."""
 
+import csv
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from .._util.packed_json import pack, unpack
 from ..blocks.packing.buffer import SpecialTokens
 from ..config import ListedSource, Request
-from ..corpus.corpus import Corpus
+from ..corpus.corpus import Corpus, FilePlan
 from ..corpus.exclusion import member_globs
 from ..corpus.names import common_folder
-from ..corpus.plans import FilePlan
 from ..tokenization import processors
 from ..tokenization.processors import ProcessorOptions
-from .records import GroupRecord, PhaseRecord, RunRecord, Settings, SourceRecord, plain
+from .records import GroupRecord, RowOptions, RunRecord, Settings, SourceRecord, SpecRecord, plain
 
 
 def describe_new_run(request: Request) -> RunRecord:
@@ -25,8 +26,8 @@ def describe_new_run(request: Request) -> RunRecord:
             root = root_of(listed.corpus)
             sources.append(describe_source(listed, listed.corpus, (describe_group(listed.corpus, root, parts),), root))
             parts += len(listed.corpus.counts)
-    phase = PhaseRecord(describe_settings(request), tuple(sources), request.thresholds, idle=idle_names(request))
-    return RunRecord(2, parts, (phase,))
+    spec = SpecRecord(describe_settings(request), tuple(sources), request.thresholds, idle=idle_names(request))
+    return RunRecord(parts, (spec,))
 
 
 def idle_names(request: Request) -> tuple[str, ...]:
@@ -46,6 +47,7 @@ def describe_settings(request: Request) -> Settings:
         order.seed,
         order.epochs,
         order.buffer_bytes,
+        request.sources[0].options.side,
     )
 
 
@@ -56,37 +58,41 @@ def separators_of(special: SpecialTokens) -> tuple[int | None, ...]:
 def describe_source(
     listed: ListedSource, corpus: Corpus, groups: tuple[GroupRecord, ...], root: str | None
 ) -> SourceRecord:
-    source = listed.source
+    processor, facts = describe_processor(listed)
     return SourceRecord(
         listed.name,
         corpus.identity.summary,
         corpus.identity.digest,
         corpus.revision,
         listed.weights,
-        plain(listed.options.given_text),
-        listed.options.sample_by,
-        source.encoding,
-        True,
-        source.sequential,
-        source.open_files,
+        describe_options(listed),
         groups,
         root,
-        source.epochs,
-        options=_options_of(listed),
+        listed.source.epochs,
+        processor=processor,
+        facts=facts,
     )
 
 
-def _options_of(listed: ListedSource) -> dict[str, Any]:
-    source, (processor, facts) = listed.source, describe_processor(listed)
-    options = {name: getattr(source, name) for name in ("delimiter", "field", "format", "split", "max_characters")}
-    options |= {"csv_options": _as_saved(dict(source.csv_options or {})), "exclude": member_globs(source)}
-    return {
-        name: value
-        for name, value in (
-            options | {"processor": processor, "facts": facts, "side": list(listed.options.side or ())}
-        ).items()
-        if value
-    }
+def describe_options(listed: ListedSource) -> RowOptions:
+    source = listed.source
+    names = ("encoding", "open_files", "delimiter", "field", "max_characters", "format", "split")
+    return RowOptions(
+        text=plain(listed.options.given_text),
+        sample_by=listed.options.sample_by,
+        sequential=source.sequential,
+        csv_options=saved_csv_options(source.csv_options or {}),
+        exclude=member_globs(source) or None,
+        **{name: plain(getattr(source, name)) or None for name in names},
+    )
+
+
+def saved_csv_options(options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Naming the usual quoting only confirms it, and gives the same rows."""
+    return (
+        _as_saved({name: value for name, value in options.items() if (name, value) != ("quoting", csv.QUOTE_MINIMAL)})
+        or None
+    )
 
 
 def _as_saved(value: Any) -> Any:
@@ -112,20 +118,15 @@ def processor_of(saved: Mapping[str, Any] | None) -> ProcessorOptions | None:
 
 def with_date_of(old: SourceRecord, new: SourceRecord) -> SourceRecord:
     """A chat template that writes today's date keeps that of the run's first day."""
-    was, now = old.options.get("facts", {}), new.options.get("facts", {})
-    return (
-        replace(new, options=new.options | {"facts": now | {"date": was["date"]}})
-        if "date" in was.keys() & now
-        else new
-    )
+    if "date" in old.facts.keys() & new.facts:
+        return replace(new, facts=new.facts | {"date": old.facts["date"]})
+    return new
 
 
 def source_arguments(record: SourceRecord) -> dict[str, Any]:
     """The options of a `Source` that reads as the record says."""
-    names = ("sample_by", "encoding", "sequential", "open_files")
-    options = {name: value for name, value in record.options.items() if name not in ("facts", "side")}
-    options |= {"text": record.text or None, "processor": processor_of(options.get("processor"))}
-    return options | {name: getattr(record, name) for name in names}
+    options = {name: value for name, value in asdict(record.options).items() if value}
+    return options | {"processor": processor_of(record.processor)}
 
 
 def root_of(corpus: Corpus) -> str | None:
@@ -134,15 +135,14 @@ def root_of(corpus: Corpus) -> str | None:
 
 def describe_group(corpus: Corpus, root: str | None, first_part: int) -> GroupRecord:
     plan = corpus.plan(root or "")
-    return GroupRecord(range(first_part, first_part + len(corpus.counts)), pack_plan(plan) if plan else None)
+    return GroupRecord(first_part, len(corpus.counts), pack_plan(plan) if plan else None)
 
 
 def pack_plan(plan: FilePlan) -> str:
     """Compressed, so that files with numbered names take only a few bytes each."""
-    fields = [plan.names, plan.sizes, plan.formats, plan.step, sorted(plan.surveyed.items())]
-    return pack(fields)
+    return pack(plan._asdict())
 
 
 def unpack_plan(text: str) -> FilePlan:
-    names, sizes, formats, step, surveyed = unpack(text)
-    return FilePlan(names, sizes, formats, step, dict(surveyed))
+    plan = FilePlan(**unpack(text))
+    return plan._replace(surveyed={int(part): weights for part, weights in plan.surveyed.items()})

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from unique import begun, loader, times, words_of
 
-from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, SentencePairs, Source, StateError
+from streampack import CausalLM, FillInMiddle, MaskedLM, PackedDataset, PackedLoader, SentencePairs, Source, StateError
 from streampack.blocks.windows import WindowBuilder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:torch.distributed is")
@@ -97,13 +97,47 @@ def test_order_names_and_folders_are_no_change(files, mix, tmp_path):
         assert found["source_ids"].equal((2 - expected["source_ids"]).where(expected["source_ids"] >= 0, -1))
 
 
-def test_new_weights_hold_within_a_window(files, mix):
-    _, state = begun(mix(a=9, b=1), 60, epochs=None)
-    changed = loader(mix(a=1, b=6, c=1), state, epochs=None, allow_changes=True, extras=["source_ids"])
-    window = 2 * 1500 // 5 // 64 + 1  # steps: it may grow twofold, and a word takes at least 5 bytes
-    digests(changed, window)
-    counts = joined(islice(changed, 100))["source_ids"].flatten().bincount()
-    assert (counts / counts.sum()).tolist() == pytest.approx([1 / 8, 6 / 8, 1 / 8], abs=0.02)
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_new_weights_hold_from_the_next_batches_on(files, mix, lanes, shuffle):
+    """A window lasts over 100 steps here, so none of this may wait for the old one to end."""
+    options = {"epochs": None, "buffer_bytes": 40_000, "lanes": lanes, "shuffle": shuffle, "extras": ["source_ids"]}
+    changed = loader(mix(a=1, b=3, c=4), begun(mix(a=9, b=1), 3, **options)[1], allow_changes=True, **options)
+    counts = joined(islice(changed, 40))["source_ids"].flatten().bincount()
+    assert (counts / counts.sum()).tolist() == pytest.approx([1 / 8, 3 / 8, 4 / 8], abs=0.06)
+
+
+def test_the_text_that_was_read_ahead_is_the_next_that_its_source_gives(mix):
+    options = {"shuffle": False, "buffer_bytes": 6000}
+    whole = joined(loader(mix(a=1), **options))["input_ids"].flatten()
+    first = loader(mix(a=1), **options)
+    start = joined(islice(first, 3))["input_ids"].flatten()
+    rest = joined(loader(mix(a=1, b=5), first.state_dict(), allow_changes=True, extras=["source_ids"], **options))
+    assert [*start.tolist(), *rest["input_ids"][rest["source_ids"] == 0].tolist()] == whole[whole != 0].tolist()
+
+
+def test_rows_that_come_back_are_counted_once(files, mix):
+    first = loader(mix(a=1, b=1))
+    digests(first, 5)
+    second = loader(mix(a=1, b=4), first.state_dict(), allow_changes=True)
+    last = joined(second)["labels"]
+    texts = [text for name, texts in files.texts.items() if name[0] in "ab" for text in texts]
+    assert first.stats.documents + second.stats.documents == len(texts)
+    assert first.stats.bytes + second.stats.bytes == sum(map(len, texts))
+    assert sum(one.tokens for one in second.progress().values()) == 5 * 64 + (last != -100).sum()
+
+
+def test_a_new_processor_acts_at_once_and_a_row_that_was_begun_keeps_its_tokens(files):
+    def source(rate):
+        return Source(files.folder / "a", processor=FillInMiddle(rate=rate, sentinels=["<pad>", "<mask>", "<unk>"]))
+
+    options = {"buffer_bytes": 40_000, "extras": ["document_ids"]}
+    first = loader(source(0), **options)
+    before = list(islice(first, 3))
+    after = list(loader(source(1), first.state_dict(), allow_changes="objective", **options))
+    marked = {id for batch in after for id in batch["document_ids"][batch["input_ids"] == 3].tolist()}
+    begun_before, later = (set(joined(each)["document_ids"].flatten().tolist()) - {-1} for each in (before, after))
+    assert begun_before & later and marked == later - begun_before
 
 
 @pytest.mark.parametrize("without", [{"a": 0, "b": 1}, {"b": 1}], ids=["paused", "removed"])
@@ -204,16 +238,6 @@ def test_a_listed_file_that_is_excluded_need_not_be_there(files):
     assert not files.words("a") - files.words("a/0") - before - after
 
 
-def test_sources_that_are_paused_in_turn_cost_one_window_for_each_change(mix, monkeypatch):
-    state, built, original = begun(mix(a=1, b=1, c=1), 2)[1], [], WindowBuilder.build
-    for turn in range(12):
-        state = begun(mix(a=turn % 2, b=1 - turn % 2, c=1), 1, state=state, allow_changes=True, batch_size=1)[1]
-    resumed = loader(mix(a=1, b=1, c=1), state, allow_changes=True)
-    monkeypatch.setattr(WindowBuilder, "build", lambda self: built.append(None) or original(self))
-    next(iter(resumed))
-    assert len(built) <= 2 * 14
-
-
 def test_files_are_named_added_and_excluded(files, caplog):
     before, state = begun(files.folder / "a", lanes=3)
     files.add("a/more/0.jsonl"), files.add("a/00.jsonl.zst")
@@ -259,15 +283,15 @@ def test_a_deleted_file_repeats_at_most_two_windows_a_lane(files, caplog, lanes)
         next(iter(loader(files.folder / "a", state | {"bookmarks": []}, allow_changes="files")))
 
 
-@pytest.mark.parametrize("steps", [1, 40])
+@pytest.mark.parametrize("steps", [0, 1, 20])
 def test_an_excluded_file_may_be_deleted_at_any_time(files, steps):
     first, state = begun(files.folder / "a", 10)
-    second, state = begun(Source(files.folder / "a", exclude="0.*"), steps // 2 + 1, state=state, allow_changes=True)
+    second, state = begun(Source(files.folder / "a", exclude="0.*"), steps, state=state, allow_changes=True)
     (files.folder / "a" / "0.jsonl").unlink()
     resumed, left = loader(files.folder / "a", state), files.words("a") - files.words("a/0")
     found = (first & left) + second + words_of(resumed)
     assert not left - found and (found - left).total() <= resumed.stats.repeated_tokens
-    assert bool(resumed.stats.repeated_tokens) == (steps == 1)
+    assert bool(resumed.stats.repeated_tokens) == (steps == 0)  # one block from each lane is enough
 
 
 def test_a_file_rewritten_at_its_size_is_an_error_whose_remedy_works(files):
@@ -315,13 +339,6 @@ def test_document_ids_and_extras_stay_true(files, mix):
                     texts[document] = next(text for text in files.texts[name] if f"w{id}" in text.split())
                 assert texts[document][start:end] == texts[document].split()[word] == f"w{id}"
     assert len(texts) == len(set(texts.values())) > 200
-
-
-def test_a_change_of_weights_alone_leaves_the_windows_blocks_whole(mix):
-    old = loader(mix(a=1, b=1), batch_size=1, buffer_bytes=6000)
-    digests(old, 3)
-    new = loader(mix(a=1, b=2), old.state_dict(), batch_size=1, buffer_bytes=6000, allow_changes=True)
-    assert set(digests(new, 30)) <= set(digests(old, 200))
 
 
 def test_sentence_pairs_go_from_short_to_long(files):
@@ -375,10 +392,17 @@ def test_the_next_pass_has_the_last_settings_and_no_past(files, mix):
     assert words_of(again) == words_of(changed) == files.words("a") - files.words("a/0")
 
 
-def test_bookmarks_of_earlier_phases_are_dropped_once_they_are_not_needed(mix):
-    changed = loader(mix(a=1, b=2), begun(mix(a=1, b=1), lanes=2)[1], allow_changes=True)
-    counts = [len(changed.state_dict()["bookmarks"]) for _ in islice(changed, 40)]
-    assert (counts[0], counts[-1]) == (4, 2)
+def test_a_resume_after_many_changes_builds_one_window_and_the_bookmarks_stay_small(mix, monkeypatch):
+    options, sizes = {"epochs": None, "allow_changes": True, "buffer_bytes": 6000}, []
+    state, built, original = begun(mix(a=1, b=1, c=1), 2, **options)[1], [], WindowBuilder.build
+    for turn in range(40):
+        state = begun(mix(a=turn % 2, b=1 - turn % 2, c=1), 1, state=state, **options)[1]
+        sizes.append(len(json.dumps(state["bookmarks"])))
+    assert max(sizes[30:]) < 2 * max(sizes[5:15])
+    resumed = loader(mix(a=1, b=0, c=1), state, **options)
+    monkeypatch.setattr(WindowBuilder, "build", lambda self: built.append(None) or original(self))
+    next(iter(resumed))
+    assert len(built) <= 2  # the second is read ahead
 
 
 def test_dataloader_and_torchdata(files, mix):

@@ -5,8 +5,7 @@ import pytest
 from streampack import StateError
 from streampack.state import epochs
 from streampack.state.epochs import Standing, WorkerNews
-from streampack.state.position import Position
-from streampack.state.run import Run
+from streampack.state.run import Position, Run
 
 RUN = Run(None)
 MIDDLE = 40  # the slot of a loaded state

@@ -308,4 +308,4 @@ def test_corrupt_and_newer_states_are_refused(make):
         with pytest.raises(StateError):
             make().load_state_dict(candidate)
     with pytest.raises(StateError, match="newer streampack"):
-        make().load_state_dict(state | {"version": 3})
+        make().load_state_dict(state | {"version": state["version"] + 1})

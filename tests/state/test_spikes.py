@@ -14,8 +14,8 @@ from support import digests, joined, put, through_json, write
 
 from streampack import PackedDataset, PackedLoader, Source, StateError
 from streampack.blocks import windows
+from streampack.blocks.repetition import is_repetitive
 from streampack.cli import main
-from streampack.order.repetition import is_repetitive
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from support import assert_resumes, digests, joined
 from unique import loader, times, words_of
 
 from streampack import Source, StateError, StreamPackError
+from streampack.order.segments import OpenSegment
 
 
 @pytest.fixture
@@ -35,8 +36,21 @@ def test_weights_switch_at_the_tokens_given(mix, lanes):
     batches = list(islice(loader(sources, epochs=None, lanes=lanes, buffer_bytes=20_000, extras=["source_ids"]), 300))
     # A step has 64 tokens, and a window would last over 50 steps.
     assert share_of_second(batches[:100]) == 0
-    assert share_of_second(batches[110:200]) == pytest.approx(0.75, abs=0.03)
-    assert share_of_second(batches[215:]) == 1
+    assert share_of_second(batches[100:120]) == pytest.approx(0.75, abs=0.08)
+    assert share_of_second(batches[100:200]) == pytest.approx(0.75, abs=0.03)
+    assert share_of_second(batches[200:]) == 1
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_many_steps_lose_and_repeat_nothing_and_open_no_file_again(files, mix, monkeypatch, lanes):
+    def opened_by(sources):
+        opened.clear()
+        assert words_of(loader(sources, lanes=lanes)) == files.words("a", "b")
+        return len(opened)
+
+    opened, original = [], OpenSegment.__init__
+    monkeypatch.setattr(OpenSegment, "__init__", lambda *arguments: opened.append(None) or original(*arguments))
+    assert opened_by(mix(a={200 * step: 1 + step % 3 for step in range(30)}, b=1)) == opened_by(mix(a=1, b=1))
 
 
 def test_a_schedule_resumes_anywhere_and_on_any_ranks(mix):
@@ -73,7 +87,7 @@ def test_a_schedule_refuses_a_pass_whose_start_is_unknown(files, mix, caplog):
     assert share_of_second(islice(anew, 10)) == 0 and "counts from the start of that pass" in caplog.text
 
 
-def test_a_later_stage_never_begins_early_in_silence(files, mix, caplog):
+def test_a_later_step_never_begins_early_in_silence(files, mix, caplog):
     sources = mix(c=1, a={0: 0, 10**9: 1})
     finite, batches = loader(sources, lanes=2, buffer_bytes=300), []
     with pytest.raises(StreamPackError, match=r"epochs=None.*allow_changes='epochs'"):
@@ -87,7 +101,7 @@ def test_a_later_stage_never_begins_early_in_silence(files, mix, caplog):
     assert words_of([*batches, *capped]) == files.words("a", "c") and "begins now" in caplog.text
 
 
-def test_a_pass_with_nothing_left_in_its_stage_is_an_error(files):
+def test_a_pass_with_nothing_left_in_its_step_is_an_error(files):
     sources = [
         Source(files.folder / "a", weight={0: 1, 500: 0}),
         Source(files.folder / "c", weight={0: 0, 500: 1}, epochs=1),

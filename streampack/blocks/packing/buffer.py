@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._util.arrays import Array, Columns, gather, run_indices, starts_of
-from .documents import ABSENT, TRAINED, Documents
+from .documents import ABSENT, TO_THE_END, TRAINED, Documents
 
 _WHERE_ADDED = {"special_tokens_mask": 1, "word_ids": -1, "document_ids": -1, "source_ids": -1, "word_starts": 1}
 
@@ -85,7 +85,10 @@ class TokenBuffer:
         pieces = self.documents.excerpts(rows, first, last - first)
         pieces.opens &= low == 0
         pieces.closes &= high == sizes
-        pieces.next_ids[(origins + high) != np.append((origins + low)[1:], self.size)] = -1  # a gap follows
+        (start, end), skipped = pieces.spans.T, np.maximum(1, pieces.spans[:, 0])
+        pieces.spans[:] = np.column_stack(
+            [np.where(low == 0, start, skipped + first), np.where(high == sizes, end, skipped + last)]
+        )
         return pieces
 
 
@@ -99,7 +102,9 @@ def line_up(
     starts, size = starts_of(lengths), int(lengths.sum())
     befores, afters = starts[has_before], (starts + lengths - 1)[has_after]
     added = np.concatenate([befores, afters])
-    is_new = documents.opens[order] | (ids != np.append(-1, documents.next_ids[order])[:-1])
+    low, high = documents.spans[order].T
+    next_ids = np.where(high == TO_THE_END, documents.next_ids[order], -1)
+    is_new = documents.opens[order] | (low > 0) | (ids != np.append(-1, next_ids)[:-1])
     reserve = [*special.head, *special.tail, *[special.pad] * width]
 
     # One gather copies a column. For all that is added it copies the column's start, which is then written over.

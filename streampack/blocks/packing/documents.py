@@ -9,6 +9,8 @@ from ..._util.arrays import Array
 from ...tokenization.encoded import Encoded
 
 ABSENT, UNTRAINED, TRAINED = range(3)
+TO_THE_END = -1
+WHOLE_ROW = (0, TO_THE_END)
 
 
 @dataclass
@@ -23,13 +25,25 @@ class Documents:
     opens: Array  # whether it holds the start of its document
     closes: Array  # whether it holds the end
     added: Array  # for its BOS and for its EOS: ABSENT, UNTRAINED or TRAINED
+    rows: Array  # the number that the lane gave to the row that it was made from
+    spans: Array  # the start and the end of what it holds of that row, whose BOS is at 0 and whose first token is at 1
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        return self.ids, self.next_ids, self.origins, self.sources, self.opens, self.closes, self.added
+        return (
+            self.ids,
+            self.next_ids,
+            self.origins,
+            self.sources,
+            self.opens,
+            self.closes,
+            self.added,
+            self.rows,
+            self.spans,
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
@@ -39,6 +53,18 @@ class Documents:
     def without_first(self, count: int) -> "Documents":
         """A view of the others."""
         return Documents(self.tokens.without_first(count), *(array[count:] for array in self.arrays))
+
+    def cut_to(self, rows: Array, spans: Array) -> "Documents":
+        """A copy of the span `spans[i]` of document `rows[i]`, for each i. The documents must be whole."""
+        (low, high), lengths = spans.T, self.tokens.lengths[rows]
+        first = np.clip(low - 1, 0, lengths)
+        pieces = self.excerpts(
+            rows, first, np.where(high == TO_THE_END, lengths, np.minimum(high - 1, lengths)) - first
+        )
+        pieces.opens &= low == 0
+        pieces.closes &= high == TO_THE_END
+        pieces.spans[:] = spans
+        return pieces
 
     def excerpts(self, rows: Array, starts: Array, lengths: Array) -> "Documents":
         """A copy of `lengths[i]` tokens of document `rows[i]`, from its token `starts[i]` on, for each i."""

@@ -10,7 +10,7 @@ from ...errors import DataError, warn_once
 from ...formats.paragraphs import JOINING_ROWS
 from ...tokenization.processors.sentences import INSIDE_A_LINE
 from .buffer import SpecialTokens, TokenBuffer
-from .documents import Documents
+from .documents import TO_THE_END, Documents
 from .packers import Packed, Packer
 from .pairing import make_pairs
 from .plan import PackingPlan
@@ -62,9 +62,9 @@ class PairPacker(Packer):
             warn_once(f"a window of sentence pairs has {lack}; its labels are one-sided. Raise buffer_bytes.")
         filled = buffer.lengths > 0
         starts, rows = buffer.starts[filled], buffer.order[buffer.firsts[filled]]
-        # A change hands over scattered pieces, each too short for a longer block, so those of one document are joined.
+        # A backlog holds scattered pieces, each too short for a longer block, so those of one document are joined.
         # No sentence starts at a gap. A true second segment therefore still begins right where the first one ends.
-        ids, has_gap = buffer.documents.ids[rows], buffer.documents.next_ids[rows] < 0
+        ids, has_gap = buffer.documents.ids[rows], buffer.documents.spans[rows, 1] != TO_THE_END
         is_first = np.ones(len(rows), bool)
         is_first[1:] = (ids[1:] != ids[:-1]) | ~has_gap[:-1]
         buffer.columns["sentence_starts"][starts] = is_first

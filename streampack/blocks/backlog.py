@@ -1,0 +1,101 @@
+"""Rows that were read ahead, and then given back to their source at the end of a phase.
+
+They are kept as row numbers, so a state can hold them, and a source that is paused keeps them for any time.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from .._util.packed_json import pack, unpack
+from ..formats.reader import Segment
+from ..order.segments import Origin, RowChunk
+from .packing.documents import WHOLE_ROW, Documents
+from .spec import StreamSpec
+
+
+class ReturnedRow(NamedTuple):
+    """A row that has not been handed out, or only in part."""
+
+    origin: Origin
+    phase: int  # whose settings made its tokens
+    ordinal: int
+    spans: tuple[int, ...] = WHOLE_ROW  # what is left of it: the start and the end of each span, as in `Documents`
+
+
+class _Run(Struct, omit_defaults=True):
+    """The saved form of neighbouring rows of one segment."""
+
+    group: int
+    epoch: int
+    segment: dict[str, Any]
+    phase: int
+    steps: list[int]  # from each row's ordinal to the next
+    spans: list[list[int]]  # empty for a whole row
+
+
+class Backlog:
+    """One lane's returned rows of one source, in the order in which they were read."""
+
+    def __init__(self, packed: str) -> None:
+        self._packed: str | None = packed
+        self._rows = deque(row for run in unpack(packed, list[_Run]) for row in _rows_of(run)) if packed else deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def __iter__(self) -> Iterator[ReturnedRow]:
+        return iter(self._rows)
+
+    @property
+    def first(self) -> ReturnedRow:
+        return self._rows[0]
+
+    @property
+    def packed(self) -> str:
+        if self._packed is None:
+            runs = [_run_of(list(rows)) for _, rows in groupby(self._rows, lambda row: (row.origin, row.phase))]
+            self._packed = pack(runs) if runs else ""
+        return self._packed
+
+    def pop(self) -> ReturnedRow:
+        self._packed = None
+        return self._rows.popleft()
+
+    def replace(self, rows: Iterable[ReturnedRow]) -> None:
+        self._packed, self._rows = None, deque(rows)
+
+
+def _run_of(rows: list[ReturnedRow]) -> _Run:
+    (group, epoch, segment), phase = rows[0].origin, rows[0].phase
+    steps = [after - before for before, after in pairwise([0, *(row.ordinal for row in rows)])]
+    spans = [[] if row.spans == WHOLE_ROW else list(row.spans) for row in rows]
+    return _Run(group, epoch, segment._asdict(), phase, steps, spans)
+
+
+def _rows_of(run: _Run) -> Iterator[ReturnedRow]:
+    origin = Origin(run.group, run.epoch, Segment(**run.segment))
+    for ordinal, spans in zip(accumulate(run.steps), run.spans, strict=True):
+        yield ReturnedRow(origin, run.phase, ordinal, tuple(spans) or WHOLE_ROW)
+
+
+@dataclass(kw_only=True)
+class ReturnedChunk(RowChunk):
+    """Rows from a backlog."""
+
+    spec: StreamSpec  # under which to tokenize them
+    is_retokenized: bool  # whether that may give other tokens than they had
+    spans: list[tuple[int, ...]] = field(default_factory=list)  # of each row
+
+    def unused_of(self, documents: Documents) -> Documents:
+        """What is left of these rows, from all their tokens. What was counted for them is not counted again."""
+        rows = np.repeat(np.arange(len(documents)), [len(spans) // 2 for spans in self.spans])
+        unused = documents.cut_to(rows, np.array([edge for spans in self.spans for edge in spans]).reshape(-1, 2))
+        if self.is_retokenized:
+            unused.tokens.tallies = documents.tokens.tallies
+        return unused

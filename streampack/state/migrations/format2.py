@@ -1,0 +1,251 @@
+"""Format 2, of release 0.2. `settings` and `sources` describe the last spec, which it calls a phase, and `seal` is
+
+    [checksum, [tokens trained before this pass, the history ...], the rest of the run as JSON, each plan of files ...]
+
+An entry of `bookmarks` is [some bookmarks as lists of integers, packed; a checksum]. With `rules: 1`, the run began
+with release 0.1, and has gone on reading as that did.
+"""
+
+import base64
+import csv
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import chain, groupby, islice, pairwise
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..._util.packed_json import checksum
+from ...blocks.spec import EpochCount
+from ...config import ListedSource, Request
+from ...corpus.corpus import FilePlan
+from ...corpus.files import FileCorpus
+from ...corpus.names import common_folder, label_in
+from ...errors import DataError, warn_once
+from ...formats.options import Side
+from ...order.bookmarks import Bookmark, Cursor, GroupCursor, Tally, next_block
+from ...order.segments import SegmentCursor
+from ...source import HubDataset
+from ..diff import listed_names, match_sources
+from ..records import GroupRecord, History, Jump, RowOptions, RunRecord, SavedState, Settings, SourceRecord, SpecRecord
+from ..relocate_files import SourceFinder
+from ..run import stages_for
+from ..snapshot import describe_options, pack_plan, saved_csv_options, separators_of
+
+first_release: Any = None
+
+
+def is_sealed(state: Mapping[str, Any]) -> bool:
+    seal, past, *rest = state["seal"]
+    where = [state[key] for key in ("version", "pass", "slot", "lanes", "worker")]
+    return bool(seal == checksum(where, past, checksum(state["settings"], state["sources"], rest)))
+
+
+def migrate(state: Mapping[str, Any]) -> SavedState:
+    _, (tokens_before, tokens, jumps, *history), text, *packed_plans = state["seal"]
+    run, slot, lanes = json.loads(text), state["slot"], state["lanes"]
+    run["phases"][-1] |= {"settings": state["settings"], "sources": state["sources"]}
+    plans = [pack_plan(FilePlan._make([*fields, dict(surveyed)])) for *fields, surveyed in map(_unpack, packed_plans)]
+    # All lanes must deal an epoch's segments alike, and they may be in different epochs. So the way in which 0.1 dealt
+    # them holds until the pass ends.
+    specs = tuple(_spec(phase, plans, is_dealt_singly=run["rules"] == 1 and slot > 0) for phase in run["phases"])
+    is_foreign = run["rules"] == 1 or len(specs) > 1 or len(specs[0].thresholds) > 1
+    marks = sorted(
+        (_bookmark(integers, specs) for entry in state["bookmarks"] for integers in _unpack(entry[0])),
+        key=lambda pair: (pair[1].lane, pair[0], pair[1].window),
+    )
+    by_lane = (list(pairs) for _, pairs in groupby(marks, lambda pair: pair[1].lane))
+    return SavedState(
+        RunRecord(run["first_parts"], specs, foreign_slots=slot * is_foreign),
+        lanes,
+        state["pass"],
+        tokens_before,
+        slot,
+        state["worker"] and tuple(state["worker"]),
+        tuple(mark for pairs in by_lane for mark in _of_lane(pairs, specs, slot, lanes)),
+        History(tuple(tokens), tuple(Jump(*jump) for jump in jumps), *history),
+        release=f"0.{run['rules']}",
+    )
+
+
+def _unpack(packed: Any) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(packed))) if isinstance(packed, str) else packed
+
+
+def _spec(phase: Mapping[str, Any], plans: list[str], is_dealt_singly: bool) -> SpecRecord:
+    sources = []
+    for number, more in enumerate(phase["more"]):
+        row, options = {key: values[number] for key, values in phase["sources"].items()}, dict(more["options"])
+        options.pop("side", None)
+        processor, facts = options.pop("processor", None), options.pop("facts", {})
+        quoting = {} if row["quoted"] else {"quoting": csv.QUOTE_NONE}
+        options["csv_options"] = saved_csv_options(quoting | options.get("csv_options", {}))
+        options |= {name: row[name] for name in ("text", "sample_by", "encoding", "sequential", "open_files")}
+        groups = tuple(
+            GroupRecord(
+                start,
+                stop - start,
+                None if plan is None else plans[plan],
+                EpochCount(*count),
+                (first, end),
+                is_dealt_singly,
+            )
+            for start, stop, plan, *count, first, end in more["groups"]
+        )
+        weights = tuple(row["weight"]) if isinstance(row["weight"], list) else (row["weight"],)
+        identity = (row[name] for name in ("name", "files", "digest", "revision"))
+        rest = more["root"], more["most_epochs"], _members(more["removed"]), processor, facts
+        sources.append(SourceRecord(*identity, weights, RowOptions(**options), groups, *rest))  # type: ignore[call-arg]
+    (objective, *objective_options), side = phase["settings"]["objective"], phase["more"][0]["options"].get("side")
+    settings = {
+        **phase["settings"],
+        "separators": tuple(phase["settings"]["separators"]),
+        "objective": objective,
+        "objective_options": dict(objective_options),
+        "side": side and Side(*side),
+    }
+    thresholds, gone, idle = tuple(phase["thresholds"]), _members(phase["gone"]), tuple(phase["idle"])
+    return SpecRecord(Settings(**settings), tuple(sources), thresholds, phase["first_slot"], gone, idle)
+
+
+def _members(ranges: list[list[int]]) -> frozenset[int]:
+    return frozenset(chain.from_iterable(range(start, stop) for start, stop in ranges))
+
+
+def _bookmark(integers: list[int], specs: tuple[SpecRecord, ...]) -> tuple[int, Bookmark]:
+    """With the number of its spec, in which its window is counted."""
+    lane, window, first_block, leftover, tokens_checksum, cursors_block, spec, blocks, tallies, count = integers[:10]
+    rest = iter(integers[10:])
+    before, after = (tuple(Tally(*islice(rest, 2)) for _ in range(tallies)) for _ in range(2))
+    steps, cursors = zip(*(_cursor(rest) for _ in range(count)), strict=True)
+    step = max(0, *(step for number, step in enumerate(steps) if specs[spec].reads(number)))
+    phase = sum(len(earlier.thresholds) for earlier in specs[:spec]) + step
+    return spec, Bookmark(
+        lane, window, phase, first_block, cursors, cursors_block, leftover, tokens_checksum, blocks, before, after
+    )
+
+
+def _cursor(rest: Iterator[int]) -> tuple[int, Cursor]:
+    """With the step of the weight schedule in which it has counted, or -1."""
+    step, tokens, size, count = islice(rest, 4)
+    groups = []
+    for _ in range(count):
+        epoch, opened, origin, segments = islice(rest, 4)
+        open = tuple(SegmentCursor(*islice(rest, 3)) for _ in range(segments))
+        groups.append(GroupCursor(epoch, opened, open, origin))
+    return step, Cursor(tuple(groups), tokens=None if step < 0 else tokens, bytes=size)
+
+
+def _of_lane(
+    pairs: list[tuple[int, Bookmark]], specs: tuple[SpecRecord, ...], slot: int, lanes: int
+) -> Iterator[Bookmark]:
+    """Those of a lane's bookmarks, which come in order, that today's code can use.
+
+    After a change, 0.2 made a window of the text that it had read ahead. That window and the next cannot be built any
+    more, but the one before the change can. So the lane goes on from there, and repeats what it has had since.
+    """
+    newest = pairs[-1][1]
+    usable = [(spec, mark) for spec, mark in pairs if not spec or mark.window - bool(mark.leftover)]
+    if not usable or usable[-1][1].cursors_block < newest.cursors_block:
+        usable = [(pairs[-1][0], replace(newest, checksum=None))]
+    (spec, mark), block = usable[-1], next_block(slot, newest.lane, lanes)
+    if mark.first_block != newest.first_block:
+        mark = replace(mark, before=newest.tallies_at(block), after=newest.tallies_at(block))
+    yield from (older for number, older in usable[:-1] if number == spec)
+
+    # The cursor of a paused source stands before its last window, so that window comes again if the source does.
+    cursors, edges = list(mark.cursors), [next_block(each.first_slot, mark.lane, lanes) for each in specs]
+    for number, cursor in enumerate(mark.cursors):
+        read_in = [at for at in range(spec + 1) if specs[at].reads(number)]
+        if last := [earlier for at, earlier in pairs if read_in and at <= read_in[-1] < spec]:
+            spans = zip(pairwise(edges[: read_in[-1] + 2]), specs, strict=False)
+            first = last[-1].cursors_block
+            tokens = sum(max(0, end - max(start, first)) * each.settings.block_size for (start, end), each in spans)
+            cursors[number] = replace(cursor, repeated_tokens=tokens)
+            warn_once(
+                f"if the source {specs[-1].sources[number].name} comes back in this pass, some of its text will be "
+                "trained on twice, because the state is from streampack 0.2. That is at most two windows for each "
+                "lane, and stats.repeated_tokens counts them. Nothing is lost."
+            )
+    yield replace(mark, cursors=tuple(cursors))
+
+
+def leave_first_release(saved: SavedState, request: Request) -> tuple[SavedState, set[str]]:
+    """Fit a run that began with 0.1 to today's readers, which needs a look at its files.
+
+    Also gives the names of the sources whose files differ from the state's only by today's better choice of them.
+    """
+    specs, excused, notes = list(saved.run.specs), set(), []
+    for number, listed in enumerate(match_sources(specs[-1].sources, request.sources)):
+        record = specs[-1].sources[number]
+        if not (listed and listed.corpus and listed.corpus.listing):
+            continue
+        record, is_unchanged, found = _with_old_files(record, listed, request)
+        renumbered = record.removed - specs[-1].sources[number].removed
+        notes += found
+        excused |= {listed.name} if is_unchanged else set()
+        for at, spec in enumerate(specs):
+            sources = [
+                replace(old, removed=old.removed | renumbered) if place == number else old
+                for place, old in enumerate(spec.sources)
+            ]
+            specs[at] = replace(spec, sources=tuple(sources))
+        specs[-1] = replace(specs[-1], sources=(*specs[-1].sources[:number], record, *specs[-1].sources[number + 1 :]))
+    for at, spec in enumerate(specs):
+        if 0 in spec.settings.separators and not request.tokenizer.has_separator:  # 0.1 took False for the id 0
+            separators = separators_of(stages_for(request, spec.settings)[1].packer.special)
+            specs[at] = replace(spec, settings=replace(spec.settings, separators=separators))
+    if notes:
+        warn_once(
+            f"this run began with streampack 0.1, which chose or read some files wrongly. Now it {'; '.join(notes)}."
+        )
+    return replace(saved, run=replace(saved.run, specs=tuple(specs))), excused
+
+
+def _with_old_files(
+    record: SourceRecord, listed: ListedSource, request: Request
+) -> tuple[SourceRecord, bool, list[str]]:
+    """The record with a plan, whether the user has left its files as they were, and what now changes for them."""
+    source, now = listed.source, describe_options(listed)
+    assert listed.corpus is not None and listed.corpus.listing is not None
+    today = listed.corpus.listing
+    record = replace(record, options=replace(record.options, format=now.format, split=now.split, exclude=now.exclude))
+    try:
+        then = first_release.old_listing(source, record.revision)
+    except DataError:
+        then = today
+    if record.groups[0].plan is None:
+        candidates = (one for one in (then, today) if first_release.old_identity(one) == (record.digest, record.files))
+        if (found := next(candidates, None)) is None:
+            return record, False, []
+        then, root = found, common_folder([file.label for file in found.files])
+        plan = first_release.old_plan(source, listed.options, then, request.order.buffer_bytes, root)
+        record = replace(record, root=root, groups=(replace(record.groups[0], plan=pack_plan(plan)),))
+    finder, renumbered = SourceFinder(request, listed, record), set()
+    for group in record.groups:
+        if isinstance(corpus := finder.corpus(group), FileCorpus):
+            renumbered |= {group.parts[part] for part in first_release.renumbered(corpus)}
+    entries = [entry for entry in finder.entries() if entry.part not in record.removed and entry.size]
+    in_run = {label_in(finder.root or "", entry.name): entry for entry in entries}
+    is_unchanged = {(label, entry.size) for label, entry in in_run.items()} == {
+        (file.label, file.size) for file in then.files if file.size
+    }
+    formats = {file.label: format for file, format in zip(today.files, today.formats, strict=True) if file.size}
+    old_labels, reasons = {file.label for file in then.files}, {file.label: why for file, why in today.left_out.items()}
+    notes = []
+    left_out = {label: reasons.get(label, "no training text") for label in in_run.keys() & old_labels - formats.keys()}
+    for reason in sorted(set(left_out.values())):
+        names = (in_run[label].name for label, why in left_out.items() if why == reason)
+        notes += listed_names(f"leaves out, as {reason}:", names)
+    again = (
+        entry.name
+        for label, entry in in_run.items()
+        if label in formats and (entry.part in renumbered or formats[label] != entry.format)
+    )
+    notes += listed_names("leaves out the markup, and reads from their start:", again)
+    notes += listed_names("also reads", added := formats.keys() - old_labels)
+    # 0.2 had users pass "all" for a run that read one split. The other splits must not join it without their consent.
+    if added and "all" in (source.split, isinstance(source.data, HubDataset) and source.data.split):
+        is_unchanged = False
+    return replace(record, removed=record.removed | renumbered), is_unchanged, notes
