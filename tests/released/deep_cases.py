@@ -1,76 +1,24 @@
-"""The cases behind tests/golden/format1_deep.json. Run this file to add those that it lacks; it never changes one.
+"""The jobs behind tests/golden/format1_deep.json, which release 0.1 wrote. No later one can, so never edit them."""
 
-Only a release that writes format 1 can add a case, and no later one can make a case again. So never edit one.
-"""
-
-import hashlib
-import json
-import tempfile
-from dataclasses import dataclass, field, replace
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 import corpora
 import datasets
-import torch
 from corpora import GOLDEN
-from golden_cases import add_cases
-from torchdata.stateful_dataloader import StatefulDataLoader
+from jobs import Job
 
-from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, SentencePairs, Source
+from streampack import CausalLM, MaskedLM, SentencePairs, Source
 
 STATES = GOLDEN / "format1_deep.json"
-DEFAULTS = {"block_size": 32, "buffer_bytes": 1500, "lanes": 2, "epochs": None, "seed": 11}
 EXTRAS = ["offsets", "word_ids", "special_tokens_mask", "document_ids", "source_ids"]
-END = "end of the pass"
-MISREAD = {  # the folders of `corpora.misread_files`, each with what the warning says of it
-    "held out": "held out for evaluation.*c4-validation",
-    "strays": "(?s)lists of URLs.*copies|copies.*lists of URLs",
-    "tar headers": "is a tar archive",
-    "WARC headers": "is a WARC file",
-    "article tags": "is WikiExtractor's output",
-    "JSON syntax": "is JSON",
-    "JSON encoded twice": "encoded twice",
-    "NUL bytes": "runs of NUL bytes",
-    "own EOS": "get a second one",
-    "no header": "taken as the header",
-}
-
-
-@dataclass(frozen=True)
-class Case:
-    """A run that was saved after `after` steps and is followed for `following`. A pass's end counts as a step."""
-
-    source: Any
-    after: int
-    following: int
-    options: dict = field(default_factory=dict)
-    batch_size: int = 8
-    tokenizer: Path = GOLDEN / "tokenizer.json"
-    first_pass: int = 0
-    saved_on: tuple = ((0, 1),)  # The rank and world size of each process that saved a state.
-    resumed_on: tuple = (0, 1)
-    workers: int | None = None  # Those of a StatefulDataLoader; None stands for a PackedLoader.
-
-    def loader(self, seat=None):
-        rank, world_size = seat or self.resumed_on
-        options = DEFAULTS | self.options | {"rank": rank, "world_size": world_size}
-        dataset = PackedDataset(self.source, str(self.tokenizer), **options)
-        if self.workers is None:
-            return PackedLoader(dataset, self.batch_size, threads=1)
-        if not self.workers:
-            return StatefulDataLoader(dataset, self.batch_size)
-        # Forked workers know the made-up corpora, and persistent ones go on to the next pass by themselves.
-        return StatefulDataLoader(
-            dataset, self.batch_size, num_workers=self.workers, persistent_workers=True, multiprocessing_context="fork"
-        )
+MISREAD = [  # the folders of `corpora.misread_files`
+    *("held out", "strays", "tar headers", "WARC headers", "article tags", "JSON syntax", "JSON encoded twice"),
+    *("NUL bytes", "own EOS", "no header"),
+]
 
 
 def cases(folder):
-    def case(source, after, following, **options):
-        own = {name: options.pop(name) for name in list(options) if name in Case.__dataclass_fields__}
-        return Case(source, after, following, options, **own)
+    case = Job.of
 
     def alone(rank, world_size):
         """One lane of very many has a short epoch, however large the corpus."""
@@ -219,47 +167,3 @@ def cases(folder):
             options = {"objective": objective, "packing": packing, "isolate": isolate, "epochs": 2, "batch_size": 16}
             found[f"{name}, {packing}, {isolate}"] = case(medium, 7, 22, **options)
     return found
-
-
-def digest(batch):
-    """Of the names, shapes and values. A type may differ as long as it holds the same numbers."""
-    hashed = hashlib.sha256()
-    for name, value in sorted(batch.items()):
-        values = torch.as_tensor(value).double().numpy()
-        hashed.update(f"{name} {values.shape}".encode() + values.astype("<f8").tobytes())
-    return hashed.hexdigest()[:10]
-
-
-def steps(loader):
-    """The digests of one pass after another."""
-    while True:
-        yield from map(digest, loader)
-        yield END
-
-
-def save(case):
-    """What follows is taken from a run that was never resumed, so a faulty resume cannot become the standard."""
-
-    def run(seat, count):
-        loader = case.loader(seat)
-        if case.first_pass:
-            loader.dataset.set_epoch(case.first_pass)
-        going = steps(loader)
-        list(islice(going, count))
-        return json.loads(json.dumps(loader.state_dict())), going
-
-    runs = [run(seat, case.after) for seat in case.saved_on]
-    states, going = [state for state, _ in runs], runs[0][1]
-    if case.saved_on != (case.resumed_on,):
-        lanes = case.options.get("lanes", DEFAULTS["lanes"]) or states[0]["lanes"]
-        same_lanes = replace(case, options=case.options | {"lanes": lanes}).loader()
-        count, rest = divmod(case.after * case.saved_on[0][1], case.resumed_on[1])
-        going = islice(steps(same_lanes), count, None)
-        assert not rest, "The resuming ranks must have a step that ends where the state was saved."
-    return {"state": states if len(states) > 1 else states[0], "following": list(islice(going, case.following))}
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        every = cases(corpora.write(Path(scratch)))
-        add_cases(STATES, every, lambda name: save(every[name]))

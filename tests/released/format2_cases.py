@@ -1,22 +1,19 @@
-"""The cases behind tests/golden/format2.json. Run this file to add those that it lacks; it never changes one.
+"""The runs behind tests/golden/format2.json, which release 0.2 wrote. No later one can, so never edit them.
 
-A case is a list of jobs. Each but the last takes some steps and hands its state on, and the last one is followed.
+A run is a list of jobs. Each but the last takes some steps and hands its state on, and the last one is followed.
 """
 
 import json
 import shutil
-import tempfile
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
 
 import corpora
 import deep_cases
 from corpora import GOLDEN
-from deep_cases import Case, steps
-from golden_cases import add_cases
+from jobs import Job
 
-from streampack import Chat, Completion, FillInMiddle, MaskedLM, PackedLoader, Source, TokenIds
+from streampack import Chat, Completion, FillInMiddle, MaskedLM, Source, TokenIds
 
 STATES = GOLDEN / "format2.json"
 OF_FORMAT_1 = [  # the cases that are repeated under the new order
@@ -42,23 +39,6 @@ PROSE = [  # each line tries a rule for the end of a sentence
     "ma za na . ba ro fe . ka po ra .",
     "\u4e2d\u6587\u3002\u300c\u4e2d\u6587\uff01\u300d\u6587\u4e2d\uff1f\u4e2d",
 ]
-
-
-@dataclass(frozen=True)
-class Side(Case):
-    """The dataset for training (0) or the held-out one (1)."""
-
-    side: int = 0
-
-    def loader(self):
-        with super().loader() as whole:
-            return PackedLoader(whole.dataset.split(validation=0.2)[self.side], self.batch_size, threads=1)
-
-
-class Skipping(Case):
-    def loader(self):
-        (loader := super().loader()).skip(25)
-        return loader
 
 
 def _processed_sources(folder):
@@ -90,7 +70,7 @@ def _processed_sources(folder):
 
 def cases(folder):
     def job(source, after=0, **options):
-        return Case(source, after, 40, {"allow_changes": True, **options})
+        return Job(source, after, 40, {"allow_changes": True, **options})
 
     def mixture(**weights):
         return [Source(folder / f"{name}.jsonl", name=name, weight=weight) for name, weight in weights.items()]
@@ -110,13 +90,13 @@ def cases(folder):
         **{name: of_format_1[name].source for name in ("64 Parquet files", "Dataset", "IterableDataset")},
     }
     sides = {
-        f"{side_name} side, {name}": [Side(source, 3, 40, {"block_size": 256}, side=side)] * 2
+        f"{side_name} side, {name}": [Job(source, 3, 40, {"block_size": 256}, side=side)] * 2
         for side, side_name in enumerate(["training", "held-out"])
         for name, source in splittable.items()
     }
     return {name: [of_format_1[name]] * 2 for name in OF_FORMAT_1} | {
         **sides,
-        "after a skip": [Skipping(both, 2, 40), Case(both, 0, 40)],
+        "after a skip": [Job(both, 2, 40, skips=25), Job(both, 0, 40)],
         "pairs from prose": [job(paragraphs, 3, block_size=128, **pairs)] * 2,
         "cut documents": [job(Source(medium, max_characters=30), 9)] * 2,
         "every format": [job([*formats, long_text], 50, block_size=128)] * 2,
@@ -140,7 +120,7 @@ def cases(folder):
             job(processed, 9),
             job([replace(processed[0], weight=0), *processed[1:]], block_size=48, packing="best-fit"),
         ],
-        "span corruption": [Case(medium, 9, 40, {"objective": "t5"}, tokenizer=folder / "sentinels.json")] * 2,
+        "span corruption": [Job(medium, 9, 40, {"objective": "t5"}, tokenizer=folder / "sentinels.json")] * 2,
         "own objective": [job(medium, 9, objective=lambda ids, seed: {"input_ids": ids, "seed": seed})] * 2,
         "rare source": [job(mixture(medium=99, digits=1), 30, lanes=3)] * 2,
         "schedule": [job(mixture(medium={0: 1, 9000: 0, 14_000: 2}, digits=1), 30)] * 2,
@@ -155,24 +135,3 @@ def cases(folder):
         "longer pairs": [job(medium, 9, **pairs), job(medium, block_size=64, **pairs)],
         "other masks": [job(medium, 9, objective="mlm"), job(medium, objective=MaskedLM(0.3, whole_word=True))],
     }
-
-
-def follow(job, state, count):
-    """The digests of a job's steps, and its state after them."""
-    loader = job.loader()
-    if state:
-        loader.load_state_dict(state)
-    return list(islice(steps(loader), count)), json.loads(json.dumps(loader.state_dict()))
-
-
-def save(jobs):
-    state = None
-    for job in jobs[:-1]:
-        _, state = follow(job, state, job.after)
-    return {"state": state, "following": follow(jobs[-1], state, jobs[-1].following)[0]}
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="corpus") as scratch:
-        every = cases(corpora.write(Path(scratch)))
-        add_cases(STATES, every, lambda name: save(every[name]), version=2)

@@ -1,4 +1,4 @@
-"""The cases behind tests/golden/states.json. Run this file to add those that it lacks; it never changes one.
+"""The cases behind tests/golden/states.json, which release 0.1 wrote. No later one can, so never edit them.
 
 The corpus and the tokenizer are committed beside the states, so that nothing here depends on another release
 of any library. Their text is random words.
@@ -8,13 +8,13 @@ import json
 from pathlib import Path
 
 import datasets
-from support import digests
 
 from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, Source
 
 FOLDER = Path(__file__).parent.parent / "golden"
 STATES = FOLDER / "states.json"
-SAVED_AFTER, FOLLOWING = 9, 30
+DEFAULTS = {"block_size": 32, "buffer_bytes": 1500, "lanes": 3, "epochs": None, "seed": 5}
+SAVED_AFTER, BATCH_SIZE = 9, 4
 
 
 def rows():
@@ -51,26 +51,4 @@ def cases():
 
 def loader(name):
     source, options = cases()[name]
-    options = {"block_size": 32, "buffer_bytes": 1500, "lanes": 3, "epochs": None, "seed": 5, **options}
-    return PackedLoader(PackedDataset(source, str(FOLDER / "tokenizer.json"), **options), 4)
-
-
-def save(name):
-    batches = loader(name)
-    digests(batches, SAVED_AFTER)
-    return {"state": batches.state_dict(), "following": digests(batches, FOLLOWING)}
-
-
-def add_cases(path, names, save, version=1):
-    """Add to a file of states the cases that it lacks."""
-    if (written := loader("jsonl").state_dict().get("version")) != version:
-        raise SystemExit(f"{path.name} holds states of format {version}, and this streampack writes format {written}.")
-    saved = json.loads(path.read_text()) if path.exists() else {}
-    saved |= {name: save(name) for name in sorted(names) if name not in saved}
-    path.write_text(
-        "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, case in saved.items()) + "\n}\n"
-    )
-
-
-if __name__ == "__main__":
-    add_cases(STATES, cases(), save)
+    return PackedLoader(PackedDataset(source, str(FOLDER / "tokenizer.json"), **DEFAULTS | options), BATCH_SIZE)

@@ -22,7 +22,7 @@ SIGNATURES_0_1 = {
     "PackedLoader.set_epoch": lambda self, epoch: ...,
     "PackedLoader.close": lambda self: ...,
     "Source": lambda data, *, weight=None, name=None, text=None, format=None, sample_by=None, encoding=None,
-        quoted=None, on_error="raise", sequential=False, storage_options=None, max_row_bytes=256 << 20,
+        on_error="raise", sequential=False, storage_options=None, max_row_bytes=256 << 20,
         open_files=None, retry_seconds=300: ...,
     "Source.from_hub": lambda name, config=None, split="train", *, revision=None: ...,
     "CausalLM": lambda shift=False: ...,
@@ -73,7 +73,7 @@ SIGNATURES_0_2 = {
 }
 # fmt: on
 FIELDS_0_1 = {
-    "Source": "data weight name text format sample_by encoding quoted on_error sequential storage_options "
+    "Source": "data weight name text format sample_by encoding on_error sequential storage_options "
     "max_row_bytes open_files retry_seconds",
     "CausalLM": "shift",
     "MaskedLM": "probability whole_word mask_share random_share max_predictions",

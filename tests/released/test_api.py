@@ -117,8 +117,8 @@ def run(capsys):
     [
         ("a.jsonl", "--block-size 64 --objective clm --packing concat --separator <pad> --seed 3 --engine auto"),
         ("a.json", "--no-shuffle --buffer-bytes 4000 --engine tokenizers --format json --text text --on-error raise"),
-        ("a.jsonl", "--format jsonl --on-error skip --sequential --max-row-bytes 9000 --encoding utf-8 --no-quoted"),
-        ("a.csv", "--format csv --quoted --objective mlm --packing best-fit"),
+        ("a.jsonl", "--format jsonl --on-error skip --sequential --max-row-bytes 9000 --encoding utf-8"),
+        ("a.csv", "--format csv --objective mlm --packing best-fit"),
         ("a.parquet", "--format parquet --objective mlm-nsp"),
         ("a.arrow", "--format arrow --packing none"),
         ("a.txt", "--format text --sample-by paragraph"),

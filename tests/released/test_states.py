@@ -1,0 +1,278 @@
+"""A state that an earlier release saved goes on with nothing lost. Mend a failure in the code, never in the files."""
+
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import corpora
+import counted_cases
+import oracle
+import pytest
+from counted_cases import MARKUP, UNKNOWN, words_in
+from jobs import END, digest, steps, through_json
+
+from streampack import Source, StateError, StreamPackError
+from streampack.storage import compression
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
+
+COUNTED = oracle.read(counted_cases.STATES)
+OLDER = {name: facts | oracle.older_states()[name] for name, facts in oracle.read(oracle.OLDER_FACTS).items()}
+WITH_MARKUP = [name for name in COUNTED if "markup" in name]
+WITH_SPLIT = [name for name in COUNTED if "split" in name]
+# Files that 0.1 misread. Today's readers number the rows of these differently, so they start again.
+RENUMBERED = [
+    *(f"format1_deep: misread: {name}" for name in ("tar headers", "WARC headers", "article tags")),
+    "format1_deep: array rows, read as scraps",
+]
+# These have the same rows, but give less text, or are refused until the source gets the option that the error names.
+SHORTENED = [f"format1_deep: misread: {name}" for name in ("JSON encoded twice", "NUL bytes")]
+REMEDIES = {
+    "format1_deep: misread: JSON syntax": {"format": "text"},
+    "format1_deep: misread: no header": {"csv_options": {"fieldnames": None}},
+    "format1_deep: misread: NUL bytes": {"on_error": "skip"},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return counted_cases.runs(counted_cases.write(tmp_path_factory.mktemp("counted")))
+
+
+@pytest.fixture(scope="module")
+def older_jobs(tmp_path_factory):
+    jobs = oracle.older_jobs(corpora.write(tmp_path_factory.mktemp("corpus")))
+    return {name: job.with_options(allow_changes=OLDER[name]["changes"]) for name, job in jobs.items()}
+
+
+@dataclass
+class Continued:
+    """The rest of a pass."""
+
+    batches: list
+    repeated_tokens: int | None  # as the stats give them. torchdata's loader has none.
+    dropped_tokens: int
+
+
+def check_place(loader, job, facts):
+    """Before the first batch. Counts are estimates inside a window, so they may move where that is built anew."""
+    if job.workers is not None:
+        return
+    saved, now = oracle.parts_of(facts["state"])[0], loader.state_dict()
+    assert (now["pass"], now["slot"]) == (saved["pass"], saved["slot"])
+    progress = loader.progress()
+    assert progress.keys() == facts["progress"].keys()
+    for name, (tokens, epochs) in facts["progress"].items():
+        if facts["is_exact"]:
+            assert progress[name].tokens == pytest.approx(tokens, rel=0.01), name
+            assert progress[name].epochs == pytest.approx(epochs, abs=0.01), name
+        else:
+            assert abs(progress[name].tokens - tokens) <= facts["two_windows"], name
+            # Format 1 counts only whole epochs.
+            assert abs(progress[name].epochs - epochs) <= 1 + epochs * facts["two_windows"] / max(1, tokens), name
+
+
+def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEFORE_SAVING):
+    """Load a golden state, take some steps and save. Then resume from that, and finish the pass as the job `last`.
+
+    On the way it checks the place, the batches that must be the release's own, and that the new state resumes exactly.
+    `hidden` is an extra that the release's batches lack.
+    """
+
+    def digests(batches):
+        return [
+            each if each is END else digest({key: each[key] for key in each if key not in hidden}) for each in batches
+        ]
+
+    whole, same = oracle.on_all_lanes(job), facts["following"][: facts["same_steps"]]
+    if same and whole.resumed_on != job.resumed_on:
+        assert digests(islice(steps(job.loader(facts["state"])), len(same))) == same
+        same = []
+    loader = whole.loader(facts["state"])
+    check_place(loader, job, facts)
+    going = steps(loader)
+    batches = list(islice(going, steps_before_saving))
+    state, stats = through_json(loader.state_dict()), [] if job.workers is not None else [loader.stats]
+    following = digests(islice(going, max(3, len(same) - len(batches))))
+    assert [*digests(batches), *following][: len(same)] == same
+    assert digests(islice(steps(whole.with_options(allow_changes=False).loader(state)), 3)) == following[:3]
+
+    if any(batch is END for batch in batches):
+        batches = batches[: digests(batches).index(END)]
+    else:
+        loader = oracle.finishing(oracle.on_all_lanes(last or job), facts["last_epochs"]).loader(state)
+        batches += loader
+        stats += [] if job.workers is not None else [loader.stats]
+    repeated = sum(each.repeated_tokens for each in stats) if stats else None
+    return Continued(batches, repeated, sum(each.dropped_tokens for each in stats))
+
+
+def check_repeats(repeats, most, continued, caplog):
+    assert repeats <= most
+    if continued.repeated_tokens is not None:
+        assert continued.repeated_tokens >= repeats
+        assert most or not continued.repeated_tokens
+        warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+        assert not repeats or any(re.search("twice|repeat", text) for text in warnings)
+
+
+def check_words(run, facts, continued, caplog, may_repeat):
+    arrived, owed = oracle.words_of(run.resumed, continued.batches), oracle.owed_words(run, facts)
+    assert not owed - arrived, "These words are lost."
+    # Only words of the run's files can repeat, and only those that had been handed out.
+    handed, repeats = oracle.unpack(facts["handed"]), arrived - owed
+    assert not repeats - Counter({id: handed[id] for name in run.files for id in words_in(name)})
+    started_again = sum(handed[id] for name in run.files if name in MARKUP for id in words_in(name))
+    check_repeats(repeats.total(), (facts["two_windows"] + started_again) * may_repeat, continued, caplog)
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_every_word_arrives_once_an_epoch(runs, caplog, name):
+    run, facts = runs[name], COUNTED[name]
+    continued = go_on(run.resumed, facts, run.last, steps_before_saving=7)
+    check_words(run, facts, continued, caplog, may_repeat=not facts["is_exact"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OLDER)
+def test_every_document_that_is_owed_arrives(older_jobs, caplog, name):
+    job, facts = older_jobs[name], OLDER[name]
+    if name in REMEDIES:
+        job = replace(job, source=replace(job.source, **REMEDIES[name]))
+    hidden = {"document_ids"} - set(job.settings.get("extras", ()))
+    continued = go_on(oracle.with_document_ids(job), facts, hidden=hidden)
+    arrived, owed = oracle.documents_of(job, continued.batches), oracle.unpack_documents(facts["owed"])
+    if name in RENUMBERED:
+        anew = oracle.documents_of(job, oracle.with_document_ids(job).with_options(epochs=1).loader())
+        assert anew and not anew - arrived
+        assert arrived.keys() == anew.keys()
+    elif name in SHORTENED:
+        assert owed and owed.keys() <= arrived.keys()
+    else:
+        # The recipe for sentence pairs drops some tokens, and which those are depends on the windows.
+        assert (owed - arrived).total() <= continued.dropped_tokens * oracle.makes_pairs(job)
+        repeats = max(0, (arrived - owed).total() - facts["dropped"])
+        check_repeats(repeats, facts["two_windows"] * (not facts["is_exact"]), continued, caplog)
+
+
+@pytest.mark.parametrize("name", REMEDIES)
+def test_a_file_that_0_1_misread_is_refused_with_its_remedy(older_jobs, name):
+    (option,) = REMEDIES[name]
+    with pytest.raises(StreamPackError, match=option):
+        list(islice(older_jobs[name].loader(OLDER[name]["state"]), 25))
+
+
+@pytest.mark.parametrize("name", ["0.1: later pass", "0.1, then 0.2: files added", "0.2: source added, just now"])
+def test_state_saved_straight_after_the_load_resumes_exactly(runs, name):
+    loader = runs[name].resumed.loader(COUNTED[name]["state"])
+    again = runs[name].resumed.loader(loader.state_dict())
+    assert list(map(digest, islice(steps(again), 30))) == list(map(digest, islice(steps(loader), 30)))
+
+
+@pytest.mark.parametrize("name", [*WITH_MARKUP, "0.1, then 0.2: files added", "0.2: file excluded, just now"])
+def test_the_next_pass_has_all_the_training_text_and_nothing_else(runs, name):
+    job = runs[name].resumed
+    list(loader := replace(job, batch_size=64).loader(COUNTED[name]["state"]))
+    words = [id for file in runs[name].files for id in words_in(file)]
+    assert oracle.words_of(job, loader) == Counter(words * job.settings["epochs"])
+
+
+@pytest.mark.parametrize("name", WITH_MARKUP)
+def test_a_run_from_0_1_stops_training_on_test_files_and_markup_and_says_so(runs, caplog, name):
+    job, handed = runs[name].resumed, oracle.unpack(COUNTED[name]["handed"])
+    test_file = "dump/test.txt" if "folder" in name else "list/data/test.jsonl"
+    assert handed[UNKNOWN] and any(handed[id] for id in words_in(test_file))
+    loader = job.loader()
+    caplog.clear()  # of what any new run is told
+    loader.load_state_dict(COUNTED[name]["state"])
+    assert oracle.words_of(job, loader).keys().isdisjoint([UNKNOWN, *words_in(test_file)])
+    (line,) = [message for message in caplog.messages if test_file.rpartition("/")[2] in message]
+    assert "\n" not in line and re.search("markup|wiki_00", line)
+
+
+def check_held_out_rows(job, state, facts):
+    train, validation = job.whole_dataset().split(validation=job.validation)
+    train.load_state_dict(state)
+    assert oracle.words_of(job, job.loader_of(validation)) == Counter(oracle.unpack(facts["held_out"]))
+
+
+@pytest.mark.parametrize("name", WITH_SPLIT)
+def test_held_out_rows_stay_the_same(runs, name):
+    held_out = set(oracle.unpack(COUNTED[name]["held_out"]))
+    assert all(set() < held_out.intersection(words_in(file)) < set(words_in(file)) for file in runs[name].files)
+    check_held_out_rows(runs[name].resumed, COUNTED[name]["state"], COUNTED[name])
+
+
+@pytest.mark.parametrize("size", [5000, 4 << 20])
+@pytest.mark.parametrize("name", ["0.1: compressed shards", "0.2: compressed shards", *WITH_SPLIT])
+def test_the_size_of_the_decompressors_reads_may_change_with_a_release(runs, caplog, monkeypatch, name, size):
+    run, facts = runs[name], COUNTED[name]
+    monkeypatch.setattr(compression, "_CHUNK_BYTES", size)
+    continued = go_on(run.resumed, facts | {"is_exact": False, "same_steps": 0})
+    check_words(run, facts, continued, caplog, may_repeat=True)
+    if name in WITH_SPLIT:
+        check_held_out_rows(run.resumed, facts["state"], facts)
+
+
+@pytest.mark.parametrize("name", ["0.2: compressed shards", "0.2: split, early"])
+def test_the_size_of_the_decompressors_reads_may_change_after_a_state_of_today(runs, monkeypatch, name):
+    job, facts = runs[name].resumed, COUNTED[name]
+    loader = job.loader(facts["state"])
+    batches, state = list(islice(loader, 12)), loader.state_dict()
+    loader.close()
+    monkeypatch.setattr(compression, "_CHUNK_BYTES", 5000)
+    arrived = oracle.words_of(job, [*batches, *job.loader(state)])
+    assert not oracle.owed_words(runs[name], facts) - arrived
+    assert arrived.keys().isdisjoint(oracle.unpack(facts["held_out"]))
+
+
+@pytest.mark.parametrize("name", ["0.1: endless mixture", "0.2: endless mixture"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 12},
+        {"block_size": 33},
+        {"buffer_bytes": 2049},
+        {"epochs": 9},
+        {"lanes": 3},
+        {"shuffle": False},
+        {"packing": "best-fit"},
+        {"objective": "mlm"},
+        {"separator": "<pad>"},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_state_is_refused_with_other_settings(runs, name, change):
+    with pytest.raises(StateError, match=next(iter(change))):
+        runs[name].resumed.with_options(**change).loader(COUNTED[name]["state"])
+
+
+@pytest.mark.parametrize("name", ["0.1: endless mixture", "0.2: endless mixture"])
+def test_state_is_refused_with_other_weights_or_files(runs, name):
+    web, code = runs[name].resumed.source
+    for other, what in [(replace(web, weight=1), "weights"), (Source(web.data[1:], name="web", weight=3), "files")]:
+        with pytest.raises(StateError, match=what):
+            replace(runs[name].resumed, source=[other, code]).loader(COUNTED[name]["state"])
+
+
+@pytest.mark.parametrize("name", ["0.1: workers", "0.2: workers"])
+def test_workers_state_is_refused_outside_its_worker(runs, name):
+    state = oracle.parts_of(COUNTED[name]["state"])[0]
+    with pytest.raises(StateError, match="worker"):
+        next(iter(replace(runs[name].resumed, workers=None).loader(state)))
+
+
+@pytest.mark.parametrize("name", ["0.1: endless mixture", "0.2: endless mixture"])
+def test_damaged_state_is_refused(runs, name):
+    state = COUNTED[name]["state"]
+    *mark, checksum = state["bookmarks"][0]
+    for damage in ({"slot": state["slot"] + 1}, {"bookmarks": [[*mark, checksum + 1]]}):
+        with pytest.raises(StateError, match="corrupt"):
+            runs[name].resumed.loader(state | damage)
+
+
+def test_every_case_has_its_state(runs, older_jobs):
+    assert COUNTED.keys() == runs.keys()
+    assert OLDER.keys() == older_jobs.keys() == oracle.older_states().keys()
