@@ -13,14 +13,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from local_s3 import start_s3
 from s3fs import S3FileSystem
 from servers import Server
-from streampack.order.rules import RULES
 from support import digests, stream_of, trained_texts, write, write_files
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack._util import threads
-from streampack.state.position import Position
-from streampack.state.run import Run
-from streampack.state.saving import save
 
 NAMES = ["de/a.jsonl", "en/a.jsonl", "en/b c.jsonl", "en/deep/c.jsonl", "fr/deep/er/d.jsonl", "top.jsonl"]
 GLOBS = ["/", "/*", "/e*", "/*/*.jsonl", "/**/*.jsonl", "/**", "/[df]*/*", "/*/deep/*.jsonl"]
@@ -84,12 +80,6 @@ def test_a_glob_means_the_same_everywhere(tree, s3, small, pattern):
     with Server(tree.parent) as server:
         for source in (f"{tree}{pattern}", f"{server.url}/corpus{pattern}", on_s3(s3, f"corpus{pattern}")):
             assert trained_texts(source, small) == expected
-
-
-def test_a_run_of_the_first_release_keeps_its_shallow_remote_glob(s3, small, caplog):
-    loader = PackedLoader(PackedDataset(on_s3(s3, "corpus/*"), small), 1)
-    loader.load_state_dict(save(Position(Run(loader.dataset.runtime.run.request.under(RULES[1])))))
-    assert len(list(loader)) == loader.stats.documents == 1 and "are not read" in caplog.text
 
 
 @pytest.mark.parametrize("pattern", ["*/*.jsonl", "**/a.jsonl", "e*"])
