@@ -50,11 +50,9 @@ class Source:
         sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
         delimiter: The text between the documents of a text file, such as "<|endoftext|>".
         field: The key under which a JSON file has its rows. Dots reach nested keys.
-        csv_options: Passed to Python's `csv.reader`, such as {"escapechar": "\\\\"}. "fieldnames" names the columns
-            of a file that has no header.
+        csv_options: Passed to Python's `csv.reader`, such as {"quoting": csv.QUOTE_NONE} if quotes are just text.
+            "fieldnames" names the columns of a file that has no header.
         encoding: Of files that have no byte-order mark. By default, UTF-8.
-        quoted: Whether quotes in a CSV or TSV file enclose fields. By default they do, and a TSV file
-            that suggests otherwise is an error.
         on_error: "raise"; "skip" to skip and count bad rows; or "skip-file" to do that, and also to give up
             on a damaged file from the damage on.
         sequential: Read each file from its start only, as a server without range requests needs.
@@ -81,7 +79,6 @@ class Source:
     field: str | None = None
     csv_options: Mapping[str, Any] | None = None
     encoding: str | None = None
-    quoted: bool | None = None
     on_error: str = "raise"
     sequential: bool = False
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
@@ -93,7 +90,6 @@ class Source:
     def __post_init__(self) -> None:
         check_choice("format", self.format, (None, *FORMATS))
         check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
-        check_choice("quoted", self.quoted, (None, True, False))
         check_choice("on_error", self.on_error, ON_ERROR)
         check_count("max_row_bytes", self.max_row_bytes)
         check_count("max_characters", self.max_characters, optional=True)

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from .._util.threads import cached
 from ..errors import DamagedFileError, DataError, WrongKindError
 from ..formats.base import FileReader
-from ..formats.delimited import DelimitedReader
-from ..formats.delimited_text import DelimitedTextReader, WikiExtractorReader
+from ..formats.csv_rows import CsvReader
 from ..formats.json_rows import JsonReader
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_name, kind_by_content, refusal
-from ..formats.lines import TextLineReader
+from ..formats.lines import LineReader
 from ..formats.options import ReadOptions
-from ..formats.paragraphs import ParagraphReader
+from ..formats.paragraphs import DelimitedTextReader, ParagraphReader, WikiExtractorReader
 from ..formats.reader import BadRow, RawRows, Reader, Segment, Stretch
 from ..formats.running_text import RunningTextReader
 from ..formats.warc import WarcReader
@@ -25,10 +24,17 @@ from .members import MemberChooser, OnLeftOut
 TEXT_FORMATS = ("text", PRESUMED_TEXT)
 
 _DEEPEST = 3  # archives in each other. OpenWebText has two, and a zip file can be made to hold itself.
-_TEXT_READERS: dict[str, type[FileReader]] = {
+_READERS: dict[str, type[FileReader]] = {
+    "jsonl": JsonReader,
+    "json": JsonReader,
+    "csv": CsvReader,
+    "tsv": CsvReader,
+    "warc": WarcReader,
+    "wikiextractor": WikiExtractorReader,
+    # Plain text goes by `sample_by`.
     "document": RunningTextReader,
     "paragraph": ParagraphReader,
-    "line": TextLineReader,
+    "line": LineReader,
 }
 _CONTAINERS = ("archive", "warc", "wikiextractor")
 
@@ -65,14 +71,8 @@ class Readers:
 
             return ArrowReader
         if format in TEXT_FORMATS:
-            return DelimitedTextReader if self.options.delimiter else _TEXT_READERS[self.options.sample_by]
-        others = {
-            "csv": DelimitedReader,
-            "tsv": DelimitedReader,
-            "warc": WarcReader,
-            "wikiextractor": WikiExtractorReader,
-        }
-        return others.get(format, JsonReader)
+            return DelimitedTextReader if self.options.delimiter else _READERS[self.options.sample_by]
+        return _READERS[format]
 
 
 class _ByContent(FileReader):
@@ -83,27 +83,29 @@ class _ByContent(FileReader):
         self._readers = readers
 
     @cached
-    def _format(self) -> str | WrongKindError:
+    def _format(self) -> str:
         kind = kind_by_content(self.label, Content(self.file).head(), self.options.encoding)
         if kind is None or not (kind.is_binary or self.format == PRESUMED_TEXT):
             return self.format
-        return kind.format if kind.format in _CONTAINERS else WrongKindError(refusal(self.label, kind))
+        if kind.format not in _CONTAINERS:
+            raise WrongKindError(refusal(self.label, kind))
+        return kind.format
 
-    @cached
-    def _inner(self) -> FileReader:
-        if isinstance(self._format, WrongKindError):
-            raise WrongKindError(str(self._format))
+    def _open(self) -> FileReader:
         if callable(self.options.given_text) and self._format in (*TEXT_FORMATS, "warc", "wikiextractor"):
             raise DataError(no_rows_for_function(self.label))
         return self._readers.of_format(self.file, self._format, self.segments, self.segment_bytes)
 
+    @cached
+    def _inner(self) -> FileReader:
+        return self._open()
+
     def survey(self) -> list[int] | None:
-        # A refusal waits for the first read, because a state that is yet to be loaded may have other rules.
-        if self.segments == 1 or isinstance(self._format, WrongKindError):
+        """With a reader of its own, as the plan may change the number of segments."""
+        try:
+            return self._open().survey() if self.segments > 1 else None
+        except WrongKindError:  # it waits for the first read, because a state that is loaded may leave the file out
             return None
-        weights = self._inner.survey()
-        del vars(self)["_inner"]  # the plan may change the number of segments
-        return weights
 
     def batches(self, number: int) -> Iterator[RawRows]:
         yield from self._inner.batches(number)
@@ -135,11 +137,8 @@ class _ArchiveReader(FileReader):
         self._readers = replace(readers, depth=readers.depth + 1)
         self._chooser = MemberChooser(file, readers.source, readers.on_left_out, format == SPLIT_ARCHIVE)
 
-    def survey(self) -> list[int] | None:
-        return [self.file.size] if self.segments > 1 else None
-
-    def batches(self, number: int) -> Iterator[RawRows]:
-        for first, _, batch, stored in self._member_batches() if number == 0 else ():
+    def from_start(self, content: Content) -> Iterator[RawRows]:
+        for first, _, batch, stored in self._member_batches():
             yield RawRows(batch.items, batch.decode, range(first, first + len(batch.places)), stored)
 
     def _member_batches(self) -> Iterator[tuple[int, Reader | File, RawRows, float]]:

@@ -1,20 +1,27 @@
-"""Arrow's stream format, which `save_to_disk` writes, and its file format (Feather)."""
+"""Arrow's stream format, which `save_to_disk` writes, and its file format (Feather).
+
+Parquet is read as Arrow data too, and shares `TextColumn` and `explained`.
+"""
 
 import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DamagedFileError, DataError, warn_once
+from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..storage.archives import held_in_memory
-from ..storage.content import Content, peek
+from ..storage.base import File
+from ..storage.content import Content, check_not_pointer, peek
 from ..storage.disk import Disk, kept_open
 from ..storage.handles import RandomAccess, Sequential
 from .base import FileReader
-from .fields import TRUNCATED
+from .fields import TRUNCATED, match_name, missing_column, text_of
+from .options import Text
 from .reader import RawRows, Stretch
-from .tables import BATCH_BYTES, TextColumn, explained
+
+BATCH_BYTES = 256 << 10
 
 _FILE_MAGIC = b"ARROW1\0\0"  # the file format is this, then a stream, then an index
 _STREAM_START = b"\xff\xff\xff\xff"
@@ -24,13 +31,13 @@ _MOST_PADDING = 64
 
 
 class ArrowReader(FileReader):
-    """Reads an Arrow file from its start, as one segment. A place is a row's number."""
+    """A place is a row's number."""
 
-    def batches(self, number: int) -> Iterator[RawRows]:
+    def from_start(self, content: Content) -> Iterator[RawRows]:
         with explained(self.file, "Arrow"):
             mapped = self._map()
             row, stored = 0, 0.0
-            for batch, reached in self._streamed() if mapped is None else self._in_place(mapped):
+            for batch, reached in self._streamed(content) if mapped is None else self._in_place(mapped):
                 column = TextColumn(self.label, batch.schema, self.options.text)
                 data = column.of(batch)
                 step = max(1, len(data) * BATCH_BYTES // max(1, data.nbytes))
@@ -64,8 +71,7 @@ class ArrowReader(FileReader):
         end = source.tell()
         self._check_ending(offset, mapped[end - len(_STREAM_END) : end], len(mapped) - end, mapped[-_TAIL_BYTES:])
 
-    def _streamed(self) -> Iterator[tuple[Any, float]]:
-        content = Content(self.file)
+    def _streamed(self, content: Content) -> Iterator[tuple[Any, float]]:
         head, chunks = peek(content.unpacked(), 128)
         if (offset := _stream_offset(head)) is None:
             if self.file.read(0, len(_FILE_MAGIC)) != _FILE_MAGIC:
@@ -111,3 +117,67 @@ def _stream_offset(head: bytes) -> int | None:
         return 0
     rest = head[len(_FILE_MAGIC) :].lstrip(b"\0")
     return len(head) - len(rest) if rest.startswith(_STREAM_START) else None
+
+
+class TextColumn:
+    """Where a schema keeps the text. `path` leads through structs as far as the name does."""
+
+    def __init__(self, label: str, schema: Any, text: Text) -> None:
+        self.path: list[str] = []
+        self._text = text
+        self._rest = text if isinstance(text, str) else ""
+        fields = {field.name: field.type for field in schema}
+        while self._rest and fields:
+            first, _, rest = self._rest.partition(".")
+            if name := match_name(self._rest, fields):
+                rest = ""
+            elif not (name := match_name(first, fields)):
+                raise MissingColumnError(f"{label}: {missing_column(self._rest, fields)}.")
+            self.path.append(name)
+            self._rest = rest
+            fields = {field.name: field.type for field in fields[name]} if pa.types.is_struct(fields[name]) else {}
+
+    def of(self, batch: Any) -> Any:
+        """The column, or the whole batch if a function wants whole rows."""
+        if not self.path:
+            return pa.record_batch(list(map(_without_views, batch.columns)), batch.schema.names)
+        column = batch.column(self.path[0])
+        for name in self.path[1:]:
+            column = column.flatten()[column.type.get_field_index(name)]  # flatten keeps the parent's nulls
+        if pa.types.is_dictionary(column.type):
+            return _without_views(column.dictionary).take(column.indices)
+        return _without_views(column)
+
+    def decode(self, data: Any) -> list[Any]:
+        if not self.path:
+            return [text_of(row, self._text, is_from_table=True) for row in data.to_pylist()]
+        if not self._rest and data.type in (pa.string(), pa.large_string()):
+            try:
+                texts: list[Any] = data.to_pylist()
+                return texts
+            except UnicodeDecodeError:
+                data = data.cast(pa.large_binary())
+        path = f"value.{self._rest}" if self._rest else "value"
+        return [text_of({"value": value}, path) for value in data.to_pylist()]
+
+
+def _without_views(column: Any) -> Any:
+    """Polars writes strings as views, of which pyarrow cannot take rows."""
+    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+
+
+@contextmanager
+def explained(file: File, format: str) -> Iterator[None]:
+    """Turn pyarrow's complaints into errors that name the file."""
+    try:
+        yield
+    except GeneratorExit:  # a reader may be closed at exit, when pyarrow's classes are already gone
+        raise
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, not the file's
+            raise DataError(f"Cannot read {file.label}: {error}.") from error
+        check_not_pointer(file, file.read(0, 64))
+        raise DamagedFileError(
+            f"{file.label} is truncated, corrupt or not {format} ({str(error).strip()}). "
+            "Download or write the file again."
+        ) from error

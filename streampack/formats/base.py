@@ -1,15 +1,22 @@
 """What the readers of files share."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 from .._util.threads import cached
+from ..errors import DamagedFileError
 from ..storage.base import File
-from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, is_plain_utf8
+from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, is_plain_utf8
 from .fields import decode_utf8
 from .options import ReadOptions
-from .reader import BadRow, Reader, Segment, Stretch
+from .reader import BadRow, RawRows, Reader, Segment, Stretch
 
 
 class FileReader(Reader):
-    """Reads one file, which the plan has cut into `segments` segments."""
+    """Reads one file from its start.
+
+    The plan goes by the file's name and size, and may have cut it into more `segments`. The others are then empty.
+    """
 
     def __init__(self, file: File, format: str, options: ReadOptions, segments: int, segment_bytes: int) -> None:
         self.file, self.format, self.options = file, format, options
@@ -17,22 +24,20 @@ class FileReader(Reader):
         self.label = file.label
         self.limit = options.max_row_bytes
 
+    def batches(self, number: int) -> Iterator[RawRows]:
+        return self.from_start(Content(self.file)) if number == 0 else iter(())
+
+    def from_start(self, content: Content) -> Iterator[RawRows]:
+        """All the rows of the file."""
+        raise NotImplementedError
+
     def survey(self) -> list[int] | None:
         """Look into the file while planning. Gives its segments' weights, if the plan by size does not suit it."""
-        return None
-
-    def decode_text(self, data: bytes) -> str | BadRow:
-        """For bytes that are trained on as they stand in the file."""
-        if 0 in data and NUL_RUN in data:
-            return BadRow(NUL_RUN_CAUSE)
-        return decode_utf8(data)
+        return [self.file.size] if self.segments > 1 else None
 
 
 class RangedReader(FileReader):
-    """A reader of text that can start in the middle of a file, if the file's first bytes allow.
-
-    A file that was planned as ranges and turns out not to allow it is read whole, as its first segment.
-    """
+    """A reader of text that can start in the middle of a file, if the file's first bytes allow."""
 
     counts_lines = True
 
@@ -45,8 +50,15 @@ class RangedReader(FileReader):
     def can_enter(self, head: bytes) -> bool:
         return is_plain_utf8(self.file, head, self.options.encoding)
 
+    def batches(self, number: int) -> Iterator[RawRows]:
+        return self.in_range(*self.range_of(number)) if self.in_ranges else super().batches(number)
+
+    def in_range(self, start: int, end: int) -> Iterator[RawRows]:
+        """The rows that belong to these bytes."""
+        raise NotImplementedError
+
     def survey(self) -> list[int] | None:
-        return [self.file.size] if self.segments > 1 and not self.in_ranges else None
+        return None if self.segments == 1 or self.in_ranges else super().survey()
 
     def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
         if not self.in_ranges:
@@ -61,3 +73,33 @@ class RangedReader(FileReader):
         if self.segments == 1:
             return 0, self.file.size
         return number * self.segment_bytes, min((number + 1) * self.segment_bytes, self.file.size)
+
+
+def in_batches(
+    rows: Iterator[tuple[Any, int, float | None]], decode: Callable[[Any], list[Any]], content: Content
+) -> Iterator[RawRows]:
+    """Gathers the rows of a parser. Those before any damage are given before it is raised.
+
+    Each row comes with its place and, if it is to end a batch, with the bytes of the content that have been parsed.
+    Where batches end decides which rows a split holds out, so that must stay the same in every release.
+    """
+    items: list[Any] = []
+    places: list[int] = []
+    try:
+        for item, place, parsed in rows:
+            items.append(item)
+            places.append(place)
+            if parsed is not None:
+                yield RawRows(items, decode, places, content.stored_before(parsed))
+                items, places = [], []
+    except DamagedFileError:
+        yield RawRows(items, decode, places, content.stored_bytes)
+        raise
+    yield RawRows(items, decode, places, content.stored_bytes)
+
+
+def decode_text(data: bytes | BadRow) -> str | BadRow:
+    """For bytes that are trained on as they stand in the file."""
+    if isinstance(data, BadRow):
+        return data
+    return BadRow(NUL_RUN_CAUSE) if 0 in data and NUL_RUN in data else decode_utf8(data)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -13,15 +14,19 @@ import msgspec
 
 from .._util.threads import cached
 from ..errors import DamagedFileError
-from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
+from ..storage.content import ENCODING_REMEDY, HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
+from .base import in_batches
 from .fields import TRUNCATED, decode_utf8, text_of
-from .json_values import TOO_DEEP, UNDER_A_KEY, JsonValues
 from .lines import LineReader
 from .options import Text
-from .reader import NOT_A_ROW, BadRow, RawRows
+from .reader import NOT_A_ROW, BadRow, RawRows, too_long
 
 _REFUSED = (msgspec.MsgspecError, ValueError, RecursionError, TypeError)
 _LONGEST_DOUBTFUL_LINE = 16 << 20
+_MOST_BATCH_ROWS = 256
+_TOO_DEEP = "the JSON is nested too deeply to be a row"
+_UNDER_A_KEY = "If the rows lie under a key of one large object, name that key with Source(field=...)"
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
 @lru_cache
@@ -89,8 +94,7 @@ class JsonReader(LineReader):
         most = self.limit if self.format == "jsonl" else _LONGEST_DOUBTFUL_LINE if may_be_arrays else HEAD_BYTES
         following = _after_array_line(chunks, max(most, HEAD_BYTES))
         # A lone line is a row only if text= picks one of its items, and the items are no rows themselves.
-        has_array_a_line = following == b"[" or (following == b"" and by_index and opening not in (b"[{", b"[["))
-        return has_array_a_line
+        return following == b"[" or (following == b"" and by_index and opening not in (b"[{", b"[["))
 
     @cached
     def _is_lines(self) -> bool:
@@ -99,27 +103,24 @@ class JsonReader(LineReader):
     def describe(self, place: int, quickly: bool = False) -> str:
         return super().describe(place, quickly) if self._is_lines else f"{self.label}, row {place}"
 
-    def whole_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
-        head, chunks = peek(chunks, HEAD_BYTES)
+    def from_start(self, content: Content) -> Iterator[RawRows]:
+        head, chunks = peek(content.text(self.options.encoding), HEAD_BYTES)
         if self._has_row_a_line(head):
-            yield from super().whole_batches(content, chunks)
-            return
-        values, rows = JsonValues(chunks, self.limit, self.options.field, self.options.text), []
-        count = stored = 0
+            return self.line_batches(content, chunks)
+        return in_batches(self._values(content, chunks), self._texts, content)
+
+    def _values(self, content: Content, chunks: Iterator[bytes]) -> Iterator[tuple[Any, int, float | None]]:
+        values = _JsonValues(chunks, self.limit, self.options.field, self.options.text)
+        count = batch_start = stored = 0
         try:
-            for row in values:
-                rows.append(row)
-                if content.stored_bytes != stored or len(rows) == 256 or values.was_long:
-                    stored, places = content.stored_bytes, range(count, count + len(rows))
-                    yield RawRows(rows, self._texts, places, content.stored_before(values.bytes_passed()))
-                    count, rows = count + len(rows), []
-        except (ValueError, DamagedFileError) as error:
-            yield RawRows(rows, self._texts, range(count, count + len(rows)), content.stored_bytes)
-            if isinstance(error, DamagedFileError):
-                raise
+            for count, row in enumerate(values, 1):
+                parsed = None
+                if content.stored_bytes != stored or count - batch_start == _MOST_BATCH_ROWS or values.was_long:
+                    batch_start, stored, parsed = count, content.stored_bytes, values.bytes_passed()
+                yield row, count - 1, parsed
+        except ValueError as error:
             # Where a broken value ends is anyone's guess, so it cannot be skipped by itself.
-            raise DamagedFileError(f"{self.label}, row {count + len(rows)}: {error}.") from error
-        yield RawRows(rows, self._texts, range(count, count + len(rows)), content.stored_bytes)
+            raise DamagedFileError(f"{self.label}, row {count}: {error}.") from error
 
     def _texts(self, rows: list[Any]) -> list[Any]:
         return list(map(self._text_of, rows))
@@ -145,7 +146,7 @@ class JsonReader(LineReader):
 
     def _decode_line(self, line: bytes | BadRow) -> Any:
         if isinstance(line, BadRow):
-            return BadRow(f"{line.cause}. {UNDER_A_KEY}") if self.format == "json" else line
+            return BadRow(f"{line.cause}. {_UNDER_A_KEY}") if self.format == "json" else line
         try:
             row = msgspec.json.decode(line)
         except _REFUSED:
@@ -171,5 +172,116 @@ class JsonReader(LineReader):
                 remedy = f"The file may be {TRUNCATED}" if is_cut else "Each line must hold one whole row"
                 return BadRow(f"not valid JSON ({where}). {remedy}")
             except RecursionError:
-                return BadRow(TOO_DEEP)
+                return BadRow(_TOO_DEEP)
         return self._text_of(row)
+
+
+class _JsonValues:
+    """The items of a top-level array, or top-level objects, or the items under `field`, parsed one at a time.
+
+    Streaming parsers built on yajl refuse NaN and turn lone surrogates into "?", so this uses Python's.
+    """
+
+    def __init__(self, chunks: Iterator[bytes], limit: int, field: str | None, column: Any) -> None:
+        self._chunks, self._limit, self._field = chunks, limit, field
+        self._column = column
+        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
+        self._parse = json.JSONDecoder().raw_decode
+        self._text, self._at = "", 0
+        self._bytes_held = self._bytes_dropped = 0
+        self.was_long = False
+
+    def bytes_passed(self) -> float:
+        """About how many bytes the values so far took."""
+        return self._bytes_dropped + self._bytes_held * self._at / len(self._text)
+
+    def __iter__(self) -> Iterator[Any]:
+        while mark := self._next_mark():
+            if self._field:
+                yield from self._under(self._field)
+            elif mark == "[":
+                yield from (self._value() for _ in self._entries())
+            else:
+                yield self._value()
+
+    def _under(self, path: str) -> Iterator[Any]:
+        """The items of the array, or the values of the object, that a path of keys leads to from here."""
+        if (mark := self._next_mark()) != "{" and (path or mark != "["):
+            raise ValueError(f"field={self._field!r} leads to no array or object here")
+        keys: list[str] = []
+        is_found = not path
+        for key in self._entries():
+            if path and (path == key or path.startswith(f"{key}.")):
+                yield from self._under(path[len(key) + 1 :])
+                is_found = True
+            elif path:
+                self._value()
+                keys += [key] * (len(keys) < 30)
+            elif key is not None and key == self._column:
+                raise ValueError(f"field={self._field!r} leads to one row. Pass text='{self._field}.{key}' instead")
+            else:
+                yield self._value()
+        if not is_found:
+            raise ValueError(f"there is no key {path!r}; the keys are {keys}. Pass Source(field=...) the right one")
+
+    def _entries(self) -> Iterator[Any]:
+        """Goes through the array or object that starts here. It stops before each value, and gives its key."""
+        closing = "]" if self._next_mark() == "[" else "}"
+        self._at += 1
+        while self._next_mark() != closing:
+            key = None
+            if closing == "}":
+                key = str(self._value())
+                self._expect(":")
+                self._at += 1
+                self._next_mark()
+            yield key
+            if self._expect(",", closing) == ",":  # this may refill, which moves `_at`
+                self._at += 1
+        self._at += 1
+
+    def _expect(self, *marks: str) -> str:
+        if (mark := self._next_mark()) not in marks:
+            raise ValueError(f"not valid JSON (expecting {' or '.join(map(repr, marks))}). The file may be truncated")
+        return mark
+
+    def _next_mark(self) -> str:
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._refill():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = self._parse(self._text, self._at)
+            except RecursionError:
+                raise ValueError(_TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                is_cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if len(self._text) - self._at > self._limit and is_cut_short:
+                    raise ValueError(f"{too_long(self._limit).cause}. {_UNDER_A_KEY}") from None
+                if not (is_cut_short and self._refill()):
+                    raise ValueError(f"not valid JSON ({error.msg}). The file may be truncated") from None
+            else:
+                if end < len(self._text) or not self._refill():  # a number may go on in the next chunk
+                    self.was_long, self._at = end - self._at > 1 << 16, end
+                    return value
+
+    def _refill(self) -> bool:
+        """Double what is held, so that a long value is parsed again only a few times."""
+        parts = [self._text[self._at :]]
+        added, size, wanted = 0, len(parts[0]), min(2 * len(parts[0]), self._limit)
+        try:
+            while (size <= wanted or len(parts) == 1) and (chunk := next(self._chunks, None)) is not None:
+                parts.append(self._decoder.decode(chunk))
+                added, size = added + len(chunk), size + len(parts[-1])
+        except UnicodeDecodeError:
+            raise ValueError(f"this row or one soon after is not valid UTF-8. {ENCODING_REMEDY}") from None
+        if len(parts) > 1:
+            dropped = self._bytes_held * self._at // max(1, len(self._text))
+            self._bytes_dropped, self._bytes_held = self._bytes_dropped + dropped, self._bytes_held - dropped + added
+            self._text, self._at = "".join(parts), 0
+        return len(parts) > 1

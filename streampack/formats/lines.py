@@ -4,7 +4,6 @@ Only LF ends a line, unless a reader chooses another ending.
 """
 
 import codecs
-from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from io import BytesIO
@@ -13,7 +12,7 @@ from typing import Any
 
 from .._util.threads import pause
 from ..storage.content import Content
-from .base import RangedReader
+from .base import RangedReader, decode_text
 from .reader import BadRow, RawRows, spans_of, too_long
 
 Lines = tuple[list[Any], list[int]]  # bytes or BadRows; where each starts, and then where the next one does
@@ -79,28 +78,29 @@ class LineReader(RangedReader):
     ending = b"\n"
     _last_located = (0, 0)
 
-    @abstractmethod
-    def decode(self, lines: list[Any]) -> list[Any]: ...
-
-    def batches(self, number: int) -> Iterator[RawRows]:
-        if self.in_ranges:
-            return self.range_batches(*self.range_of(number))
-        content = Content(self.file)
-        return self.whole_batches(content, content.text(self.options.encoding)) if number == 0 else iter(())
+    def decode(self, lines: list[Any]) -> list[Any]:
+        """In a text file, each line is a document."""
+        return [
+            line if isinstance(line, BadRow) else decode_text(line.removesuffix(b"\n").removesuffix(b"\r"))
+            for line in lines
+        ]
 
     def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
         return spans_of(stripes, self.file.size) if self.in_ranges else None
 
     def between(self, places: range) -> Iterator[RawRows]:
-        return self.range_batches(max(0, places.start - _LONGEST_BLANK_LINE), places.stop)
+        return self.in_range(max(0, places.start - _LONGEST_BLANK_LINE), places.stop)
 
-    def whole_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
+    def from_start(self, content: Content) -> Iterator[RawRows]:
+        return self.line_batches(content, content.text(self.options.encoding))
+
+    def line_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
         count = 0
         for lines, _ in split_lines(chunks, self.limit, ending=self.ending):
             yield RawRows(lines, self.decode, range(count, count + len(lines)), content.stored_bytes)
             count += len(lines)
 
-    def range_batches(self, start: int, end: int) -> Iterator[RawRows]:
+    def in_range(self, start: int, end: int) -> Iterator[RawRows]:
         stored = 0
         for lines, offsets in self.lines_from(start, end):
             count = bisect_left(offsets, end, hi=len(lines))
@@ -137,13 +137,3 @@ class LineReader(RangedReader):
         if self.in_ranges and (quickly or place - self._last_located[0] > _LONGEST_COUNTED):
             return f"{self.label}, the line at byte {place:,}"
         return super().describe(place)
-
-
-class TextLineReader(LineReader):
-    """Reads a text file in which every line is a document."""
-
-    def decode(self, lines: list[Any]) -> list[Any]:
-        return [
-            line if isinstance(line, BadRow) else self.decode_text(line.removesuffix(b"\n").removesuffix(b"\r"))
-            for line in lines
-        ]

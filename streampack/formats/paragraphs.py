@@ -1,27 +1,35 @@
-"""Text files in which blank lines part the documents."""
+"""Text files in which blank lines, or a delimiter such as <|endoftext|>, part the documents."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
+from xml.sax.saxutils import unescape
 
-from ..storage.content import Content
-from .lines import TextLineReader
-from .reader import BadRow, RawRows, too_long
+from .._util.threads import cached
+from ..errors import warn_once
+from ..storage.content import Content, with_line_feeds
+from .base import decode_text
+from .fields import TRUNCATED
+from .lines import LineReader
+from .reader import NOT_A_ROW, BadRow, RawRows, too_long
 
 JOINING_ROWS = (
     "load it as rows, such as with rows = datasets.load_dataset('text', data_files=path, split='train'), and join "
     "those: Source(rows.to_iterable_dataset(16).batch(200), text=lambda row: '\\n'.join(row['text']))"
 )
+_LONG_TEXT = 1 << 20
+_OPENING_TAG = re.compile(r'\s*<doc id="[^\n]*? title="([^\n]*)">\n')
 
 
-class ParagraphReader(TextLineReader):
+class ParagraphReader(LineReader):
     """A paragraph belongs to the range in which the blank line just before it starts."""
 
-    def whole_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
-        batches = super().whole_batches(content, chunks)
+    def line_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
+        batches = super().line_batches(content, chunks)
         for paragraphs, places in self._group(((batch.items, batch.places) for batch in batches), True, None):
             yield RawRows(paragraphs, self.decode, places, content.stored_bytes)
 
-    def range_batches(self, start: int, end: int) -> Iterator[RawRows]:
+    def in_range(self, start: int, end: int) -> Iterator[RawRows]:
         stored = 0
         for paragraphs, places in self._group(self.lines_from(start, end), start == 0, end):
             stored += sum(len(paragraph) + 1 for paragraph in paragraphs if isinstance(paragraph, bytes))
@@ -61,3 +69,46 @@ class ParagraphReader(TextLineReader):
             yield paragraphs, places
         if held:
             yield [b"".join(held)], [first]
+
+
+class DelimitedTextReader(LineReader):
+    """Each document is a long "line" that ends with the delimiter. The line ends around it are no part of the text."""
+
+    counts_lines = False
+
+    @cached
+    def ending(self) -> bytes:
+        return (self.options.delimiter or "").replace("\r\n", "\n").encode()
+
+    def can_enter(self, head: bytes) -> bool:
+        # In "=====", only a reader that comes from the start knows where the delimiter "===" begins.
+        overlaps = any(self.ending.startswith(self.ending[start:]) for start in range(1, len(self.ending)))
+        return super().can_enter(head) and not overlaps and b"\n" not in self.ending
+
+    def line_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
+        return super().line_batches(content, with_line_feeds(chunks) if b"\n" in self.ending else chunks)
+
+    def decode(self, lines: list[Any]) -> list[Any]:
+        texts = map(decode_text, lines)
+        return [text if isinstance(text, BadRow) else self._document(text.replace("\r\n", "\n")) for text in texts]
+
+    def _document(self, text: str) -> Any:
+        document = text.removesuffix(self.ending.decode())
+        if len(document) == len(text) and (len(text) > _LONG_TEXT or self.options.end_marker in text.strip()[1:-1]):
+            warn_once(
+                f"{self.label} ends with a long text in which delimiter= does not occur. Check its spelling.", "unmet"
+            )
+        return document.strip("\n") or NOT_A_ROW
+
+
+class WikiExtractorReader(DelimitedTextReader):
+    """Gives each article's text, as WikiExtractor's own JSON output has it: without the tags and the title."""
+
+    ending = b"</doc>"
+
+    def _document(self, text: str) -> Any:
+        if text.isspace():
+            return NOT_A_ROW
+        if not (tag := _OPENING_TAG.match(text)) or not text.endswith("</doc>"):
+            return BadRow(f"an article lacks its <doc> or </doc> tag, so the file is probably {TRUNCATED}")
+        return unescape(text[tag.end() : -len(self.ending)].removeprefix(f"{tag[1]}\n").strip("\n"))

@@ -12,9 +12,9 @@ from .._util.threads import Pool, cached
 from ..errors import DamagedFileError
 from ..storage.fetching import FetchedAhead
 from ..storage.handles import RandomAccess
+from .arrow import BATCH_BYTES, TextColumn, explained
 from .base import FileReader
 from .reader import WHOLE, RawRows, Segment, Stretch, spans_of, too_long
-from .tables import BATCH_BYTES, TextColumn, explained
 
 _MOST_BATCH_ROWS = 2048
 _BUFFER_BYTES = 128 << 10

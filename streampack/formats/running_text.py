@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import DamagedFileError, warn_once
 from ..storage.content import Content
-from .base import RangedReader
+from .base import RangedReader, decode_text
 from .pieces import Piece, without_surrogates
 from .reader import BadRow, RawRows, Salvage, Segment, spans_of
 
@@ -32,14 +32,12 @@ class RunningTextReader(RangedReader):
     There is no cut where less than _HORIZON bytes remain, so a small file is one piece. A place is k.
     """
 
-    def batches(self, number: int) -> Iterator[RawRows]:
-        if self.in_ranges:
-            start, end = self.range_of(number)
-            yield from self.between(range(start // PIECE_BYTES, -(-end // PIECE_BYTES)))
-        elif number == 0:
-            content = Content(self.file)
-            for place, piece in self._pieces(content.text(self.options.encoding), 0, 0):
-                yield RawRows([piece], self._decode, [place], content.stored_bytes)
+    def from_start(self, content: Content) -> Iterator[RawRows]:
+        for piece in self._pieces(content.text(self.options.encoding), 0, 0):
+            yield RawRows([piece], self._decode, [piece.number], content.stored_bytes)
+
+    def in_range(self, start: int, end: int) -> Iterator[RawRows]:
+        return self.between(range(start // PIECE_BYTES, -(-end // PIECE_BYTES)))
 
     def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
         return spans_of(stripes, self.file.size / PIECE_BYTES) if self.in_ranges else None
@@ -47,10 +45,10 @@ class RunningTextReader(RangedReader):
     def between(self, places: range) -> Iterator[RawRows]:
         offset, stored = max(0, places.start * PIECE_BYTES - self._margin), 0
         chunks = self.file.chunks(offset, places.stop * PIECE_BYTES + _HORIZON)
-        for place, piece in self._pieces(chunks, offset, places.start):
+        for piece in self._pieces(chunks, offset, places.start):
             stored += len(piece.body)
-            yield RawRows([piece], self._decode, [place], stored)
-            if place + 1 >= places.stop:
+            yield RawRows([piece], self._decode, [piece.number], stored)
+            if piece.number + 1 >= places.stop:
                 return
 
     def offset_of(self, place: int) -> int:
@@ -60,7 +58,7 @@ class RunningTextReader(RangedReader):
     def _margin(self) -> int:
         return 4 * self.options.cutter.context + 8
 
-    def _pieces(self, chunks: Iterator[bytes], offset: int, first: int) -> Iterator[tuple[int, _Raw]]:
+    def _pieces(self, chunks: Iterator[bytes], offset: int, first: int) -> Iterator[_Raw]:
         held = b""  # the text from byte `offset` on
         damage: DamagedFileError | None = None  # the text before it ends as a whole file would
 
@@ -86,7 +84,7 @@ class RunningTextReader(RangedReader):
             end = cut(place + 1)
             at = start[0] - offset
             body = held[at : end[0] - offset if end else None]
-            yield place, _Raw(held[max(0, at - self._margin) : at], body, place, end is None, start[1])
+            yield _Raw(held[max(0, at - self._margin) : at], body, place, end is None, start[1])
             passed = max(0, (place + 1) * PIECE_BYTES - self._margin - offset)
             held, offset, start = held[passed:], offset + passed, end
 
@@ -106,8 +104,8 @@ class RunningTextReader(RangedReader):
         """A bad byte costs its line. The piece stays, even if empty, as it may hold the file's BOS or EOS."""
         before, body, number, is_last, exact = piece
         body, faults = body if before else body.removeprefix(codecs.BOM_UTF8), []
-        if isinstance(text := self.decode_text(body), BadRow):
-            lines = list(map(self.decode_text, BytesIO(body)))
+        if isinstance(text := decode_text(body), BadRow):
+            lines = list(map(decode_text, BytesIO(body)))
             faults = [line for line in lines if isinstance(line, BadRow)]
             text = "".join(line for line in lines if isinstance(line, str))
             text = "" if text.isspace() else text
@@ -145,5 +143,5 @@ class RunningTextReader(RangedReader):
         line = 1
         for _, body, *_ in self._pieces_before(place + 1):
             start, line = line, line + body.count(b"\n")
-        are_bad = (isinstance(self.decode_text(line), BadRow) for line in BytesIO(body))
+        are_bad = (isinstance(decode_text(line), BadRow) for line in BytesIO(body))
         return f"{self.label}, line {next((start + at for at, is_bad in enumerate(are_bad) if is_bad), start)}"

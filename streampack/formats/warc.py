@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
 
 from ..errors import DamagedFileError, WrongKindError
 from ..storage.content import Content
 from ..storage.handles import Sequential
-from .base import FileReader
+from .base import FileReader, decode_text, in_batches
 from .fields import TRUNCATED
 from .reader import BadRow, RawRows, too_long
 
@@ -18,35 +17,13 @@ _FIELD = re.compile(rb"^(warc-type|content-length): *(\w+)", re.IGNORECASE | re.
 
 
 class WarcReader(FileReader):
-    """Reads the file from its start, as one segment. A place is a record's number."""
+    """A place is a record's number."""
 
-    def batches(self, number: int) -> Iterator[RawRows]:
-        if number:
-            return
-        content = Content(self.file)
-        stream, batch_start = Sequential(content.unpacked()), 0
-        bodies: list[bytes | BadRow] = []
-        places: list[int] = []
-        try:
-            for place, body in self._records(stream):
-                bodies.append(body)
-                places.append(place)
-                if stream.position - batch_start >= _BATCH_BYTES:
-                    yield RawRows(bodies, self._decode, places, content.stored_before(stream.position))
-                    bodies, places, batch_start = [], [], stream.position
-        except DamagedFileError:
-            yield RawRows(bodies, self._decode, places, content.stored_bytes)
-            raise
-        yield RawRows(bodies, self._decode, places, content.stored_bytes)
+    def from_start(self, content: Content) -> Iterator[RawRows]:
+        yield from in_batches(self._records(Sequential(content.unpacked())), _decode, content)
 
-    def survey(self) -> list[int] | None:
-        return [self.file.size] if self.segments > 1 else None
-
-    def _decode(self, bodies: list[Any]) -> list[Any]:
-        return [body if isinstance(body, BadRow) else self.decode_text(body) for body in bodies]
-
-    def _records(self, stream: Sequential) -> Iterator[tuple[int, bytes | BadRow]]:
-        held = b""
+    def _records(self, stream: Sequential) -> Iterator[tuple[bytes | BadRow, int, int | None]]:
+        held, batch_start = b"", 0
         for place in count():
             while b"\r\n\r\n" not in (held := held.lstrip()) and len(held) < _LONGEST_HEADER:
                 if not (more := stream.read(_STEP)):
@@ -70,4 +47,9 @@ class WarcReader(FileReader):
                 raise DamagedFileError(f"{self.describe(place)}: the file is {TRUNCATED}.")
             held = held[size:]
             if kind == b"conversion":
-                yield place, body
+                ends_batch = stream.position - batch_start >= _BATCH_BYTES
+                yield body, place, (batch_start := stream.position) if ends_batch else None
+
+
+def _decode(bodies: list[bytes | BadRow]) -> list[str | BadRow]:
+    return list(map(decode_text, bodies))

@@ -6,12 +6,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from .._util.threads import pause
 from ..errors import DamagedFileError, warn_once
-from .base import UNKNOWN_SIZE, File, Origin, Storage
+from .base import UNKNOWN_SIZE, File, Storage
 from .content import Content, check_not_pointer, peek
 from .handles import RandomAccess, Sequential
 
@@ -68,9 +69,6 @@ class _MemberStorage(Storage):
         self._head, self._position = b"", 0
         self.held_bytes = _HELD_BYTES
 
-    def find(self) -> tuple[Origin, list[File]]:
-        return "file", []
-
     def read(self, file: File, start: int, end: int) -> bytes:
         if len(self._head) < (wanted := min(file.size, self.held_bytes)):
             self._head += self._take(file, len(self._head), wanted)
@@ -83,13 +81,15 @@ class _MemberStorage(Storage):
             self._handle, self._position = None, 0
         with _explained(self._archive):
             self._handle = self._handle or self._entry.open()
-            while self._position < start and (passed := self._handle.read(min(start - self._position, _HELD_BYTES))):
-                self._position += len(passed)
-            data = self._handle.read(end - start)
-        self._position += len(data)
-        if self._position < end:
-            raise DamagedFileError(f"{file.label} is truncated. Download or write the archive again.")
-        return data
+            pieces = []
+            while self._position < end:  # a little at a time, as `_TarStream` requires
+                is_wanted = self._position >= start
+                piece = self._handle.read(min((end if is_wanted else start) - self._position, _HELD_BYTES))
+                if not piece:
+                    raise DamagedFileError(f"{file.label} is truncated. Download or write the archive again.")
+                self._position += len(piece)
+                pieces += [piece] * is_wanted
+        return b"".join(pieces)
 
 
 def _entries(archive: File, most_held: int) -> Iterator[_Entry]:
@@ -161,16 +161,6 @@ class _CheckedHeader(tarfile.TarInfo):
         return header
 
 
-class _TarMember(io.RawIOBase):
-    """Asks the stream for a little at a time."""
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-
-    def read(self, size: int = -1) -> bytes:
-        return b"".join(self._inner.read(min(_HELD_BYTES, size - start)) for start in range(0, size, _HELD_BYTES))
-
-
 def _of_tar(label: str, content: Content, chunks: Iterator[bytes]) -> Iterator[_Entry]:
     stream: Any = _TarStream(chunks)
     tar: Any = _Tar(fileobj=stream, tarinfo=_CheckedHeader, ignore_zeros=True)  # reads on in joined tars
@@ -179,12 +169,11 @@ def _of_tar(label: str, content: Content, chunks: Iterator[bytes]) -> Iterator[_
         if tar.has_gaps:
             warn_once(f"{label} has NUL bytes between two members. Unless it was joined from several, some are lost.")
         if info.isfile():
-            yield _Entry(
-                info.name,
-                info.size,
-                lambda info=info: _TarMember(tar.extractfile(info)),  # type: ignore[misc,arg-type]
-                lambda offset, start=info.offset_data: content.stored_before(start + offset),  # type: ignore[misc]
-            )
+
+            def stored(offset: float, start: int = info.offset_data) -> float:
+                return content.stored_before(start + offset)
+
+            yield _Entry(info.name, info.size, partial(tar.extractfile, info), stored)
 
 
 @contextmanager

@@ -48,9 +48,9 @@ class Storage(ABC):
     overshoot = 8 << 10
     largest_read = STREAM_BYTES
 
-    @abstractmethod
     def find(self) -> tuple[Origin, list[File]]:
         """The files under the path, glob or folder that this storage was made for, sorted by name."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, file: File, start: int, end: int) -> bytes:
@@ -73,9 +73,6 @@ class Storage(ABC):
 
 class Missing(Storage):
     """Stands in for the storage of a file that a run once read, and that can no longer be found."""
-
-    def find(self) -> tuple[Origin, list[File]]:
-        return "file", []
 
     def read(self, file: File, start: int, end: int) -> bytes:
         raise DataError(f"{file.label} was part of this run, but it is gone or has been replaced.")

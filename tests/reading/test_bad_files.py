@@ -83,10 +83,17 @@ def test_rows_above_the_header_are_never_left_out_in_silence(tmp_path, small, ca
 def test_tsv_without_quoting(tmp_path, small):
     rows = ['"I will go, he said.', "second", 'It measured 12"', '"Quoted."']
     (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{n}\t{row}\n" for n, row in enumerate(rows)))
-    fails(Source(tmp_path, on_error="skip"), small, "line 2.*quoted=False")
-    assert stream_of(Source(tmp_path, quoted=False), small) == expected_stream(small, rows)
-    merged = "I will go, he said.\n1\tsecond\n2\tIt measured 12"
-    assert stream_of(Source(tmp_path, quoted=True), small) == expected_stream(small, [merged, "Quoted."])
+    fails(Source(tmp_path, on_error="skip"), small, "line 2.*meant to.*{'quoting': 0}.*just text.*{'quoting': 3}")
+    assert stream_of(Source(tmp_path, csv_options={"quoting": 3}), small) == expected_stream(small, rows)
+    merged = ["I will go, he said.\n1\tsecond\n2\tIt measured 12", "Quoted."]
+    assert stream_of(Source(tmp_path, csv_options={"quoting": 0}), small) == expected_stream(small, merged)
+
+
+def test_csv_with_cr_after_rows_and_lf_in_cells(tmp_path, small):
+    (tmp_path / "a.csv").write_bytes(b'id,text\r1,"a\nb"\r2,c\r')
+    fails(tmp_path, small, "some lines with CR and others with LF.*CSV UTF-8")
+    (tmp_path / "a.csv").write_bytes(codecs.BOM_UTF8 + b'id,text\r\n1,"a\nb"\r\n2,c')  # as Excel saves that
+    assert stream_of(tmp_path, small) == expected_stream(small, ["a\nb", "c"])
 
 
 def test_csv_rows_reach_a_text_function(tmp_path, small):

@@ -1,5 +1,6 @@
 """Every format gives each row once, however it is cut, shared and resumed."""
 
+import csv
 import json
 import os
 from collections import Counter
@@ -65,7 +66,8 @@ def test_rows_arrive_once(tmp_path_factory, small, suffix, bodies, files, **opti
     texts = [f"{body}{index}{body[::-1][:3]}" for index, body in enumerate(bodies)]
     folder = write_files(tmp_path_factory.mktemp("rows"), texts, files, suffix)
     # Quoted tabs and line ends can make a TSV file ambiguous, and it is then refused until the user says which it is.
-    assert_each_once(Source(folder, quoted=True) if "tsv" in suffix else folder, small, texts, **options)
+    source = Source(folder, csv_options={"quoting": csv.QUOTE_MINIMAL}) if "tsv" in suffix else folder
+    assert_each_once(source, small, texts, **options)
 
 
 @pytest.mark.slow

@@ -1,0 +1,203 @@
+"""CSV and TSV."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
+from ..storage.content import Content, peek
+from .base import FileReader, decode_text, in_batches
+from .fields import match_name, missing_column, text_of
+from .lines import split_lines
+from .reader import NOT_A_ROW, BadRow, RawRows, too_long
+
+_HEAD_BYTES = _BATCH_BYTES = 64 << 10
+_DELIMITERS = ",;\t|"
+_ROWS_SEEN, _MOST_TITLES = 40, 10
+_NUMBER_OR_SENTENCE = re.compile(r"[-+.\d]+|.*[.!?]|(\S+\s+){5}.*|.{60,}", re.DOTALL)  # as a column's name seldom is
+_UNQUOTED = "if quotes in this file are just text, pass Source(..., csv_options={'quoting': 3})"
+_QUOTING = (
+    f'Put a field that holds a delimiter, quote or line break in quotes, and write a quote in it as ""; {_UNQUOTED}; '
+    "if a backslash escapes them, as Spark writes it, pass Source(..., csv_options={'escapechar': '\\\\'})"
+)
+_NO_HEADER = (
+    "If the file has no header, name its columns, as in Source(..., csv_options={'fieldnames': ['id', 'text']})"
+)
+
+
+class _Header(NamedTuple):
+    """A row that may name the columns, as one delimiter splits it."""
+
+    delimiter: str
+    line: int  # the lines up to and with the header
+    names: list[str]
+    titles: int = 0  # the rows above it that are not blank
+
+    @property
+    def width(self) -> int:
+        """Without the empty cells that a spreadsheet pads a row with."""
+        return max(index for index, name in enumerate(self.names) if name) + 1
+
+    def has(self, column: str | None) -> bool:
+        return column is not None and match_name(column, self.names) is not None
+
+
+class CsvReader(FileReader):
+    """A place is the line on which a row starts."""
+
+    counts_lines = True
+
+    def from_start(self, content: Content) -> Iterator[RawRows]:
+        head, chunks = peek(content.text(self.options.encoding), _HEAD_BYTES)
+        if not head.strip():
+            return
+        csv.field_size_limit(max(csv.field_size_limit(), min(self.limit + 1, 2**31 - 1)))
+        given = {name: value for name, value in self.options.csv_options.items() if name != "fieldnames"}
+        header = self._header(head.decode("utf-8", "replace"), given)
+        # In `id, text` the space belongs to the delimiter, and a quote after it opens a field.
+        is_spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
+        dialect = {"delimiter": header.delimiter, "skipinitialspace": is_spaced, "strict": True, **given}
+        decode = partial(
+            self._decode, header._replace(names=list(map(str.lstrip, header.names))) if is_spaced else header
+        )
+        yield from in_batches(self._rows(chunks, header.line, dialect), decode, content)
+
+    def _rows(self, chunks: Iterator[bytes], first: int, dialect: Any) -> Iterator[tuple[Any, int, int | None]]:
+        """Those from the line `first` on."""
+        line, size, row_start, batch_start = first, 0, 0, 0
+
+        def lines() -> Iterator[str]:
+            nonlocal size
+            for batch, _ in split_lines(chunks, self.limit):
+                for data in batch:
+                    size += self.limit + 1 if isinstance(data, BadRow) else len(data)
+                    if size - row_start > self.limit:
+                        raise DamagedFileError(
+                            f"{self.describe(line)}: {too_long(self.limit).cause}; or a quote is open."
+                        )
+                    yield data.decode("latin-1")  # byte for byte: a bad byte then spoils only its own row
+
+        parser = csv.reader(islice(lines(), first, None), **dialect)
+        doubts_quotes = dialect["delimiter"] == "\t" and "quoting" not in dialect
+        while True:
+            try:
+                row: Any = next(parser)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                row = BadRow(f"not valid CSV ({error}). {_QUOTING}")
+            if first + parser.line_num > line + 1:  # the row spans lines
+                if isinstance(row, BadRow):  # skipping would hide how many rows were lost
+                    raise DamagedFileError(f"{self.describe(line)}: {row.cause}.")
+                if doubts_quotes and _is_several_rows(row):
+                    raise DataError(
+                        f"{self.describe(line)}: a quoted field spans lines that each look like a row. If it is "
+                        f"meant to, pass Source(..., csv_options={{'quoting': 0}}); {_UNQUOTED}."
+                    )
+            ends_batch = size - batch_start >= _BATCH_BYTES
+            yield row, line, (batch_start := size) if ends_batch else None
+            line, row_start = first + parser.line_num, size
+
+    def _header(self, head: str, dialect: Mapping[str, Any]) -> _Header:
+        column = self.options.text if isinstance(self.options.text, str) else None
+        names = self.options.csv_options.get("fieldnames")
+        header = _find_header(head, "\t" if self.format == "tsv" else ",", dialect, None if names else column)
+        if header is None and re.match(r"[^\n]*\r[^\r\n]", head):  # as Excel for the Mac once wrote it
+            raise DataError(f"{self.label} ends some lines with CR and others with LF. Save it again as CSV UTF-8.")
+        if header is None:
+            raise DataError(f"{self.label}, line 1: there is no header. The first row must name the columns.")
+        header = _Header(header.delimiter, 0, list(names)) if names else header
+        where = self.describe(max(0, header.line - 1))
+        if column is not None:
+            if not header.has(column):
+                raise MissingColumnError(f"{where}: {missing_column(column, header.names)}. {_NO_HEADER}.")
+            if header.names.count(match_name(column, header.names) or "") > 1:
+                raise DataError(f"{where}: two columns are named {column!r}. Rename one.")
+        elif "fieldnames" not in self.options.csv_options and self._would_train_on(header):
+            doubt = (
+                f"{where} is taken as the header, but text= does not go by its names, and it may be a row. "
+                f"{_NO_HEADER}. If it has one, pass csv_options={{'fieldnames': None}}."
+            )
+            if any(_NUMBER_OR_SENTENCE.fullmatch(name.strip()) for name in header.names):
+                raise DataError(doubt)
+            warn_once(doubt, "doubtful header")
+        if header.titles:
+            warn_once(f"{where} is taken as the header, and the {header.titles} row(s) above it as a title", "titles")
+        return header
+
+    def _would_train_on(self, header: _Header) -> bool:
+        """Whether a text function finds text in the header itself, without the help of any column's name."""
+        text, other = (
+            text_of({f"unnamed {index}": cell for index, cell in enumerate(cells)}, self.options.text)
+            for cells in (header.names, ["0"] * len(header.names))
+        )
+        return isinstance(text, str) and bool(text.strip()) and text != other
+
+    def _decode(self, header: _Header, rows: list[Any]) -> list[Any]:
+        text, names, width = self.options.text, header.names, header.width
+        column = names.index(match_name(text, names) or "") if isinstance(text, str) else None
+        texts: list[Any] = []
+        for row in rows:
+            if isinstance(row, BadRow):
+                texts.append(row)
+            elif len(row) < 2 and not "".join(row).strip() and (len(names) > 1 or not row):
+                texts.append(NOT_A_ROW)
+            elif len(row) < width or any(row[len(names) :]):
+                texts.append(BadRow(f"the row has {len(row)} fields and the header {len(names)}. {_QUOTING}"))
+            elif column is not None:
+                is_header = row == names and width > 1  # again, where files were joined
+                texts.append(NOT_A_ROW if is_header else decode_text(row[column].encode("latin-1")))
+            else:
+                fields = [decode_text(field.encode("latin-1")) for field in row]
+                fault = next((field for field in fields if isinstance(field, BadRow)), None)
+                texts.append(fault or text_of(dict(zip(names, fields, strict=False)), text))
+        return texts
+
+
+def _is_several_rows(fields: list[str]) -> bool:
+    """TSV is often written without quoting, and a quote that starts a text then swallows the rows up to the next."""
+    lines = "\t".join(fields).split("\n")
+    return len(fields) > 1 and all(line.count("\t") == len(fields) - 1 and line[0] != "\t" for line in lines)
+
+
+def _find_header(head: str, usual_delimiter: str, dialect: Mapping[str, Any], column: str | None) -> _Header | None:
+    """Goes by the delimiter that names the column, and then by the one that makes the rows a table."""
+    ranked = []
+    for delimiter in sorted(dialect.get("delimiter", _DELIMITERS), key=lambda found: found != usual_delimiter):
+        if rows := _first_rows(head, {**dialect, "delimiter": delimiter}):
+            header = _first_below_titles(rows, column)
+            widths = [len(row.names) for row in rows[header.titles :]]
+            is_table = len(header.names) > 1 and 2 * widths.count(len(header.names)) > len(widths)
+            ranked.append(((header.has(column), is_table, header.width > 1), header))
+    return max(ranked, key=lambda candidate: candidate[0])[1] if ranked else None
+
+
+def _first_rows(head: str, dialect: Mapping[str, Any]) -> list[_Header]:
+    parser = csv.reader(io.StringIO(head, newline="\n"), **dialect)
+    rows: list[_Header] = []
+    with suppress(csv.Error):
+        for names in islice(parser, _ROWS_SEEN):
+            if any(map(str.strip, names)) and not names[0].lower().startswith("sep="):
+                rows.append(_Header(dialect["delimiter"], parser.line_num, names, len(rows)))
+    return rows
+
+
+def _first_below_titles(rows: list[_Header], column: str | None) -> _Header:
+    """Only a row that looks like a title is passed over, or a cell that reads "text" would be taken for the header."""
+    counts = Counter(row.width for row in rows)
+    usual = max(counts, key=lambda width: (counts[width], width))
+    candidates = []
+    for row, following in zip(rows[:_MOST_TITLES], [*rows[1:], None], strict=False):
+        candidates.append(row)
+        is_set_apart = following and following.line - "".join(following.names).count("\n") > row.line + 1
+        if not (row.width < usual or is_set_apart or row.names[0].startswith("#") or (usual == 1 and row is rows[0])):
+            break
+    if named := [row for row in candidates if row.has(column)]:
+        return max(named, key=lambda row: row.width >= usual)
+    return next((row for row in candidates if row.width >= usual), rows[0])
