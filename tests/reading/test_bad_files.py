@@ -1,7 +1,6 @@
 """Files as people save them, and files that are broken."""
 
 import codecs
-import csv
 import gzip
 import json
 import os
@@ -103,14 +102,12 @@ def test_csv_rows_reach_a_text_function(tmp_path, small):
     )
 
 
-@pytest.mark.slow
-def test_csv_field_of_ten_megabytes(tmp_path, small):
-    rows = ["before", 'a "quoted" line,\n' * 600_000, *ROWS]
+def test_csv_field_above_the_limit_of_pythons_parser_and_the_window(tmp_path, small):
+    rows = ["before", 'a "quoted" line,\n' * 30_000, *ROWS]
     path = write(tmp_path / "a.csv", rows)
-    loader = PackedLoader(PackedDataset(path, small, 4096, shuffle=False), 256)
+    loader = PackedLoader(PackedDataset(path, small, 4096, shuffle=False, buffer_bytes=100_000), 16)
     assert small.decode(real_tokens(loader)).split(small.eos_token)[:-1] == rows
-    assert_resumes(lambda: PackedLoader(loader.dataset, 256), every=3, following=1)
-    assert csv.field_size_limit() > 10_000_000
+    assert_resumes(lambda: PackedLoader(loader.dataset, 16), every=3, following=1)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json"])

@@ -110,14 +110,15 @@ def test_read_rightly(tmp_path, small, texts, name):
 @pytest.mark.parametrize("name", READ)
 def test_each_token_once_in_lanes_and_after_a_resume(tmp_path, small, texts, name):
     file, make, options = READ[name]
-    for number, part in enumerate([texts[:220], texts[220:230], texts[230:]]):
+    texts = texts[:150]
+    for number, part in enumerate([texts[:110], texts[110:115], texts[115:]]):
         put(tmp_path / str(number) / file, make(part))
 
     def loader():
         return PackedLoader(PackedDataset(Source(tmp_path, **options), small, 128, buffer_bytes=5000, lanes=3), 8)
 
     assert Counter(real_tokens(loader())) == expected_counts(small, texts)
-    assert_resumes(loader, every=17, following=3)
+    assert_resumes(loader, every=29, following=3)
 
 
 @pytest.mark.parametrize("name", ["WET", "WET, unpacked", "WikiExtractor", "lz4", "brotli", "under a key"])

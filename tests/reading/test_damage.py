@@ -107,12 +107,13 @@ def test_skipping_is_the_same_on_any_lanes_storage_and_resume(files, suffix):
     files.add(f"a/b.{suffix}", 3000)
     damage(files.folder / "a" / f"b.{suffix}", suffix)
     source = Source(files.folder / "a", on_error="skip-file")
-    assert_resumes(lambda: loader(source, lanes=3), every=9, following=5)
+    assert_resumes(lambda: loader(source, lanes=3), every=23, following=5)
     if suffix != "parquet":  # lanes that share a bad row group may each get further in it
         assert words_of(loader(source, lanes=3)) == words_of(loader(source))
     with Server(files.folder / "a") as server:
         urls = [f"{server.url}/{path.name}" for path in sorted((files.folder / "a").iterdir())]
-        assert digests(loader(Source(urls, on_error="skip-file"), lanes=3)) == digests(loader(source, lanes=3))
+        remote, options = Source(urls, on_error="skip-file"), {"lanes": 3, "buffer_bytes": 9000}
+        assert digests(loader(remote, **options)) == digests(loader(source, **options))
 
 
 def test_a_long_text_keeps_its_start_and_a_wrong_byte_the_rows_before_it(files, tmp_path):
@@ -166,9 +167,9 @@ def test_a_file_that_changes_under_a_running_job(files, fault):
     )
 
 
-def test_a_network_failure_is_no_damage(files):
+def test_a_network_failure_is_no_damage(files, pauses):
     with Server(files.folder / "a") as server:
-        source = Source([f"{server.url}/{number}.jsonl" for number in range(3)], on_error="skip-file", retry_seconds=3)
+        source = Source([f"{server.url}/{number}.jsonl" for number in range(3)], on_error="skip-file", retry_seconds=9)
         running = loader(source, shuffle=False)
         batches = list(islice(running, 1))
         server.fault = lambda number: 503

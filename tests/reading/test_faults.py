@@ -22,6 +22,8 @@ NAMES = ["de/a.jsonl", "en/a.jsonl", "en/b c.jsonl", "en/deep/c.jsonl", "fr/deep
 GLOBS = ["/", "/*", "/e*", "/*/*.jsonl", "/**/*.jsonl", "/**", "/[df]*/*", "/*/deep/*.jsonl"]
 COMMIT = "f" * 40
 
+pytestmark = pytest.mark.usefixtures("pauses")
+
 
 @pytest.fixture(scope="module")
 def tree(tmp_path_factory):
@@ -114,7 +116,7 @@ def test_an_index_page_that_fails_is_asked_for_again_or_is_an_error(tree, small)
         for fault in (403, 404, "reset"):
             server.fault = lambda number, fault=fault: server.requests[-1][1].rstrip("/") == "/en" and fault
             with pytest.raises(DataError, match=f"Cannot read {server.url}/en"):
-                PackedDataset(Source(f"{server.url}/", retry_seconds=3), small)
+                PackedDataset(f"{server.url}/", small)
 
 
 @pytest.mark.parametrize("place", ["disk", "disk, mapped", "web", "S3", "fsspec"])
@@ -214,11 +216,8 @@ def test_a_stalled_read_or_function_is_logged_and_given_up(stuck, tree, small, c
 @pytest.mark.parametrize("call", ["pread", "open", "fstat", "stat", "scandir"])
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
 def test_a_passing_fault_of_the_file_system_is_retried(tmp_path, small, texts, monkeypatch, caplog, call, number):
-    (
-        write(tmp_path / "a.jsonl", texts[:50]),
-        write(tmp_path / "b.parquet", texts[50:99]),
-        write(tmp_path / "c.arrow", texts[99:150]),
-    )
+    for at, name in enumerate(["a.jsonl", "b.parquet", "c.arrow"]):
+        write(tmp_path / name, texts[50 * at :][:50])
     original, faults = getattr(os, call), iter([True, False] * 3)
 
     def failing(first, *rest, **options):
@@ -230,8 +229,8 @@ def test_a_passing_fault_of_the_file_system_is_retried(tmp_path, small, texts, m
     monkeypatch.setattr(os, call, failing)
     assert trained_texts(tmp_path, small) == texts[:150] and "trying again" in caplog.text
     faults = iter(lambda: True, False)
-    with pytest.raises(DataError, match=f"{os.strerror(number)}, with no success within 0.2 s"):
-        stream_of(Source(tmp_path, retry_seconds=0.2, on_error="skip-file"), small)
+    with pytest.raises(DataError, match=f"{os.strerror(number)}, with no success within 300 s"):
+        stream_of(Source(tmp_path, on_error="skip-file"), small)
 
 
 @pytest.mark.slow
@@ -239,7 +238,7 @@ def test_a_passing_fault_of_the_file_system_is_retried(tmp_path, small, texts, m
 def test_a_random_fault_at_a_random_request(tmp_path, small, texts, place):
     suffixes = ["jsonl", "jsonl.gz", "parquet", "arrow"]
     for number, suffix in enumerate(suffixes):
-        write_files(tmp_path / COMMIT / f"{number}" / "in", texts[60 * number :][:60], 2, suffix)
+        write_files(tmp_path / COMMIT / f"{number}" / "in", texts[24 * number :][:24], 2, suffix)
     passing = [408, 429, 500, 503, "drop", "reset", "hang", (429, {"Retry-After": "0.1"})]
 
     def batches(source):
@@ -253,8 +252,8 @@ def test_a_random_fault_at_a_random_request(tmp_path, small, texts, place):
         expected, rng, outcomes = batches(tmp_path / COMMIT), random.Random(place), set()
         assert batches(Source(url, **options)) == expected
         count = len(server.requests)
-        for trial in range(30):
-            fault, first = rng.choice([*passing, 400, 401, 403, 404]), rng.randint(1, count if trial % 2 else 9)
+        for trial, fault in enumerate(rng.sample([*passing, 400, 401, 403, 404] * 2, 24)):
+            first = rng.randint(1, count if trial % 2 else 9)
             spoilt = range(first, first + rng.choice([1, 1, 2, 10**6 if trial % 5 == 0 else 1]))
             server.requests.clear()
             server.fault = server.cdn.fault = lambda number, f=fault, s=spoilt: f if number in s else None

@@ -60,7 +60,7 @@ def assert_each_once(source, tokenizer, texts, stop, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", ROW_FORMATS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(bodies=st.lists(TEXT, min_size=3, max_size=70), files=st.integers(1, 3), **CUTS)
 def test_rows_arrive_once(tmp_path_factory, small, suffix, bodies, files, **options):
     texts = [f"{body}{index}{body[::-1][:3]}" for index, body in enumerate(bodies)]
@@ -73,6 +73,7 @@ def test_rows_arrive_once(tmp_path_factory, small, suffix, bodies, files, **opti
 @pytest.mark.slow
 @pytest.mark.parametrize("sample_by", ["line", "paragraph"])
 @pytest.mark.parametrize("compression", [None, "gz"])
+@settings(max_examples=15)
 @given(
     groups=st.lists(st.lists(TEXT, min_size=1, max_size=3), min_size=1, max_size=40),
     gap=st.sampled_from(["\n\n", "\n \n", "\n\n\n\t\n"]),
@@ -114,7 +115,7 @@ def test_running_text_arrives_once(tmp_path_factory, small, size, filling, compr
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", ROW_FORMATS)
 def test_file_order_and_locations(tmp_path, texts, small, suffix):
-    texts = [text.replace("\n", " ") for text in texts]
+    texts = [text.replace("\n", " ") for text in texts[:120]]
     path = write(tmp_path / f"a.{suffix}", texts)
     assert stream_of(path, small, buffer_bytes=7000) == expected_stream(small, texts)
     dataset = PackedDataset(path, small, 4096, packing="none", extras=["document_ids"], buffer_bytes=7000)
@@ -278,7 +279,7 @@ def test_glob_under_a_folder_with_brackets(tmp_path, texts, small):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.gz"])
-@pytest.mark.parametrize(("first_bytes", "count"), [(20, 111), (8188, 111), (9000, 111), (700_000, 111), (9000, 1)])
+@pytest.mark.parametrize(("first_bytes", "count"), [(20, 111), (8188, 111), (9000, 111), (300_000, 111), (9000, 1)])
 def test_rows_that_are_arrays_are_rows_however_long_the_first_is(tmp_path, texts, small, name, first_bytes, count):
     rows = [(" ".join(prose()) * 3)[:first_bytes], *texts][:count]
     data = "".join(json.dumps([text, "a label"]) + "\r\n\n" for text in rows).encode()

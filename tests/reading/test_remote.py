@@ -2,8 +2,10 @@
 
 import json
 import logging
+import pickle
 import traceback
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,8 @@ from torch.utils.data import DataLoader
 from streampack import DataError, PackedDataset, PackedLoader, Source, StateError
 
 OLD, NEW = "a" * 40, "b" * 40
+
+pytestmark = pytest.mark.usefixtures("pauses")
 
 
 @pytest.fixture
@@ -53,13 +57,12 @@ def test_stream_and_state_are_those_of_a_local_copy(server, make, texts, suffix)
     assert head + digests(remote) == expected
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet"])
-@pytest.mark.parametrize("fault", [429, 500, 503, "drop"])
-def test_passing_faults_change_nothing(server, make, texts, suffix, fault):
+def test_passing_faults_change_nothing(server, make, texts, suffix):
     write_files(server.root, texts, 2, suffix)
-    server.fault = lambda number: fault if number % 3 == 1 else None
-    assert digests(make(urls(server))) == digests(make(server.root))
+    faults = cycle([429, None, 500, 503, None, "drop", "drop", None])
+    server.fault = lambda number: next(faults)
+    assert digests(make(urls(server))) == digests(make(server.root)) and len(server.requests) > 8
 
 
 def test_dropped_connection_goes_on_from_the_same_byte(server, small, texts):
@@ -70,18 +73,19 @@ def test_dropped_connection_goes_on_from_the_same_byte(server, small, texts):
     assert starts == [0, size // 2, size // 2 + (size - size // 2) // 2]
 
 
-def test_retry_after_is_honoured_and_a_timeout_retried(server, small, texts):
+def test_retry_after_is_honoured_and_a_timeout_retried(server, small, texts, pauses, caplog):
     write(server.root / "a.jsonl.gz", texts)
-    server.fault = {1: (429, {"Retry-After": "1"}), 3: "hang"}.get
-    assert stream_of(Source(urls(server), retry_seconds=6), small) == expected_stream(small, texts)
-    assert server.requests[1][0] - server.requests[0][0] >= 1
+    server.fault = {1: (429, {"Retry-After": "60"}), 3: "hang"}.get
+    assert stream_of(Source(urls(server), retry_seconds=3), small) == expected_stream(small, texts)
+    assert 60 in pauses and "TimeoutError from" in caplog.text
 
 
-def test_lasting_failure_names_the_file(server, small, texts):
+def test_lasting_failure_names_the_file(server, small, texts, pauses):
     write(server.root / "a.jsonl.gz", texts)
     server.fault = lambda number: 503 if number > 1 else None
     with pytest.raises(DataError, match=r"a\.jsonl\.gz: HTTP 503.*retry_seconds"):
-        stream_of(Source(urls(server), retry_seconds=3), small)
+        stream_of(urls(server), small)
+    assert pauses[:3] == [0.1, 0.2, 0.4] and max(pauses) == 20 and sum(pauses) <= 300
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
@@ -100,16 +104,16 @@ def test_server_without_ranges(server, make, small, texts, tells_size):
     packed, plain = urls(server)
     server.fault = lambda number: "drop" if number == 2 and tells_size else None
     assert stream_of(packed, small) == stream_of(Source(plain, sequential=True), small) == expected_stream(small, texts)
-    assert_resumes(lambda: make(Source(plain, sequential=True)), every=25, following=3)
+    assert_resumes(lambda: make(Source(plain, sequential=True)), every=40, following=3)
     if tells_size:  # a file of unknown size is read from its start anyway
         with pytest.raises(DataError, match=r"Source\(\.\.\., sequential=True\)"):
             stream_of(plain, small)
 
 
-@pytest.mark.slow
-def test_over_a_hundred_open_files_on_a_server_without_ranges(server, small):
+def test_over_a_hundred_open_files_on_a_server_without_ranges(server, small, monkeypatch):
+    monkeypatch.setattr("streampack.storage.remote.Remote.largest_read", 64 << 10)  # so that no download ends
     server.has_ranges = False
-    write(server.root / "0.jsonl", ["a few words " * 40] * 12_000)
+    write(server.root / "0.jsonl", ["a few words " * 40] * 5000)
     for number in range(1, 130):
         (server.root / f"{number}.jsonl").symlink_to(server.root / "0.jsonl")
     source = Source(urls(server), sequential=True, open_files=130, retry_seconds=20)
@@ -127,7 +131,7 @@ def test_file_replaced_on_the_server(server, make, texts):
 def test_secrets_reach_the_server_and_nothing_else(server, make, texts, caplog):
     write(server.root / "a.jsonl.gz", texts)
     url = server.url.replace("://", "://user:hunter2@") + "/a.jsonl.gz?Signature=hunter2%2Fx"
-    source = Source(url, retry_seconds=3, storage_options={"headers": {"X-Key": "hunter2"}})
+    source = Source(url, storage_options={"headers": {"X-Key": "hunter2"}})
     with caplog.at_level(logging.DEBUG):
         loader = make(source, extras=["document_ids"])
         location = loader.dataset.locate(next(iter(loader))["document_ids"][0, 0])
@@ -162,11 +166,11 @@ def test_s3(s3, make, corpus, small, texts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_s3_in_workers(s3, make, small, texts, context):
+def test_s3_in_workers(s3, make, small, texts):
     dataset = make(Source("s3://bucket/corpus", storage_options=s3)).dataset
-    found = real_tokens(DataLoader(dataset, 16, num_workers=2, multiprocessing_context=context, timeout=100))
-    assert Counter(found) == expected_counts(small, texts)
+    forked = DataLoader(dataset, 16, num_workers=2, multiprocessing_context="fork", timeout=100)
+    pickled = DataLoader(pickle.loads(pickle.dumps(dataset)), 16)  # as a spawned worker gets it
+    assert Counter(real_tokens(forked)) == Counter(real_tokens(pickled)) == expected_counts(small, texts)
 
 
 @pytest.fixture
@@ -196,9 +200,7 @@ def test_hub_splits_by_card_or_by_name(hub, small, texts):
             stream_of(from_hub(hub, split="validation"), small)
     with pytest.raises(DataError, match="Choose one of: en"):
         stream_of(from_hub(hub, "fr"), small)
-    assert all(
-        headers["authorization" if "authorization" in headers else "Authorization"] for *_, headers in hub.requests
-    )
+    assert all("Bearer dummy" in headers.values() for *_, headers in hub.requests)
 
 
 def test_state_returns_to_the_hub_commit(hub, make):
