@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..storage.archives import held_in_memory
-from ..storage.base import File
+from ..storage.base import File, RandomAccess, Sequential
 from ..storage.content import Content, check_not_pointer, peek
 from ..storage.disk import Disk, kept_open
-from ..storage.handles import RandomAccess, Sequential
 from .base import FileReader
 from .fields import TRUNCATED, match_name, missing_column, text_of
 from .options import Text

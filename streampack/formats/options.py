@@ -69,7 +69,6 @@ class ReadOptions:
     text: Text
     sample_by: str
     encoding: str | None
-    quoted: bool | None
     delimiter: str | None
     field: str | None
     csv_options: Mapping[str, Any]

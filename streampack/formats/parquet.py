@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from .._util.randomness import spread
 from .._util.threads import Pool, cached
 from ..errors import DamagedFileError
+from ..storage.base import RandomAccess
 from ..storage.fetching import FetchedAhead
-from ..storage.handles import RandomAccess
 from .arrow import BATCH_BYTES, TextColumn, explained
 from .base import FileReader
 from .reader import WHOLE, RawRows, Segment, Stretch, spans_of, too_long

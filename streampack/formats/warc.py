@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import count
 
 from ..errors import DamagedFileError, WrongKindError
+from ..storage.base import Sequential
 from ..storage.content import Content
-from ..storage.handles import Sequential
 from .base import FileReader, decode_text, in_batches
 from .fields import TRUNCATED
 from .reader import BadRow, RawRows, too_long

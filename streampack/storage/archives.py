@@ -12,9 +12,8 @@ from typing import IO, Any, NamedTuple
 
 from .._util.threads import pause
 from ..errors import DamagedFileError, warn_once
-from .base import UNKNOWN_SIZE, File, Storage
+from .base import UNKNOWN_SIZE, File, RandomAccess, Sequential, Storage
 from .content import Content, check_not_pointer, peek
-from .handles import RandomAccess, Sequential
 
 _HELD_BYTES = 1 << 20  # of each member, so that a look at its start does not use up the archive's stream
 _LONGEST_TAR_READ = 4 << 20

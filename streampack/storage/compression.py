@@ -10,7 +10,7 @@ from typing import Any
 from isal import igzip_lib
 
 from .._util.threads import pause
-from .handles import Sequential
+from .base import Sequential
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -18,12 +18,12 @@ else:
     from backports import zstd
 
 EXTENSIONS = frozenset({"gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"})
+CORRUPT: Any = (EOFError, OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 
 _CHUNK_BYTES = 256 << 10
 # A bzip2 block is read whole first, so only all its text together tells how far the file is read.
 _BZIP2_BLOCK_BYTES = 2 << 20
 _LONGEST_GZIP_HEADER = 1 << 20
-_CORRUPT: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
@@ -31,10 +31,6 @@ _SIGNATURES = {
     "xz": rb"\xfd7zXZ\x00",
     "lz4": rb"\x04\x22\x4d\x18",
 }
-
-
-class UnpackingError(Exception):
-    """The compressed data is corrupt or truncated."""
 
 
 def compression_of(name: str, head: bytes) -> str | None:
@@ -45,12 +41,9 @@ def compression_of(name: str, head: bytes) -> str | None:
 
 
 def decompress(chunks: Iterator[bytes], compression: str, most: int | None = None) -> Iterator[bytes]:
-    """In chunks of at most `most` bytes, or by default of a size that suits the compression."""
+    """In chunks of at most `most` bytes, or by default of a size that suits the compression. Damage raises CORRUPT."""
     most = most or (_BZIP2_BLOCK_BYTES if compression == "bzip2" else _CHUNK_BYTES)
-    try:
-        yield from (_with_pyarrow if compression in ("lz4", "brotli") else _by_members)(chunks, compression, most)
-    except _CORRUPT as error:
-        raise UnpackingError(f"its {compression} data is truncated or corrupt ({error})") from error
+    return (_with_pyarrow if compression in ("lz4", "brotli") else _by_members)(chunks, compression, most)
 
 
 def zstd_window(head: bytes) -> int:
@@ -69,7 +62,8 @@ def _with_pyarrow(chunks: Iterator[bytes], compression: str, most: int) -> Itera
 
 
 def _by_members(chunks: Iterator[bytes], compression: str, most: int) -> Iterator[bytes]:
-    # The file classes of bz2 and lzma end in silence at a damaged second member, hence this loop.
+    # The file classes of bz2 and lzma end in silence at a damaged second member. pyarrow has no xz, refuses zstd's
+    # long windows, and takes nearly three times as long for gzip. Hence this loop.
     member: Any = None
     for data in chunks:
         while (member and not member.needs_input) or (data := data if member else data.lstrip(b"\0")):
@@ -83,7 +77,7 @@ def _by_members(chunks: Iterator[bytes], compression: str, most: int) -> Iterato
             if unpacked:
                 yield unpacked
     if member:
-        raise UnpackingError(f"the {compression} data is truncated")
+        raise EOFError("it ends too early")
 
 
 def _decompressor(compression: str) -> Any:

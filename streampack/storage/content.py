@@ -8,7 +8,7 @@ import msgspec
 
 from ..errors import DamagedFileError, DataError, warn_once
 from .base import STREAM_BYTES, UNKNOWN_SIZE, File
-from .compression import UnpackingError, compression_of, decompress, zstd_window
+from .compression import CORRUPT, compression_of, decompress, zstd_window
 
 HEAD_BYTES = 8 << 10
 ENCODING_REMEDY = "If the file has another encoding, name it, such as Source(..., encoding='cp1252')"
@@ -138,10 +138,11 @@ class Content:
         most = self._sizes.most_unpacked_bzip2 if compression == "bzip2" else self._sizes.most_unpacked
         try:
             yield from decompress(chunks, compression, most)
-        except UnpackingError as error:
+        except CORRUPT as error:
             raise DamagedFileError(
-                f"{self._file.label}, near byte {self.stored_bytes:,}: {error}. Download or write the file again."
-            ) from error.__cause__
+                f"{self._file.label}, near byte {self.stored_bytes:,}: its {compression} data is truncated or corrupt "
+                f"({error}). Download or write the file again."
+            ) from error
 
     def _transcode(self, chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
