@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from msgspec.structs import replace
 
 from .._util.arrays import Array, run_indices
 from .._util.randomness import key_of, ordering
@@ -56,6 +55,11 @@ def _checksum(buffer: TokenBuffer) -> int:
     return digest.intdigest() >> 16
 
 
+def _layout(packed: Packed, order: Array) -> int:
+    runs = packed.runs
+    return xxhash.xxh32_intdigest(np.concatenate([runs.blocks, runs.starts, runs.lengths, order], dtype="<i8").data)
+
+
 def filler(spec: StreamSpec) -> Blocks:
     """One block of padding, with no target."""
     _, packer, labeler = spec.stages
@@ -85,19 +89,18 @@ class WindowBuilder:
         buffer, stats = self._read(number)
         if number == 0 and len(buffer.documents):
             packer.check_first(buffer.documents, {source.index: source.name for source in spec.active})
-        cursors = self._previous if leftover else own
-        bookmark = Bookmark(
-            self._lane.number, number, self._start.phase, first_block, *cursors, leftover, _checksum(buffer)
-        )
-        self._check(bookmark)
+        checksum = _checksum(buffer)
         packed = packer.pack(buffer, self._key("pairs", number), self._mixer.is_done)
         stats.dropped_tokens += packed.dropped_tokens
         order = self._shuffled("blocks", number, len(packed.plan))
         if packed.keeps_last:
             order = order[np.argsort(order == len(order) - 1, kind="stable")]
+        cursors = self._previous if leftover else own
         self._remainder, self._previous = buffer.last(packed.leftover), own
         before, self._used = self._used, tuple(self._tallies(self._used, buffer.documents, self._remainder))
-        bookmark = replace(bookmark, before=before, after=self._used, blocks=len(order))
+        place = self._lane.number, number, self._start.phase, first_block, *cursors
+        bookmark = Bookmark(*place, leftover, checksum, len(order), _layout(packed, order), before, self._used)
+        self._check(bookmark)
         self._number, self._first_block = number + 1, first_block + len(order)
         return Built(Window(bookmark, packed.plan, order, stats, self._mixer.is_done), buffer, packed)
 
@@ -145,8 +148,8 @@ class WindowBuilder:
 
     def _check(self, found: Bookmark) -> None:
         saved = self._start
-        is_known = saved.window == found.window and saved.checksum is not None
-        if is_known and (saved.leftover, saved.checksum) != (found.leftover, found.checksum):
+        facts = (getattr(saved, name) in (None, getattr(found, name)) for name in ("leftover", "checksum", "layout"))
+        if saved.window == found.window and not (all(facts) and saved.blocks in (0, found.blocks)):
             raise ChangedDataError(
                 "The data changed since this state was saved: the files have the same names and sizes, but the text "
                 f"around the saved position (lane {found.lane}, window {found.window}) gives other tokens. A file was "

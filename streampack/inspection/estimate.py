@@ -11,7 +11,7 @@ import numpy as np
 
 from .._util.arrays import Array, starts_of
 from ..blocks.packing.pairs import PairFigures
-from ..blocks.packing.runs import Runs, best_fit, one_a_block
+from ..blocks.packing.plan import Runs, best_fit, one_a_block
 from ..blocks.phases import build_window
 from ..blocks.spec import StreamSpec
 from ..errors import DataError, warn_once

@@ -63,6 +63,7 @@ class Bookmark(Struct, frozen=True, omit_defaults=True):
     leftover: int = 0  # tokens carried over from the window before
     checksum: int | None = None  # of the window's tokens, once it has been built
     blocks: int = 0  # in the window, if that is known
+    layout: int | None = None  # a checksum of which tokens lie in which block, if that is known
     before: tuple[Tally, ...] = ()  # these two for each source, at the window's start and at its end
     after: tuple[Tally, ...] = ()
     upgraded_at: int | None = None  # if another release made it: the lane's next block when this one took over

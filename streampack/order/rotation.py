@@ -1,10 +1,17 @@
-"""Reading a few segments at a time, in turn."""
+"""Reading a few segments at a time, in turn, from a shard that needs no list of them."""
 
 from collections import deque
 
+import numpy as np
+
+from .._util.arrays import Array
+from .._util.randomness import ordering, permute
+from ..formats.reader import WHOLE, Segment
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, misfit
 from .segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
-from .shards import LaneShard
+
+_PAGE = 256
+_NEAR = 100  # an edge within 1/_NEAR of a share from a segment's own moves there, to spare a file a second reader
 
 
 class Rotation(Schedule):
@@ -55,3 +62,70 @@ class Rotation(Schedule):
         count = min(MOST_SEGMENTS_AHEAD, max(2, self._assignment.bytes_ahead // self._assignment.corpus.segment_weight))
         for position in range(self._opened + len(self._coming), min(self._opened + count, len(self._shard))):
             self._coming.append(self._start(SegmentCursor(position)))
+
+
+class LaneShard:
+    """The segments are shuffled and laid end to end, and each lane takes an equal stretch of their bytes.
+
+        segments  |  7  | 2 |      5      |  0  | ...
+        lanes     |    lane 0    |    lane 1    | ...
+
+    A segment under an edge, 5 here, is shared by rows. So one big file feeds every lane.
+    """
+
+    def __init__(self, assignment: Assignment) -> None:
+        corpus, key, index, lanes = assignment.corpus, assignment.key, assignment.shard, assignment.lanes
+        self._corpus, self._key, self._strides = corpus, key, assignment.strides
+        self._order: Array | None = None
+        self._page: tuple[int, list[int], list[int]] = (-1, [], [])
+        if corpus.weights is None:
+            start, end = (corpus.segments * edge // lanes * WHOLE for edge in (index, index + 1))
+        else:
+            self._order = ordering(key, corpus.segments)
+            start, end = stretch_of(np.cumsum(corpus.weights[self._order]), index, lanes)
+        self._start, self._end = start, end  # in segments, times WHOLE
+
+    def __len__(self) -> int:
+        return -(-self._end // WHOLE) - self._start // WHOLE if self._start < self._end else 0
+
+    def __getitem__(self, index: int) -> Segment:
+        position = self._start // WHOLE + index
+        page, offset = divmod(position, _PAGE)
+        if self._page[0] != page:
+            parts, numbers = self._corpus.find(self._shuffled(page))
+            self._page = page, parts.tolist(), numbers.tolist()
+        low, high = max(0, self._start - position * WHOLE), min(WHOLE, self._end - position * WHOLE)
+        return Segment(self._page[1][offset], self._page[2][offset], low, high)
+
+    def _shuffled(self, page: int) -> Array:
+        positions = np.arange(page * _PAGE, min((page + 1) * _PAGE, self._corpus.segments))
+        if self._order is not None:
+            return self._order.take(positions)
+        if self._key is None:
+            return positions
+        (length, at_once), count = self._strides, self._corpus.segments
+        if length == 1:
+            return permute(self._key, count, positions)
+        # The segments of `at_once` strides take turns. Those that fill no such set stay last, from a random place on.
+        sets, inside = np.divmod(positions, length * at_once)
+        is_in_set = sets < (whole := count // (length * at_once))
+        strides = permute(self._key, whole * at_once, (sets * at_once + inside % at_once)[is_in_set])
+        positions[is_in_set] = strides * length + (inside // at_once)[is_in_set]
+        return (positions + self._key % count) % count
+
+
+def stretch_of(ends: Array, index: int, lanes: int) -> tuple[int, int]:
+    """Where a lane's stretch starts and ends, in segments times WHOLE. `ends` are the segments' summed weights."""
+    return _edge(ends, index, lanes), _edge(ends, index + 1, lanes)
+
+
+def _edge(ends: Array, index: int, lanes: int) -> int:
+    if index == lanes:
+        return len(ends) * WHOLE
+    total = int(ends[-1])
+    segment = int(np.searchsorted(ends, total * index // lanes, side="right"))
+    start = int(ends[segment - 1]) if segment else 0
+    before, after = total * index - start * lanes, int(ends[segment]) * lanes - total * index  # times lanes
+    if min(before, after) * _NEAR < total:
+        return (segment + (after < before)) * WHOLE
+    return segment * WHOLE + before * WHOLE // (before + after)

@@ -44,8 +44,8 @@ _PRIMER = (
     b'"most_epochs":null,"removed":[],"processor":null,"facts":{}}],"thresholds":[0],"first_slot":0,"gone":[],'
     b'"idle":[]}]}{"release":"0.3.0","tokens_before":0,"history":{}}[{"lane":0,"window":1,"phase":0,"first_block":1,'
     b'"cursors":[{"groups":[{"epoch":1,"opened":32,"open":[{"position":0},{"position":0,"ordinal":1,"progress":1}]}],'
-    b'"tokens":1,"bytes":1}],"cursors_block":1,"leftover":1,"checksum":1,"blocks":1,"before":[{"tokens":1,"epochs":1}],'
-    b'"after":[{"tokens":1,"epochs":1}]},{"lane":0,"window":'
+    b'"tokens":1,"bytes":1}],"cursors_block":1,"leftover":1,"checksum":1,"blocks":1,"layout":1,'
+    b'"before":[{"tokens":1,"epochs":1}],"after":[{"tokens":1,"epochs":1}]},{"lane":0,"window":'
 )
 
 

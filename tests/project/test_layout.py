@@ -15,7 +15,7 @@ from streampack import CausalLM, PackedDataset, PackedLoader, StateError
 from streampack.blocks.objectives.base import Labeler
 from streampack.blocks.phases import build_window
 from streampack.order.bookmarks import LaneId
-from streampack.state.saving import read
+from streampack.state.codec import read
 from streampack.tokenization.processors.text import PlainText
 
 PACKAGE = ROOT / "streampack"

@@ -7,6 +7,7 @@ from itertools import islice
 
 import pytest
 import torch
+import unique
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -20,6 +21,7 @@ from support import (
 )
 
 from streampack import CausalLM, MaskedLM, PackedDataset, PackedLoader, Source, StateError
+from streampack.blocks.windows import WindowBuilder
 from streampack.storage.disk import Disk
 
 
@@ -296,6 +298,40 @@ def test_skipping_can_be_turned_on_to_get_past_a_bad_row(make, corpus):
     loader = make(Source(corpus, on_error="skip"))
     loader.load_state_dict(state_after(make(), 3))
     assert digests(loader) == digests(make())[3:]
+
+
+def _shuffle_blocks_otherwise(monkeypatch):
+    original = WindowBuilder._key
+    monkeypatch.setattr(
+        WindowBuilder, "_key", lambda self, why, number: original(self, why, number) + (why == "blocks")
+    )
+
+
+@pytest.mark.parametrize(
+    "rework",
+    [
+        lambda monkeypatch: None,
+        lambda monkeypatch: monkeypatch.setattr("streampack.order.segments.ROW_OVERHEAD", 40),
+        _shuffle_blocks_otherwise,
+    ],
+    ids=["the same windows", "other tokens", "the same tokens in other blocks"],
+)
+def test_a_later_release_goes_on_with_nothing_lost(tmp_path, monkeypatch, caplog, rework, request):
+    files = unique.Corpus(tmp_path)
+    source = files.fill("a", 4, 900)
+    first = unique.loader(source, lanes=2)
+    before, state = unique.words_of(islice(first, 30)), first.state_dict()
+    following, is_same = digests(first, 20), "same windows" in request.node.name
+    rework(monkeypatch)
+    if not is_same:  # within one release, that can only mean that the data has changed
+        with pytest.raises(StateError, match="data changed"):
+            next(iter(unique.loader(source, state)))
+    monkeypatch.setattr("streampack.state.resume.__version__", "99.0")
+    assert (digests(unique.loader(source, state), 20) == following) == is_same
+    later = unique.loader(source, state)
+    found = before + unique.words_of(later)
+    assert not files.words() - found and ("trained on twice" in caplog.text) != is_same
+    assert (found - files.words()).total() <= later.stats.repeated_tokens <= (not is_same) * 2 * 2 * 1500 // 4
 
 
 def test_corrupt_and_newer_states_are_refused(make):

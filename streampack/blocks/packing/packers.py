@@ -10,8 +10,7 @@ from ..._util.arrays import Array
 from ...tokenization.encoded import IGNORED
 from .buffer import SpecialTokens, TokenBuffer, line_up
 from .documents import Documents
-from .plan import PackingPlan
-from .runs import Runs, best_fit, concat, one_a_block
+from .plan import PackingPlan, Runs, best_fit, concat, one_a_block
 
 
 class Packed(NamedTuple):

@@ -122,7 +122,7 @@ def _bookmark(integers: list[int], specs: tuple[SpecRecord, ...]) -> tuple[int, 
     step = max(0, *(step for number, step in enumerate(steps) if specs[spec].reads(number)))
     phase = sum(len(earlier.thresholds) for earlier in specs[:spec]) + step
     return spec, Bookmark(
-        lane, window, phase, first_block, cursors, cursors_block, leftover, tokens_checksum, blocks, before, after
+        lane, window, phase, first_block, cursors, cursors_block, leftover, tokens_checksum, blocks, None, before, after
     )
 
 
@@ -176,13 +176,15 @@ def leave_first_release(saved: SavedState, request: Request) -> tuple[SavedState
 
     Also gives the names of the sources whose files differ from the state's only by today's better choice of them.
     """
-    specs, excused, notes = list(saved.run.specs), set(), []
+    specs, excused, notes, marks = list(saved.run.specs), set(), [], saved.bookmarks
     for number, listed in enumerate(match_sources(specs[-1].sources, request.sources)):
         record = specs[-1].sources[number]
         if not (listed and listed.corpus and listed.corpus.listing):
             continue
         record, is_unchanged, found = _with_old_files(record, listed, request)
         renumbered = record.removed - specs[-1].sources[number].removed
+        if renumbered:
+            marks = tuple(replace(mark, checksum=None) for mark in marks)
         notes += found
         excused |= {listed.name} if is_unchanged else set()
         for at, spec in enumerate(specs):
@@ -200,7 +202,7 @@ def leave_first_release(saved: SavedState, request: Request) -> tuple[SavedState
         warn_once(
             f"this run began with streampack 0.1, which chose or read some files wrongly. Now it {'; '.join(notes)}."
         )
-    return replace(saved, run=replace(saved.run, specs=tuple(specs))), excused
+    return replace(saved, run=replace(saved.run, specs=tuple(specs)), bookmarks=marks), excused
 
 
 def _with_old_files(
