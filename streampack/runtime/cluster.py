@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ..storage.sharing import share_through
+from .coordinator import Peers
 from .lookups import SharedLookups
-from .peers import Peers
 from .store import PEER_TIMEOUT, Store
 
 _LAUNCHERS = (  # the variables for rank, world size and ranks on this node

@@ -10,8 +10,8 @@ from typing import Any
 import xxhash
 
 from .._util.packed_json import pack, unpack
-from .._util.threads import Pool, pause, report
-from .store import Store
+from .._util.threads import pause, report
+from .store import Listener, Store
 
 _LARGEST_VALUE = 7 << 20  # torch's store drops a connection that sends more than 8 MB
 _SILENCE = 20.0  # after which the rank that is looking something up counts as dead
@@ -41,31 +41,23 @@ class SharedLookups:
         return self._compute(f"{key}/{turn}", compute)
 
     def _compute(self, key: str, compute: Callable[[], Any]) -> Any:
-        heart, packed = Pool(1), ""
-        heart.submit(self._beat, key)
+        packed = ""
+        self._store.beat(f"{key}/alive")
         try:
             result = compute()
             packed = pack(result)
             return result
         finally:
-            heart.close()
             self._store.put(f"{key}/result", packed if len(packed) <= _LARGEST_VALUE else "")
-
-    def _beat(self, key: str) -> None:
-        while True:
-            self._store.put(f"{key}/alive", time.time())
-            pause(_SILENCE / 10)
+            self._store.stop_beating(f"{key}/alive")
 
     def _wait(self, key: str) -> str | None:
         """The packed result, or None if the other rank has died. After its failure it is "", and each rank tries."""
-        began = heard = time.monotonic()
-        last = None
-        while (now := time.monotonic()) - heard < _SILENCE:
-            found = self._store.get([f"{key}/result", f"{key}/alive"])
-            if f"{key}/result" in found:
-                return str(found[f"{key}/result"])
-            if found.get(f"{key}/alive") != last:
-                last, heard = found.get(f"{key}/alive"), now
+        listener = Listener(self._store)
+        while not (found := self._store.get([f"{key}/result"])):
+            (heartbeat,) = listener.listen([f"{key}/alive"])
+            if listener.silence(heartbeat) > _SILENCE:
+                return None
             report("waiting for the rank that looks up the files")
-            pause(min(1.0, 0.01 + (now - began) / 10))
-        return None
+            pause(min(1.0, 0.01 + (time.monotonic() - listener.began) / 10))
+        return str(found[f"{key}/result"])

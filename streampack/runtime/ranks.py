@@ -7,8 +7,7 @@ from ..errors import StreamPackError, warn_once
 from ..state.position import Position
 from ..state.saving import digest
 from . import cluster
-from .coordinator import PassCoordinator
-from .peers import Peers
+from .coordinator import PassCoordinator, Peers
 
 
 class ConsumerRank(NamedTuple):
@@ -46,6 +45,10 @@ class Ranks:
     def find(self, in_worker: bool = False) -> tuple[int, int]:
         inherited = self._of_parent if in_worker and not cluster.has_group() else None
         return self.chosen or inherited or cluster.find_rank()
+
+    @property
+    def world_size(self) -> int:
+        return self.find()[1]
 
     def begin_loop(self, is_finite: bool) -> ConsumerRank:
         rank, world_size = self.find()

@@ -1,19 +1,21 @@
-"""The job's key-value store, which may be slow, frozen or gone."""
+"""The job's key-value store, which may be slow, frozen or gone, and the ranks' heartbeats in it."""
 
 import json
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from .._util.threads import Pool
+from .._util.threads import Pool, pause
 from ..errors import logger
 
 T = TypeVar("T")
 
 PEER_TIMEOUT = 30.0
+HEARTBEAT_SECONDS = 1.0
 
 
 class Store:
@@ -30,6 +32,8 @@ class Store:
         self._stuck: Future[Any] | None = None  # a call that was given up on
         self._unsent: dict[str, str | None] = {}  # None deletes the key
         self._present: set[str] = set()
+        self._heart, self._heart_lock = Pool(1), threading.Lock()
+        self._beating: dict[str, Any] = {}  # the notes, by key
 
     def put(self, key: str, value: Any) -> None:
         """What cannot be sent now goes with the next call. Only a rank that has to wait needs to know."""
@@ -65,6 +69,23 @@ class Store:
         """Keys that were seen may have been deleted since."""
         self._present = set()
 
+    def beat(self, key: str, note: Any = None) -> None:
+        """Rewrite the key every HEARTBEAT_SECONDS from now on, which shows a `Listener` that this process lives."""
+        with self._heart_lock:
+            was_idle, self._beating[key] = not self._beating, note
+            if was_idle:
+                self._heart.submit(self._keep_beating)
+
+    def stop_beating(self, key: str) -> None:
+        with self._heart_lock:
+            self._beating.pop(key, None)
+
+    def _keep_beating(self) -> None:
+        while beating := self._beating.copy():
+            for key, note in beating.items():
+                self.put(key, [time.time(), note])
+            pause(HEARTBEAT_SECONDS)
+
     def _call(self, action: Callable[[Any], T]) -> T:
         with self._lock:
             if self._stuck is None or self._stuck.done():
@@ -89,3 +110,33 @@ class Store:
             else:
                 store.set(key, value)
         return action(store)
+
+
+class Heartbeat(NamedTuple):
+    """What a listener knows of one key."""
+
+    sent_at: float = -math.inf  # by the sender's wall clock
+    note: Any = None
+    # torchrun's store outlives a restart of the workers, so only a value that was seen to change is known to be new.
+    changed_at: float = -math.inf  # by `time.monotonic()`
+
+
+class Listener:
+    """Follows the heartbeats of other processes, from its creation on."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.began = store, time.monotonic()
+        self._heard: dict[str, Heartbeat] = {}
+
+    def listen(self, keys: Collection[str]) -> list[Heartbeat]:
+        """The latest of each, in the order of the keys."""
+        found, now = self._store.get(keys), time.monotonic()
+        for key in keys:
+            sent_at, note = found.get(key, (-math.inf, None))
+            if sent_at != self._heard.setdefault(key, Heartbeat(sent_at, note)).sent_at:
+                self._heard[key] = Heartbeat(sent_at, note, now)
+        return [self._heard[key] for key in keys]
+
+    def silence(self, heartbeat: Heartbeat) -> float:
+        """The seconds for which it has not changed, as far as this listener knows."""
+        return time.monotonic() - max(self.began, heartbeat.changed_at)

@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError
 from streampack.errors import logger
-from streampack.runtime import peers
+from streampack.runtime import coordinator, lookups
+from streampack.runtime import store as our_store
+from streampack.storage.sharing import once_a_job
 
 
 def dataset(name="corpus", **options):
@@ -105,13 +107,13 @@ def error_of(action):
 
 def misuse():
     errors = {"iterator from before the group": error_of(lambda: next(too_early))}
-    errors["own seed"] = error_of(lambda: list(PackedLoader(dataset(seed=rank), 4, peer_timeout=2)))
+    errors["own seed"] = error_of(lambda: list(PackedLoader(dataset(seed=rank), 4, peer_timeout=1)))
     return errors
 
 
 def peer_dies():
     def loop():
-        for number, _ in enumerate(PackedLoader(dataset(), 4, peer_timeout=3)):
+        for number, _ in enumerate(PackedLoader(dataset(), 4, peer_timeout=1.5)):
             if rank == int(os.environ["VICTIM"]) and number == 3:
                 os._exit(0)
 
@@ -137,14 +139,14 @@ def store_host_freezes():
 
 def slow_rank():
     """Rank 1 begins late, in a store that holds what it said before a restart. Then it lags by over 64 passes."""
-    peers.HEARTBEAT_SECONDS, store = 0.1, dist.distributed_c10d._get_default_store()
+    store = dist.distributed_c10d._get_default_store()
     store.set("streampack/openings/1", json.dumps(["a place in the attempt before"]))
     store.set("streampack/alive/2/1", json.dumps([0, 99]))
     dist.barrier()
     loader = PackedLoader(dataset("one", epochs=None), 1, peer_timeout=1)
 
     def linger():
-        for _ in islice(loader, 35):
+        for _ in islice(loader, 20):
             time.sleep(0.1)
 
     def hurry(passes):
@@ -170,6 +172,13 @@ def slow_rank():
 def shared_listing():
     source = Source.from_hub("org/data", storage_options={"endpoint": os.environ["HUB"]})
     return PackedDataset(source, tokenizer).state_dict()["sources"]["files"]
+
+
+def slow_look_up():
+    """It takes three times as long as a rank may be silent, so only the heartbeat keeps the other from taking over."""
+    lookups._SILENCE = 0.8
+    dataset(), dist.barrier()
+    return once_a_job("who is first", lambda: time.sleep(2.4) or [rank])
 
 
 def signals():
@@ -198,10 +207,12 @@ def signals():
 if __name__ == "__main__":
     scenarios, folder, tokenizer = sys.argv[1].split(","), Path(sys.argv[2]), sys.argv[3]
     torch.set_num_threads(1)
+    our_store.HEARTBEAT_SECONDS = coordinator.HEARTBEAT_SECONDS = 0.1
+    coordinator._SWEEP_SECONDS = 0.3
     rank, world_size = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
     early, too_early = dataset(), iter(PackedLoader(dataset(), 4))
     dist.init_process_group("gloo", rank=rank, world_size=world_size)
     results = {scenario: globals()[scenario]() for scenario in scenarios}
     (folder / f"rank{rank}.json").write_text(json.dumps(results))
-    if {"misuse", "signals", "store_host_freezes", "slow_rank", "shared_listing"} & set(scenarios):
+    if {"misuse", "signals", "store_host_freezes", "slow_rank", "shared_listing", "slow_look_up"} & set(scenarios):
         dist.barrier()

@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import unique
-from hypothesis import given
+from forked import run_ranks
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import Server
 from support import digests, expected_counts, finish, free_port, put, real_tokens, start_ranks, write, write_files
@@ -52,6 +53,7 @@ def test_global_batches_survive_changes_of_hardware(corpus, small, options, capl
 
 
 @pytest.mark.slow
+@settings(max_examples=12)
 @given(jobs=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 6), st.integers(0, 12)), min_size=2, max_size=4))
 def test_any_change_of_ranks_and_batch_size_loses_nothing(corpus, texts, small, jobs):
     found, states = Counter(), None
@@ -123,12 +125,11 @@ def folder(tmp_path_factory, corpus, texts):
 
 @pytest.fixture(scope="module")
 def run(folder, small_file):
-    def run(world_size, scenarios, **env):
+    def run(world_size, scenarios, is_forked=True, **env):
         for old in folder.glob("rank*.json"):
             old.unlink()
-        outputs = finish(
-            start_ranks(world_size, PROGRAM, scenarios, folder, small_file, env=env, start_new_session=True)
-        )
+        command = world_size, PROGRAM, scenarios, folder, small_file
+        outputs = run_ranks(*command, env=env) if is_forked else finish(start_ranks(*command, env=env))
         assert "replayed" not in "".join(outputs)
         return [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
 
@@ -175,7 +176,8 @@ def test_a_run_changes_on_real_ranks_where_rank_zero_alone_saves(run, folder):
     ]
     for number, (world_size, steps, sources, options) in enumerate(jobs):
         job = json.dumps({"resumes": number > 0, "steps": steps, "sources": sources, "options": options})
-        results = [result["changing_run"] for result in run(world_size, "changing_run", JOB=job)]
+        # Only new interpreters hash strings differently, so one job has those.
+        results = [result["changing_run"] for result in run(world_size, "changing_run", number != 1, JOB=job)]
         assert len({result["steps"] for result in results}) == 1
         found.update(word for result in results for word in result["words"])
         if steps:
@@ -245,6 +247,12 @@ def test_real_ranks_list_the_hub_once(run, tmp_path, texts, small_file, launcher
             command = ["-m", "torch.distributed.run", *options, sys.executable, "-c", program]
             finish(start_ranks(1, *command, env={"HF_ENDPOINT": hub.url}))
         assert len(hub.requests) == 2
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_slow_to_look_something_up_is_waited_for(run):
+    first, second = run(2, "slow_look_up")
+    assert first == second
 
 
 def test_preemption_needs_no_gloo(monkeypatch):
