@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .integrations.evaluation import evaluate
     from .integrations.trainer import PackedTrainer as PackedTrainer
     from .loader import PackedLoader
-    from .runtime.preemption import Preemption
+    from .runtime.signals import Preemption
     from .runtime.tensors import guard_loss
 
 __version__ = "0.2.0"
@@ -51,7 +51,7 @@ _MODULE_OF = {
     "PackedDataset": ".dataset",
     "PackedLoader": ".loader",
     "PackedTrainer": ".integrations.trainer",  # not in __all__, since `import *` must work without accelerate
-    "Preemption": ".runtime.preemption",
+    "Preemption": ".runtime.signals",
     "Step": ".dataset",
     "evaluate": ".integrations.evaluation",
     "guard_loss": ".runtime.tensors",

@@ -1,7 +1,7 @@
 """`PackedDataset`."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -19,19 +19,17 @@ from .blocks.packing.packers import PACKERS
 from .blocks.spec import OrderConfig, StreamSpec
 from .config import Request
 from .corpus.open_corpus import sources_of
-from .errors import StateError, StreamPackError, warn_once
+from .errors import StreamPackError
 from .formats.options import Side, Text
-from .inspection.estimate import Estimate, estimate
+from .inspection.estimate import Estimate, estimate, steps_in_pass
 from .inspection.replay import blocks_of_step
-from .integrations.callers import Callers, find_callers
 from .runtime.cluster import share_lookups
 from .runtime.dataset_runtime import DatasetRuntime
+from .runtime.frameworks import refuse_accelerates_dataloader
 from .runtime.iterator import Batches
 from .runtime.ranks import Ranks
 from .runtime.tensors import on_tensor, to_batch
-from .runtime.workers import hide_workers_from_sources
 from .state.changes import KINDS
-from .state.epochs import restart
 from .state.run import ResumedRun
 from .state.saving import State
 from .tokenization.adapter import TokenizerAdapter
@@ -65,9 +63,8 @@ def _locate_all(spec: StreamSpec, given: Any) -> Any:
     ids = torch.as_tensor(given)
     if ids.numel() == 1:
         return _locate(spec, int(ids))
-    distinct, places = np.unique(
-        ids.cpu().numpy(), return_inverse=True
-    )  # in order, so that each file is read through once
+    # In order, so that each file is read through once.
+    distinct, places = np.unique(ids.cpu().numpy(), return_inverse=True)
     found = np.array([_locate(spec, id) if id >= 0 else None for id in distinct.tolist()], object)
     return found[places.reshape(ids.shape)].tolist()
 
@@ -177,7 +174,6 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             allow_fast=engine == "auto",
         )
         self.runtime = DatasetRuntime(request, lanes, allowed, ranks, mask_dtype)
-        self._is_read_ahead = False
 
     __len__ = NoLength()
 
@@ -206,42 +202,22 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             raise StreamPackError(
                 "isolate='flash' describes a whole batch, which a DataLoader cannot. Use PackedLoader."
             )
-        self._check_callers(find_callers())
         if get_worker_info():
             runtime.begin_in_worker()
         else:
-            if runtime.request.order.is_evaluation:
-                own.move(restart(own.standing, 0))
-            runtime.begin(own, is_single=True)
-            runtime.registry.note_training(own)
+            runtime.begin(own, runtime.is_evaluation)
         return Batches(own, partial(own.take, 1))
 
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
         check_count("epoch", epoch, least=0)
-        self._check_callers(find_callers())
-        if not self.runtime.request.order.is_evaluation:  # all its passes are the same
+        refuse_accelerates_dataloader()  # it calls this in the parent, whatever kind of workers it has
+        if not self.runtime.is_evaluation:
             self.runtime.registry.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last block handed out, in plain JSON types."""
-        registry = self.runtime.registry
-        if get_worker_info():
-            hide_workers_from_sources()
-            return registry.own.state()
-        if registry.workers_have_run:
-            raise StateError(
-                "DataLoader workers read their own copies of this dataset, so it does not know their position. "
-                "Use PackedLoader, or torchdata's StatefulDataLoader and its state_dict()."
-            )
-        if not (registry.is_read_by_loaders or self._is_read_ahead) or find_callers().is_torchdata:
-            return registry.own.state()
-        if (iterator := registry.in_use()) is registry.own and self._is_read_ahead:
-            raise StateError(
-                "Accelerate or Lightning reads this dataset's DataLoader one batch ahead, so a resume would skip "
-                "that batch. Use PackedLoader."
-            )
-        return iterator.state()
+        return self.runtime.state()
 
     def load_state_dict(self, state: State) -> None:
         """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
@@ -288,24 +264,33 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         )
         return Step(to_batch(fields, spec.stages.labeler, self.runtime.mask_dtype or torch.float32), spec)
 
+    # The rest is for the package's own use, and no part of the public API.
+
+    @property
+    def spec(self) -> StreamSpec:
+        return self.runtime.spec
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.runtime.ranks
+
+    @property
+    def mask_dtype(self) -> torch.dtype | None:
+        return self.runtime.mask_dtype
+
+    def start_engine(self) -> None:
+        """It then loads while the program makes its model."""
+        self.runtime.request.encoder.start_loading()
+
+    def estimate_steps(self, passes: Iterable[int], batch_size: int) -> tuple[list[int], float]:
+        """The steps in each of these passes if one rank takes `batch_size` blocks a step, and their relative error."""
+        found, size = self.estimate(), batch_size * self.ranks.world_size
+        return [steps_in_pass(self.runtime.run.as_new, found, number, size) for number in passes], found.error
+
+    def with_extra(self, extra: str) -> "PackedDataset":
+        return self.with_request(self.runtime.request.with_extra(extra))
+
     def with_request(self, request: Request) -> "PackedDataset":
-        """No part of the public API."""
         other = copy.copy(self)
         other.runtime = self.runtime.with_request(request)
         return other
-
-    def _check_callers(self, callers: Callers) -> None:
-        self._is_read_ahead |= callers.splits or callers.is_lightning
-        if callers.splits and self.runtime.ranks.find(get_worker_info() is not None)[1] > 1:
-            raise StreamPackError(
-                "This PackedDataset gives each rank its own share, and Accelerate (or the stock Trainer) would split "
-                "that again and train on a fraction. Use streampack.PackedTrainer; with "
-                "Accelerate, prepare a PackedLoader instead of a DataLoader."
-            )
-        if callers.is_lightning and not callers.evaluates:
-            warn_once("Lightning cannot resume a DataLoader over a PackedDataset exactly. Give it a PackedLoader.")
-        elif callers.splits and not callers.is_torchdata:
-            warn_once(
-                "Accelerate and the stock Trainer do not save this dataset's position, so a resume replays or repeats "
-                "data. Use PackedLoader, or streampack.PackedTrainer."
-            )

@@ -2,8 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -12,12 +11,10 @@ from ._util.checks import check_count
 from ._util.hints import NoLength, refuse_loader_options
 from .blocks.stats import SourceProgress, SourceStats, Stats
 from .dataset import PackedDataset
-from .errors import StreamPackError, warn_once
-from .inspection.estimate import steps_in_pass
-from .integrations.accelerator import Prepared
-from .integrations.callers import Callers, accelerates_call, find_callers
+from .errors import warn_once
+from .runtime.frameworks import Prepared, preparing_accelerator
 from .runtime.helpers import Helpers
-from .runtime.iterator import Batches, StreamIterator
+from .runtime.iterator import Batches
 from .runtime.store import PEER_TIMEOUT
 from .state import epochs
 from .state.saving import State
@@ -64,26 +61,25 @@ class PackedLoader:
         if pin_memory and not torch.accelerator.is_available():
             warn_once("pin_memory=True has no effect, as there is no accelerator")
             pin_memory = False
-        self.dataset, self.batch_size = dataset, batch_size
-        self._threads, self._steps, self._evaluation, self._peer_timeout = (
-            threads,
-            steps,
-            bool(evaluation),
-            peer_timeout,
-        )
-        self._evaluation |= dataset.runtime.request.order.is_evaluation
+        self.dataset, self.batch_size, self._runtime = dataset, batch_size, dataset.runtime
+        self._threads, self._processes, self._steps, self._peer_timeout = threads, processes, steps, peer_timeout
         self._device, self._pin_memory = None if device is None else torch.device(device), pin_memory
+        self.is_evaluation = bool(evaluation) or self._runtime.is_evaluation
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
-        self._position = dataset.runtime.registry.new_iterator(counts_steps=steps is not None)
-        self._uses_in_fit: set[str] = set()
+        self._position = self._runtime.new_iterator(counts_steps=steps is not None)
+        self._reset_surroundings()
+        if self._helpers:
+            self._helpers.start(dataset.spec)
+        else:
+            dataset.start_engine()
+
+    def _reset_surroundings(self) -> None:
+        """The parts that a copy of the loader does not take along."""
         self._prepared: Prepared | None = None
-        self._helpers = Helpers(processes) if processes else None
-        # The engine loads while the program makes its model.
+        self._looks_ahead: Callable[[], bool] = lambda: False
+        self._helpers = Helpers(self._processes) if self._processes else None
         if self._helpers:
             weakref.finalize(self, self._helpers.close)  # the dataset may remember the position for longer
-            self._helpers.start(dataset.runtime.spec)
-        else:
-            dataset.runtime.request.encoder.start_loading()
 
     __len__ = NoLength()
 
@@ -96,49 +92,40 @@ class PackedLoader:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`Accelerator.prepare` asks for our class and then passes over us, so this is the one sign that it gives."""
-        if frame := accelerates_call("prepare"):
-            self._prepare_for(frame.f_locals["self"])
+        accelerator = preparing_accelerator()
+        if accelerator and not (self._prepared and self._prepared.accelerator is accelerator):
+            self._prepared = Prepared(accelerator, self, not self.is_evaluation, bool(self.dataset.ranks.chosen))
+            if self._device is None and accelerator.device_placement:
+                self._device = accelerator.device
         return type(self)
 
     @property
     def drop_last(self) -> NoReturn:
         """Accelerate's `skip_first_batches` asks for it, to make a DataLoader in our place."""
-        if accelerates_call("skip_first_batches"):
-            raise StreamPackError(
-                "Leave skip_first_batches out: after accelerator.load_state, a prepared PackedLoader stands at the "
-                "next batch already. To move on by further batches, call loader.skip(n)."
-            )
-        raise AttributeError("drop_last")
+        raise AttributeError(
+            "A PackedLoader has no drop_last, since it drops no token. If skip_first_batches has asked for it, leave "
+            "that call out: after accelerator.load_state, a prepared PackedLoader stands at the next batch already. To "
+            "move on by further batches, call loader.skip(n)."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_prepared": None}
+        return {**vars(self), "_prepared": None, "_looks_ahead": None, "_helpers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.dataset.runtime.registry.add(self._position)
-        if self._helpers:
-            weakref.finalize(self, self._helpers.close)
+        self._runtime.adopt(self._position)
+        self._reset_surroundings()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        callers, iterator, runtime = find_callers(), self._position, self.dataset.runtime
-        self._check_one_use(callers)
-        if callers.evaluates and "training" in self._uses_in_fit:
-            iterator = StreamIterator(iterator.standing)  # `trainer.test` after `fit` must not rewind the training
-        if self._evaluation or callers.evaluates:
-            iterator.move(epochs.restart(iterator.standing, 0))
-        else:
-            runtime.registry.note_training(iterator)
-        runtime.begin(iterator, False, self._threads, self._peer_timeout, callers.looks_ahead, self._helpers)
-        batches = Batches(iterator, partial(self._take, iterator), self._steps)
-        return self._prepared.follow(batches, iterator.standing.is_just_loaded) if self._prepared else batches
+        self._begin(self.is_evaluation)
+        batches = Batches(self._position, self._take, self._steps)
+        return self._prepared.follow(batches, self._position.standing.is_just_loaded) if self._prepared else batches
 
     def estimate_batches(self) -> int | None:
         """About how many batches a whole loop gives on this rank, such as for a progress bar. None if it never ends."""
-        runtime = self.dataset.runtime
-        if not runtime.spec.is_finite:
+        if not self.dataset.spec.is_finite:
             return self._steps
-        size, pass_number = self.batch_size * runtime.ranks.find()[1], self._position.standing.position.pass_number
-        batches = steps_in_pass(runtime.run.as_new, self.dataset.estimate(), pass_number * (not self._evaluation), size)
+        (batches,), _ = self.dataset.estimate_steps([0 if self.is_evaluation else self.pass_number], self.batch_size)
         return min(batches, self._steps or batches)
 
     @property
@@ -160,7 +147,7 @@ class PackedLoader:
             "data/padding": stats.padding / max(1, stats.padding + stats.tokens),
             "data/wait_seconds": stats.wait_seconds,
         }
-        if self.dataset.runtime.spec.blocks.skips_repetition:
+        if self.dataset.spec.blocks.skips_repetition:
             found["data/repetitive_blocks"] = stats.repetitive_blocks
         for name, progress in self.progress().items():
             found |= {f"data/{name}/tokens": progress.tokens, f"data/{name}/epochs": progress.epochs}
@@ -172,12 +159,10 @@ class PackedLoader:
         It stops at the end of the pass, and gives the number that it has skipped.
         """
         check_count("batches", batches, least=0)
-        runtime = self.dataset.runtime
         if self._prepared:
             self._prepared.lacks_position = None
-        runtime.registry.note_training(self._position)
         if not self._position.has_begun:
-            runtime.begin(self._position, False, self._threads, self._peer_timeout, helpers=self._helpers)
+            self._begin(evaluates=False)
         return self._position.skip(self.batch_size, batches)
 
     def set_epoch(self, epoch: int) -> None:
@@ -191,7 +176,7 @@ class PackedLoader:
 
     def load_state_dict(self, state: State) -> None:
         """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
-        self._position.move(epochs.load(self._position.standing, self.dataset.runtime.restore(state)))
+        self._position.move(epochs.load(self._position.standing, self._runtime.restore(state)))
 
     def close(self) -> None:
         """End the threads and helpers, and free their memory. Iterating again starts new ones at the same position."""
@@ -205,24 +190,32 @@ class PackedLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare_for(self, accelerator: Any) -> None:
-        if not (self._prepared and self._prepared.accelerator is accelerator):
-            self._prepared = Prepared(accelerator, self, saves=not self._evaluation)
-            if self._device is None and accelerator.device_placement:
-                self._device = accelerator.device
+    # The rest is for the package's own use, and no part of the public API.
 
-    def _check_one_use(self, callers: Callers) -> None:
-        if callers.is_fitting and not self._evaluation:
-            self._uses_in_fit.add("validation" if callers.evaluates else "training")
-            if len(self._uses_in_fit) > 1:
-                raise StreamPackError(
-                    "Lightning is using this PackedLoader for both training and validation. Each validation starts it "
-                    "from the beginning, so training would repeat the same batches. Make a second PackedLoader for "
-                    "validation."
-                )
+    @property
+    def pass_number(self) -> int:
+        return self._position.standing.position.pass_number
 
-    def _take(self, iterator: StreamIterator) -> Any:
-        batch = iterator.take(self.batch_size)
+    def is_at_end(self) -> bool:
+        """Within a loop: whether the pass has no further batch."""
+        return self._position.is_at_end(self.batch_size)
+
+    def expect_look_ahead(self, looks_ahead: Callable[[], bool]) -> None:
+        """While that is true, the caller holds a batch that the model has not seen, so the state stands before it."""
+        self._looks_ahead = looks_ahead
+
+    def for_evaluation(self) -> "PackedLoader":
+        """The same loader with `evaluation=True`, and with a position of its own."""
+        other = copy.copy(self)
+        other.is_evaluation, other._position = True, self._runtime.new_iterator(self._steps is not None)  # noqa: SLF001
+        return other
+
+    def _begin(self, evaluates: bool) -> None:
+        threads, timeout = self._threads, self._peer_timeout
+        self._runtime.begin(self._position, evaluates, threads, timeout, self._looks_ahead, self._helpers)
+
+    def _take(self) -> Any:
+        batch = self._position.take(self.batch_size)
         if batch is None or (self._device is None and not self._pin_memory):
             return batch
         return {name: self._place(value) for name, value in batch.items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import cross_entropy
 
 from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
@@ -20,7 +21,7 @@ def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int 
     `model` takes a batch's inputs as keyword arguments, and gives logits or an output that has them. Call this on
     every rank.
     """
-    if not dataset.runtime.spec.is_finite:
+    if not dataset.spec.is_finite:
         raise ValueError("An evaluation set with epochs=None would never end.")
     modes = {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}
     device = next((weight.device for module in modes for weight in module.parameters()), torch.device("cpu"))
@@ -32,9 +33,8 @@ def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int 
             for batch in loader:
                 # An encoder-decoder model makes its decoder's inputs from the labels.
                 unwanted = {*EXTRAS, *(("labels", "shift_labels") if meter.labeler.keeps_places else ())}
-                if not meter.add(
-                    batch, model(**{name: value for name, value in batch.items() if name not in unwanted})
-                ):
+                inputs = {name: value for name, value in batch.items() if name not in unwanted}
+                if not meter.add(batch, model(**inputs)):
                     raise TypeError(
                         "evaluate needs batches with labels, and a model that gives logits for each of them."
                     )
@@ -42,7 +42,7 @@ def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int 
         for module, is_training in modes.items():
             module.training = is_training
     totals = meter.totals.to(device, torch.float64 if device.type != "mps" else torch.float32)
-    if has_group() and dataset.runtime.ranks.find()[1] > 1:
+    if has_group() and dataset.ranks.world_size > 1:
         dist.all_reduce(totals)
     return meter.results(totals)
 
@@ -51,12 +51,12 @@ class LossMeter:
     """Sums the loss of each target, by its source. Its `dataset` is the given one, with `source_ids` for a mixture."""
 
     def __init__(self, dataset: PackedDataset) -> None:
-        spec, request = dataset.runtime.spec, dataset.runtime.request
+        spec = dataset.spec
         self.labeler, self._token_bytes = spec.stages.labeler, torch.from_numpy(spec.tokenizer.token_bytes)
         self._names = {
             each.index: each.name for each in spec.active if len(spec.active) > 1 and self.labeler.keeps_places
         }
-        self.dataset = dataset.with_request(request.with_extra("source_ids")) if self._names else dataset
+        self.dataset = dataset.with_extra("source_ids") if self._names else dataset
         # For each source: the loss and the count of its targets, and the loss and the bytes of those that are text.
         self.totals = torch.zeros(1 + max(self._names, default=0), 4, dtype=torch.float64)
 
@@ -77,11 +77,7 @@ class LossMeter:
                 logits, labels, owners = logits[:, :-1], labels[:, 1:], owners[:, :-1]
         for row, own, sources in zip(logits, labels.to(logits.device), owners.cpu(), strict=True):  # to spare memory
             is_target = own != IGNORED
-            losses = (
-                torch.nn.functional.cross_entropy(row[is_target].float(), own[is_target], reduction="none")
-                .cpu()
-                .double()
-            )
+            losses = cross_entropy(row[is_target].float(), own[is_target], reduction="none").cpu().double()
             sizes = self._token_bytes[own[is_target].cpu()]
             values = torch.stack([losses, torch.ones_like(losses), losses * (sizes > 0), sizes.double()], 1)
             self.totals.index_add_(0, sources[is_target.cpu()].clamp(min=0), values)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..blocks.spec import StreamSpec
 from ..dataset import PackedDataset
 from ..errors import StreamPackError, warn_once
 from ..runtime.tensors import to_batch
@@ -17,13 +18,13 @@ def check_isolation(model: Any, dataset: PackedDataset, batch_size: int = 2) -> 
 
     It runs three tiny batches, so under DDP or FSDP every rank must call it.
     """
-    asked, needed = dataset.runtime.mask_dtype or torch.float32, computing_dtype(model)
-    if dataset.runtime.spec.blocks.isolate == "mask" and asked != needed:
+    asked, needed = dataset.mask_dtype or torch.float32, computing_dtype(model)
+    if dataset.spec.blocks.isolate == "mask" and asked != needed:
         warn_once(
             f"the attention mask is {asked}, but the model computes in {needed}. Some attention kernels then fail, "
             f"and others give wrong gradients. Pass mask_dtype={needed} to the PackedDataset."
         )
-    refuse_leaks(model, dataset, batch_size)
+    refuse_leaks(model, dataset.spec, batch_size)
 
 
 def computing_dtype(model: Any) -> torch.dtype:
@@ -33,9 +34,9 @@ def computing_dtype(model: Any) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
-def refuse_leaks(model: Any, dataset: PackedDataset, batch_size: int) -> None:
+def refuse_leaks(model: Any, spec: StreamSpec, batch_size: int) -> None:
     """The check itself, with a mask of the type that suits the model."""
-    blocks = dataset.runtime.spec.blocks
+    blocks = spec.blocks
     if blocks.isolate is None:
         return
     for name, module in model.named_modules():
@@ -56,7 +57,7 @@ def refuse_leaks(model: Any, dataset: PackedDataset, batch_size: int) -> None:
         )
 
     usual, after_other, changed = (
-        _second_logits(model, dataset, batch_size, *start) for start in ((0, 0), (1, 0), (0, 1))
+        _second_logits(model, spec, batch_size, *start) for start in ((0, 0), (1, 0), (0, 1))
     )
     # Half precision may round differently when a neighbour changes, as in a mixture of experts.
     is_single = next(model.parameters()).dtype == torch.float32 and usual.dtype == torch.float32
@@ -70,8 +71,7 @@ def refuse_leaks(model: Any, dataset: PackedDataset, batch_size: int) -> None:
         )
 
 
-def _second_logits(model: Any, dataset: PackedDataset, batch_size: int, first: int, second: int) -> torch.Tensor:
-    spec = dataset.runtime.spec
+def _second_logits(model: Any, spec: StreamSpec, batch_size: int, first: int, second: int) -> torch.Tensor:
     words = np.flatnonzero(spec.tokenizer.is_ordinary)
     length = min(_FIRST, spec.blocks.block_size - 1)
     lengths = length, min(_SECOND, spec.blocks.block_size - length)

@@ -1,12 +1,110 @@
-"""Lightning's log of the data, and its time limit. Resuming needs nothing from here: give Lightning a PackedLoader."""
+"""Lightning's callbacks: one that it adds by itself to keep a loader's position exact, and two for users to add."""
+
+# Lightning has no public way to ask what its loop has fetched or restored.
+# ruff: noqa: SLF001
 
 import os
+import weakref
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback
-
+from ..dataset import PackedDataset
+from ..errors import StreamPackError
 from ..loader import PackedLoader
-from ..runtime.preemption import Preemption
+from ..runtime.signals import Preemption
+
+try:
+    from lightning.pytorch import Callback
+except ImportError:  # the same Trainer is also published under its older name
+    from pytorch_lightning import Callback
+
+_is_for_training: "weakref.WeakKeyDictionary[PackedLoader, bool]" = weakref.WeakKeyDictionary()
+
+
+class KeepPosition(Callback):  # type: ignore[misc]
+    """Makes a PackedLoader resume exactly, and validate on the same batches each time. It leaves other loaders alone.
+
+    Every Lightning Trainer has it, through an entry point in pyproject.toml.
+    """
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if stage == "fit" and _trains_on_ours(trainer.fit_loop):
+            raise StreamPackError(
+                "Lightning has begun to read the PackedLoader during setup, which is too early to keep its position "
+                "exact. Ask for estimated_stepping_batches in a later hook, such as configure_optimizers."
+            )
+        # Lightning takes a loader's first batch before it tells any callback of the loader. Only the strategy hears.
+        trainer.strategy.process_dataloader = partial(_process_dataloader, trainer)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        _load_unused_states(trainer.fit_loop)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        _load_unused_states(trainer.fit_loop)  # a finished run does not start, but may be saved again
+
+
+def _process_dataloader(trainer: Any, given: Any) -> Any:
+    for loader in _loaders_in(given):
+        if loader.is_evaluation:
+            continue
+        if trainer.state.fn == "fit" and _is_for_training.setdefault(loader, trainer.training) != trainer.training:
+            raise StreamPackError(
+                "Lightning is using this PackedLoader for both training and validation, so training would repeat "
+                "batches. Make a second PackedLoader for validation."
+            )
+        if trainer.training:
+            loader.expect_look_ahead(partial(_looks_ahead, weakref.ref(trainer.fit_loop)))
+        elif loader is given:
+            given = loader.for_evaluation()
+        else:
+            raise StreamPackError(
+                f"Lightning evaluates on a {type(given).__name__} that holds a PackedLoader, so each evaluation would "
+                "see other batches. Pass evaluation=True to that PackedLoader."
+            )
+    return type(trainer.strategy).process_dataloader(trainer.strategy, given)
+
+
+def _loaders_in(given: Any) -> list[PackedLoader]:
+    """The object itself, or those that a wrapper of the user's has as attributes."""
+    if isinstance(given, PackedLoader):
+        return [given]
+    parts = [given, *getattr(given, "__dict__", {}).values()]
+    loaders = [part for part in parts if isinstance(part, PackedLoader)]
+    if not loaders and any(isinstance(part, PackedDataset) for part in parts):
+        raise StreamPackError(
+            "Lightning is reading a PackedDataset without a PackedLoader, so a resume would skip or repeat data. Give "
+            "it PackedLoader(dataset, batch_size) in place of the DataLoader."
+        )
+    return loaders
+
+
+def _trains_on_ours(fit_loop: Any) -> bool:
+    return fit_loop._combined_loader is not None and any(map(_loaders_in, fit_loop._combined_loader.flattened))
+
+
+def _looks_ahead(fit_loop: "weakref.ref[Any]") -> bool:
+    """Lightning holds one batch back to see the end coming, unless it has a length, as from limit_train_batches."""
+    if (loop := fit_loop()) is None or (fetcher := loop._data_fetcher) is None:
+        return False
+    if (kind := type(fetcher).__name__) not in ("_PrefetchDataFetcher", "_DataLoaderIterDataFetcher"):
+        raise StreamPackError(
+            f"This Lightning release fetches batches through {kind}, and streampack does not know how far that "
+            "reads ahead, so a resume could skip data. Use Lightning 2.6, or upgrade streampack."
+        )
+    return kind == "_PrefetchDataFetcher" and fetcher.length is None
+
+
+def _load_unused_states(fit_loop: Any) -> None:
+    """Lightning reads the loaders' states from a checkpoint, but does not always hand them on.
+
+    It leaves that out if the checkpoint is from the end of an epoch and `max_steps` is not set, or if the program has
+    asked for `estimated_stepping_batches`. The data would then begin again from its first batch.
+    """
+    if (states := fit_loop._combined_loader_states_to_load) and _trains_on_ours(fit_loop):
+        fit_loop._combined_loader._load_state_dicts(states)
+        fit_loop._combined_loader_states_to_load = []
+        if fit_loop._data_fetcher is not None:
+            iter(fit_loop._data_fetcher)  # it drops the batch that it holds
 
 
 class LogData(Callback):  # type: ignore[misc]

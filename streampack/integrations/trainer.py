@@ -9,29 +9,33 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from transformers import Trainer, TrainerCallback, default_data_collator
+from datasets import Dataset
+from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
 from transformers.data.data_collator import DataCollatorWithPadding
 
 from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
 from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
-from ..runtime.preemption import Preemption
+from ..runtime.signals import Preemption
 from ..runtime.tensors import cast_mask, guard_loss
 from ..state.saving import STATE_FILE
 from ..tokenization.encoded import IGNORED
-from .checkpoints import last_complete_checkpoint, read_state
 from .evaluation import LossMeter
 from .isolation import computing_dtype, refuse_leaks
 from .model_checks import check_model
-from .passes import Passes, steps_for
-from .stand_ins import StandIns
-from .steps import StepRecord
+from .trainer_steps import Passes, StepRecord, last_complete_checkpoint, read_state, steps_for
 
 __all__ = ["PackedTrainer", "PackedTrainerMixin", "last_complete_checkpoint"]
 
 _PRIVATE_HOOKS = ("_save_checkpoint", "_save_rng_state", "_get_output_dir", "_prepare_inputs")
 _CHECKED_BATCHES = 16
+_TRL_OPTIONS = {  # that would have no effect, each with its remedy
+    "packing": "the PackedDataset packs by itself",
+    "padding_free": "pass isolate='flash' to the PackedDataset instead",
+    "assistant_only_loss": "pass processor=Chat() to the PackedDataset instead",
+    "completion_only_loss": "pass processor=Completion() to the PackedDataset instead",
+}
 # Older releases make no step at the end of a pass unless its batches are complete, so they get some with no targets.
 _STEPS_WHEN_SHORT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
@@ -70,16 +74,24 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             )
         self._preemption, self._steps = Preemption(time_limit), StepRecord(skip_steps)
         self._processes = processes
-        self._stand_ins = stand_ins = StandIns(self, [*arguments, *options.values()])
-        super().__init__(
-            *map(stand_ins.swap, arguments), **{name: stand_ins.swap(one) for name, one in options.items()}
-        )
-        self.train_dataset: Any = stand_ins.real(self.train_dataset)
-        self.eval_dataset: Any = stand_ins.real(self.eval_dataset)
-        if stand_ins.is_trl and not any(self.data_collator is one for one in (*arguments, *options.values())):
+        self._is_trl = any(kind.__module__.startswith("trl.") for kind in type(self).__mro__)
+        self._placeholders: list[tuple[Any, PackedDataset]] = []
+        given = [*arguments, *options.values()]
+        args: Any = next((one for one in given if isinstance(one, TrainingArguments)), None)
+        for name, remedy in _TRL_OPTIONS.items() if self._is_trl else ():
+            if getattr(args, name, False):
+                raise ValueError(f"{name}=True would have no effect. Leave it out: {remedy}.")
+        # Trainer's constructor wants a length unless it has `max_steps`, and TRL's take only objects of `datasets`.
+        if self._is_trl or args is None or args.max_steps <= 0:
+            arguments = tuple(map(self._to_placeholder, arguments))
+            options = {name: self._to_placeholder(one) for name, one in options.items()}
+        super().__init__(*arguments, **options)
+        self.train_dataset: Any = self._from_placeholder(self.train_dataset)
+        self.eval_dataset: Any = self._from_placeholder(self.eval_dataset)
+        if self._is_trl and not any(self.data_collator is one for one in given):
             self.data_collator: Any = default_data_collator
         if isinstance(self.train_dataset, PackedDataset) and not processes:
-            self.train_dataset.runtime.request.encoder.start_loading()
+            self.train_dataset.start_engine()
         self._passes: Passes | None = None
         self._whole_passes: int | None = None  # to make, if the run goes by `num_train_epochs`
         if getattr(self.args, "enable_jit_checkpoint", False):
@@ -92,16 +104,27 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._resumed_state: dict[str, Any] | None = None
         self._saving_to: Path | None = None
         self._casts_masks = False
-        self._mean_targets: torch.Tensor | None = (
-            None  # of the batches in this step, if the model does not divide by it
-        )
+        self._mean_targets: torch.Tensor | None = None  # of this step's batches, if the model does not divide by it
         self._counted: int | None = None
         self._checks_left = _CHECKED_BATCHES
         self.add_callback(_Hooks(self._check_model, self._should_stop))
 
+    def _to_placeholder(self, value: Any) -> Any:
+        if isinstance(value, dict) and any(isinstance(one, PackedDataset) for one in value.values()):
+            return {name: self._to_placeholder(one) for name, one in value.items()}
+        if not isinstance(value, PackedDataset):
+            return value
+        self._placeholders.append((Dataset.from_list([{"input_ids": [0], "labels": [0]}]), value))
+        return self._placeholders[-1][0]
+
+    def _from_placeholder(self, value: Any) -> Any:
+        if type(value) is dict:
+            return {name: self._from_placeholder(one) for name, one in value.items()}
+        return next((real for placeholder, real in self._placeholders if placeholder is value), value)
+
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         """TRL's step that tokenizes and packs."""
-        is_ours = isinstance(self._stand_ins.real(dataset), PackedDataset)
+        is_ours = isinstance(self._from_placeholder(dataset), PackedDataset)
         return dataset if is_ours else super()._prepare_dataset(dataset, *arguments, **options)
 
     def train(
@@ -121,8 +144,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.preempted = False
         max_steps, self._whole_passes = self.args.max_steps, None
         if max_steps <= 0 and isinstance(self.train_dataset, PackedDataset):
-            passes, ranks = self.args.num_train_epochs, self.train_dataset.runtime.ranks.find()[1]
-            size = self.args.train_batch_size * self.args.gradient_accumulation_steps * ranks
+            passes = self.args.num_train_epochs
+            size = self.args.train_batch_size * self.args.gradient_accumulation_steps
             self.args.max_steps = steps_for(self.train_dataset, passes, size)
             self._whole_passes = int(passes) if float(passes).is_integer() else None
         skips, self.args.ignore_data_skip = self.args.ignore_data_skip, True  # the loader seeks, so Trainer must not
@@ -156,7 +179,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         return super().get_test_dataloader(test_dataset)
 
     def _loader(self, dataset: PackedDataset, batch_size: int, evaluation: bool) -> PackedLoader:
-        spec = dataset.runtime.spec
+        spec = dataset.spec
         if spec.stages.packer.look_ahead:
             raise ValueError("CausalLM(shift=True) is for hand-written loops. Trainer's models shift by themselves.")
         if evaluation and not spec.is_finite:
@@ -169,9 +192,9 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         splits_model = (
             getattr(parallelism, "non_data_parallel_size", 1) > 1 or (getattr(self.model, "tp_size", 1) or 1) > 1
         )
-        if splits_model and not dataset.runtime.ranks.chosen:
+        if splits_model and not dataset.ranks.chosen:
             raise ValueError("With tensor or context parallelism, give the PackedDataset the data rank and world_size.")
-        self._casts_masks |= spec.blocks.isolate == "mask" and dataset.runtime.mask_dtype is None
+        self._casts_masks |= spec.blocks.isolate == "mask" and dataset.mask_dtype is None
         pins = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
         return PackedLoader(
             dataset, batch_size, processes=0 if evaluation else self._processes, pin_memory=pins, evaluation=evaluation
@@ -194,7 +217,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def _prepared(self, batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
         batch = self.prepare_batch(batch)
-        if dataset.runtime.spec.stages.labeler.predicts_next:
+        if dataset.spec.stages.labeler.predicts_next:
             batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
         return batch
 
@@ -208,7 +231,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             step = self.state.global_step + 1
             self.state.max_steps = step if self._passes.is_finished else max(self.state.max_steps, step + 1)
         self._mean_targets = None
-        if not (self.train_dataset.runtime.spec.stages.labeler.predicts_next or self.compute_loss_func):
+        if not (self.train_dataset.spec.stages.labeler.predicts_next or self.compute_loss_func):
             count = None  # BERT and T5 accept the count and ignore it, so their loss would grow with the accumulation
         if count is None and batches and "labels" in batches[0]:
             targets = sum(map(_targets_in, batches)).to(self.args.device) / len(batches)  # type: ignore[union-attr]
@@ -225,13 +248,13 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             self._counted = None
 
     def _check_model(self) -> None:
-        spec = self.train_dataset.runtime.spec
+        spec = self.train_dataset.spec
         if self.args.data_seed not in (None, spec.order.seed):
             warn_once(
                 f"data_seed is ignored. To change the order, pass seed={self.args.data_seed} to the PackedDataset."
             )
         check_model(self.model, spec)
-        refuse_leaks(self.model, self.train_dataset, self._train_batch_size)
+        refuse_leaks(self.model, spec, self._train_batch_size)
 
     def _should_stop(self) -> bool:
         if self._whole_passes:  # Trainer's own figure takes the whole run for one epoch
@@ -251,7 +274,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **options: Any) -> Any:
         taken = inspect.signature(self.model.forward).parameters
         kept = {name: value for name, value in inputs.items() if name not in EXTRAS or name in taken}
-        if self._stand_ins.is_trl and not kept.keys() & {"attention_mask", "position_ids"}:  # it counts tokens by one
+        if self._is_trl and not kept.keys() & {"attention_mask", "position_ids"}:  # it counts tokens by one
             kept["attention_mask"] = torch.ones_like(kept["input_ids"])
         result = super().compute_loss(model, kept, return_outputs=return_outputs, **options)
         if "labels" not in inputs or inputs["labels"].ndim != 2:
@@ -271,9 +294,9 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
         if not isinstance(dataloader, PackedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
-        check_model(self.model, dataloader.dataset.runtime.spec)
+        check_model(self.model, dataloader.dataset.spec)
         totals, meter, outputs = torch.zeros(2, dtype=torch.float64), LossMeter(dataloader.dataset), list[Any]()
-        step, extras = self.prediction_step, dataloader.dataset.runtime.spec.blocks.extras  # type: ignore[has-type]
+        step, extras = self.prediction_step, dataloader.dataset.spec.blocks.extras  # type: ignore[has-type]
         if meter.dataset is not dataloader.dataset:
             dataloader = self._loader(meter.dataset, dataloader.batch_size, evaluation=True)
 

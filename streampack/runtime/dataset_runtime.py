@@ -10,11 +10,13 @@ from torch.utils.data import get_worker_info
 from .._util.arrays import Columns
 from ..blocks.spec import StreamSpec
 from ..config import Request
-from ..errors import warn_once
+from ..errors import StateError, warn_once
+from ..state import epochs
 from ..state.position import Position
 from ..state.run import Run
 from ..state.saving import State, restore
 from . import cluster
+from .frameworks import refuse_accelerates_dataloader, require_lightning_callback
 from .helpers import Helpers
 from .iterator import StreamIterator
 from .loop import Loop
@@ -27,7 +29,7 @@ from .workers import hide_workers_from_sources
 
 
 class DatasetRuntime:
-    """The working parts of a `PackedDataset`. Loaders and integrations use them; they are no part of the public API."""
+    """The working parts of a `PackedDataset`. They are no part of the public API."""
 
     def __init__(
         self,
@@ -48,6 +50,11 @@ class DatasetRuntime:
     def spec(self) -> StreamSpec:
         return self.run.spec
 
+    @property
+    def is_evaluation(self) -> bool:
+        """Whether the dataset is the held-out side of a split, all of whose passes are the same."""
+        return self.request.order.is_evaluation
+
     def with_request(self, request: Request) -> "DatasetRuntime":
         """For a dataset that is made from this one."""
         lanes = None if request.order.is_evaluation else self._given_lanes
@@ -64,24 +71,57 @@ class DatasetRuntime:
         self.run = position.run
         return position
 
+    def state(self) -> dict[str, Any]:
+        """That of the one loop that has read the dataset for training."""
+        own = self.registry.own
+        if get_worker_info():
+            hide_workers_from_sources()
+            return own.state()
+        if self.registry.workers_have_run:
+            raise StateError(
+                "DataLoader workers read their own copies of this dataset, so it does not know their position. "
+                "Use PackedLoader, or torchdata's StatefulDataLoader and its state_dict()."
+            )
+        if (iterator := self.registry.in_use()) is not own and own.has_begun:  # torchdata may ask before any batch
+            raise StateError(
+                "Both a PackedLoader and another loop have begun to read this dataset, so it cannot tell which "
+                "to save. Call state_dict() on the PackedLoader, or give each loop its own dataset."
+            )
+        return iterator.state()
+
+    def new_iterator(self, counts_steps: bool) -> StreamIterator:
+        """A position for a loader. The dataset's `set_epoch` and `load_state_dict` reach it."""
+        return self.registry.new_iterator(counts_steps)
+
+    def adopt(self, iterator: StreamIterator) -> None:
+        """That of a loader that has been copied."""
+        self.registry.add(iterator)
+
     def begin(
         self,
         iterator: StreamIterator,
-        is_single: bool,
+        evaluates: bool,
         threads: int | None = None,
         timeout: float = PEER_TIMEOUT,
         looks_ahead: Callable[[], bool] = lambda: False,
         helpers: Helpers | None = None,
     ) -> None:
-        """Begin a loop on this rank. With `is_single`, it gives blocks that have no batch dimension."""
+        """Begin a loop on this rank. An evaluation starts from the beginning, and training goes on where it is."""
+        refuse_accelerates_dataloader()
+        require_lightning_callback()
+        if evaluates:
+            iterator.move(epochs.restart(iterator.standing, 0))
         consumer = self.ranks.begin_loop(self.spec.is_finite)
+        present = self._presenter(is_single=iterator is self.registry.own)  # the dataset's items are single blocks
         join = partial(self.ranks.join, consumer, timeout)
-        threads = threads or cluster.default_threads()
-        iterator.begin(Loop(consumer, threads, self._presenter(is_single), join, looks_ahead, helpers))
+        iterator.begin(Loop(consumer, threads or cluster.default_threads(), present, join, looks_ahead, helpers))
+        if not evaluates or iterator is self.registry.own:
+            self.registry.note_training(iterator)
 
     def begin_in_worker(self) -> None:
         worker = get_worker_info()
         assert worker is not None
+        refuse_accelerates_dataloader()  # a forked worker has its parent's stack
         rank, world_size = self.ranks.find(in_worker=True)
         if world_size > 1 and self.spec.is_finite and worker.id == 0:
             warn_once(

@@ -3,18 +3,24 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from itertools import count
+from typing import NamedTuple
 
 from .._util.processes import Helper
 from .._util.threads import cached
-from ..blocks.function_checks import check_trials, try_functions
 from ..blocks.phases import windows
-from ..blocks.spec import StreamSpec
+from ..blocks.spec import SourceSpec, StreamSpec
 from ..blocks.windows import Window
-from ..order.assistants import Assistants
+from ..errors import DataError, StreamPackError
+from ..formats.reader import RawRows, Segment
+from ..order.assistants import Assistants, decoded, deferred
 from ..order.bookmarks import Bookmark, LaneId
 from ..order.resources import Resources
 from ..tokenization.encoder import Encoder
+
+_TRIED_ROWS = 32
 
 
 class Helpers:
@@ -25,17 +31,12 @@ class Helpers:
             raise ValueError("processes= needs Linux. Leave it out: threads give the same batches.")
         self._processes = processes
         self._helper: Helper | None = None
-        self._user: HelperWindows | None = None
         self._surroundings: object = None  # that the helper has inherited
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_helper": None, "_user": None, "_surroundings": None}
 
     def start(self, spec: StreamSpec) -> Helper:
         surroundings = os.getcwd(), dict(os.environ), list(sys.path)
-        is_taken = self._user is not None and not self._user.is_closed  # by another loop, which keeps it
-        if self._helper is None or not self._helper.is_alive or is_taken or surroundings != self._surroundings:
-            self._helper, self._user, self._surroundings = Helper(), None, surroundings
+        if self._helper is None or not self._helper.is_alive or surroundings != self._surroundings:
+            self._helper, self._surroundings = Helper(), surroundings
             self._helper.share("tokenizer", spec.encoder, spec.tokenizer, spec.tokenizer.reference)
             self._helper.post(_start, spec.encoder, self._processes - 1)
         return self._helper
@@ -45,13 +46,12 @@ class Helpers:
         helper.forget("spec")  # the variables that its functions refer to may have changed
         helper.share("spec", spec)
         helper.post(_begin, threads, lanes_held)
-        self._user = HelperWindows(helper, spec)
-        return self._user
+        return HelperWindows(helper, spec)
 
     def close(self) -> None:
         if self._helper:
             self._helper.close()
-        self._helper = self._user = None
+        self._helper = None
 
 
 class HelperWindows:
@@ -59,7 +59,7 @@ class HelperWindows:
 
     def __init__(self, helper: Helper, spec: StreamSpec) -> None:
         self._helper, self._spec = helper, spec
-        self._has_failed = self.is_closed = False
+        self._has_failed = False
 
     @cached
     def _is_checked(self) -> bool:
@@ -86,9 +86,60 @@ class HelperWindows:
 
     def close(self) -> None:
         """A helper that is at work, or has failed, may be stuck. A new one is started when it is needed."""
-        self.is_closed = True
         if self._helper.is_busy or self._has_failed:
             self._helper.close()
+
+
+class Trial(NamedTuple):
+    """A source's first rows, and what its functions made of them in the helper."""
+
+    rows: RawRows
+    results: tuple[str, str]  # the first time and the second
+
+
+def try_functions(spec: StreamSpec) -> list[Trial | None]:
+    """In the helper: one for each active source that runs Python on its rows."""
+    return [
+        Trial(rows, (_result(source, rows), _result(source, rows))) if (rows := _first_rows(source)) else None
+        for source in spec.active
+    ]
+
+
+def check_trials(spec: StreamSpec, trials: list[Trial | None]) -> None:
+    """Raise unless the user's functions give the same in the helper as here.
+
+    A helper imports modules anew, so it lacks what the script has set in them. And rows are shared out among the
+    helpers, so a function that remembers earlier rows would give other data.
+    """
+    for source, trial in zip(spec.active, trials, strict=True):
+        subject = f"The text= function or the processor of {source.name}"
+        if trial and trial.results[0] != trial.results[1]:
+            raise StreamPackError(
+                f"{subject} gives another result when it sees a row a second time. Its result must depend on the row "
+                "alone, or neither helper processes nor a resume give the same data. Remove duplicates beforehand, "
+                "and draw random numbers from the seed that a processor gets."
+            )
+        if trial and trial.results[0] != _result(source, trial.rows):
+            raise StreamPackError(
+                f"{subject} gives another result in a helper process than here. A helper imports your modules anew, "
+                "so it does not see values that your script has set in them. Give the function those values as "
+                "arguments, with functools.partial or a lambda, or pass processes=0."
+            )
+
+
+def _first_rows(source: SourceSpec) -> RawRows | None:
+    corpus = source.corpus
+    if callable(corpus.options.text) or (source.processor and source.processor.convert):
+        with suppress(DataError):  # it is raised when these rows have their turn
+            for batch in corpus.reader(0).read(Segment(0, 0)) if corpus.counts[0] else ():
+                return deferred(batch.select(list(range(min(_TRIED_ROWS, len(batch.places))))))
+    return None
+
+
+def _result(source: SourceSpec, rows: RawRows) -> str:
+    corpus, convert = source.corpus, source.processor.convert if source.processor else None
+    texts, _ = decoded(deepcopy(rows), corpus.options.text, corpus.limits, convert, 0)
+    return repr((texts.texts, list(texts.ordinals)))
 
 
 # The rest runs in the helper.

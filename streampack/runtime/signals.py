@@ -1,10 +1,21 @@
-"""Letting DataLoader workers outlive the signals that their parent is handling."""
+"""A scheduler's signals: stopping all ranks at one step, and keeping DataLoader workers alive until then."""
 
+import atexit
 import os
 import signal
+import threading
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from .._util.threads import logging_stall
+from ..errors import StreamPackError, logger
+from .cluster import has_group
+
+_USUAL_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
 
 def shared_zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
@@ -15,6 +26,78 @@ def shared_zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
 
 # The signals that a Preemption in this process is handling, by number. A forked worker inherits it.
 guarded_signals = shared_zeros(signal.NSIG, torch.bool)
+
+
+class Preemption:
+    """Turns a scheduler's signal, or a nearing time limit, into one step boundary that all ranks agree on.
+
+        with Preemption(time_limit=23.5 * 3600) as preemption:
+            for batch in loader:
+                train_on(batch)
+                if preemption.should_stop():
+                    save()
+                    break
+
+    Args:
+        time_limit: Seconds from now. It stops when two more of the longest steps so far would pass them.
+            Leave time for saving.
+        signals: Those that ask for a stop. Their earlier handlers return when the `with` block ends.
+    """
+
+    def __init__(self, time_limit: float | None = None, *, signals: Sequence[int] = _USUAL_SIGNALS) -> None:
+        self._deadline = None if time_limit is None else time.monotonic() + time_limit
+        self._signals = list(signals)
+        self._handlers: dict[int, Any] | None = None
+        self._is_signalled = False
+        self._last_call: float | None = None
+        self._longest_step = 0.0
+        self._were_guarded = guarded_signals.clone()
+        self.stopped = False
+
+    def __enter__(self) -> "Preemption":
+        self.stopped = self._is_signalled = False
+        signals = self._signals
+        if threading.current_thread() is not threading.main_thread():
+            logger.warning("streampack: only the main thread can catch signals, so they will not stop this loop")
+            signals = []
+        self._handlers = {number: signal.signal(number, self._handle) for number in signals}
+        self._were_guarded = guarded_signals.clone()
+        guarded_signals[signals] = True
+        atexit.register(self._unguard)  # multiprocessing ends leftover workers with SIGTERM
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in (self._handlers or {}).items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers = None
+        self._unguard()
+        atexit.unregister(self._unguard)
+
+    def _unguard(self) -> None:
+        guarded_signals.copy_(self._were_guarded)
+
+    def _handle(self, number: int, frame: object) -> None:
+        self._is_signalled = True
+
+    def should_stop(self) -> bool:
+        """Call on every rank after each optimizer step. It is a small collective in the default process group."""
+        if self._handlers is None:
+            raise StreamPackError("Preemption catches signals only inside its `with` block.")
+        now = time.monotonic()
+        self._longest_step = max(self._longest_step, now - (self._last_call or now))
+        self._last_call = now
+        wish = self._is_signalled or (self._deadline is not None and now + 2 * self._longest_step >= self._deadline)
+        if has_group():
+            # A group of our own could not be made where only NCCL is set up, so the vote goes where the job's does.
+            is_on_cpu = "cpu:" in dist.get_backend_config()
+            vote = torch.tensor([int(wish)], device="cpu" if is_on_cpu else torch.accelerator.current_accelerator())
+            with logging_stall("waiting for the other ranks to call should_stop()"):
+                dist.all_reduce(vote, dist.ReduceOp.MAX)
+                wish = bool(vote.item())
+        if wish and not self.stopped:
+            logger.warning("streampack: stopping at this step, for a signal or the time limit")
+        self.stopped |= wish
+        return self.stopped
 
 
 class SignalGuard:

@@ -11,8 +11,10 @@ import torch
 import transformers
 import unique
 from accelerate import Accelerator
-from support import digest, digests, expected_documents, finish, needs, start_ranks, tiny_model, write_files
-from torch.utils.data import DataLoader
+from forked import run_ranks
+from recorder import Recorder
+from support import digests, expected_documents, needs, tiny_model, write_files
+from torch.utils.data import ChainDataset, DataLoader
 from transformers import (
     BertConfig,
     BertForMaskedLM,
@@ -36,7 +38,7 @@ def ranks(tmp_path_factory, texts, small_folder):
     folder, results = tmp_path_factory.mktemp("frameworks"), [{}, {}]
     write_files(folder / "corpus", texts[:22], 2)
     for phase, world_size in (("start", 2), ("resumed", 2), ("alone", 1)):
-        finish(start_ranks(world_size, Path(__file__).with_name("frameworks_program.py"), phase, folder, small_folder))
+        run_ranks(world_size, Path(__file__).with_name("frameworks_program.py"), phase, folder, small_folder)
         for rank in range(world_size):
             results[rank] |= torch.load(folder / f"{phase}-{rank}.pt")
     return results
@@ -238,76 +240,24 @@ def test_a_run_changes_under_each_framework(tmp_path, framework):
     assert unique.words_of(seen) == files.words()
 
 
-def test_state_behind_accelerates_look_ahead_is_refused(corpus, small):
-    dataset = PackedDataset(corpus, small, 32)
-    next(iter(Accelerator(cpu=True).prepare(DataLoader(dataset, 2))))
-    with pytest.raises(StateError, match="one batch ahead"):
-        dataset.state_dict()
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: ChainDataset([dataset])])
+def test_accelerates_dataloader_is_refused_on_one_rank_too(corpus, small, wrap, workers):
+    accelerator, dataset = Accelerator(cpu=True), PackedDataset(corpus, small, 32)
+    with pytest.raises(StreamPackError, match="prepare a PackedLoader"):
+        next(iter(accelerator.prepare(DataLoader(wrap(dataset), 2, num_workers=workers))))
+    assert digests(accelerator.prepare(PackedLoader(dataset, 2)), 3) == digests(PackedLoader(dataset, 2), 3)
 
 
-class Recorder(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.trained, self.validated = torch.nn.Parameter(torch.zeros(1)), [], []
-
-    def training_step(self, batch):
-        self.trained.append(digest(batch))
-        return self.weight.sum()
-
-    def validation_step(self, batch):
-        self.validated.append(digest(batch))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+def test_the_stock_trainer_is_refused_on_one_rank_too(make):
+    with pytest.raises(StreamPackError, match="PackedTrainer in place of Trainer"):
+        make(Trainer).train()
 
 
-@pytest.mark.parametrize("limit", [None, 4])
-@pytest.mark.slow
-def test_lightning_resumes_from_every_checkpoint(texts, small, tmp_path, limit):
-    def loader():
-        return PackedLoader(PackedDataset(lambda: texts[:10], small, 64, objective="mlm"), 6)
-
-    def fit(checkpoint=None, callbacks=()):
-        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
-        options = {"limit_train_batches": limit, "callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
-        trainer, module = lightning.Trainer(accelerator="cpu", max_steps=14, **options, **quiet), Recorder()
-        trainer.fit(module, loader(), loader(), ckpt_path=checkpoint)
-        return module
-
-    saving = lightning.pytorch.callbacks.ModelCheckpoint
-    savers = [
-        saving(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1),
-        saving(tmp_path, "end-{step}", save_top_k=-1),
-    ]
-    whole, passes = fit(callbacks=savers), loader()
-    assert whole.trained == [found for _ in range(5) for found in digests(passes)][:14]
-    first_pass = digests(loader())
-    assert whole.validated[2:] and whole.validated == first_pass[:2] + first_pass * (
-        len(whole.validated) // len(first_pass)
-    )
-    for path in tmp_path.glob("*.ckpt"):
-        step = int(path.stem.rpartition("=")[2])
-        assert fit(path).trained == whole.trained[step:], path.name
-
-
-@pytest.mark.parametrize("sanity_steps", [0, 2])
-def test_lightning_refuses_one_loader_for_training_and_validation(texts, small, sanity_steps):
-    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
-    dataset = PackedDataset(lambda: texts[:40], small, 64)
-
-    def fit(training, validation):
-        options = {"max_steps": 12, "val_check_interval": 6, "num_sanity_val_steps": sanity_steps}
-        trainer, module = lightning.Trainer(accelerator="cpu", **options, **quiet), Recorder()
-        trainer.fit(module, training, validation)
-        return trainer, module
-
-    with pytest.raises(StreamPackError, match="second PackedLoader"):
-        fit(*[PackedLoader(dataset, 4)] * 2)
-    trainer, module = fit(loader := PackedLoader(dataset, 4), PackedLoader(dataset, 4))
-    assert module.trained == digests(PackedLoader(dataset, 4), 12)
-    state = loader.state_dict()
-    trainer.validate(module, loader, verbose=False)
-    assert loader.state_dict() == state
+def test_a_dataset_can_be_read_inside_a_loop_over_one_of_accelerates_loaders(corpus, small):
+    wanted = digests(PackedDataset(corpus, small, 32), 3)
+    for _ in Accelerator(cpu=True).prepare(DataLoader(range(2))):
+        assert digests(PackedDataset(corpus, small, 32), 3) == wanted
 
 
 class Plain(torch.nn.Module):

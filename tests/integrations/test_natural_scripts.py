@@ -13,7 +13,7 @@ from support import digest, digests, tiny_model
 from transformers import TrainingArguments
 
 from streampack import Completion, PackedDataset, PackedLoader, PackedTrainer, StateError, StreamPackError
-from streampack.integrations import passes
+from streampack.integrations import trainer_steps
 from streampack.integrations.trainer import PackedTrainerMixin
 
 QUIET = {"use_cpu": True, "disable_tqdm": True, "report_to": []}
@@ -46,7 +46,7 @@ def blocks_of(dataset, count):
 def test_num_train_epochs_makes_exactly_so_many_passes_however_wrong_the_estimate(
     dataset, small, tmp_path, monkeypatch, accumulation, error
 ):
-    steps_for = passes.steps_for
+    steps_for = trainer_steps.steps_for
     monkeypatch.setattr("streampack.integrations.trainer.steps_for", lambda *given: round(steps_for(*given) * error))
     options = {"num_train_epochs": 2, "gradient_accumulation_steps": accumulation, "save_steps": 1, "logging_steps": 1}
     trainer, seen = train(dataset(), tiny_model(small), tmp_path / "a", **options)
@@ -221,7 +221,7 @@ def test_prepared_batches_go_to_the_device_and_skip_first_batches_gets_an_answer
     monkeypatch.setattr(Accelerator, "device", torch.device("meta"))
     loader = Accelerator(cpu=True).prepare(PackedLoader(dataset(), 3))
     assert next(iter(loader))["input_ids"].is_meta and not hasattr(loader, "drop_last")
-    with pytest.raises(StreamPackError, match="Leave skip_first_batches out"):
+    with pytest.raises(AttributeError, match=r"skip_first_batches.*leave that call out"):
         skip_first_batches(loader, 2)
 
 

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "i
 
 
 @pytest.fixture
-def make(corpus, small):
-    return lambda source=corpus, **options: PackedDataset(source, small, 128, buffer_bytes=8000, **options)
+def make(corpus, small_file):
+    return lambda source=corpus, **options: PackedDataset(source, small_file, 128, buffer_bytes=8000, **options)
 
 
 def test_without_workers_it_matches_packed_loader_and_resumes(make):
@@ -27,12 +27,9 @@ def test_without_workers_it_matches_packed_loader_and_resumes(make):
     assert digests(DataLoader(resumed, 8)) == expected[10:]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("workers", "context"), [(1, "fork"), (3, "fork"), (2, "spawn")])
-@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz"])
-def test_workers_share_one_file(make, tmp_path, texts, small, workers, context, suffix):
-    dataset = make(write(tmp_path / f"a.{suffix}", texts))
-    found = real_tokens(DataLoader(dataset, 8, num_workers=workers, multiprocessing_context=context))
+@pytest.mark.parametrize(("workers", "suffix"), [(1, "jsonl"), (3, "jsonl"), (3, "jsonl.gz")])
+def test_workers_share_one_file(make, tmp_path, texts, small, workers, suffix):
+    found = real_tokens(DataLoader(make(write(tmp_path / f"a.{suffix}", texts)), 8, num_workers=workers))
     assert Counter(found) == expected_counts(small, texts)
 
 
@@ -134,11 +131,16 @@ def test_other_loaders_never_lend_the_dataset_their_position(make):
     assert digests(DataLoader(resumed, 8)) == expected[10:]
 
     digests(PackedLoader(dataset, 8), 2)
-    with pytest.raises(StateError, match="Several loops"):
-        dataset.state_dict()
-    resumed = StatefulDataLoader(make(), 8)
-    resumed.load_state_dict(stateful.state_dict())
-    assert digests(resumed) == expected[10:]
+    for asked in (dataset, stateful):
+        with pytest.raises(StateError, match="Several loops"):
+            asked.state_dict()
+
+
+def test_torchdata_never_saves_the_position_of_a_packed_loader(make):
+    digests(loader := PackedLoader(make(), 8), 2)
+    with pytest.raises(StateError, match="give each loop its own dataset"):
+        StatefulDataLoader(loader.dataset, 8).state_dict()
+    assert StatefulDataLoader(make(), 8).state_dict()["dataset_state"]["slot"] == 0
 
 
 def test_dataset_gives_the_position_of_its_one_loader(make):

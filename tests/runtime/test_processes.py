@@ -25,7 +25,6 @@ from support import conversations, digest, digests, finish, put, start_ranks, wr
 
 from streampack import Chat, DataError, MaskedLM, PackedDataset, PackedLoader, Source, StreamPackError
 from streampack._util import threads
-from streampack.runtime.iterator import StreamIterator
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="helper processes need Linux")]
 
@@ -202,18 +201,14 @@ def test_a_function_that_differs_in_a_helper_or_remembers_rows_is_refused(tmp_pa
         batches(2, processor=lambda row, seed: None if row["text"] in seen else seen.add(row["text"]) or [("a", True)])
 
 
-def test_two_loops_of_one_loader_do_not_take_each_others_windows(corpus, small):
-    """Lightning's `test` makes a second one in the middle of a pass."""
+def test_a_copy_of_a_loader_has_helpers_of_its_own(corpus, small):
+    """Lightning evaluates on a copy, in the middle of a pass."""
     dataset = PackedDataset(corpus, small, 64, buffer_bytes=5000)
     with PackedLoader(dataset, 8, processes=1) as loader:
-        other, on_threads = StreamIterator(loader._position.standing), PackedLoader(dataset, 8)
-        first = digests(on_threads, 1)
-        loader.set_epoch(1), on_threads.set_epoch(1)
-        found = digests(loader, 30)
-        dataset.runtime.begin(other, False, helpers=loader._helpers)
-        assert [digest(other.take(8))] == first
-        assert found + digests(loader) == digests(on_threads)
-        other.close()
+        found, wanted = digests(loader, 30), digests(PackedLoader(dataset, 8))
+        with loader.for_evaluation() as other:
+            assert digests(other, 9) == wanted[:9]
+        assert found + digests(loader) == wanted
 
 
 def test_processes_that_a_source_starts_can_be_ended_and_do_not_stay(tmp_path, texts, small):

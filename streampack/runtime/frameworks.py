@@ -1,22 +1,69 @@
-"""What `Accelerator.prepare` does for a DataLoader, done for a PackedLoader."""
+"""What a dataset or a loader must do by itself when it is handed to a framework with no adapter in between.
 
+Accelerate has no hook for data. It takes a DataLoader apart and passes over any other loader, without a word to either.
+So two functions here look at the call stack, and nothing else in the package does. Lightning has a hook, which
+`integrations.lightning` uses.
+"""
+
+import inspect
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from ..errors import StateError, warn_once
-from ..runtime.iterator import Batches
+from ..errors import StateError, StreamPackError, warn_once
 from ..state.saving import STATE_FILE
+from .iterator import Batches
+
+
+def refuse_accelerates_dataloader() -> None:
+    """The dataset may lie in any wrapper, so only the stack shows that one of Accelerate's DataLoaders reads it."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != "accelerate.data_loader":
+        frame = frame.f_back
+    if frame:
+        raise StreamPackError(
+            "Accelerate or the stock Trainer is reading this PackedDataset through a DataLoader. Its position would be "
+            "missing from the checkpoints, and several ranks would train on a fraction of the data. Use "
+            "streampack.PackedTrainer in place of Trainer, or give accelerator.prepare a PackedLoader in place of the "
+            "DataLoader."
+        )
+
+
+def preparing_accelerator() -> Any:
+    """The Accelerator whose `prepare` has called our caller, or None."""
+    frame = sys._getframe(2)  # noqa: SLF001
+    is_prepare = frame.f_code.co_name == "prepare" and frame.f_globals.get("__name__") == "accelerate.accelerator"
+    return frame.f_locals["self"] if is_prepare else None
+
+
+def require_lightning_callback() -> None:
+    """Lightning finds our callback through the package's metadata, which a mere copy of the source lacks."""
+    if ("lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules) and not _is_callback_installed():
+        raise StreamPackError(
+            "This program has imported Lightning, and this release of streampack is not installed, so Lightning cannot "
+            "find the callback that keeps a loader's position exact. Run `pip install -e .` in streampack's folder."
+        )
+
+
+@cache
+def _is_callback_installed() -> bool:
+    return bool(entry_points(group="lightning.pytorch.callbacks_factory", name="streampack"))
 
 
 class Prepared:
-    """Saves and loads a loader's position with the Accelerator's state, and tells `accumulate` where a loop ends."""
+    """What `Accelerator.prepare` does for a DataLoader, done for a PackedLoader.
 
-    def __init__(self, accelerator: Any, loader: Any, saves: bool) -> None:
+    It saves and loads the loader's position with the Accelerator's state, and tells `accumulate` where a loop ends.
+    """
+
+    def __init__(self, accelerator: Any, loader: Any, saves: bool, has_chosen_ranks: bool) -> None:
         if getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
-            if not loader.dataset.runtime.ranks.chosen:
+            if not has_chosen_ranks:
                 warn_once("with tensor or context parallelism, give the PackedDataset the data rank and world_size.")
         elif accelerator.split_batches and accelerator.num_processes > 1:
             warn_once("split_batches=True has no effect on a PackedLoader, whose batch_size is always one rank's.")
@@ -37,7 +84,7 @@ class Prepared:
                 "from its first batch. Call loader.skip(n) with the number of batches that the run has had, or "
                 "loader.skip(0) if you want to begin again."
             )
-        return _Followed(self.accelerator.gradient_state, batches, self._loader)
+        return _Followed(self.accelerator.gradient_state, batches, self._loader.batch_size)
 
     def _next_file(self) -> str:
         """For the next loader that is prepared. They are numbered in that order, as Accelerate's models are."""
@@ -75,13 +122,13 @@ class _Followed(Iterator[dict[str, Any]]):
 
     remainder = -1  # so `gather_for_metrics` drops no row
 
-    def __init__(self, gradient_state: Any, batches: Batches, loader: Any) -> None:
-        self._state, self._batches, self._loader = gradient_state, batches, loader
+    def __init__(self, gradient_state: Any, batches: Batches, batch_size: int) -> None:
+        self._state, self._batches, self._batch_size = gradient_state, batches, batch_size
         gradient_state._add_dataloader(self)  # noqa: SLF001 - as its own loaders do
 
     @property
     def end_of_dataloader(self) -> bool:
-        return self._batches.is_over(self._loader.batch_size)
+        return self._batches.is_over(self._batch_size)
 
     def __next__(self) -> dict[str, Any]:
         try:
