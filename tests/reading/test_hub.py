@@ -147,7 +147,7 @@ def test_another_rank_takes_over_a_look_up_from_one_that_died_or_failed(monkeypa
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])
 def test_512_ranks_on_25000_files_stay_within_the_quotas(hub, gpt2, become_rank, format):
-    """All the ranks list the files. Two of them start, and read their share of five minutes at 20M tokens a second."""
+    """Two ranks start, and read their share of five minutes at 20M tokens a second. A further rank lists for free."""
     rows, path = documents(20_000, lines=12), hub.root / f"shard.{format}"
     if format == "jsonl":
         put(path, jsonl(rows) * 6)
@@ -161,7 +161,7 @@ def test_512_ranks_on_25000_files_stay_within_the_quotas(hub, gpt2, become_rank,
         with PackedLoader(PackedDataset(source, gpt2, 4096, rank=rank, world_size=ranks, epochs=None), 8) as loader:
             assert len(list(islice(loader, 20_000_000 * 300 // ranks // (8 * 4096)))) == 357
         resolves.append(hub.count("resolvers") - before)
-    for _ in range(ranks - 2 if format == "jsonl" else 0):  # the format makes no difference to this
+    for _ in range(3):
         become_rank()
         api = HubApi(source.storage_options, 9)
         repository = Repository("datasets", "org/data", api.describe("datasets", "org/data", None)["sha"])

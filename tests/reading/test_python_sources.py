@@ -41,15 +41,19 @@ NAMES += ["function of strings", "function of rows", "function around shards"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["table", "mapped shards", "shuffled", "function of rows"])
 def test_workers_get_every_row_once(sources, name, texts, small):
     dataset = PackedDataset(sources[name], small, 64, buffer_bytes=9000)
     assert Counter(real_tokens(DataLoader(dataset, 16, num_workers=2))) == expected_counts(small, texts)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_resume_is_exact(sources, name, small):
-    assert_resumes(lambda: PackedLoader(PackedDataset(sources[name], small, 64, buffer_bytes=9000), 16), 9, 8)
+def test_every_row_comes_once_and_resume_is_exact(sources, name, texts, small):
+    def make():
+        return PackedLoader(PackedDataset(sources[name], small, 128, buffer_bytes=9000, lanes=2), 16)
+
+    assert Counter(real_tokens(make())) == expected_counts(small, texts)
+    assert_resumes(make, every=11, following=4)
 
 
 @pytest.mark.parametrize("name", ["table", "shards", "function of rows"])

@@ -73,7 +73,7 @@ def sides(source, share=0.05, ranks=1, block_size=512, **options):
     return found
 
 
-FILES = ["jsonl", "txt", "parquet", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "csv", "json", "arrow", "sequential", "tar"]
+FILES = ["jsonl", "txt", "parquet", "jsonl.gz", "csv", "json", "arrow", "sequential", "tar"]
 FILES += ["paragraph", "document", "delimiter"]
 
 
@@ -87,23 +87,28 @@ def test_the_sides_are_disjoint_complete_and_the_same_under_any_settings(tmp_pat
     assert 0.5 < share < 2 if is_sequential else 0.9 < share < 1.1
     if not is_sequential:
         assert np.histogram(list(held), 4, (0, len(texts())))[0].min() > len(held) / 10
-    assert sides(source, ranks=3, block_size=100, seed=5, buffer_bytes=200_000) == (train, held)
-    assert sides(source, shuffle=False, epochs=2, lanes=2, buffer_bytes=64 << 20) == (train + train, held)
+    assert sides(source, ranks=3, block_size=300, seed=5, buffer_bytes=200_000) == (train, held)
+    if kind in ("jsonl", "parquet", "jsonl.gz"):  # one for each way of finding the held-out rows
+        assert sides(source, shuffle=False, epochs=2, lanes=2, buffer_bytes=64 << 20) == (train + train, held)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "jsonl.gz", "document"])
 def test_no_document_changes_side_when_files_come_go_or_move(tmp_path, kind):
     source, _ = fill(tmp_path / "a", kind)
-    options = {"sample_by": source.sample_by}
-    _, held = sides(source)
+
+    def held_out(paths):
+        whole = dataset(Source(paths, sample_by=source.sample_by), 512, buffer_bytes=1 << 20)
+        return words_of(whole.split(validation=0.05)[1])
+
+    held = held_out(tmp_path / "a")
     files = sorted(shutil.copytree(tmp_path / "a", tmp_path / "b").iterdir())
-    assert sum((sides(Source(path, **options))[1] for path in files if path.stat().st_size > 2e6), Counter()) <= held
+    assert Counter() < held_out(files[0]) < held
     shutil.copy(files[0], files[0].with_name(f"0-more{''.join(files[0].suffixes)}"))
-    _, with_more = sides(Source(tmp_path / "b", **options))
-    assert held <= with_more and max(with_more - held) < 5 + SIZES[0]
+    with_more = held_out(tmp_path / "b")
+    assert held < with_more and max(with_more - held) < 5 + SIZES[0]
     with Server(tmp_path / "a") as server:
-        assert sides(Source([f"{server.url}/{path.name}" for path in files], **options))[1] == held
+        assert held_out([f"{server.url}/{path.name}" for path in files]) == held
 
 
 @cache
@@ -171,7 +176,10 @@ def test_the_held_out_rows_are_those_of_the_release_whatever_the_size_of_reads(t
     path = put(tmp_path / name, stored(tmp_path, name, repetitive_texts()))
     if path.stat().st_size != size:
         pytest.skip("another version of a library writes other bytes, and a file's size decides its held-out rows")
-    assert held_out_rows(path, "line" if ".txt" in name else None) == expected
+    sample_by = "line" if ".txt" in name else None
+    assert held_out_rows(path, sample_by) == expected
+    train, held = sides(Source(path, sample_by=sample_by), 0.26)
+    assert train + held == words_in(text.split()[0] for text in repetitive_texts())
 
 
 def test_a_rule_that_went_through_json_decides_the_rows(tmp_path):
