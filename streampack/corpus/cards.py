@@ -6,7 +6,7 @@ so it sends no request and writes nothing.
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ..errors import DataError, warn_once
 from ..source import HubDataset, Source
 from ..storage.base import File
+from .names import shape_of
 
 _PROTOCOL = "streampack-listing"
 _numbers = count()
@@ -101,15 +102,15 @@ def files_by_split(config: dict[str, Any], files: dict[str, File]) -> dict[str, 
     from datasets import data_files, load
 
     splits: dict[str, list[str]] = {}
-    with _shown(list(files)) as root, suppress(FileNotFoundError):
-        base = root + os.path.normpath(f"/{config.get('data_dir') or ''}").rstrip("/")
-        patterns = _patterns(config) if config.get("data_files") else data_files.get_data_patterns(base)
+    folder = os.path.normpath(f"/{config.get('data_dir') or ''}").rstrip("/")
+    with _shown(files) as root, suppress(FileNotFoundError):
+        patterns = _patterns(config) if config.get("data_files") else _usual_patterns(folder, files)
         for split, globs in patterns.items():
             splits[str(split)] = found = []
             missing = []
             for glob in globs:
                 try:
-                    paths = data_files.resolve_pattern(glob.removeprefix("./"), base, _allowed_extensions())
+                    paths = data_files.resolve_pattern(glob.removeprefix("./"), root + folder, _allowed_extensions())
                     found += [path.removeprefix(root) for path in paths]
                 except FileNotFoundError:
                     missing.append(glob)
@@ -123,6 +124,18 @@ def files_by_split(config: dict[str, Any], files: dict[str, File]) -> dict[str, 
             for found in splits.values():
                 found[:] = [name for name in found if wanted & set(re.findall(r"\.[^./]+(?=[^/]*$)", name))]
     return {split: [files[name] for name in dict.fromkeys(found)] for split, found in splits.items()}
+
+
+def _usual_patterns(folder: str, names: Iterable[str]) -> dict[str, list[str]]:
+    """The library tries some sixty globs on every name, so of names that differ only in their digits it is shown one.
+
+    Digits matter only where a name spells out its split, as in data/part2-00000-of-00008.parquet.
+    """
+    from datasets.data_files import get_data_patterns
+
+    samples = {name if "-of-" in name else shape_of(name): name for name in names if name.startswith(f"{folder}/")}
+    with _shown(samples.values()) as root:
+        return dict(get_data_patterns(root + folder))
 
 
 def _allowed_extensions() -> list[str]:
@@ -141,7 +154,7 @@ def _patterns(config: dict[str, Any]) -> dict[str, list[str]]:
 
 
 @contextmanager
-def _shown(names: list[str]) -> Iterator[str]:
+def _shown(names: Iterable[str]) -> Iterator[str]:
     """A URL under which fsspec finds these names."""
     import fsspec
 

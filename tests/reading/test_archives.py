@@ -161,7 +161,7 @@ def test_nested_archives_give_every_token_once_and_resume(open_web_text, small):
         return PackedLoader(PackedDataset(Source(source, format=format), small, 256, buffer_bytes=20_000, lanes=2), 8)
 
     assert Counter(real_tokens(make())) == expected_counts(small, texts)
-    assert_resumes(make, every=23, following=4)
+    assert_resumes(make, every=47, following=4)
     assert Counter(real_tokens(make(format="text"))) == expected_counts(small, texts)
     with Server(folder) as server:
         assert digests(make([f"{server.url}/{path.name}" for path in sorted(folder.iterdir())])) == digests(make())

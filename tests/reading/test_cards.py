@@ -31,6 +31,11 @@ REPOSITORIES = {  # the files, and the configs of the card
     "no split": ("a.jsonl b/c.jsonl.gz notes.txt .hidden/d.jsonl __pycache__/e.jsonl", []),
     "folders win over files": ("train/a.jsonl train/test-1.jsonl dev/b.jsonl test.jsonl", []),
     "numbered shards": ("data/train-00000-of-00001.parquet data/extra-00000-of-00001.parquet train.parquet", []),
+    "numbered splits": ("data/part1-00000-of-00001.parquet data/part2-00000-of-00001.parquet", []),
+    "numbered folders": (
+        "v1/train-1.jsonl v1/train-2.jsonl v1/test-1.jsonl v2/train-1.jsonl v2/test-1.jsonl",
+        [{"config_name": "default", "data_dir": "v1"}],
+    ),
     "a plain list": ("a.csv b.csv c.csv", [{"config_name": "default", "data_files": ["a.csv", "./c.csv"]}]),
     "globs": ("x/1/a.jsonl x/b.jsonl x/1/2/c.jsonl y/d.jsonl", [config(train=["x/*/*", "y/[cd].jsonl"], test="x/b*")]),
     "a sample beside the whole": (

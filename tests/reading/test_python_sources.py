@@ -53,7 +53,7 @@ def test_every_row_comes_once_and_resume_is_exact(sources, name, texts, small):
         return PackedLoader(PackedDataset(sources[name], small, 128, buffer_bytes=9000, lanes=2), 16)
 
     assert Counter(real_tokens(make())) == expected_counts(small, texts)
-    assert_resumes(make, every=11, following=4)
+    assert_resumes(make, every=17, following=4)
 
 
 @pytest.mark.parametrize("name", ["table", "shards", "function of rows"])

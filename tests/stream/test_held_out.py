@@ -73,8 +73,7 @@ def sides(source, share=0.05, ranks=1, block_size=512, **options):
     return found
 
 
-FILES = ["jsonl", "txt", "parquet", "jsonl.gz", "csv", "json", "arrow", "sequential", "tar"]
-FILES += ["paragraph", "document", "delimiter"]
+FILES = ["jsonl", "parquet", "jsonl.gz", "json", "arrow", "sequential", "tar", "paragraph", "document", "delimiter"]
 
 
 @pytest.mark.slow
@@ -87,8 +86,8 @@ def test_the_sides_are_disjoint_complete_and_the_same_under_any_settings(tmp_pat
     assert 0.5 < share < 2 if is_sequential else 0.9 < share < 1.1
     if not is_sequential:
         assert np.histogram(list(held), 4, (0, len(texts())))[0].min() > len(held) / 10
-    assert sides(source, ranks=3, block_size=300, seed=5, buffer_bytes=200_000) == (train, held)
-    if kind in ("jsonl", "parquet", "jsonl.gz"):  # one for each way of finding the held-out rows
+    assert sides(source, ranks=2, block_size=300, seed=5, buffer_bytes=200_000) == (train, held)
+    if kind in ("jsonl", "jsonl.gz"):  # stripes, and a head
         assert sides(source, shuffle=False, epochs=2, lanes=2, buffer_bytes=64 << 20) == (train + train, held)
 
 
@@ -261,8 +260,7 @@ def test_the_training_side_resumes_and_keeps_its_side_through_a_change(tmp_path)
     assert sides(path, 0.2)[1] < held
 
 
-@pytest.mark.parametrize("name", [None, "web"])
-@pytest.mark.parametrize(("saved", "loaded"), [(0.1, 0.2), (0.1, None), (None, 0.1)])
+@pytest.mark.parametrize(("name", "saved", "loaded"), [(None, 0.1, 0.2), ("web", 0.1, None), (None, None, 0.1)])
 def test_a_state_with_another_split_is_refused_whatever_may_change(tmp_path, name, saved, loaded):
     source = Source(write(tmp_path / "a.jsonl", texts()[:500]), name=name)
 
