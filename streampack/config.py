@@ -104,7 +104,6 @@ class Request:
             cutter=self.cutter,
             end_marker="<|endoftext|>" if last is None else self.tokenizer.decode([last]),
             convert=convert,
-            **{name: getattr(source, name, None) for name in ["quoted"] if name in ReadOptions.__annotations__},
         )
 
     def on_side(self, side: Side) -> "Request":

@@ -127,14 +127,14 @@ class SourceFinder:
         return self._processors[key]
 
     @cached
-    def _options(self) -> ReadOptions:
+    def options(self) -> ReadOptions:
         if self.listed:
             return self.listed.options
-        options = self._request.options_for(self._source, self._record.options.text, self.processor(self._record))
+        options = self._request.options_for(self.source, self._record.options.text, self.processor(self._record))
         return replace(options, side=self._request.sources[0].options.side)
 
     @cached
-    def _source(self) -> Source:
+    def source(self) -> Source:
         return (
             self.listed.source if self.listed else Source(None, on_error="skip-file", **source_arguments(self._record))
         )
@@ -143,14 +143,14 @@ class SourceFinder:
     def _whole(self) -> Corpus | None:
         if not self.listed:
             return None
-        corpus, data, revision = self.listed.corpus, self._source.data, self._record.revision
+        corpus, data, revision = self.listed.corpus, self.source.data, self._record.revision
         # A Hub dataset returns to the commit that the run has, unless the user chose one.
         if corpus and not (
             isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)
         ):
             return corpus
         try:
-            found = open_corpus(self._source, self._options, self._request.order.buffer_bytes, revision)
+            found = open_corpus(self.source, self.options, self._request.order.buffer_bytes, revision)
             return found if found.identity else None  # a function is only called for its identity
         except DataError:
             if corpus:
@@ -185,7 +185,7 @@ class SourceFinder:
         if not self.listed and self._record.needs_function:
             return None
         files = [self._find(label_in(self.root or "", name), size) for name, size in zip(*plan[:2], strict=True)]
-        return FileCorpus(self._source, self._options, Listing(files, plan.formats), plan)
+        return FileCorpus(self.source, self.options, Listing(files, plan.formats), plan)
 
     def _find(self, label: str, size: int) -> File:
         if label in self._at_hand and self._at_hand[label][0].size == size:

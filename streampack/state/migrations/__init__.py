@@ -8,7 +8,7 @@ from typing import Any
 
 from ..records import SavedState
 from . import format1, format2
-from .format2 import leave_first_release
+from .first_files import leave_first_release
 
 __all__ = ["is_sealed", "leave_first_release", "read"]
 

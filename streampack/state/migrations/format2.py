@@ -18,22 +18,13 @@ from msgspec.structs import replace
 
 from ..._util.packed_json import checksum
 from ...blocks.spec import EpochCount
-from ...config import ListedSource, Request
 from ...corpus.corpus import FilePlan
-from ...corpus.files import FileCorpus
-from ...corpus.names import common_folder, label_in
-from ...errors import DataError, warn_once
+from ...errors import warn_once
 from ...formats.options import Side
 from ...order.bookmarks import Bookmark, Cursor, GroupCursor, Tally, next_block
 from ...order.segments import SegmentCursor
-from ...source import HubDataset
-from ..diff import listed_names, match_sources
 from ..records import GroupRecord, History, Jump, RowOptions, RunRecord, SavedState, Settings, SourceRecord, SpecRecord
-from ..relocate_files import SourceFinder
-from ..run import stages_for
-from ..snapshot import describe_options, pack_plan, saved_csv_options, separators_of
-
-first_release: Any = None
+from ..snapshot import pack_plan, saved_csv_options
 
 
 def is_sealed(state: Mapping[str, Any]) -> bool:
@@ -169,85 +160,3 @@ def _of_lane(
                 "lane, and stats.repeated_tokens counts them. Nothing is lost."
             )
     yield replace(mark, cursors=tuple(cursors))
-
-
-def leave_first_release(saved: SavedState, request: Request) -> tuple[SavedState, set[str]]:
-    """Fit a run that began with 0.1 to today's readers, which needs a look at its files.
-
-    Also gives the names of the sources whose files differ from the state's only by today's better choice of them.
-    """
-    specs, excused, notes, marks = list(saved.run.specs), set(), [], saved.bookmarks
-    for number, listed in enumerate(match_sources(specs[-1].sources, request.sources)):
-        record = specs[-1].sources[number]
-        if not (listed and listed.corpus and listed.corpus.listing):
-            continue
-        record, is_unchanged, found = _with_old_files(record, listed, request)
-        renumbered = record.removed - specs[-1].sources[number].removed
-        if renumbered:
-            marks = tuple(replace(mark, checksum=None) for mark in marks)
-        notes += found
-        excused |= {listed.name} if is_unchanged else set()
-        for at, spec in enumerate(specs):
-            sources = [
-                replace(old, removed=old.removed | renumbered) if place == number else old
-                for place, old in enumerate(spec.sources)
-            ]
-            specs[at] = replace(spec, sources=tuple(sources))
-        specs[-1] = replace(specs[-1], sources=(*specs[-1].sources[:number], record, *specs[-1].sources[number + 1 :]))
-    for at, spec in enumerate(specs):
-        if 0 in spec.settings.separators and not request.tokenizer.has_separator:  # 0.1 took False for the id 0
-            separators = separators_of(stages_for(request, spec.settings)[1].packer.special)
-            specs[at] = replace(spec, settings=replace(spec.settings, separators=separators))
-    if notes:
-        warn_once(
-            f"this run began with streampack 0.1, which chose or read some files wrongly. Now it {'; '.join(notes)}."
-        )
-    return replace(saved, run=replace(saved.run, specs=tuple(specs)), bookmarks=marks), excused
-
-
-def _with_old_files(
-    record: SourceRecord, listed: ListedSource, request: Request
-) -> tuple[SourceRecord, bool, list[str]]:
-    """The record with a plan, whether the user has left its files as they were, and what now changes for them."""
-    source, now = listed.source, describe_options(listed)
-    assert listed.corpus is not None and listed.corpus.listing is not None
-    today = listed.corpus.listing
-    record = replace(record, options=replace(record.options, format=now.format, split=now.split, exclude=now.exclude))
-    try:
-        then = first_release.old_listing(source, record.revision)
-    except DataError:
-        then = today
-    if record.groups[0].plan is None:
-        candidates = (one for one in (then, today) if first_release.old_identity(one) == (record.digest, record.files))
-        if (found := next(candidates, None)) is None:
-            return record, False, []
-        then, root = found, common_folder([file.label for file in found.files])
-        plan = first_release.old_plan(source, listed.options, then, request.order.buffer_bytes, root)
-        record = replace(record, root=root, groups=(replace(record.groups[0], plan=pack_plan(plan)),))
-    finder, renumbered = SourceFinder(request, listed, record), set()
-    for group in record.groups:
-        if isinstance(corpus := finder.corpus(group), FileCorpus):
-            renumbered |= {group.parts[part] for part in first_release.renumbered(corpus)}
-    entries = [entry for entry in finder.entries() if entry.part not in record.removed and entry.size]
-    in_run = {label_in(finder.root or "", entry.name): entry for entry in entries}
-    is_unchanged = {(label, entry.size) for label, entry in in_run.items()} == {
-        (file.label, file.size) for file in then.files if file.size
-    }
-    formats = {file.label: format for file, format in zip(today.files, today.formats, strict=True) if file.size}
-    old_labels, reasons = {file.label for file in then.files}, {file.label: why for file, why in today.left_out.items()}
-    notes = []
-    left_out = {label: reasons.get(label, "no training text") for label in in_run.keys() & old_labels - formats.keys()}
-    for reason in sorted(set(left_out.values())):
-        names = (in_run[label].name for label, why in left_out.items() if why == reason)
-        notes += listed_names(f"leaves out, as {reason}:", names)
-    again = (
-        entry.name
-        for label, entry in in_run.items()
-        if label in formats and (entry.part in renumbered or formats[label] != entry.format)
-    )
-    notes += listed_names("leaves out the markup, and reads from their start:", again)
-    notes += listed_names("also reads", added := formats.keys() - old_labels)
-    # 0.2 had users pass "all" for a run that read one split. The other splits must not join it without their consent.
-    if added and "all" in (source.split, isinstance(source.data, HubDataset) and source.data.split):
-        is_unchanged = False
-    return replace(record, removed=record.removed | renumbered), is_unchanged, notes
