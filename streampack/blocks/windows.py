@@ -76,7 +76,11 @@ class WindowBuilder:
     def __init__(self, where: LanePhase, start: Bookmark, caches: dict[int, ReadCache]) -> None:
         self._spec, self._lane, self._start = where.spec, where.lane, start
         self._mixer = Mixer(where, start.cursors, caches, may_stop=not where.is_last or start.upgraded_at is not None)
-        self._number, self._first_block, self._used = start.window, start.first_block, start.before
+        self._number, self._first_block, self._used = (
+            start.window,
+            start.first_block,
+            start.before[: len(start.cursors)],
+        )
         self._remainder = tokenize(self._spec, [])  # what the window before left over
         self._previous = start.cursors, start.cursors_block  # where the window before began
         if start.leftover:
@@ -127,7 +131,7 @@ class WindowBuilder:
     def _tallies(self, before: tuple[Tally, ...], documents: Documents, unused: Documents) -> Iterator[Tally]:
         """After a window of these documents."""
         sizes = [(each.sources, self._spec.stages.packer.special.sizes(each)) for each in (documents, unused)]
-        for number, (source, tally) in enumerate(zip(self._spec.sources, before, strict=False)):
+        for number, (source, tally) in enumerate(zip(self._spec.sources, before, strict=True)):
             tokens, left = (int(counts[owners == source.index].sum()) for owners, counts in sizes)
             yield Tally(
                 tally.tokens + tokens - left, max(tally.epochs, int(self._mixer.epochs_read(number) * ALL_READ))
