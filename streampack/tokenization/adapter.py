@@ -11,9 +11,7 @@ import xxhash
 
 from .._util.arrays import Array
 from .._util.threads import cached
-from . import probes
-from .copying import Blueprint
-from .engines import PythonTokenizer, Tokenizers, is_byte_level
+from .engines import Blueprint, PythonTokenizer, Tokenizers, is_byte_level
 
 # A bare `tokenizers.Tokenizer` does not say what its special tokens are for, so they go by their usual names.
 _USUAL_NAMES = {
@@ -21,6 +19,15 @@ _USUAL_NAMES = {
     "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
     "mask": ("<mask>", "[MASK]"),
 }
+# What these tokenize to is part of every saved state, so they never change. They avoid recent characters,
+# which a newer `tokenizers` may class differently.
+FINGERPRINT = (
+    "The quick brown fox doesn't jump; it's 1234567.89 km away, isn't it?",
+    "  Two spaces,\ta tab,\n\nblank lines and a trailing space ",
+    "def f(x):\n    return {'a': x ** 2}  # CamelCase snake_case HTTPServer",
+    "Caf\u00e9 cafe\u0301 \u00c5ngstr\u00f6m STRASSE stra\u00dfe \ufb01n \uff21\uff22",
+    "\u4e2d\u6587\u3002\u041f\u0440\u0438\u0432\u0435\u0442 \u0645\u0631\u062d\u0628\u0627 \ud55c\uad6d\uc5b4",
+)
 
 
 class TokenizerAdapter:
@@ -118,7 +125,7 @@ class TokenizerAdapter:
     def digest(self) -> str:
         """Of what the tokenizer does, so that another way to save or load it makes no difference."""
         digest = xxhash.xxh3_64("\0".join(self.tokens).encode("utf-8", "surrogatepass"))
-        digest.update(self.reference.encode(list(probes.FINGERPRINT)).ids.astype("<i4").tobytes())
+        digest.update(self.reference.encode(list(FINGERPRINT)).ids.astype("<i4").tobytes())
         return digest.hexdigest()
 
     def decode(self, ids: list[int]) -> str:

@@ -11,10 +11,10 @@ import numpy as np
 from .._util.threads import Pool, lock_that_forks_wait_for, pause
 from ..formats.pieces import Piece, lead_of
 from .adapter import TokenizerAdapter
-from .choosing import fast_engine
 from .cutting import Cutter
 from .encoded import Encoded
 from .engines import Encode, Engine, Tokenizers
+from .fast_engines import fast_engine
 
 _PIECE_CHARACTERS = 64 << 10
 _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for each byte of a text

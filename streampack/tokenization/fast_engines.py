@@ -1,4 +1,4 @@
-"""Engines that give the ids of `tokenizers` in less time. One raises ValueError if it cannot run a tokenizer."""
+"""Engines that give the ids of `tokenizers` in less time, and the test that one must pass before it is used."""
 
 import os
 import re
@@ -10,8 +10,11 @@ import msgspec
 import numpy as np
 
 from .._util.arrays import any_in, run_indices, starts_of
+from ..errors import logger, warn_once
+from .adapter import FINGERPRINT, TokenizerAdapter
 from .encoded import Encoded
-from .engines import Engine, Tokenizers, by_either, description_of, is_byte_level, steps_of
+from .engines import Encode, Engine, Tokenizers, by_either, description_of, is_byte_level, steps_of
+from .offsets import ByteLevelDetails, WordPieceDetails
 from .sentencepiece_bpe import SPACE, rewrite
 
 _SAME_IN_SPLINTR = ("Precompiled", "Replace", "WhitespaceSplit", "Metaspace")
@@ -20,9 +23,39 @@ _SCORE_SCALE = 2.0**56
 _UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below the worst token
 _PASSAGE = re.compile(r".{256,}?[a-z](?= [a-z])|.+", re.DOTALL)  # ends before a plain space between two letters
 
+# A fast engine is used only if it gets all of these right.
+PROBES = (
+    *FINGERPRINT,
+    "",
+    " ",
+    "a",
+    " a",
+    "\n",
+    "a \n b\r\nc\rd\x0be\x0cf\x1cg\x85h\u00a0i\u2028j\u2029k\u3000l\u200bm\ufeffn\u00ado",
+    "x" + " " * 70 + "y" + "\n" * 40 + "\t" * 20 + " \n \n  z   ",
+    "I'LL we'Re 'tis o'clock''s \u2019s 'ſ 'd'd",
+    "0 12 345 6789 00000000001 3.14e-10 \u0661\u0662\u0663 \u00b2\u00bd \u2167",
+    "\x00\x01\x7f\x9f\ufffd\uffff\ue000\U0010ffff",
+    "\U0001f468\u200d\U0001f469\u200d\U0001f467 \U0001f1eb\U0001f1f7 \u2764\ufe0f \U0001fae8 \U00020bb7\U0002ebf0",
+    "\u0130stanbul \u0131 \u03a3\u039f\u03a6\u039f\u03a3 \u01c5 \u1e9e \u212b a\u0323\u0307\u0301 \u1112\u1161\u11ab",
+    "\u0928\u092e\u0938\u094d\u0924\u0947 \u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35 \u05e9\u05c1\u05b8\u05dc",
+    "\u30ac\uff76\uff9e",
+    "a" * 99 + " " + "b" * 100 + " " + "c" * 101 + " " + "ab" * 150,
+    "=" * 130 + "-->!!!???...///\\\\ ##ing #x ## $5^`~ https://example.org/a_b?c=d&e=%20",
+    # Unigram scores several splits of these alike, so the last digit of a score decides.
+    " ".join(mark * count for mark in "-.=*0_" for count in (*range(2, 24), 33, 47, 70, 79)),
+    # SentencePiece BPE merges across spaces, and spells a character that has no token in bytes.
+    "\u2581a\u2581 \u2581\u2581 b",
+    "  a   (b)    c > </d>\r\n;\r\n\t\te <0x0A> \u4e00\u4e02\u4e04\u9fa0 \U0001f600\U0001f63f\U0001f9ff",
+    # What follows a mark, a line end or an apostrophe decides where a word begins.
+    "a.\n\n b,c;;d !\n \n  e\t(f) \u00a0g 'll''S'sx 'Ve.'d 1'M \r\n 12345 \u00e9\u00e9 \ud55c\uad6d ",
+)
+
 
 class FastEngine(Engine):
-    """It is made from the reference, and tested against that before it is used."""
+    """It is made from the reference, and raises ValueError if it cannot run that tokenizer."""
+
+    details: type[ByteLevelDetails | WordPieceDetails] | None = None  # what adds offsets and words to its ids
 
     def __init__(self, reference: Tokenizers) -> None:
         self._reference = reference
@@ -32,6 +65,7 @@ class Fastokens(FastEngine):
     """For byte-level BPE, such as GPT-2's."""
 
     name = "fastokens"
+    details: type[ByteLevelDetails] | None = ByteLevelDetails
     job_bytes = 2 << 20  # the reading between two jobs pushes its words out of the CPU's cache
 
     def __init__(self, reference: Tokenizers) -> None:
@@ -55,6 +89,7 @@ class Fastokens(FastEngine):
 class FastokensForSentencePiece(Fastokens):
     """For SentencePiece BPE, such as Mistral's."""
 
+    details = None
     job_bytes = FastEngine.job_bytes
 
     def _description(self) -> dict[str, Any]:
@@ -101,6 +136,7 @@ class Nanotoken(FastEngine):
     """For WordPiece, such as BERT's."""
 
     name = "nanotoken"
+    details = WordPieceDetails
 
     def __init__(self, reference: Tokenizers) -> None:
         from nanotoken.nanotoken_rs import WordPieceTokenizer
@@ -174,7 +210,7 @@ class Splintr(FastEngine):
         return Encoded({"ids": ids}, lengths)
 
 
-def fast_engine_for(backend: Any) -> type[FastEngine] | None:
+def _kind_for(backend: Any) -> type[FastEngine] | None:
     if is_byte_level(backend):
         return Fastokens
     kinds = {"BPE": FastokensForSentencePiece, "WordPiece": Nanotoken, "Unigram": Splintr}
@@ -211,3 +247,48 @@ def _default_variable(name: str, value: str) -> Iterator[None]:
     finally:
         if not was_set:
             os.environ.pop(name, None)
+
+
+def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool) -> Engine | None:
+    """The engine for this tokenizer; or None, with the reason in the log, if only the tokenizer itself will do."""
+    reference = tokenizer.reference
+    kind = _kind_for(reference.backend) if isinstance(reference, Tokenizers) else None
+    if kind is None or (in_detail and not kind.details):
+        what = "gives the offsets and words of" if in_detail else "runs"
+        logger.info("streampack: using %s, as no faster engine %s this kind of tokenizer", reference.name, what)
+        return None
+    assert isinstance(reference, Tokenizers)
+    texts = [*PROBES, *(text for token in tokenizer.added_tokens for text in _probes_for(token))]
+    try:
+        engine: Engine = kind(reference)
+        if (text := _first_difference(engine.encode, reference.encode, texts)) is not None:
+            reason = f"gives other ids for {text!r:.80}"
+        elif not (in_detail and kind.details):
+            return engine
+        else:
+            engine = kind.details(engine, reference, tokenizer)
+            if (text := _first_difference(engine.encode_in_detail, reference.encode_in_detail, texts)) is None:
+                return engine
+            reason = f"gives other offsets or words for {text!r:.80}"
+    except ImportError:
+        reason = "is not installed (it comes with the extra `fast`)"
+    except Exception as error:
+        reason = f"cannot run this tokenizer{' with offsets or words' * in_detail} ({error})"
+    warn_once(f"using the slower engine `tokenizers`, because {kind.name} {reason}")
+    return None
+
+
+def _first_difference(fast: Encode, reference: Encode, texts: list[str]) -> str | None:
+    def differs(texts: list[str]) -> bool:
+        found, expected = fast(texts), reference(texts)
+        return not np.array_equal(found.lengths, expected.lengths) or not all(
+            np.array_equal(found.columns[name], column) for name, column in expected.columns.items()
+        )
+
+    return next((text for text in texts if differs([text])), "several texts at once") if differs(texts) else None
+
+
+def _probes_for(token: str) -> tuple[str, str]:
+    """An added token among the neighbours that its flags care about, and after the space that a text may be given."""
+    among = f"{token} a {token}  b{token}c\n{token}{token} {token.lower()} {token.upper()} {token[:-1]} {token}"
+    return among, f"{token[1:]} a"

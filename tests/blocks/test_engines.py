@@ -17,9 +17,9 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from torch.utils.data import DataLoader
 
 from streampack import MaskedLM, PackedDataset, PackedLoader, StreamPackError
-from streampack.tokenization import byte_level_details, encoder, fast_engines, probes
+from streampack.tokenization import encoder, fast_engines, offsets
 from streampack.tokenization.adapter import TokenizerAdapter
-from streampack.tokenization.choosing import fast_engine
+from streampack.tokenization.fast_engines import PROBES, fast_engine
 
 MODERN_BERT, MBERT = "answerdotai/ModernBERT-base", "google-bert/bert-base-multilingual-cased"
 PARTS = [
@@ -44,7 +44,7 @@ def texts_for(tokenizer):
     noise += [
         f"{near} a {near}" for token in added[:4] + added[-4:] for near in (token[1:], token.replace("<", "\uff1c"))
     ]
-    return [*noise, *documents(100), *(code[:3000] for code in source_code()[:40]), *probes.HARD]
+    return [*noise, *documents(100), *(code[:3000] for code in source_code()[:40]), *PROBES]
 
 
 @pytest.fixture(scope="module")
@@ -240,7 +240,7 @@ def test_what_is_not_known_to_be_right_falls_back_and_says_why(mistral, make, in
 def test_offsets_that_go_wrong_on_real_text_stop_the_run(corpus, small, monkeypatch):
     dataset = PackedDataset(corpus, small, extras=["word_ids"])
     engine = dataset.runtime.spec.encoder.engine
-    assert isinstance(engine, byte_level_details.ByteLevelDetails)
+    assert isinstance(engine, offsets.ByteLevelDetails)
     monkeypatch.setattr(engine, "_word_starts", lambda characters, classes: classes > 0)
     with pytest.raises(StreamPackError, match="engine='tokenizers'"):
         list(dataset)

@@ -12,7 +12,7 @@ import torch
 from support import BERT, ROBERTA, XLMR, documents, ids_of, joined, pretrained, prose
 
 from streampack import DataError, MaskedLM, PackedDataset, PackedLoader, SentencePairs
-from streampack.blocks.objectives.masking import choose_words
+from streampack.blocks.objectives.masked import choose_words
 
 
 def blocks_of(texts, tokenizer, size=128, **options):

@@ -13,7 +13,7 @@ from support import BERT, digests, joined, put, write
 
 from streampack import DataError, PackedDataset, PackedLoader, SentencePairs, Source
 from streampack.cli import main
-from streampack.tokenization.processors.prose import sentences_in
+from streampack.tokenization.processors.sentences import sentences_in
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from streampack import PackedDataset, PackedLoader, StreamPackError
 from streampack.runtime import cluster
-from streampack.tokenization import fast_engines, probes
+from streampack.tokenization import fast_engines
 
 LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 LLAMA3_SPLIT += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -89,7 +89,13 @@ FAMILIES = [GPT2, ROBERTA, BERT, T5, XLMR, "llama2", "llama3", "prefix space", "
 def test_ids_are_the_tokenizers_own(family, name, texts):
     tokenizer, rng = family(name), random.Random(0)
     noise = ["".join(chr(rng.choice([32, rng.randrange(0xD7FF)])) for _ in range(60)) for _ in range(100)]
-    rows = [*texts[:60], *noise, *filter(str.strip, probes.HARD), f"a{tokenizer.eos_token} b", "  kept as it is \n"]
+    rows = [
+        *texts[:60],
+        *noise,
+        *filter(str.strip, fast_engines.PROBES),
+        f"a{tokenizer.eos_token} b",
+        "  kept as it is \n",
+    ]
     rows += [*TIES, *(code[:3000] for code in source_code()[:20])]
     assert stream_of(lambda: rows, tokenizer) == expected_stream(tokenizer, rows)
 

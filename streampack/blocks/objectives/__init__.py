@@ -6,8 +6,7 @@ To add an objective, subclass `Objective` and `Labeler` in a new file, and list 
 from .base import Objective
 from .causal import CausalLM
 from .custom import BlockFunction, Tokens
-from .masked import MaskedLM
-from .pairs import SentencePairs
+from .masked import MaskedLM, SentencePairs
 from .spans import SpanCorruption
 
 BY_NAME: dict[str, type[Objective]] = {

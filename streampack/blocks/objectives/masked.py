@@ -1,21 +1,25 @@
-"""Predicting masked tokens."""
+"""Predicting masked tokens, and whether a second segment follows the first."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..._util.arrays import Array, Columns
+from ..._util.arrays import Array, Columns, run_indices
 from ..._util.randomness import below, hashes, key_of, uniform
 from ...tokenization.adapter import TokenizerAdapter
 from ...tokenization.encoded import IGNORED
 from ...tokenization.processors.base import Processor
-from ...tokenization.processors.text import PlainText
-from ...tokenization.processors.words import WithWordStarts
+from ...tokenization.processors.sentences import Sentences
+from ...tokenization.processors.text import PlainText, WithWordStarts
 from ..packing.buffer import SpecialTokens
 from ..packing.packers import PACKERS
+from ..packing.pairs import PairPacker
 from .base import BlockConfig, Labeler, Objective, Stages
-from .masking import choose_tokens, choose_words
+
+_NEVER = np.iinfo(np.uint64).max
+_SPARE = 1.4  # so many times the words that a block needs are in the first round
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class MaskedLM(Objective):
             raise ValueError(f"max_predictions must be at least 1, or None, not {self.max_predictions!r}")
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
-        labeler = MaskLabeler(self, tokenizer, config)
+        labeler = _MaskLabeler(self, tokenizer, config)
         packer = PACKERS[config.packing](config.block_size, frame(tokenizer, separates=config.packing == "concat"))
         return Stages(self._with_words(PlainText(), tokenizer), packer, labeler)
 
@@ -76,7 +80,7 @@ def frame(tokenizer: TokenizerAdapter, separates: bool) -> SpecialTokens:
     )
 
 
-class MaskLabeler(Labeler):
+class _MaskLabeler(Labeler):
     """Chooses some of a block's tokens as targets, and hides most of those in the input."""
 
     def __init__(self, objective: MaskedLM, tokenizer: TokenizerAdapter, config: BlockConfig) -> None:
@@ -112,3 +116,103 @@ class MaskLabeler(Labeler):
 
         fields = {"input_ids": ids, "labels": labels, **self.hide_padding(columns)}
         return fields, np.bincount(at // width, minlength=len(ids))
+
+
+@dataclass(frozen=True)
+class SentencePairs(MaskedLM):
+    """Masked language modelling with next-sentence prediction. It takes the arguments of `MaskedLM`, and:
+
+    Args:
+        sentences: A function from a document to its sentences. By default it is cut at its line ends, and at the
+            stops inside lines of prose.
+        short_probability: How often a document's pairs aim at a random, shorter length.
+        random_next_probability: How often the second segment comes from another document, given a choice.
+    """
+
+    _: KW_ONLY
+    sentences: Callable[[str], Iterable[str]] | None = None
+    short_probability: float = 0.1
+    random_next_probability: float = 0.5
+    name: ClassVar[str] = "mlm-nsp"
+    saved_options: ClassVar[tuple[str, ...]] = (
+        *MaskedLM.saved_options,
+        "sentences",
+        "short_probability",
+        "random_next_probability",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (0 <= self.short_probability <= 1 and 0 <= self.random_next_probability <= 1):
+            raise ValueError("short_probability and random_next_probability must lie between 0 and 1")
+
+    def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
+        if config.packing != "concat" or config.isolate:
+            raise ValueError("Sentence pairs fill their blocks themselves: leave out packing= and isolate=.")
+        labeler = _PairLabeler(self, tokenizer, config)
+        special = frame(tokenizer, separates=False)
+        packer = PairPacker(config.block_size, special, self.short_probability, self.random_next_probability)
+        processor = Sentences(self.sentences, keeps_offsets="offsets" in config.extras)
+        return Stages(self._with_words(processor, tokenizer), packer, labeler)
+
+
+class _PairLabeler(_MaskLabeler):
+    """Masks tokens, and also says where the second segment lies and whether it is a random one."""
+
+    def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
+        fields, targets = super().label(columns, key, numbers)
+        is_second = np.arange(self.config.block_size) >= columns.get("second", columns["filled"])[:, None]
+        fields["token_type_ids"] = (is_second & ~self.is_padding(columns)).astype(np.int64)
+        fields["next_sentence_label"] = columns.get("is_random", np.full(len(targets), IGNORED)).astype(np.int64)
+        return fields, targets
+
+
+def choose_tokens(ranks: Array, maskable: Array, counts: Array) -> Array:
+    """`counts[i]` maskable tokens of block i, or all that it has. Each has a random rank, and the lowest ranks win."""
+    ranks = np.where(maskable, ranks, _NEVER)
+    most = int(counts.max())
+    lowest = np.sort(np.partition(ranks, most - 1, axis=1)[:, :most], axis=1)
+    chosen: Array = maskable & (ranks <= lowest[np.arange(len(counts)), counts - 1][:, None])
+    return chosen
+
+
+def choose_words(ranks: Array, maskable: Array, word_starts: Array, counts: Array, limit: int | None) -> Array:
+    """Whole words, up to `counts[i]` tokens in block i. As in BERT, a word that would pass that is skipped.
+
+    Where every word would, the shortest is taken, so that the block has a target; only `limit` cuts a word.
+    """
+    blocks, width = ranks.shape
+    is_first = word_starts.copy()
+    is_first[:, 0] = True
+    # Words are runs of these places, so the pieces on both sides of an unknown token stay together.
+    places = np.flatnonzero(maskable)
+    words = np.cumsum(is_first, dtype=np.int32).take(places)
+    starts = np.flatnonzero(np.append(True, words[1:] != words[:-1])[: len(words)])
+    firsts = places.take(starts)
+    sizes, word_ranks = np.diff(starts, append=len(places)), ranks.take(firsts)
+    block_of = np.repeat(np.arange(blocks), np.diff(np.searchsorted(firsts, np.arange(blocks + 1) * width)))
+
+    taken, room = np.zeros(len(starts), bool), counts.copy()
+    # Sorting takes most of the time, and the words of low rank fill nearly every block. So those have a round first.
+    is_low = word_ranks < np.uint64(min(0.99, _SPARE * counts.max() / width) * 2.0**64)
+    for is_first_round in (True, False):
+        waiting = np.flatnonzero(is_low if is_first_round else ~is_low & (room > 0).take(block_of))
+        waiting = waiting[np.argsort(word_ranks[waiting])]
+        waiting = waiting[np.argsort(block_of[waiting].astype(np.min_scalar_type(blocks)), kind="stable")]
+        while len(waiting := waiting[sizes[waiting] <= room[block_of[waiting]]]):
+            own_sizes, owners = sizes[waiting], block_of[waiting]
+            totals = np.cumsum(own_sizes)
+            totals -= np.append(0, totals)[np.searchsorted(owners, np.arange(blocks))][owners]
+            fits = totals <= room[owners]
+            taken[waiting[fits]] = True
+            room -= np.bincount(owners[fits], own_sizes[fits], blocks).astype(np.int64)
+            waiting = waiting[~fits]
+
+    if (is_empty := room == counts).any():
+        spare = np.flatnonzero(is_empty[block_of])
+        spare = spare[np.lexsort((word_ranks[spare], sizes[spare], block_of[spare]))]
+        taken[spare[np.unique(block_of[spare], return_index=True)[1]]] = True
+    at = np.flatnonzero(taken)
+    chosen = np.zeros(ranks.size, bool)
+    chosen[places[run_indices(starts[at], np.minimum(sizes[at], limit or width))]] = True
+    return chosen.reshape(ranks.shape)

@@ -13,7 +13,7 @@ from ...tokenization.encoded import IGNORED
 from ...tokenization.processors.text import PlainText
 from ..packing.packers import PACKERS
 from .base import BlockConfig, Labeler, Objective, Stages, around_documents
-from .masking import choose_tokens
+from .masked import choose_tokens
 
 _KEPT, _NOISE, _PADDING = range(3)
 

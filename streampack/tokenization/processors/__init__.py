@@ -8,7 +8,7 @@ from typing import Any
 from .base import ProcessorOptions
 from .chat import Chat
 from .fill_in_middle import FillInMiddle
-from .parts import Completion, Function
+from .loss_masks import Completion, Function
 from .token_ids import TokenIds
 
 BY_NAME: dict[str, type[ProcessorOptions]] = {kind.name: kind for kind in (Chat, Completion, FillInMiddle, TokenIds)}

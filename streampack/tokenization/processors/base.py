@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from ..._util.arrays import Array
 from ...formats.rows import Convert
@@ -36,8 +36,9 @@ class Processor(ABC, Generic[Prepared]):
     too_long = "split"  # what becomes of a document that is longer than a block
     facts: Mapping[str, str] = {}  # what its tokens depend on, beside its options
 
-    @abstractmethod
-    def prepare(self, texts: list[str]) -> Prepared: ...
+    def prepare(self, texts: list[Any]) -> Prepared:
+        """`texts` are strings, or what `convert` has made."""
+        return cast(Prepared, texts)
 
     @abstractmethod
     def encode(self, encoder: Encoder, prepared: Prepared, seeds: Array) -> Processed:

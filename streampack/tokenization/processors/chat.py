@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import date
+from functools import partial
 from typing import Any, ClassVar
 
 import xxhash
@@ -14,9 +15,8 @@ from ...formats.rows import Row, Sample
 from ...storage.sharing import once_a_job
 from .base import TOO_LONG, Processor, ProcessorOptions, Setting
 from .conversations import BadConversationError, Conversation, conversation_of
-from .forms import form_for
-from .masked_text import MaskedText
-from .templates import Template
+from .loss_masks import MaskedText
+from .templates import Template, form_for
 from .turns import TurnFinder
 
 
@@ -65,7 +65,7 @@ class Chat(ProcessorOptions):
             plain.check() if self.train != "all" else plain.template.render([{"role": "user", "content": "Hi"}], {})
         except BadConversationError as error:
             raise ValueError(f"On a plain conversation, {error}.") from error.__cause__
-        processor = MaskedText(tokenizer, _Converter(plain, with_tools, self.train), self.too_long)
+        processor = MaskedText(tokenizer, partial(_convert, plain, with_tools, self.train), self.too_long)
         processor.facts = facts
         return processor
 
@@ -85,32 +85,28 @@ class Chat(ProcessorOptions):
         return named["default"], named.get("tool_use", named["default"])
 
 
-class _Converter:
-    """Makes a row into the text of its conversation, with the parts to train on."""
+def _convert(plain: TurnFinder, with_tools: TurnFinder, train: str, row: Row, seed: int) -> Sample | BadRow:
+    """The text of a row's conversation, with the parts to train on."""
+    try:
+        conversation = conversation_of(row)
+        finder = with_tools if "tools" in conversation.variables else plain
+        variables = conversation.variables
+        messages = form_for(finder.template, conversation.messages, variables)
+        if train == "all":
+            return Sample(finder.template.render(messages, variables), is_framed=False)
+        return Sample(*finder.find(messages, variables, _wanted(conversation, train)), is_framed=False)
+    except BadConversationError as error:
+        return BadRow(str(error), error.__cause__)
 
-    def __init__(self, plain: TurnFinder, with_tools: TurnFinder, train: str) -> None:
-        self._plain, self._with_tools, self._train = plain, with_tools, train
 
-    def __call__(self, row: Row, seed: int) -> Sample | BadRow:
-        try:
-            conversation = conversation_of(row)
-            finder = self._with_tools if "tools" in conversation.variables else self._plain
-            variables = conversation.variables
-            messages = form_for(finder.template, conversation.messages, variables)
-            if self._train == "all":
-                return Sample(finder.template.render(messages, variables), is_framed=False)
-            return Sample(*finder.find(messages, variables, self._wanted(conversation)), is_framed=False)
-        except BadConversationError as error:
-            return BadRow(str(error), error.__cause__)
-
-    def _wanted(self, conversation: Conversation) -> set[int] | None:
-        """The assistant's turns that are trained on, counted from 0; None for all."""
-        weights = [message.get("weight", 1) for message in conversation.messages if message["role"] == "assistant"]
-        if any(weight not in (0, 1) for weight in weights):
-            raise BadConversationError("a message's `weight` must be 0 or 1, since a turn is trained on or it is not")
-        first = 0 if conversation.answers is None else len(weights) - conversation.answers
-        if not (wanted := [turn for turn in range(first, len(weights)) if weights[turn]]):
-            raise BadConversationError("the conversation has no assistant turn that would be trained on")
-        if self._train == "last":
-            wanted = wanted[-1:]
-        return None if len(wanted) == len(weights) else set(wanted)
+def _wanted(conversation: Conversation, train: str) -> set[int] | None:
+    """The assistant's turns that are trained on, counted from 0; None for all."""
+    weights = [message.get("weight", 1) for message in conversation.messages if message["role"] == "assistant"]
+    if any(weight not in (0, 1) for weight in weights):
+        raise BadConversationError("a message's `weight` must be 0 or 1, since a turn is trained on or it is not")
+    first = 0 if conversation.answers is None else len(weights) - conversation.answers
+    if not (wanted := [turn for turn in range(first, len(weights)) if weights[turn]]):
+        raise BadConversationError("the conversation has no assistant turn that would be trained on")
+    if train == "last":
+        wanted = wanted[-1:]
+    return None if len(wanted) == len(weights) else set(wanted)

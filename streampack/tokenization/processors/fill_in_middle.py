@@ -84,9 +84,6 @@ class _Rearranger(Processor[list[str]]):
         last = tokenizer.eos if tokenizer.separator is None else tokenizer.separator
         self._first, self._last = ("" if id is None else tokenizer.tokens[id] for id in (tokenizer.bos, last))
 
-    def prepare(self, texts: list[str]) -> list[str]:
-        return texts
-
     def _body(self, text: str) -> tuple[int, int]:
         """Where the text is without a BOS and an EOS of its own, which would end up among the parts."""
         low = len(self._first) if text.startswith(self._first) else 0

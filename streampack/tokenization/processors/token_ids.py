@@ -73,9 +73,6 @@ class _Ready(Processor[list[Sample]]):
             else None
         )
 
-    def prepare(self, texts: list[Any]) -> list[Sample]:
-        return texts
-
     def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
         rows: list[Any] = [sample.ids for sample in prepared]
         columns = {"ids": np.concatenate([np.zeros(0, np.int32), *rows])}
