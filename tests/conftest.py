@@ -1,13 +1,16 @@
+import importlib.metadata
 import os
+import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import BERT, GPT2, SMOL2, documents, pretrained, prose, write_files
 from tokenizers import ByteLevelBPETokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from streampack import errors
+from streampack.tokenization import encoder
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 torch.set_num_threads(1)
@@ -20,6 +23,20 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def fresh_warnings():
     errors._warned.clear()
+
+
+@pytest.fixture
+def fast_engines_made(monkeypatch):
+    """The fast engines that have passed their probes in this test. The batches cannot tell whether one was used."""
+
+    def noting(*arguments):
+        if engine := choose(*arguments):
+            made.append(engine)
+        return engine
+
+    made, choose = [], encoder.fast_engine
+    monkeypatch.setattr(encoder, "fast_engine", noting)
+    return made
 
 
 @pytest.fixture(scope="session")
@@ -56,6 +73,15 @@ def bert():
 @pytest.fixture(scope="session")
 def smol():
     return pretrained(SMOL2)
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistral")
+    model = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data/tokenizer.model.v1")
+    shutil.copy(model, folder / "tokenizer.model")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return AutoTokenizer.from_pretrained(folder).backend_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -172,3 +172,16 @@ def test_keys_that_other_tools_add_or_spell_differently(smol):
     assert (
         trained_text(smol, *of_rows([[question, untrained, result, answer]], smol, **options)) == "It is 3.<|im_end|>"
     )
+
+
+@pytest.mark.parametrize("key", ["value", "content"])
+def test_a_share_gpt_turn_keeps_its_text(smol, key):
+    row = {"conversations": [{"from": "human", key: "Hi"}, {"from": "gpt", key: "Hello"}]}
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    assert of_rows([row], smol, chat=Chat(template=CHATML)) == expected(smol, [chat], twin(TRAPS["ChatML"]))
+
+
+@pytest.mark.parametrize("turn", [{"from": "gpt", "text": "Hello"}, {"from": "gpt", "value": None}])
+def test_a_share_gpt_turn_without_text_is_a_bad_row(smol, turn):
+    with pytest.raises(DataError, match="has no `content`"):
+        of_rows([{"conversations": [{"from": "human", "value": "Hi"}, turn]}], smol)

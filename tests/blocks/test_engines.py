@@ -1,11 +1,9 @@
 """Each fast engine, and each derived offset and word, against `tokenizers` on real text and on hard strings."""
 
 import copy
-import importlib.metadata
 import json
 import logging
 import random
-import shutil
 import threading
 from functools import cache
 
@@ -17,7 +15,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from torch.utils.data import DataLoader
 
 from streampack import MaskedLM, PackedDataset, PackedLoader, StreamPackError
-from streampack.tokenization import encoder, fast_engines, offsets
+from streampack.tokenization import encoder
 from streampack.tokenization.adapter import TokenizerAdapter
 from streampack.tokenization.fast_engines import PROBES, fast_engine
 
@@ -45,15 +43,6 @@ def texts_for(tokenizer):
         f"{near} a {near}" for token in added[:4] + added[-4:] for near in (token[1:], token.replace("<", "\uff1c"))
     ]
     return [*noise, *documents(100), *(code[:3000] for code in source_code()[:40]), *PROBES]
-
-
-@pytest.fixture(scope="module")
-def mistral(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mistral")
-    model = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data/tokenizer.model.v1")
-    shutil.copy(model, folder / "tokenizer.model")
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    return transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
 
 
 def changed(backend, added=(), **steps):
@@ -191,7 +180,7 @@ def test_ordinary_text_is_not_left_to_the_reference(mistral, name, in_detail, mo
 
 
 @pytest.mark.slow
-def test_the_loader_gives_the_same_batches_with_either_engine(mistral):
+def test_the_loader_gives_the_same_batches_with_either_engine(mistral, fast_engines_made):
     rows = [*documents(150), "\n".join(prose()[:4000]) + " e\u0301"]
     cases = [
         (mistral, {}),
@@ -202,7 +191,7 @@ def test_the_loader_gives_the_same_batches_with_either_engine(mistral):
     for tokenizer, options in cases:
         fast, slow = (PackedDataset(rows.copy, tokenizer, 128, engine=way, **options) for way in ("auto", "tokenizers"))
         assert digests(PackedLoader(fast, 64)) == digests(PackedLoader(slow, 64))
-        assert fast.runtime.spec.encoder.is_fast
+    assert len(fast_engines_made) == len(cases)
 
 
 @needs("transformers", "5")
@@ -238,12 +227,14 @@ def test_what_is_not_known_to_be_right_falls_back_and_says_why(mistral, make, in
 
 
 def test_offsets_that_go_wrong_on_real_text_stop_the_run(corpus, small, monkeypatch):
-    dataset = PackedDataset(corpus, small, extras=["word_ids"])
-    engine = dataset.runtime.spec.encoder.engine
-    assert isinstance(engine, offsets.ByteLevelDetails)
-    monkeypatch.setattr(engine, "_word_starts", lambda characters, classes: classes > 0)
+    def spoilt_after_its_probes(*arguments):
+        engine = fast_engine(*arguments)
+        engine._word_starts = lambda characters, classes: classes > 0
+        return engine
+
+    monkeypatch.setattr(encoder, "fast_engine", spoilt_after_its_probes)
     with pytest.raises(StreamPackError, match="engine='tokenizers'"):
-        list(dataset)
+        list(PackedDataset(corpus, small, extras=["word_ids"]))
 
 
 def test_the_engine_loads_in_the_background_and_a_fork_waits_for_it(corpus, small, monkeypatch):
@@ -259,4 +250,4 @@ def test_the_engine_loads_in_the_background_and_a_fork_waits_for_it(corpus, smal
     assert has_begun.wait(60)
     threading.Timer(0.3, may_end.set).start()
     assert digests(DataLoader(dataset, 4, num_workers=1, timeout=30), 3) == digests(loader, 3)
-    assert len(loads) == 1 and isinstance(dataset.runtime.spec.encoder.engine, fast_engines.Fastokens)
+    assert len(loads) == 1

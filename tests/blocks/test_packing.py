@@ -11,7 +11,6 @@ from support import (
     documents,
     expected_documents,
     expected_stream,
-    ids_of,
     joined,
     needs,
     prose,
@@ -207,4 +206,3 @@ def test_masked_best_fit_keeps_what_just_fits(bert):
         "l m n o p q",
         "r s",
     ]
-    assert len(ids_of(bert, texts)[0]) == 6

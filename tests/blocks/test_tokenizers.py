@@ -36,10 +36,6 @@ LLAMA3_SPLIT += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 TIES = [mark * count for mark in "-.=*0" for count in range(2, 30)]
 
 
-def engine_of(dataset):
-    return dataset.runtime.spec.encoder.engine.name
-
-
 @pytest.fixture(scope="module")
 def family(gpt2):
     def llama2():
@@ -121,9 +117,10 @@ def test_later_changes_to_the_tokenizer_have_no_effect(corpus, texts, small):
     ("name", "engine"),
     [(GPT2, "fastokens"), (ROBERTA, "fastokens"), (BERT, "nanotoken"), (T5, "splintr"), ("llama2", "tokenizers")],
 )
-def test_engine_choice(family, corpus, name, engine):
-    assert engine_of(PackedDataset(corpus, family(name))) == engine
-    assert engine_of(PackedDataset(corpus, family(name), engine="tokenizers")) == "tokenizers"
+def test_engine_choice(family, fast_engines_made, name, engine):
+    assert stream_of(lambda: ["one"], family(name), engine="tokenizers") and not fast_engines_made
+    assert stream_of(lambda: ["one"], family(name))
+    assert [made.name for made in fast_engines_made] == [engine] * (engine != "tokenizers")
 
 
 def test_name_bare_tokenizer_and_object_agree(corpus, gpt2):

@@ -1,28 +1,23 @@
 """Every part of an epoch is a fair sample, and what is open at once is bounded."""
 
 import random
-from collections import Counter
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import unique
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import Server
-from streampack.order.rules import RULES
-from support import assert_resumes, digests, documents, expected_counts, joined, real_tokens, write, write_files
+from support import assert_resumes, digests, joined, real_tokens, write
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from streampack import PackedDataset, PackedLoader, Source
 from streampack._util.randomness import spread
 from streampack.formats.parquet import ParquetReader
 from streampack.order.schedule import Strides
-from streampack.state.position import Position
-from streampack.state.run import Run
-from streampack.state.saving import save
 from streampack.storage.disk import Disk
 
 TOPICS = 3
@@ -79,8 +74,8 @@ def test_lanes_are_equally_long_on_shards_that_are_sorted_by_topic(tmp_path, by_
     rng = random.Random(0)
     for number in range(300):
         write(tmp_path / f"{number:03}.jsonl.zst", rows(rng, number * TOPICS // 300, 20))
-    blocks = [len(list(PackedDataset(tmp_path, by_topic, 14, rank=rank, world_size=8))) for rank in range(8)]
-    assert 1 - np.mean(blocks) / max(blocks) < 0.02
+    tokens = [len(real_tokens(PackedDataset(tmp_path, by_topic, 14, rank=rank, world_size=8))) for rank in range(8)]
+    assert 1 - np.mean(tokens) / max(tokens) < 0.02
 
 
 def test_lanes_take_a_rare_source_at_different_times(by_topic):
@@ -166,19 +161,12 @@ def test_spread_is_a_permutation_whose_halves_are_even_samples(count, key):
 
 
 @pytest.mark.parametrize("most_weighed", [1 << 18, 0], ids=["tracks", "rotation"])
-def test_reading_in_strides_gives_every_row_once_and_resumes(tmp_path, small, monkeypatch, most_weighed):
+def test_reading_in_strides_gives_every_row_once_and_resumes(tmp_path, monkeypatch, most_weighed):
     monkeypatch.setattr("streampack.corpus.files.MOST_WEIGHED", most_weighed)
-    monkeypatch.setitem(
-        RULES, 2, replace(RULES[2], stride_bytes=lambda lanes, files: 64 << 20, open_files=lambda *_: 3)
-    )
-    texts = documents(900, lines=1)
-    request = PackedDataset(write_files(tmp_path, texts, 7), small, 64, buffer_bytes=2000, lanes=3).runtime.run.request
-
-    def loader():
-        loader = PackedLoader(PackedDataset(tmp_path, small, 64, buffer_bytes=2000, lanes=3), 8)
-        loader.load_state_dict(save(Position(Run(request.under(RULES[2])), 3)))
-        return loader
-
-    assert Strides.of(request.sources[0].corpus, 3, RULES[2]).length > 9
-    assert Counter(real_tokens(loader())) == expected_counts(small, texts)
-    assert_resumes(loader, every=29, following=3)
+    corpus = unique.Corpus(tmp_path)
+    source = Source(corpus.fill("a", files=7, words=1200, suffixes=["jsonl"]), open_files=3)
+    without_strides = digests(unique.loader(source, lanes=3))
+    monkeypatch.setattr(Strides, "of", lambda *_: Strides(length=5, at_once=3))  # real ones need thousands of files
+    batches = list(unique.loader(source, lanes=3))
+    assert digests(batches) != without_strides and unique.words_of(batches) == corpus.words()
+    assert_resumes(lambda: unique.loader(source, lanes=3), every=29, following=3)

@@ -63,8 +63,8 @@ def test_flat_over_many_shards_of_distinct_long_rows(tmp_path, small_file):
     # The engine's word cache fills within the first corpus.
     few = write_files(tmp_path / "a", rows[:8000], 40, "jsonl.zst")
     many = write_files(tmp_path / "b", rows, 400, "jsonl.zst")
-    (peak, files, _), (later_peak, later_files, _) = measure(small_file, few, many, buffer_bytes=1 << 19)
-    assert later_peak - peak < 40 and later_files <= files + 2
+    (peak, files, _), (later_peak, later_files, size) = measure(small_file, few, many, buffer_bytes=1 << 19)
+    assert size == 6000 * 24_000 and later_peak - peak < 40 and later_files <= files + 2
 
 
 def test_row_group_of_a_gigabyte(tmp_path, small_file):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import random
+import threading
 import time
 from collections import Counter
 
@@ -138,7 +139,7 @@ def test_text_function_can_drop_and_build_rows(corpus, texts, small):
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet", "csv"])
 def test_one_file_feeds_every_lane_evenly(tmp_path, small, suffix):
     path = write(tmp_path / f"a.{suffix}", documents(2000, lines=2))
-    counts = [len(list(PackedDataset(path, small, 64, rank=rank, world_size=4))) for rank in range(4)]
+    counts = [len(real_tokens(PackedDataset(path, small, 64, rank=rank, world_size=4))) for rank in range(4)]
     assert min(counts) > 0.85 * max(counts)
 
 
@@ -173,17 +174,20 @@ def test_hashes_are_splitmix64():
 
 
 def test_plan_without_a_list_of_segments_covers_the_corpus(corpus, texts, small, monkeypatch):
+    def read():
+        dataset = PackedDataset(corpus, small, 2048, buffer_bytes=4000, lanes=3, packing="none")
+        return split_after(real_tokens(PackedLoader(dataset, 8)), small.eos_token_id)
+
+    with_a_list = read()
     monkeypatch.setattr("streampack.corpus.files.MOST_WEIGHED", 10)
-    dataset = PackedDataset(corpus, small, 2048, buffer_bytes=4000, lanes=3, packing="none")
-    assert dataset.runtime.spec.sources[0].corpus.weights is None
-    found = split_after(real_tokens(PackedLoader(dataset, 8)), small.eos_token_id)
-    assert sorted(found) == sorted(expected_documents(small, texts))
+    found = read()
+    assert found != with_a_list and sorted(found) == sorted(expected_documents(small, texts))
 
 
 @pytest.mark.slow
 def test_nothing_is_written_to_disk(tmp_path, texts, small_file):
     for suffix in ("jsonl", "jsonl.zst", "parquet", "csv.gz", "arrow", "txt"):
-        write(tmp_path / "data" / f"a.{suffix}", texts)
+        write(tmp_path / "data" / f"in-{suffix.replace('.', '-')}.{suffix}", texts)
     before = set(tmp_path.rglob("*"))
     program = """
 import sys
@@ -191,7 +195,8 @@ from streampack import PackedDataset, PackedLoader
 import pyarrow.parquet
 written = []
 sys.addaudithook(lambda event, args: written.append(args) if event == "open" and args[2] & 3 else None)
-assert len(list(PackedLoader(PackedDataset("data", sys.argv[1], 64, epochs=2), 8))) > 100
+loader = PackedLoader(PackedDataset("data", sys.argv[1], 64, epochs=2), 8)
+assert list(loader) and loader.stats.documents == 2 * (5 * 300 + 1)
 assert not written, written
 """
     homes = dict.fromkeys(["HOME", "TMPDIR", "HF_HOME", "XDG_CACHE_HOME"], tmp_path)
@@ -246,13 +251,15 @@ def test_an_error_reaches_the_loop_and_never_looks_like_the_end(tmp_path, texts,
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_batch_size_may_change_and_batches_be_overwritten_in_a_loop(corpus, small, lanes):
     dataset = PackedDataset(corpus, small, 32, buffer_bytes=20_000, lanes=lanes)
-    loader, found = PackedLoader(dataset, 1), []
+    loader, found, sizes, wanted = PackedLoader(dataset, 1), [], [], []
     for batch in loader:
-        assert len(batch["labels"]) == loader.batch_size or loader.stats.padding
+        sizes.append(len(batch["labels"]))
+        wanted.append(loader.batch_size)
         found += batch["input_ids"].tolist()
         batch["input_ids"].zero_()
         assert batch["labels"].any()
         loader.batch_size = 1 + len(found) // 10 % 7
+    assert sizes[:-1] == wanted[:-1] and sizes[-1] <= wanted[-1]
     assert found == [block["input_ids"].tolist() for block in dataset]
 
 
@@ -267,9 +274,10 @@ def test_another_default_device_changes_nothing(corpus, small):
 def test_dropping_a_loader_ends_its_threads(corpus, small, request):
     gc.disable()  # a collection would hide a cycle
     request.addfinalizer(gc.enable)
+    before = set(threading.enumerate())
     loader = PackedLoader(PackedDataset(corpus, small, 64, epochs=None), 4, threads=2)
     next(iter(loader))
-    threads = list(loader._position._consumer.lanes[0]._resources.builder._threads)
+    threads = set(threading.enumerate()) - before
     del loader
     for thread in threads:
         thread.join(30)

@@ -44,7 +44,7 @@ class _NextTokenLabeler(Labeler):
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
         ids, filled = columns["ids"].astype(np.int64), columns["filled"]
         labels = ids.copy()
-        if filled.min() < self.config.block_size:
+        if (filled < self.config.block_size).any():
             labels[self.is_padding(columns)] = IGNORED
         if self.config.isolate:
             np.copyto(labels, IGNORED, where=columns["boundaries"])

@@ -102,7 +102,7 @@ class _FunctionLabeler(Labeler):
         if self.config.isolate:
             self.hide_padding(columns)
         labels = fields.get("labels", np.zeros((len(made), 0)))
-        return fields, np.count_nonzero(labels.reshape(len(made), -1) != IGNORED, axis=1)
+        return fields, np.sum(labels != IGNORED, axis=tuple(range(1, labels.ndim)))
 
     def _call(self, ids: Array, seed: int) -> Columns:
         made = self._function(ids.astype(np.int64), seed)

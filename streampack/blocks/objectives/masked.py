@@ -170,7 +170,7 @@ class _PairLabeler(_MaskLabeler):
 def choose_tokens(ranks: Array, maskable: Array, counts: Array) -> Array:
     """`counts[i]` maskable tokens of block i, or all that it has. Each has a random rank, and the lowest ranks win."""
     ranks = np.where(maskable, ranks, _NEVER)
-    most = int(counts.max())
+    most = int(counts.max(initial=1))
     lowest = np.sort(np.partition(ranks, most - 1, axis=1)[:, :most], axis=1)
     chosen: Array = maskable & (ranks <= lowest[np.arange(len(counts)), counts - 1][:, None])
     return chosen
@@ -194,7 +194,7 @@ def choose_words(ranks: Array, maskable: Array, word_starts: Array, counts: Arra
 
     taken, room = np.zeros(len(starts), bool), counts.copy()
     # Sorting takes most of the time, and the words of low rank fill nearly every block. So those have a round first.
-    is_low = word_ranks < np.uint64(min(0.99, _SPARE * counts.max() / width) * 2.0**64)
+    is_low = word_ranks < np.uint64(min(0.99, _SPARE * counts.max(initial=1) / width) * 2.0**64)
     for is_first_round in (True, False):
         waiting = np.flatnonzero(is_low if is_first_round else ~is_low & (room > 0).take(block_of))
         waiting = waiting[np.argsort(word_ranks[waiting])]

@@ -111,7 +111,7 @@ class _SpanLabeler(Labeler):
         runs = np.maximum(spans, 1)
         lengths = np.zeros((runs.sum(), 3), np.int64)  # a run of each kind, in turn
         for kind, totals in ((_KEPT, filled - noise), (_NOISE, noise)):
-            places = np.arange(max(1, totals.max()))
+            places = np.arange(totals.max(initial=1))
             ranks = hashes(key_of(key, kind), numbers[:, None] * width + places)
             ranks[:, 0] = 0  # the first run starts at the start
             rows, starts = np.nonzero(choose_tokens(ranks, places < np.maximum(totals, 1)[:, None], runs))
