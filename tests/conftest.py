@@ -76,6 +76,12 @@ def smol():
 
 
 @pytest.fixture(scope="session")
+def chatty(smol):
+    """SmolLM2's pipeline, template and special tokens with a small vocabulary, whose engine loads at once."""
+    return smol.train_new_from_iterator([prose()], 900, show_progress=False)
+
+
+@pytest.fixture(scope="session")
 def mistral(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mistral")
     model = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data/tokenizer.model.v1")

@@ -44,30 +44,31 @@ def test_smollm2_needs_no_tags(smol, engine):
 @pytest.mark.parametrize("thinks", [True, False])
 def test_smollm3_with_its_tags_and_without(thinks):
     tokenizer, variables = pretrained(SMOL3), {"enable_thinking": thinks}
-    assert of_rows(CHATS, tokenizer, chat=Chat(template_kwargs=variables)) == expected(tokenizer, CHATS, **variables)
+    found = of_rows(CHATS, tokenizer, chat=Chat(template_kwargs=variables), engine="auto" if thinks else "tokenizers")
+    assert found == expected(tokenizer, CHATS, **variables)
     untagged = re.sub(r" *{% (end)?generation %}\n", "", tokenizer.chat_template)
     up_to_the_end_token = tokenizer.chat_template.replace(
         '+ "<|im_end|>\\n" -}}\n        {% endgeneration %}', '+ "<|im_end|>" -}}{% endgeneration %}{{ "\\n" -}}'
     )
     assert "generation %}" not in untagged
     rows = [{"messages": chat, **variables} for chat in CHATS]
-    assert of_rows(rows, tokenizer, chat=Chat(template=untagged)) == expected(
+    assert of_rows(rows, tokenizer, chat=Chat(template=untagged), engine="tokenizers") == expected(
         tokenizer, CHATS, up_to_the_end_token, **variables
     )
 
 
 @pytest.mark.parametrize("name", TRAPS)
-def test_templates_with_traps(smol, name):
+def test_templates_with_traps(chatty, name):
     if "next role" in name and is_older("transformers", "5"):
         pytest.skip(OLD_MASKS)
-    wanted = expected(smol, CHATS, twin(TRAPS[name]))
+    wanted = expected(chatty, CHATS, twin(TRAPS[name]))
     for form in (stock, twin):
-        assert of_rows(CHATS, smol, chat=Chat(template=form(TRAPS[name]))) == wanted
+        assert of_rows(CHATS, chatty, chat=Chat(template=form(TRAPS[name]))) == wanted
 
 
-def test_an_end_of_turn_outside_the_tags_is_trained_on(smol):
+def test_an_end_of_turn_outside_the_tags_is_trained_on(chatty):
     template = twin(TRAPS["ChatML"].replace("«{{ m.content + '<|im_end|>' }}»", "«{{ m.content }}»{{ '<|im_end|>' }}"))
-    assert of_rows(CHATS, smol, chat=Chat(template=template)) == expected(smol, CHATS, twin(TRAPS["ChatML"]))
+    assert of_rows(CHATS, chatty, chat=Chat(template=template)) == expected(chatty, CHATS, twin(TRAPS["ChatML"]))
 
 
 @pytest.mark.parametrize("kind", ["SentencePiece", "NFC", "a token that takes up spaces"])
@@ -85,64 +86,66 @@ def test_tokenizers_whose_tokens_do_not_add_up_to_the_text(kind, small_folder):
         [{**message, "content": "cafe\u0301 \u0958 " + message["content"]} for message in chat] for chat in CHATS[:9]
     ] + CHATS[9:20]
     template = TRAPS["its spaces merge with the answer"]
-    assert of_rows(chats, tokenizer, chat=Chat(template=stock(template))) == expected(tokenizer, chats, twin(template))
+    engine = "tokenizers" if kind == "SentencePiece" else "auto"  # whose masks never come from a fast engine
+    found = of_rows(chats, tokenizer, chat=Chat(template=stock(template)), engine=engine)
+    assert found == expected(tokenizer, chats, twin(template))
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
-def test_tools_as_objects_or_as_json(smol, name):
-    wanted = expected(smol, [with_calls()], twin(WITH_TOOLS[name]), tools=TOOLS)
-    assert "<tool_call>add" in trained_text(smol, wanted[0])
+def test_tools_as_objects_or_as_json(chatty, name):
+    wanted = expected(chatty, [with_calls()], twin(WITH_TOOLS[name]), tools=TOOLS)
+    assert "<tool_call>add" in trained_text(chatty, wanted[0])
     for row in (
         {"messages": with_calls(), "tools": TOOLS},
         {"messages": with_calls(json.dumps), "tools": json.dumps(TOOLS)},
     ):
-        assert of_rows([row], smol, chat=Chat(template=stock(WITH_TOOLS[name]))) == wanted
+        assert of_rows([row], chatty, chat=Chat(template=stock(WITH_TOOLS[name]))) == wanted
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
 @pytest.mark.parametrize("result", ["Add them.", "0", "a longer result"])
-def test_calls_in_a_row_are_trained_on_and_their_results_are_not(smol, name, result):
+def test_calls_in_a_row_are_trained_on_and_their_results_are_not(chatty, name, result):
     question, calls, _, answer = with_calls()
     results = [{"role": "tool", "content": result}] * 2
     one_call = {**calls, "tool_calls": calls["tool_calls"][:1]}
     chats = [[question, calls, *results, one_call, results[0], answer] * 2, [question, answer, question, calls]]
-    assert of_rows(chats, smol, chat=Chat(template=stock(WITH_TOOLS[name]))) == expected(
-        smol, chats, twin(WITH_TOOLS[name])
+    assert of_rows(chats, chatty, chat=Chat(template=stock(WITH_TOOLS[name]))) == expected(
+        chatty, chats, twin(WITH_TOOLS[name])
     )
 
 
-def test_results_in_parts_or_inside_a_message_are_not_trained_on(smol):
+def test_results_in_parts_or_inside_a_message_are_not_trained_on(chatty):
     template = WITH_TOOLS["results lie inside the turn, and only after their calls"]
     question, calls, result, answer = with_calls()
     chats = [
         [question, calls, {**result, "content": [{"type": "text", "text": "three"}]}, answer],
         [question, {**calls, "tool_responses": [{"sum": "three"}]}, answer],
     ]
-    found = of_rows(chats, smol, chat=Chat(template=stock(template)))
-    assert found == expected(smol, chats, twin(template))
-    assert all("three" in smol.decode([id for id, _ in each]) for each in found)
-    assert not any("three" in trained_text(smol, each) for each in found)
+    found = of_rows(chats, chatty, chat=Chat(template=stock(template)))
+    assert found == expected(chatty, chats, twin(template))
+    assert all("three" in chatty.decode([id for id, _ in each]) for each in found)
+    assert not any("three" in trained_text(chatty, each) for each in found)
 
 
-def test_a_result_whose_end_cannot_be_told_is_an_error(smol):
+def test_a_result_whose_end_cannot_be_told_is_an_error(chatty):
     template = WITH_TOOLS["the question brings the header, and no header follows a result"]
     template = template.replace("<file_sep>", " ").replace("<repo_name>", " ")
     question, calls, result, answer = with_calls()
     chats = [[question, calls, result, calls, result, answer]]
     with pytest.raises(DataError, match="cannot be found"):
-        of_rows(chats, smol, chat=Chat(template=stock(template)))
-    assert of_rows(chats, smol, chat=Chat(template=twin(template))) == expected(smol, chats, twin(template))
+        of_rows(chats, chatty, chat=Chat(template=stock(template)))
+    assert of_rows(chats, chatty, chat=Chat(template=twin(template))) == expected(chatty, chats, twin(template))
 
 
-def test_equal_results_after_arguments_of_different_types(smol):
+def test_equal_results_after_arguments_of_different_types(chatty):
     template = WITH_TOOLS["it writes only a turn's first call, and names that in the result"]
     question, _, result, answer = with_calls()
     calls = [with_calls(lambda _, last=last: {"a": last})[1] for last in (3, "x", [1], "y")]
     chats = [[question, *(message for call in calls for message in (call, result)), answer]]
-    assert of_rows(chats, smol, chat=Chat(template=stock(template))) == expected(smol, chats, twin(template))
+    assert of_rows(chats, chatty, chat=Chat(template=stock(template))) == expected(chatty, chats, twin(template))
 
 
-def test_a_question_is_never_taken_for_the_start_of_a_call(smol):
+def test_a_question_is_never_taken_for_the_start_of_a_call(chatty):
     header = "{{ '<|im_start|>assistant\\n' }}"
     template = WITH_TOOLS["a result needs its call"].replace("m.content + '<|im_end|>\\n'", "m.content")
     template = template.replace(header, "{% if not (m.tool_calls and loop.index > 3) %}" + header + "{% endif %}", 1)
@@ -150,13 +153,13 @@ def test_a_question_is_never_taken_for_the_start_of_a_call(smol):
     question, calls, result, answer = with_calls()
     chats = [[question, calls, result, answer, *[{**question, "content": "Again, and with more words. " * 4}, calls]]]
     with pytest.raises(DataError, match="cannot be found"):
-        of_rows(chats, smol, chat=Chat(template=stock(template)))
-    assert of_rows(chats, smol, chat=Chat(template=twin(template))) == expected(smol, chats, twin(template))
+        of_rows(chats, chatty, chat=Chat(template=stock(template)))
+    assert of_rows(chats, chatty, chat=Chat(template=twin(template))) == expected(chatty, chats, twin(template))
 
 
 @pytest.mark.parametrize("form", [stock, twin])
 @pytest.mark.parametrize("joint", ["", " "])
-def test_turns_that_the_template_joins_are_trained_on_together_or_not_at_all(smol, form, joint):
+def test_turns_that_the_template_joins_are_trained_on_together_or_not_at_all(chatty, form, joint):
     template = form(
         "{% for m in messages %}{% if m.role == 'user' %}{{ '<|im_start|>' + m.content + '<|endoftext|>' }}"
         "{% elif loop.previtem.role == 'user' %}«{{ m.content }}{% if loop.nextitem and loop.nextitem.role == m.role %}"
@@ -169,7 +172,7 @@ def test_turns_that_the_template_joins_are_trained_on_together_or_not_at_all(smo
 
     def trained(*weights):
         row = [{"role": role, "content": str(at), "weight": weights[at]} for at, role in enumerate(roles)]
-        return trained_text(smol, *of_rows([row], smol, chat=chat))
+        return trained_text(chatty, *of_rows([row], chatty, chat=chat))
 
     assert trained(0, 1, 1, 0, 0) == f"1{joint}2<|im_end|>" and trained(0, 0, 0, 0, 1) == "4<|im_end|>"
     for weights in ((0, 1, 0, 0, 0), (0, 0, 1, 0, 1)):
@@ -177,19 +180,19 @@ def test_turns_that_the_template_joins_are_trained_on_together_or_not_at_all(smo
             trained(*weights)
 
 
-def test_turns_in_a_row_where_the_next_header_ends_a_turn(smol):
+def test_turns_in_a_row_where_the_next_header_ends_a_turn(chatty):
     template = (
         "{% for m in messages %}{% if m.role == 'user' %}{{ '<|im_end|>' + m.content }}{% else %}"
         "{{ '<|im_start|>[' + (m.reasoning_content or '') + ']' + m.content }}{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|im_start|>' }}{% endif %}"
     )
     answers = [{"role": "assistant", "content": f"answer {at}", "reasoning_content": f"hm {at}"} for at in range(2)]
-    (found,) = of_rows([[with_calls()[0], *answers]], smol, chat=Chat(template=template, train="last"))
-    assert trained_text(smol, found) == "[hm 1]answer 1"
+    (found,) = of_rows([[with_calls()[0], *answers]], chatty, chat=Chat(template=template, train="last"))
+    assert trained_text(chatty, found) == "[hm 1]answer 1"
 
 
 @pytest.mark.parametrize("form", [stock, twin])
-def test_turns_are_chosen_whole_however_many_tags_they_have(smol, form):
+def test_turns_are_chosen_whole_however_many_tags_they_have(chatty, form):
     template = form(TRAPS["ChatML"].replace("m.content + '<|im_end|>' }}»", "m.content }}»«{{ '<|im_end|>' }}»"))
     chat = [{"role": role, "content": f"{role} {at}"} for at, role in enumerate(["user", "assistant"] * 3)]
     weighted = [{**message, "weight": int(at != 3)} for at, message in enumerate(chat)]
@@ -199,35 +202,35 @@ def test_turns_are_chosen_whole_however_many_tags_they_have(smol, form):
         (weighted, "assistant", [1, 5]),
         (weighted[:4], "last", [1]),
     ):
-        (found,) = of_rows([row], smol, chat=Chat(template=template, train=train))
-        assert trained_text(smol, found) == "".join(f"assistant {at}<|im_end|>" for at in turns)
+        (found,) = of_rows([row], chatty, chat=Chat(template=template, train=train))
+        assert trained_text(chatty, found) == "".join(f"assistant {at}<|im_end|>" for at in turns)
 
 
 @pytest.mark.parametrize("train", ["assistant", "all"])
 @pytest.mark.parametrize(("template", "message"), [("chatml", "neither the text"), ("{% for %}", "template raised")])
-def test_a_mistyped_template_is_refused(smol, train, template, message):
+def test_a_mistyped_template_is_refused(chatty, train, template, message):
     with pytest.raises(ValueError, match=message):
-        of_rows(CHATS, smol, chat=Chat(template=template, train=train))
+        of_rows(CHATS, chatty, chat=Chat(template=template, train=train))
 
 
-def test_turns_that_cannot_be_found_are_an_error_and_tags_mend_it(smol, small):
+def test_turns_that_cannot_be_found_are_an_error_and_tags_mend_it(chatty, small):
     template = "{% for m in messages %}{{ m.role + ': ' }}{% if m.role == 'assistant' %}«{{ m.content | reverse }}»"
     template += "{% endif %}{% endfor %}"
     for silent in (stock(template), "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"):
         with pytest.raises(ValueError, match=r"cannot be found.*{% generation %}"):
-            of_rows(CHATS, smol, chat=Chat(template=silent))
-    assert of_rows(CHATS, smol, chat=Chat(template=twin(template))) == expected(smol, CHATS, twin(template))
+            of_rows(CHATS, chatty, chat=Chat(template=silent))
+    assert of_rows(CHATS, chatty, chat=Chat(template=twin(template))) == expected(chatty, CHATS, twin(template))
     fickle = "{{ messages | map(attribute='content') | join | length > 99 }}" + CHATML
     with pytest.raises(DataError, match="cannot be found"):
-        of_rows(CHATS, smol, chat=Chat(template=fickle))
+        of_rows(CHATS, chatty, chat=Chat(template=fickle))
     with pytest.raises(ValueError, match="no default chat template"):
         of_rows(CHATS, small)
     with pytest.raises(ValueError, match="only objective='clm'"):
-        of_rows(CHATS, smol, objective="tokens")
+        of_rows(CHATS, chatty, objective="tokens")
 
 
-def test_the_template_is_rendered_twice_however_many_turns(smol, monkeypatch):
-    dataset, sizes = PackedDataset(lambda: [CHATS[1] * 100], smol, processor=Chat()), []
+def test_the_template_is_rendered_twice_however_many_turns(chatty, monkeypatch):
+    dataset, sizes = PackedDataset(lambda: [CHATS[1] * 100], chatty, processor=Chat()), []
     render = Template._render
     monkeypatch.setattr(
         Template, "_render", lambda self, messages, *rest: sizes.append(len(messages)) or render(self, messages, *rest)
@@ -235,10 +238,23 @@ def test_the_template_is_rendered_twice_however_many_turns(smol, monkeypatch):
     assert list(dataset) and sizes == [100 * len(CHATS[1])] * 2
 
 
+@pytest.fixture(scope="module")
+def by_place(small):
+    """Whether a token is trained on, by its row and its offsets."""
+    marks = {}
+    for row, (chat, pairs) in enumerate(zip(CHATS, expected(small, CHATS, twin(TRAPS["ChatML"])), strict=True)):
+        text = small.apply_chat_template(chat, chat_template=CHATML, tokenize=False)
+        offsets = small(text, return_offsets_mapping=True)["offset_mapping"]
+        marks |= {(row, *span): mark for span, (_, mark) in zip(offsets, pairs, strict=True)}
+    return marks
+
+
 @pytest.mark.parametrize("packing", ["concat", "best-fit", "none"])
 @pytest.mark.parametrize("isolate", [None, "positions"])
 @pytest.mark.parametrize("shift", [False, True])
-def test_the_mask_is_right_in_every_part_of_a_cut_conversation(tmp_path, small, texts, packing, isolate, shift):
+def test_the_mask_is_right_in_every_part_of_a_cut_conversation(
+    tmp_path, small, texts, by_place, packing, isolate, shift
+):
     """In a mixture with plain text, shuffled, over many windows."""
     path = write_rows(tmp_path / "a.jsonl", [{"messages": chat} for chat in CHATS])
     sources = [Source(path, weight=1, processor=Chat(template=CHATML)), Source(lambda: texts[:40], weight=1)]
@@ -246,21 +262,15 @@ def test_the_mask_is_right_in_every_part_of_a_cut_conversation(tmp_path, small, 
     loader = PackedLoader(
         PackedDataset(sources, small, 48, extras=["document_ids", "source_ids", "offsets"], **options), 8
     )
-    blocks, by_place = joined(loader), {}
-    for row, chat in enumerate(CHATS):
-        text = small.apply_chat_template(chat, chat_template=CHATML, tokenize=False)
-        offsets = small(text, return_offsets_mapping=True)["offset_mapping"]
-        by_place |= {
-            (row, *span): mark
-            for span, (_, mark) in zip(offsets, expected(small, [chat], twin(TRAPS["ChatML"]))[0], strict=True)
-        }
+    blocks = joined(loader)
     rows = {id: loader.dataset.locate(id).row for id in blocks["document_ids"].unique().tolist() if id >= 0}
     targets = blocks["shift_labels"][:, :-1] if shift else blocks["labels"][:, 1:]
     seen = Counter()
     for block in range(len(targets)):
         columns = (blocks[name][block, 1:].tolist() for name in ("source_ids", "document_ids", "offsets"))
+        positions = isolate and blocks["position_ids"][block, 1:].tolist()
         for at, (source, id, span, label) in enumerate(zip(*columns, targets[block].tolist(), strict=True)):
-            is_start = isolate and blocks["position_ids"][block, at + 1] == 0
+            is_start = isolate and positions[at] == 0
             wanted = source == 1 or (source == 0 and by_place[(rows[id], *span)])
             assert (label != -100) == (wanted and not is_start)
             seen[source, wanted] += 1
@@ -283,10 +293,10 @@ def test_long_conversations_can_be_dropped_or_truncated_and_are_counted(smol, to
     assert loader.stats.dropped_tokens == sum(map(len, whole)) - sum(map(len, wanted))
 
 
-def test_dropping_every_row_is_an_error_and_no_hang(smol, texts):
+def test_dropping_every_row_is_an_error_and_no_hang(chatty, texts):
     sources = [Source(lambda: CHATS, weight=1, processor=Chat(too_long="drop")), Source(lambda: texts, weight=1)]
     with pytest.raises(DataError, match="drops every row"):
-        digests(PackedLoader(PackedDataset(sources, smol, 8, epochs=None, buffer_bytes=9000), 8), 10_000)
+        digests(PackedLoader(PackedDataset(sources, chatty, 8, epochs=None, buffer_bytes=9000), 8), 10_000)
 
 
 def test_a_resume_is_exact_on_another_day_and_refused_with_another_template(tmp_path, small, monkeypatch):

@@ -14,16 +14,16 @@ from streampack import Chat, DataError, PackedDataset, PackedLoader, Source
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize("text", ["turns", lambda row: row["turns"]])
-def test_messages_from_another_column_keep_the_tools_of_their_row(smol, tmp_path, suffix, text):
+def test_messages_from_another_column_keep_the_tools_of_their_row(chatty, tmp_path, suffix, text):
     template, chat = WITH_TOOLS["calls follow the content"], CHATS[1][-2:]
     table = datasets.Dataset.from_list([{"turns": chat, "tools": json.dumps(TOOLS), "system": "Be brief."}])
     (table.to_json if suffix == "jsonl" else table.to_parquet)(path := tmp_path / f"a.{suffix}")
-    assert masked_documents(Source(path, text=text), smol, processor=Chat(template=stock(template))) == expected(
-        smol, [[{"role": "system", "content": "Be brief."}, *chat]], twin(template), tools=TOOLS
+    assert masked_documents(Source(path, text=text), chatty, processor=Chat(template=stock(template))) == expected(
+        chatty, [[{"role": "system", "content": "Be brief."}, *chat]], twin(template), tools=TOOLS
     )
 
 
-def test_rows_as_other_tools_write_them(smol):
+def test_rows_as_other_tools_write_them(chatty):
     template = WITH_TOOLS["calls follow the content"].replace("m.content or ''", "(m.content or '') | trim")
     template = "{{ enable_thinking is false }}" + template
     chat = with_calls()
@@ -35,24 +35,24 @@ def test_rows_as_other_tools_write_them(smol):
         {"messages": np.array(chat), "enable_thinking": np.False_},
         {"messages": [*chat[:3], in_parts], "enable_thinking": "False"},
     ]
-    wanted = expected(smol, [chat], twin(template), enable_thinking=False)
-    assert of_rows(rows, smol, chat=Chat(template=stock(template))) == wanted * 3
+    wanted = expected(chatty, [chat], twin(template), enable_thinking=False)
+    assert of_rows(rows, chatty, chat=Chat(template=stock(template))) == wanted * 3
 
 
-def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(smol, caplog):
+def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(chatty, caplog):
     template = WITH_TOOLS["calls follow the content"].replace(
         "call.function.arguments | tojson", "'' + call.function.arguments"
     )
     as_json = with_calls(lambda value: json.dumps(value, ensure_ascii=False))
-    assert of_rows([with_calls()], smol, chat=Chat(template=stock(template))) == expected(
-        smol, [as_json], twin(template)
+    assert of_rows([with_calls()], chatty, chat=Chat(template=stock(template))) == expected(
+        chatty, [as_json], twin(template)
     )
     assert "does not write tool calls" not in caplog.text
-    assert trained_text(smol, of_rows([with_calls()], smol)[0]) == "<|im_end|>It is 3.<|im_end|>"
+    assert trained_text(chatty, of_rows([with_calls()], chatty)[0]) == "<|im_end|>It is 3.<|im_end|>"
     assert "does not write tool calls" in caplog.text
 
 
-def test_a_table_adds_no_null_keys(smol, tmp_path):
+def test_a_table_adds_no_null_keys(chatty, tmp_path):
     chats = [with_calls(lambda value: {"a": 1}), with_calls(lambda value: {"b": "x"})]
     table, template = (
         datasets.Dataset.from_list([{"messages": chat} for chat in chats]),
@@ -60,31 +60,31 @@ def test_a_table_adds_no_null_keys(smol, tmp_path):
     )
     table.to_parquet(tmp_path / "a.parquet")
     for source in (table, table.to_iterable_dataset(), tmp_path / "a.parquet"):
-        assert masked_documents(source, smol, processor=Chat(template=stock(template))) == expected(
-            smol, chats, twin(template)
+        assert masked_documents(source, chatty, processor=Chat(template=stock(template))) == expected(
+            chatty, chats, twin(template)
         )
 
 
-def test_the_shapes_of_rows(smol):
+def test_the_shapes_of_rows(chatty):
     chat = [{"role": role, "content": f"{role} {at}"} for at, role in enumerate(["system", *["user", "assistant"] * 2])]
     shared = [
         {"from": {"user": "human", "assistant": "gpt"}.get(m["role"], "system"), "value": m["content"]} for m in chat
     ]
-    (wanted,) = expected(smol, [chat], twin(TRAPS["ChatML"]))
+    (wanted,) = expected(chatty, [chat], twin(TRAPS["ChatML"]))
     rows = [
         chat,
         {"messages": json.dumps(chat)},
         {"conversations": shared},
         {"conversations": shared[1:], "system": "system 0"},
     ]
-    assert of_rows(rows, smol) == [wanted] * 4
-    assert masked_documents(Source(lambda: [{"a": {"b": chat}}], text="a.b", processor=Chat()), smol) == [wanted]
+    assert of_rows(rows, chatty) == [wanted] * 4
+    assert masked_documents(Source(lambda: [{"a": {"b": chat}}], text="a.b", processor=Chat()), chatty) == [wanted]
     (last,), (completion,) = (
-        of_rows([chat], smol, chat=Chat(train="last")),
-        of_rows([{"prompt": chat[:4], "completion": chat[4:]}], smol),
+        of_rows([chat], chatty, chat=Chat(train="last")),
+        of_rows([{"prompt": chat[:4], "completion": chat[4:]}], chatty),
     )
-    assert last == completion and trained_text(smol, last) == "assistant 4<|im_end|>"
-    assert of_rows([chat], smol, chat=Chat(train="all")) == [tuple((id, True) for id, _ in wanted)]
+    assert last == completion and trained_text(chatty, last) == "assistant 4<|im_end|>"
+    assert of_rows([chat], chatty, chat=Chat(train="all")) == [tuple((id, True) for id, _ in wanted)]
 
 
 @pytest.mark.parametrize(
@@ -103,17 +103,17 @@ def test_the_shapes_of_rows(smol):
         ({"text": "a"}, "no `messages`.*'text'"),
     ],
 )
-def test_bad_rows_follow_on_error(tmp_path, smol, row, message):
+def test_bad_rows_follow_on_error(tmp_path, chatty, row, message):
     path = write_rows(tmp_path / "a.jsonl", [{"messages": CHATS[1]}, row, {"messages": CHATS[2]}])
     with pytest.raises(DataError, match=rf"a\.jsonl, line 2: .*{message}"):
-        masked_documents(path, smol, processor=Chat())
-    loader = PackedLoader(PackedDataset(Source(path, on_error="skip", processor=Chat()), smol), 1)
+        masked_documents(path, chatty, processor=Chat())
+    loader = PackedLoader(PackedDataset(Source(path, on_error="skip", processor=Chat()), chatty), 1)
     list(loader)
     assert (loader.stats.documents, loader.stats.bad_rows) == (2, 1)
 
 
 @pytest.mark.parametrize("written", ["''", "m.content | tojson", "m.content", "m.content[0]"])
-def test_parts_are_joined_for_a_template_that_would_drop_or_garble_them(smol, written):
+def test_parts_are_joined_for_a_template_that_would_drop_or_garble_them(chatty, written):
     content = f"(m.content if m.content is string else {written}) | string"
     template = TRAPS["ChatML"].replace("m.content", content)
     chat = [{"role": "user", "content": "user"}, {"role": "assistant", "content": "assistant"}]  # also in the headers
@@ -122,26 +122,26 @@ def test_parts_are_joined_for_a_template_that_would_drop_or_garble_them(smol, wr
          for at, each in enumerate(chat)]
         for listed in (0, 1) for kind in (list, np.array)
     ]  # fmt: skip
-    assert of_rows(rows, smol, chat=Chat(template=stock(template))) == expected(smol, [chat] * 4, twin(template))
+    assert of_rows(rows, chatty, chat=Chat(template=stock(template))) == expected(chatty, [chat] * 4, twin(template))
 
 
-def test_what_a_template_leaves_out_gets_a_warning(smol, caplog):
+def test_what_a_template_leaves_out_gets_a_warning(chatty, caplog):
     template = "{{ tools | tojson }}" + CHATML.replace("in messages", "in messages if m.role != 'developer'")
     chat, options = with_calls(), {"chat": Chat(template=template)}
-    of_rows([{"messages": chat, "tools": TOOLS}], smol, **options)  # the tools hold the function's name too
+    of_rows([{"messages": chat, "tools": TOOLS}], chatty, **options)  # the tools hold the function's name too
     assert "does not write tool calls" in caplog.text and "leaves out" not in caplog.text
     rows = [[{"role": "developer", "content": "user"}, chat[0], chat[-1]]]
-    of_rows(rows, smol, **options)
+    of_rows(rows, chatty, **options)
     assert "leaves out messages with the role 'developer'" in caplog.text
     renamed = Source(lambda: rows, text=lambda row: [{**row[0], "role": "system"}, *row[1:]], processor=options["chat"])
-    assert "system\nuser" in smol.decode([id for id, _ in masked_documents(renamed, smol)[0]])
+    assert "system\nuser" in chatty.decode([id for id, _ in masked_documents(renamed, chatty)[0]])
 
 
 @pytest.mark.parametrize(
     "written",
     ["{{ call.function.arguments | tojson }}", "{{ '{' + given + '}' if given is string else given | tojson }}"],
 )
-def test_arguments_of_every_kind_in_one_conversation(smol, written):
+def test_arguments_of_every_kind_in_one_conversation(chatty, written):
     written = "{% set given = call.function.arguments %}" + written
     template = WITH_TOOLS["calls follow the content"].replace("{{ call.function.arguments | tojson }}", written)
 
@@ -149,11 +149,11 @@ def test_arguments_of_every_kind_in_one_conversation(smol, written):
         calls = [{"type": "function", "function": {"name": "add", "arguments": each}} for each in arguments]
         return [with_calls()[0], {"role": "assistant", "content": "", "tool_calls": calls}]
 
-    found = of_rows([chat('{"a": 1}', {"a": 2}, "")], smol, chat=Chat(template=stock(template)))
-    assert found == expected(smol, [chat({"a": 1}, {"a": 2}, {})], twin(template))
+    found = of_rows([chat('{"a": 1}', {"a": 2}, "")], chatty, chat=Chat(template=stock(template)))
+    assert found == expected(chatty, [chat({"a": 1}, {"a": 2}, {})], twin(template))
 
 
-def test_keys_that_other_tools_add_or_spell_differently(smol):
+def test_keys_that_other_tools_add_or_spell_differently(chatty):
     template = WITH_TOOLS["calls replace the content, and end with another token"]
     template = template.replace("{% if m.tool_calls %}", "{% if 'tool_calls' in m %}")
     question, calls, result, answer = with_calls()
@@ -167,21 +167,22 @@ def test_keys_that_other_tools_add_or_spell_differently(smol):
         {"prompt": chat[1:2], "completion": chat[2:], "system": "Be brief.", "tools": TOOLS},
     ]
     options = {"chat": Chat(template=stock(template))}
-    assert of_rows(rows, smol, **options) == expected(smol, [chat] * 4, twin(template), tools=TOOLS)
+    assert of_rows(rows, chatty, **options) == expected(chatty, [chat] * 4, twin(template), tools=TOOLS)
     untrained = {"from": "function_call", "value": json.dumps(function), "weight": 0}
     assert (
-        trained_text(smol, *of_rows([[question, untrained, result, answer]], smol, **options)) == "It is 3.<|im_end|>"
+        trained_text(chatty, *of_rows([[question, untrained, result, answer]], chatty, **options))
+        == "It is 3.<|im_end|>"
     )
 
 
 @pytest.mark.parametrize("key", ["value", "content"])
-def test_a_share_gpt_turn_keeps_its_text(smol, key):
+def test_a_share_gpt_turn_keeps_its_text(chatty, key):
     row = {"conversations": [{"from": "human", key: "Hi"}, {"from": "gpt", key: "Hello"}]}
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    assert of_rows([row], smol, chat=Chat(template=CHATML)) == expected(smol, [chat], twin(TRAPS["ChatML"]))
+    assert of_rows([row], chatty, chat=Chat(template=CHATML)) == expected(chatty, [chat], twin(TRAPS["ChatML"]))
 
 
 @pytest.mark.parametrize("turn", [{"from": "gpt", "text": "Hello"}, {"from": "gpt", "value": None}])
-def test_a_share_gpt_turn_without_text_is_a_bad_row(smol, turn):
+def test_a_share_gpt_turn_without_text_is_a_bad_row(chatty, turn):
     with pytest.raises(DataError, match="has no `content`"):
-        of_rows([{"conversations": [{"from": "human", "value": "Hi"}, turn]}], smol)
+        of_rows([{"conversations": [{"from": "human", "value": "Hi"}, turn]}], chatty)

@@ -75,24 +75,38 @@ SENTENCEPIECE = {
 }
 
 
-def assert_same(backend, name, in_detail=False):
-    engine, texts = fast_engine(TokenizerAdapter(backend), in_detail), texts_for(backend)
+def assert_same(backend, name, in_detail=False, is_stock=False):
+    adapter, texts = TokenizerAdapter(backend), texts_for(backend)
+    engine = fast_engine(adapter, in_detail)
     assert engine.name == name
     for start in range(0, len(texts), 50):
         own = texts[start : start + 50]
         found, end = (engine.encode_in_detail if in_detail else engine.encode)(own), 0
-        columns = {"ids": found.ids}
-        columns |= {"offsets": found.columns["offsets"], "word_ids": found.word_ids()} if in_detail else {}
+        columns = {"ids": found.ids.tolist()}
+        if in_detail:
+            columns["offsets"] = list(map(tuple, found.columns["offsets"].tolist()))
+            columns["word_ids"] = found.word_ids().tolist()
         for text, length in zip(own, found.lengths, strict=True):
             wanted, end = backend.encode(text, add_special_tokens=False), end + length
             for what, column in columns.items():
-                assert column[end - length : end].tolist() == json.loads(json.dumps(getattr(wanted, what))), ascii(text)
+                assert column[end - length : end] == getattr(wanted, what), ascii(text)
+    if is_stock:
+        assert_leaves_little_to_the_reference(adapter, engine, "encode_in_detail" if in_detail else "encode")
+
+
+def assert_leaves_little_to_the_reference(adapter, engine, way):
+    """Of ordinary text. The ids would still be right, so nothing else would notice that the gain is gone."""
+    slowly, left = getattr(adapter.reference, way), []
+    setattr(adapter.reference, way, lambda texts: left.extend(texts) or slowly(texts))
+    texts = [*documents(100), *(code[:3000] for code in source_code()[:40]), *["{ \U00013000 }"] * 20]
+    getattr(engine, way)(texts)
+    assert len(left) < len(texts) // 20
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", SENTENCEPIECE)
 def test_sentencepiece_bpe(mistral, kind):
-    assert_same(SENTENCEPIECE[kind](mistral), "fastokens")
+    assert_same(SENTENCEPIECE[kind](mistral), "fastokens", is_stock=kind in ("Mistral", "Gemma"))
 
 
 @cache
@@ -110,7 +124,8 @@ def trained_unigram():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [T5, XLMR, "trained here"])
 def test_unigram(name):
-    assert_same(trained_unigram() if name == "trained here" else pretrained(name).backend_tokenizer, "splintr")
+    backend = trained_unigram() if name == "trained here" else pretrained(name).backend_tokenizer
+    assert_same(backend, "splintr", is_stock=name != "trained here")
 
 
 @pytest.mark.slow
@@ -160,23 +175,8 @@ def as_qwen(backend):
 )
 def test_offsets_and_words(name, change):
     backend = pretrained(name).backend_tokenizer
-    assert_same(change(backend) if change else backend, "nanotoken" if name in (BERT, MBERT) else "fastokens", True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "in_detail"),
-    [*((name, False) for name in ("Mistral", "Gemma", T5, XLMR)), *((name, True) for name in (ROBERTA, BERT))],
-)
-def test_ordinary_text_is_not_left_to_the_reference(mistral, name, in_detail, monkeypatch):
-    """The ids would still be right, so no other test would notice that the gain is gone."""
-    backend = SENTENCEPIECE[name](mistral) if name in SENTENCEPIECE else pretrained(name).backend_tokenizer
-    adapter, way, left = TokenizerAdapter(backend), "encode_in_detail" if in_detail else "encode", []
-    engine, slowly = fast_engine(adapter, in_detail), getattr(adapter.reference, way)
-    monkeypatch.setattr(adapter.reference, way, lambda texts: left.extend(texts) or slowly(texts))
-    texts = [*documents(100), *(code[:3000] for code in source_code()[:40]), *["{ \U00013000 }"] * 20]
-    getattr(engine, way)(texts)
-    assert len(left) < len(texts) // 20
+    engine = "nanotoken" if name in (BERT, MBERT) else "fastokens"
+    assert_same(change(backend) if change else backend, engine, True, is_stock=not change and name in (ROBERTA, BERT))
 
 
 @pytest.mark.slow

@@ -123,9 +123,9 @@ def test_a_function_makes_each_blocks_inputs(corpus, texts, small):
     assert (with_filler["labels"] != -100).sum(1).tolist() == [2, 0]
 
 
-def test_boolean_labels_are_padded_with_ignored(gpt2):
-    (block,) = PackedDataset(lambda: ["one two three"], gpt2, 8, objective=lambda ids, seed: {"labels": ids >= 0})
-    assert block["labels"].tolist() == [1] * 4 + [-100] * 4
+def test_boolean_labels_are_padded_with_ignored(small):
+    (block,) = PackedDataset(lambda: ["a"], small, 8, objective=lambda ids, seed: {"labels": ids >= 0})
+    assert block["labels"].tolist() == [1] * 2 + [-100] * 6
 
 
 def test_a_function_whose_shapes_vary_is_told_so(corpus, small):

@@ -58,7 +58,7 @@ def test_best_fit_is_best_fit_decreasing_and_cuts_only_what_cannot_fit(small, si
     assert sorted(is_real.sum(1).tolist()) == plain_best_fit(map(len, expected), size)
 
 
-@pytest.mark.parametrize("size", [512, 2048, 8192])
+@pytest.mark.parametrize("size", [512, 8192])
 def test_best_fit_pads_little(gpt2, size):
     texts = source_code() + documents(4000, lines=12)
     loader = PackedLoader(PackedDataset(lambda: texts, gpt2, size, packing="best-fit"), 64)

@@ -55,18 +55,22 @@ def by_offsets(tokenizer, parts):
     return (*bos, *pairs, (tokenizer.eos_token_id, pairs[-1][1]))
 
 
-@pytest.mark.parametrize("name", ["small", XLMR])
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
+@pytest.mark.parametrize(
+    ("name", "suffix"), [("small", "jsonl"), ("small", "parquet"), ("small", "csv"), (XLMR, "jsonl")]
+)
 def test_completion(tmp_path, small, texts, name, suffix):
-    tokenizer = small if name == "small" else pretrained(name)
+    # XLM-R's masks never come from its fast engine, which takes seconds to load.
+    tokenizer, engine = (small, "auto") if name == "small" else (pretrained(name), "tokenizers")
     rows = [
         {"prompt": text[: 12 + at % 30], "completion": text[12 + at % 30 :] + "."} for at, text in enumerate(texts[:80])
     ]
     table, path = datasets.Dataset.from_list(rows), tmp_path / f"a.{suffix}"
     {"jsonl": table.to_json, "parquet": table.to_parquet, "csv": table.to_csv}[suffix](path)
     wanted = [by_offsets(tokenizer, [(row["prompt"], False), (row["completion"], True)]) for row in rows]
-    assert masked_documents(path, tokenizer, 7, processor=Completion(), buffer_bytes=900) == wanted
-    cut = masked_documents(path, tokenizer, 40, processor=Completion(too_long="truncate"), packing="none")
+    assert masked_documents(path, tokenizer, 7, processor=Completion(), buffer_bytes=900, engine=engine) == wanted
+    cut = masked_documents(
+        path, tokenizer, 40, processor=Completion(too_long="truncate"), packing="none", engine=engine
+    )
     assert cut == [each[:40] for each in wanted]
 
 
@@ -199,7 +203,7 @@ def test_fill_in_middle_neither_adds_nor_drops_a_space_and_takes_given_sentinels
     with pytest.raises(ValueError, match=r"no sentinels.*add_tokens"):
         PackedDataset(lambda: texts, tokenizer, processor=FillInMiddle())
     tokenizer.add_tokens(names := ["<a>", "<b>", "<c>"], special_tokens=True)
-    found = stream_of(lambda: texts, tokenizer, processor=FillInMiddle(1, 0, sentinels=names))
+    found = stream_of(lambda: texts, tokenizer, processor=FillInMiddle(1, 0, sentinels=names), engine="tokenizers")
     parts = re.findall("<s><a>(.*?)<b>(.*?)<c>(.*?)</s>", "".join(tokenizer.convert_ids_to_tokens(found)))
     assert [(prefix + middle + suffix).replace("▁", " ").split() for prefix, suffix, middle in parts] == [
         text.split() for text in texts
@@ -239,9 +243,11 @@ def test_token_ids_are_framed_like_any_document(tmp_path, texts, suffix):
     )
     source = table.with_format("numpy") if suffix == "Dataset" else tmp_path / f"a.{suffix}"
     {"jsonl": table.to_json, "parquet": table.to_parquet, "Dataset": id}[suffix](source)
-    assert stream_of(source, tokenizer, processor=TokenIds()) == expected_stream(tokenizer, texts[:60])
+    assert stream_of(source, tokenizer, processor=TokenIds(), engine="tokenizers") == expected_stream(
+        tokenizer, texts[:60]
+    )
     as_ids, as_text = (
-        PackedDataset(data, tokenizer, 64, objective="mlm", shuffle=False, processor=kind)
+        PackedDataset(data, tokenizer, 64, objective="mlm", shuffle=False, processor=kind, engine="tokenizers")
         for data, kind in ((source, TokenIds()), (lambda: texts[:60], None))
     )
     assert digests(as_ids) == digests(as_text)

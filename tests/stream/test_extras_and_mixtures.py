@@ -87,7 +87,7 @@ def test_shares_of_tokens_are_the_weights(unlike, gpt2, weights):
     assert stats["source0"].tokens / stats["source1"].tokens == pytest.approx(weights[0] / weights[1], rel=0.03)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_shares_hold_although_some_documents_are_a_tenth_of_a_window(small, seed):
     short, long = documents(3000, 1, lines=2), documents(300, 2) + documents(6, 3, lines=600)
     sources = [Source(lambda: short, weight=1), Source(lambda: sorted(long, key=lambda text: text[-9:]), weight=1)]

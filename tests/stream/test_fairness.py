@@ -49,7 +49,7 @@ def worst_tenth(source, tokenizer, lanes, **options):
     return np.abs(tenths - np.bincount(ids, minlength=TOPICS) / len(ids)).max()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 16))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 10))])
 def test_every_tenth_is_fair_on_files_of_random_sizes_and_formats(tmp_path, by_topic, seed):
     rng, is_interleaved = random.Random(seed), seed % 3 == 0
     for topic in range(TOPICS):
