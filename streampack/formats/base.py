@@ -98,8 +98,6 @@ def in_batches(
     yield RawRows(items, decode, places, content.stored_bytes)
 
 
-def decode_text(data: bytes | BadRow) -> str | BadRow:
+def decode_text(data: bytes) -> str | BadRow:
     """For bytes that are trained on as they stand in the file."""
-    if isinstance(data, BadRow):
-        return data
     return BadRow(NUL_RUN_CAUSE) if 0 in data and NUL_RUN in data else decode_utf8(data)

@@ -200,7 +200,8 @@ class _JsonValues:
             if self._field:
                 yield from self._under(self._field)
             elif mark == "[":
-                yield from (self._value() for _ in self._entries())
+                for _ in self._entries():
+                    yield self._value()
             else:
                 yield self._value()
 
@@ -246,6 +247,8 @@ class _JsonValues:
         return mark
 
     def _next_mark(self) -> str:
+        if (mark := self._text[self._at : self._at + 1]).strip():  # this spares most searches
+            return mark
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._refill():

@@ -89,7 +89,7 @@ class DelimitedTextReader(LineReader):
         return super().line_batches(content, with_line_feeds(chunks) if b"\n" in self.ending else chunks)
 
     def decode(self, lines: list[Any]) -> list[Any]:
-        texts = map(decode_text, lines)
+        texts = (line if isinstance(line, BadRow) else decode_text(line) for line in lines)
         return [text if isinstance(text, BadRow) else self._document(text.replace("\r\n", "\n")) for text in texts]
 
     def _document(self, text: str) -> Any:
