@@ -49,8 +49,10 @@ class Web(Remote):
         # Clusters often need their proxy. But with `trust_env`, aiohttp also reads .netrc, and refuses a token then.
         has_token = self.sends_token or "authorization" in map(str.lower, options["headers"])
         trusts = client.get("trust_env", True)
-        self._finds_proxy, client["trust_env"] = trusts and has_token, trusts and not has_token
-        if self._finds_proxy and (proxy := _proxy_for(URL(url))):
+        client["trust_env"] = trusts and not has_token
+        # Not for each request: a look through the environment fails if another thread deletes a variable meanwhile.
+        self._proxies = urllib.request.getproxies() if trusts and has_token else {}
+        if proxy := self._proxy_for(URL(url)):
             options = {"proxy": proxy, **options}
         super().__init__(url, {"get_client": _new_session, **options, "client_kwargs": client}, retry_seconds)
         self._has_ranges = True
@@ -120,7 +122,7 @@ class Web(Remote):
 
     def _options_for(self, url: URL) -> dict[str, Any]:
         options = dict(self._open()[0].kwargs)
-        if self._finds_proxy and "proxy" not in options and (proxy := _proxy_for(url)):
+        if "proxy" not in options and (proxy := self._proxy_for(url)):
             options["proxy"] = proxy
         if url.origin() == URL(self._url).origin():
             return options | {"headers": options["headers"] | self._token()}
@@ -130,9 +132,9 @@ class Web(Remote):
     def _token(self) -> dict[str, str]:
         return {}
 
-
-def _proxy_for(url: URL) -> str | None:
-    return None if urllib.request.proxy_bypass(url.host or "") else urllib.request.getproxies().get(url.scheme)
+    def _proxy_for(self, url: URL) -> str | None:
+        is_exempt = urllib.request.proxy_bypass_environment(url.host or "", self._proxies)  # type: ignore[attr-defined]
+        return None if is_exempt else self._proxies.get(url.scheme)
 
 
 class _Address:

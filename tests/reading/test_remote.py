@@ -4,9 +4,12 @@ import json
 import logging
 import pickle
 import traceback
+import urllib.request
 from collections import Counter
+from functools import partial
 from itertools import cycle
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from local_s3 import start_s3
@@ -236,3 +239,19 @@ for source in (Source.from_hub("org/data"), "hf://datasets/org/data/en/train-*")
     output = run_python(program, small_file, env={"HF_ENDPOINT": hub.url, "HF_HOME": home})
     assert output.count(f"documents {len(texts)}") == 2
     assert not [path for path in home.rglob("*") if "datasets" in path.name]
+
+
+@pytest.mark.parametrize("exempt", ["", "127.0.0.1"])
+def test_the_hubs_files_come_through_a_proxy_that_is_looked_up_once(hub, small, texts, monkeypatch, exempt):
+    """A look through the environment raises a KeyError if another thread deletes a variable meanwhile."""
+    dataset = partial(PackedDataset, from_hub(hub), small, shuffle=False)
+    dataset()  # the Hub's library keeps the proxy that it first finds, so it must find none
+    with Server(hub.root) as proxy:
+        proxy.commits = hub.commits
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", exempt)
+        loader = PackedLoader(dataset(), 8)
+        for name in ("getproxies", "proxy_bypass"):
+            monkeypatch.setattr(urllib.request, name, Mock(side_effect=KeyError))
+        assert real_tokens(loader) == expected_stream(small, texts)
+        assert bool(proxy.count("resolvers")) == (not exempt)
