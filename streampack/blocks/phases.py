@@ -14,6 +14,7 @@ cannot be built again, because a file is gone or another release made it, the la
 bookmark instead. That repeats at most two windows. All of this depends on the slot alone, and not on the ranks.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from math import inf
@@ -21,7 +22,7 @@ from math import inf
 from msgspec.structs import replace
 
 from ..errors import ChangedDataError, DamagedFileError, StateError, StreamPackError, warn_once
-from ..order.bookmarks import Bookmark, Cursor, LaneId, Tally, next_block
+from ..order.bookmarks import Bookmark, Bookmarks, Cursor, LaneId, Tally, next_block
 from ..order.resources import Resources
 from ..order.segments import GoneError, ReadCache
 from .source_iterator import SourceIterator
@@ -200,16 +201,36 @@ def _has_text(where: LanePhase, cursors: tuple[Cursor, ...]) -> bool:
     return not all(SourceIterator(where, number, cursors[number], ReadCache()).is_done for number in weighted)
 
 
-def check_replay(spec: StreamSpec, lane: LaneId, slot: int) -> None:
-    """For a lane that has no bookmark, and is therefore read from the start of the pass up to the slot."""
-    if next_block(spec.foreign_slots, lane.number, lane.lanes):
-        raise StateError(
-            f"The state has no bookmark for lane {lane.number}, and it is from another release of streampack, so this "
-            "one cannot work out where that lane stands. Give load_state_dict the list of all the ranks' states, or "
-            "resume with the same ranks as before, each from its own state."
-        )
-    if next_block(slot, lane.number, lane.lanes):
-        warn_once(
-            "the state has no bookmark for some lanes, so they are replayed from the start of the pass. "
-            "That is exact, but slow. Without a process group, give load_state_dict all the ranks' states."
-        )
+def start_of(spec: StreamSpec, lane: LaneId, slot: int, bookmarks: Bookmarks, resources: Resources) -> Bookmark | None:
+    """The bookmark from which a lane gets to the slot. None stands for the start of the pass."""
+    if (start := bookmarks.before(slot, lane.number, lane.lanes)) or not next_block(slot, lane.number, lane.lanes):
+        return start
+    warn_once(
+        "the state has no bookmark for some lanes, so they are replayed from the start of the pass. That loses "
+        "nothing, but is slow. Without a process group, give load_state_dict all the ranks' states."
+    )
+    if not (block := next_block(spec.foreign_slots, lane.number, lane.lanes)):
+        return None
+    # Another release made these blocks. A replay must arrive at that release's bookmark of another lane, and even then
+    # it goes back to the window before, in case this lane came out a little shorter.
+    known = next((mark for mark in bookmarks if mark.upgraded_at is not None), None)
+    if known and not any(0 < each.first_slot < spec.foreign_slots for each in spec.so_far):
+        found = _replay(spec, lane._replace(number=known.lane), known.first_block + 1, resources)[-1]
+        if (found.first_block, found.checksum) == (known.first_block, known.checksum):
+            marks = _replay(spec, lane, block, resources)
+            return replace(marks[-1] if marks[-1].leftover else marks[0], checksum=None, upgraded_at=block)
+    raise StateError(
+        f"The state has no bookmark for lane {lane.number}, and this release of streampack cannot work out where an "
+        "earlier one left that lane. Give load_state_dict the list of all the ranks' states. If you have only this "
+        "one, load it with the release that saved it, in a single process, take a batch for each lane, and save."
+    )
+
+
+def _replay(spec: StreamSpec, lane: LaneId, block: int, resources: Resources) -> deque[Bookmark]:
+    """The bookmarks of the last two windows before a block, under the pass's first settings."""
+    marks = deque[Bookmark](maxlen=2)
+    for window in LaneWindows(spec.so_far[0], lane, None, resources):
+        marks.append(window.bookmark)
+        if window.end >= block:
+            break
+    return marks

@@ -184,11 +184,11 @@ class SourceIterator:
             key_of(self._key_of(number), cursor.epoch) if order.shuffle else None,
             (lane.number + cursor.epoch) % lane.lanes,  # so that a lane whose shard is empty gets rows sooner or later
             lane.lanes,
-            (corpus.source.open_files or open_files(lane.lanes, share)) if order.shuffle else 1,
+            (corpus.source.open_files or group.rotation or open_files(lane.lanes, share)) if order.shuffle else 1,
             int(self._where.resources.bytes_ahead * share),
-            Strides(1, 1) if group.is_dealt_singly else Strides.of(corpus, lane.lanes),
+            Strides(1, 1) if group.rotation else Strides.of(corpus, lane.lanes),
         )
-        kind = Tracks if order.shuffle and corpus.strata and not group.is_dealt_singly else Rotation
+        kind = Tracks if order.shuffle and corpus.strata and not group.rotation else Rotation
         return kind(assignment, cursor.opened, cursor.open)
 
 

@@ -57,7 +57,7 @@ class Group:
     find: Callable[[], Corpus | None]  # called only when it is needed; None if its rows are no longer to be had
     count: EpochCount = NO_EPOCHS
     repeats: range = range(0)  # the epochs of this pass in which its rows may have come before; it begins at the first
-    is_dealt_singly: bool = False  # whether this pass deals its segments to lanes one by one, with no regard to kind
+    rotation: int | None = None  # if this pass must read it by a plain `Rotation`: how many segments take turns
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util import threads
-from ..blocks.phases import check_replay, windows
+from ..blocks.phases import start_of, windows
 from ..blocks.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
 from ..blocks.stats import SourceStats, Stats
 from ..blocks.windows import Window, filler
@@ -86,10 +86,8 @@ class Consumer:
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
         self.lanes: dict[int, Lane] = {}
         for lane in range(consumer.rank % common, lanes, common):
-            start = bookmarks.before(self.slot, lane, lanes)
             lane_id = LaneId(pass_number, lane, lanes, position.tokens_before)
-            if start is None:
-                check_replay(spec, lane_id, self.slot)
+            start = start_of(spec, lane_id, self.slot, bookmarks, resources)
             self.lanes[lane] = Lane(
                 windows_of(spec, lane_id, start, ()),
                 resources,

@@ -24,6 +24,7 @@ from .. import __version__
 from .._util.packed_json import checksum, pack, unpack
 from ..errors import StateError
 from ..order.bookmarks import Bookmark
+from ..storage import compression
 from . import migrations
 from .records import History, RunRecord, SavedState, SpecRecord
 from .run import Position
@@ -40,9 +41,9 @@ _PRIMER = (
     b'"objective_options":{"shift":false},"packing":"concat","shuffle":true,"seed":0,"epochs":1,"buffer_bytes":8,'
     b'"side":null},"sources":[{"name":"source0","files":"1 files of 1 bytes","digest":"","revision":null,'
     b'"weights":[1.0],"options":{"text":"text","sample_by":"document"},"groups":[{"first_part":0,"part_count":1,'
-    b'"plan":"KLUv/W","count":{"pass_number":0,"epochs":0},"repeats":[0,0],"is_dealt_singly":false}],"root":"/",'
+    b'"plan":"KLUv/W","count":{"pass_number":0,"epochs":0},"repeats":[0,0],"rotation":null}],"root":"/",'
     b'"most_epochs":null,"removed":[],"processor":null,"facts":{}}],"thresholds":[0],"first_slot":0,"gone":[],'
-    b'"idle":[]}]}{"release":"0.3.0","tokens_before":0,"history":{}}[{"lane":0,"window":1,"phase":0,"first_block":1,'
+    b'"idle":[]}]}{"release":"0.3.0 with isal 1, zstd 1, reads of 262144","tokens_before":0,"history":{}}[{"lane":0,"window":1,"phase":0,"first_block":1,'
     b'"cursors":[{"groups":[{"epoch":1,"opened":32,"open":[{"position":0},{"position":0,"ordinal":1,"progress":1}]}],'
     b'"tokens":1,"bytes":1}],"cursors_block":1,"leftover":1,"checksum":1,"blocks":1,"layout":1,'
     b'"before":[{"tokens":1,"epochs":1}],"after":[{"tokens":1,"epochs":1}]},{"lane":0,"window":'
@@ -69,6 +70,11 @@ class _Written(NamedTuple):
 _written: WeakKeyDictionary[RunRecord, _Written] = WeakKeyDictionary()
 
 
+def this_release() -> str:
+    """With what else decides the order: the pace at which a compressed file is read depends on its decompressor."""
+    return f"{__version__} with {compression.describe_decompressors()}"
+
+
 def save(position: Position) -> dict[str, Any]:
     record = position.run.record
     if (written := _written.get(record)) is None:
@@ -78,7 +84,7 @@ def save(position: Position) -> dict[str, Any]:
         run = pack(replace(record, specs=(*earlier, record.specs[-1])), _PRIMER)
         written = _written[record] = _Written(text, run, checksum(summary["settings"], summary["sources"], run), {})
     where = VERSION, position.pass_number, position.slot, position.lanes, position.worker and list(position.worker)
-    header = pack(_Header(__version__, position.tokens_before, position.history), _PRIMER)
+    header = pack(_Header(this_release(), position.tokens_before, position.history), _PRIMER)
     lanes = []
     for lane, group in groupby(position.bookmarks, lambda mark: mark.lane):
         marks, last = list(group), written.lanes.get(lane)

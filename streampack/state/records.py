@@ -37,7 +37,7 @@ class GroupRecord(Struct, frozen=True):
     plan: str | None = None  # a packed `FilePlan`; None for Python objects, and in a state of format 1
     count: EpochCount = NO_EPOCHS  # these three are as in `Group`
     repeats: tuple[int, int] = (0, 0)
-    is_dealt_singly: bool = False
+    rotation: int | None = None
 
     @property
     def parts(self) -> range:
@@ -152,7 +152,7 @@ class SavedState(Struct, frozen=True):
     worker: tuple[int, int] | None
     bookmarks: tuple[Bookmark, ...]
     history: History
-    release: str  # that saved it; "0.1" also if 0.2 saved a run that began with 0.1
+    release: str  # that saved it, as `codec.this_release` names it; "0.1" also for a run from 0.1 that 0.2 saved
 
     @property
     def shares_lanes(self) -> bool:

@@ -5,13 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .. import __version__
 from ..config import Request
 from ..corpus.ids import MOST_LATER_PARTS
 from ..errors import StateError, warn_once
 from ..order.bookmarks import Bookmarks, next_block
 from . import migrations
-from .codec import digest, read, with_plans
+from .codec import digest, read, this_release, with_plans
 from .diff import Change, SourceDiff, changed_mixture, changed_settings, check_allowed
 from .records import SavedState, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
@@ -29,7 +28,7 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
             f"This state belongs to another stream. What changed: lanes (was {saved.lanes}, is {lanes}). "
             "Leave lanes= out: the state keeps it."
         )
-    if saved.release != __version__ and not saved.shares_lanes:
+    if saved.release != this_release() and not saved.shares_lanes:
         saved = _upgraded(saved)
     run, tokens_before = _fit(request, saved, allowed_changes), saved.tokens_before
     if tokens_before is None and len(saved.run.specs[-1].thresholds) == 1 < len(request.thresholds):

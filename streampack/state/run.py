@@ -75,7 +75,7 @@ class ResumedRun(Run):
         *earlier, last = self.record.specs
         sources = []
         for number, source in enumerate(last.sources):
-            groups = [replace(group, repeats=(0, 0), is_dealt_singly=False) for group in source.groups]
+            groups = [replace(group, repeats=(0, 0), rotation=None) for group in source.groups]
             if not source.is_active and (read_in := [spec for spec in earlier if spec.reads(number)]):
                 limits = read_in[-1].settings.epochs, source.most_epochs  # a pass that was cut short counts in full
                 groups = [
@@ -112,7 +112,7 @@ class ResumedRun(Run):
             finder.listed.index if finder.listed else len(self.request.sources) + number,
             record.weights,
             tuple(
-                Group(one.parts, partial(finder.corpus, one), one.count, range(*one.repeats), one.is_dealt_singly)
+                Group(one.parts, partial(finder.corpus, one), one.count, range(*one.repeats), one.rotation)
                 for one in record.groups
             ),
             finder.whole,

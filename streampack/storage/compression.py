@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from isal import igzip_lib
+from isal import ISAL_VERSION, igzip_lib
 
 from .._util.threads import pause
 from .base import Sequential
@@ -44,6 +44,10 @@ def decompress(chunks: Iterator[bytes], compression: str, most: int | None = Non
     """In chunks of at most `most` bytes, or by default of a size that suits the compression. Damage raises CORRUPT."""
     most = most or (_BZIP2_BLOCK_BYTES if compression == "bzip2" else _CHUNK_BYTES)
     return (_with_pyarrow if compression in ("lz4", "brotli") else _by_members)(chunks, compression, most)
+
+
+def describe_decompressors() -> str:
+    return f"isal {ISAL_VERSION}, zstd {zstd.zstd_version}, reads of {_CHUNK_BYTES}"
 
 
 def zstd_window(head: bytes) -> int:

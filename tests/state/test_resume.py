@@ -326,7 +326,7 @@ def test_a_later_release_goes_on_with_nothing_lost(tmp_path, monkeypatch, caplog
     if not is_same:  # within one release, that can only mean that the data has changed
         with pytest.raises(StateError, match="data changed"):
             next(iter(unique.loader(source, state)))
-    monkeypatch.setattr("streampack.state.resume.__version__", "99.0")
+    monkeypatch.setattr("streampack.state.codec.__version__", "99.0")
     assert (digests(unique.loader(source, state), 20) == following) == is_same
     later = unique.loader(source, state)
     found = before + unique.words_of(later)

@@ -40,7 +40,8 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
     plans = [pack_plan(FilePlan._make([*fields, dict(surveyed)])) for *fields, surveyed in map(_unpack, packed_plans)]
     # All lanes must deal an epoch's segments alike, and they may be in different epochs. So the way in which 0.1 dealt
     # them holds until the pass ends.
-    specs = tuple(_spec(phase, plans, is_dealt_singly=run["rules"] == 1 and slot > 0) for phase in run["phases"])
+    rotation = max(16, 32 // lanes) if run["rules"] == 1 and slot else None
+    specs = tuple(_spec(phase, plans, rotation) for phase in run["phases"])
     is_foreign = run["rules"] == 1 or len(specs) > 1 or len(specs[0].thresholds) > 1
     marks = sorted(
         (_bookmark(integers, specs) for entry in state["bookmarks"] for integers in _unpack(entry[0])),
@@ -64,7 +65,7 @@ def _unpack(packed: Any) -> Any:
     return json.loads(zlib.decompress(base64.b64decode(packed))) if isinstance(packed, str) else packed
 
 
-def _spec(phase: Mapping[str, Any], plans: list[str], is_dealt_singly: bool) -> SpecRecord:
+def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> SpecRecord:
     sources = []
     for number, more in enumerate(phase["more"]):
         row, options = {key: values[number] for key, values in phase["sources"].items()}, dict(more["options"])
@@ -80,7 +81,7 @@ def _spec(phase: Mapping[str, Any], plans: list[str], is_dealt_singly: bool) -> 
                 None if plan is None else plans[plan],
                 EpochCount(*count),
                 (first, end),
-                is_dealt_singly,
+                rotation,
             )
             for start, stop, plan, *count, first, end in more["groups"]
         )
