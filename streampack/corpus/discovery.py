@@ -189,8 +189,9 @@ class _Discovery:
         split, root = self._source.split, common_folder([file.label for file in files])
         default = split if split and canonical(root.rpartition("/")[2]) == canonical(split) else "train"
         choice = choose_split(names_below(root, files), split, default=default, is_code=self._has_code)
-        # If no file is of the split, an archive may hold it.
-        archives = [] if choice.kept else [file for file in files if self._kept.get(file) == "archive"]
+        # If no file is of the split, an archive may hold it. But one that is named as held out has no training text.
+        may_be_inside = not choice.kept and canonical(split or "train") != "train"
+        archives = [file for file in files if may_be_inside and self._kept.get(file) == "archive"]
         if not (choice.kept or archives):
             raise self._no_split(root, choice.present)
         if len(choice.doubtful) < len(files):  # held-out files alone are what the user asks for

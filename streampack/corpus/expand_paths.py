@@ -8,9 +8,9 @@ from typing import NamedTuple
 from .._util.threads import map_concurrently
 from ..errors import DataError
 from ..source import Source
+from ..storage import storages_for
 from ..storage.base import File, Origin
 from ..storage.retries import redact
-from ..storage.schemes import storages_for
 from .exclusion import is_excluded
 
 _BRACES = re.compile(r"([^?]*?)\{(?:(\d+)\.\.(\d+)|([\w.-]*(?:,[\w.-]*)+))\}(.*)", re.DOTALL)

@@ -1,6 +1,6 @@
 """How to read a source's rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,10 +56,6 @@ class Side:
     share: float  # of the corpus that is held out
     is_held_out: bool
     rule: SplitRule = SplitRule()  # noqa: RUF009 - it is frozen
-
-    def __iter__(self) -> Iterator[float]:
-        """What a state of format 2 holds of it."""
-        return iter((self.share, self.is_held_out))
 
 
 @dataclass(frozen=True)

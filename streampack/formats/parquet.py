@@ -1,23 +1,68 @@
 """Parquet."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
 from .._util.randomness import spread
-from .._util.threads import Pool, cached
+from .._util.threads import Pool, cached, prefetch
 from ..errors import DamagedFileError
-from ..storage.base import RandomAccess
-from ..storage.fetching import FetchedAhead
+from ..storage.base import File, RandomAccess
 from .arrow import BATCH_BYTES, TextColumn, explained
 from .base import FileReader
 from .reader import WHOLE, RawRows, Segment, Stretch, spans_of, too_long
 
 _MOST_BATCH_ROWS = 2048
 _BUFFER_BYTES = 128 << 10
+_BLOCK_BYTES = 2 << 20
+
+
+class _Block(NamedTuple):
+    """What one request brought."""
+
+    span: range  # that it is a part of
+    start: int
+    data: bytes
+
+
+class _FetchedAhead:
+    """Fetches spans of a file's bytes in the order given, one block ahead of a reader that goes through them."""
+
+    def __init__(self, file: File, spans: Iterator[range], network: Pool) -> None:
+        self._left: deque[range] = deque(maxlen=1)  # the span that the reader has last left
+        self._file, self._blocks = file, prefetch(_blocks(file, spans, self._left), network)
+        self._block: _Block | None = None
+
+    def wait(self) -> None:
+        """For the first block."""
+        self._block = next(self._blocks, None)
+
+    def move_to(self, span: range) -> None:
+        """Go on to a later span. What is left of the present one is fetched no further."""
+        while self._block and self._block.span != span:
+            self._left.append(self._block.span)
+            self._block = next(self._blocks, None)
+
+    def read(self, start: int, end: int) -> bytes:
+        """Bytes outside the present span, or before its present block, are fetched now."""
+        data = b""
+        while (block := self._block) and start < end and block.start <= start < block.span.stop:
+            if more := block.data[start - block.start : end - block.start]:
+                data, start = data + more, start + len(more)
+            else:
+                self._block = next(self._blocks, None)
+        return data + self._file.read(start, end)
+
+
+def _blocks(file: File, spans: Iterator[range], left: deque[range]) -> Iterator[_Block]:
+    for span in spans:
+        for start in span[::_BLOCK_BYTES]:
+            if span not in left:
+                yield _Block(span, start, file.read(start, min(start + _BLOCK_BYTES, span.stop)))
 
 
 class ParquetReader(FileReader):
@@ -57,9 +102,9 @@ class ParquetReader(FileReader):
 
     def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
         """Only the bytes come in the background. Arrow keeps memory for each thread that has ever decoded for it."""
-        return self._read(segment, skip, FetchedAhead(self.file, self._text_bytes(segment, skip), network))
+        return self._read(segment, skip, _FetchedAhead(self.file, self._text_bytes(segment, skip), network))
 
-    def _read(self, segment: Segment, skip: int, fetched: FetchedAhead | None) -> Iterator[RawRows]:
+    def _read(self, segment: Segment, skip: int, fetched: _FetchedAhead | None) -> Iterator[RawRows]:
         """The footer tells the rows, so a share is one run of them, and other row groups are never fetched."""
         if fetched:
             fetched.wait()  # for the footer too, which comes first
@@ -71,7 +116,7 @@ class ParquetReader(FileReader):
                 yield batch
             ordinal += len(wanted)
 
-    def _rows(self, group: int, wanted: range, fetched: FetchedAhead | None, stored: float) -> Iterator[RawRows]:
+    def _rows(self, group: int, wanted: range, fetched: _FetchedAhead | None, stored: float) -> Iterator[RawRows]:
         row = self._edges[group]
         for batch in self._record_batches(group, fetched):
             places = range(max(row, wanted.start), min(row + len(batch), wanted.stop))
@@ -141,7 +186,7 @@ class ParquetReader(FileReader):
         for group, _ in self._runs(segment, skip):
             yield self._largest_column(group)
 
-    def _record_batches(self, group: int, fetched: FetchedAhead | None) -> Iterator[Any]:
+    def _record_batches(self, group: int, fetched: _FetchedAhead | None) -> Iterator[Any]:
         description, path, wanted = self._footer.row_group(group), ".".join(self._column.path), self._chunks(group)
         if fetched:
             fetched.move_to(self._largest_column(group))

@@ -95,6 +95,12 @@ def test_archives_that_are_themselves_the_splits(tmp_path, small):
     )
 
 
+def test_a_held_out_archive_does_not_stand_in_for_a_missing_training_split(tmp_path, small):
+    put(tmp_path / "test.tar", packed({"0.txt": "held out"}))
+    with pytest.raises(DataError, match="no split 'train'"):
+        stream_of(Source(tmp_path, split="train"), small)
+
+
 def test_archives_in_the_folder_of_a_split(tmp_path, small):
     for split in ("train", "validation"):
         put(tmp_path / split / "shard-0.tar", packed({"0.txt": split}))

@@ -138,7 +138,7 @@ def test_the_pace_of_large_files_does_not_depend_on_storage_or_resumes(tmp_path,
 
 
 def test_remote_parquet_with_long_row_groups_and_several_columns(tmp_path, by_topic, monkeypatch):
-    monkeypatch.setattr("streampack.storage.fetching._BLOCK_BYTES", 5000)
+    monkeypatch.setattr("streampack.formats.parquet._BLOCK_BYTES", 5000)
     monkeypatch.setattr("streampack.formats.parquet._BUFFER_BYTES", 3000)
     texts = rows(random.Random(0), 2, 3000)
     table = pa.table({"title": [text[:9] for text in texts], "text": texts})
