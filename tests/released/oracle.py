@@ -19,7 +19,7 @@ import deep_cases
 import golden_cases
 import torch
 from corpora import GOLDEN
-from jobs import END, Job
+from jobs import Job
 
 from streampack import MaskedLM
 
@@ -47,7 +47,7 @@ def older_states():
 
 def older_jobs(folder):
     """The job that resumes each of those states."""
-    import format2_cases  # release 0.1 cannot import it
+    import format2_cases  # pin.py also runs with release 0.1, which cannot import it
 
     firsts = {
         name: Job(source, golden_cases.SAVED_AFTER, 30, golden_cases.DEFAULTS | options, golden_cases.BATCH_SIZE)
@@ -67,8 +67,11 @@ def parts_of(state):
 
 
 def on_all_lanes(job):
-    """The same job as a single rank. Of a very large run, and of workers, only one rank's lanes can be followed."""
-    return replace(job, resumed_on=(0, 1)) if job.workers is None and job.resumed_on[1] <= 4 else job
+    """The same job as a single rank, if all ranks' states are there. Otherwise only the saver's lanes are followed."""
+    saver, *_ = job.saved_on
+    if job.workers is None and len(job.saved_on) == saver[1]:
+        return replace(job, resumed_on=(0, 1))
+    return replace(job, resumed_on=saver) if job.resumed_on == (0, 1) else job
 
 
 def finishing(job, last_epochs):
@@ -100,9 +103,8 @@ def words_of(job, batches):
     """Of a run on the files of `counted_cases`. All markup counts as one word, the unknown token."""
     found = Counter()
     for batch in batches:
-        if batch is not END:
-            ids, _ = _texts(job, batch)
-            found.update(ids[(ids >= len(counted_cases.OTHER_TOKENS)) | (ids == counted_cases.UNKNOWN)].tolist())
+        ids, _ = _texts(job, batch)
+        found.update(ids[(ids >= len(counted_cases.OTHER_TOKENS)) | (ids == counted_cases.UNKNOWN)].tolist())
     return found
 
 
@@ -121,19 +123,23 @@ def with_document_ids(job):
     return job.with_options(extras=[*job.settings.get("extras", ()), "document_ids"]) if has_documents(job) else job
 
 
-def documents_of(job, batches):
-    """The tokens of each document by its id, without the special ones. Where there are no ids, each token's count."""
+def tokens_of(job, batches):
+    """How often each token occurs in the inputs and labels, without the special ones."""
     found, special = Counter(), _special_ids(job.tokenizer)
     for batch in batches:
-        if batch is END:
-            continue
-        if has_documents(job):
-            ids, is_own = _texts(job, batch)
-            documents = batch["document_ids"]
-            found.update(documents[is_own & (documents >= 0) & ~torch.isin(ids, special)].tolist())
-        else:
-            ids = torch.cat([batch[name].flatten() for name in ("input_ids", "labels") if name in batch])
-            found.update(ids[(ids >= 0) & ~torch.isin(ids, special)].tolist())
+        ids = torch.cat([batch[name].flatten() for name in ("input_ids", "labels") if name in batch])
+        found.update(ids[(ids >= 0) & ~torch.isin(ids, special)].tolist())
+    return found
+
+
+def documents_of(job, batches):
+    """The tokens of each document by its id, without the special ones. Where there are no ids, each token's count."""
+    if not has_documents(job):
+        return tokens_of(job, batches)
+    found, special = Counter(), _special_ids(job.tokenizer)
+    for batch in batches:
+        (ids, is_own), documents = _texts(job, batch), batch["document_ids"]
+        found.update(documents[is_own & (documents >= 0) & ~torch.isin(ids, special)].tolist())
     return found
 
 

@@ -116,16 +116,14 @@ def facts_of(job, state, following, changes, spare_epochs=0):
             else replace(whole, workers=None).with_options(lanes=lanes).loader()
         )
         progress = {name: [each.tokens, round(each.epochs, 4)] for name, each in loader.progress().items()}
-        list(islice(steps(loader), job.following if job.workers else 2 * oracle.STEPS_BEFORE_SAVING))
+        list(islice(steps(loader), job.after + job.following if job.workers else 2 * oracle.STEPS_BEFORE_SAVING))
         loader.close()
     window = max(tokens for _, tokens, _ in windows)
 
     last_epochs = {}
     if job.settings["epochs"] is None and job.side != 1:
         for number, source in enumerate(loader.dataset.runtime.position_in(loader.state_dict()).run.spec.sources):
-            cursors = [each for _, _, each in windows] if has_all_lanes else [m.cursors for m in newest.values()]
-            epochs = [group.epoch for each in cursors if number < len(each) for group in each[number].groups]
-            # A rank that is followed by itself gets other rows in a later epoch, if that is planned anew.
+            epochs = [group.epoch for *_, each in windows if number < len(each) for group in each[number].groups]
             last_epochs[source.name] = source.most_epochs or 1 + max(epochs, default=0) + spare_epochs
 
     block_size, same = run.phases[-1].settings.block_size, []

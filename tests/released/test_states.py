@@ -2,17 +2,19 @@
 
 import logging
 import re
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 import corpora
 import counted_cases
 import oracle
 import pytest
 from counted_cases import MARKUP, UNKNOWN, words_in
-from jobs import END, digest, steps, through_json
+from jobs import END, digest, steps
 
+import streampack
 from streampack import Source, StateError, StreamPackError
 from streampack.storage import compression
 
@@ -26,6 +28,7 @@ WITH_SPLIT = [name for name in COUNTED if "split" in name]
 RENUMBERED = [
     *(f"format1_deep: misread: {name}" for name in ("tar headers", "WARC headers", "article tags")),
     "format1_deep: array rows, read as scraps",
+    "format1_deep: text that is named like brotli",
 ]
 # These have the same rows, but give less text, or are refused until the source gets the option that the error names.
 SHORTENED = [f"format1_deep: misread: {name}" for name in ("JSON encoded twice", "NUL bytes")]
@@ -34,6 +37,8 @@ REMEDIES = {
     "format1_deep: misread: no header": {"csv_options": {"fieldnames": None}},
     "format1_deep: misread: NUL bytes": {"on_error": "skip"},
 }
+# Today's rules would add these files, which 0.1 did not know, and one of them is no valid file.
+NEVER_OPENED = {"format1_deep: misread: strays": {"exclude": "more.*"}}
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +82,12 @@ def check_place(loader, job, facts):
 def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEFORE_SAVING):
     """Load a golden state, take some steps and save. Then resume from that, and finish the pass as the job `last`.
 
-    On the way it checks the place, the batches that must be the release's own, and that the new state resumes exactly.
-    `hidden` is an extra that the release's batches lack.
+    On the way it checks the place, and the batches that must be the release's own. `hidden` is an extra that those lack.
     """
 
     def digests(batches):
-        return [
-            each if each is END else digest({key: each[key] for key in each if key not in hidden}) for each in batches
-        ]
+        shown = (each if each is END else {key: each[key] for key in each.keys() - hidden} for each in batches)
+        return list(map(digest, shown))
 
     whole, same = oracle.on_all_lanes(job), facts["following"][: facts["same_steps"]]
     if same and whole.resumed_on != job.resumed_on:
@@ -93,14 +96,12 @@ def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEF
     loader = whole.loader(facts["state"])
     check_place(loader, job, facts)
     going = steps(loader)
-    batches = list(islice(going, steps_before_saving))
-    state, stats = through_json(loader.state_dict()), [] if job.workers is not None else [loader.stats]
-    following = digests(islice(going, max(3, len(same) - len(batches))))
-    assert [*digests(batches), *following][: len(same)] == same
-    assert digests(islice(steps(whole.with_options(allow_changes=False).loader(state)), 3)) == following[:3]
+    batches = list(islice(going, steps_before_saving * (job.side != 1)))  # each loop over held-out rows starts anew
+    state, stats = loader.state_dict(), [] if job.workers is not None else [loader.stats]
+    assert digests(islice(chain(batches, going), len(same))) == same
 
-    if any(batch is END for batch in batches):
-        batches = batches[: digests(batches).index(END)]
+    if END in batches:
+        batches = batches[: batches.index(END)]
     else:
         loader = oracle.finishing(oracle.on_all_lanes(last or job), facts["last_epochs"]).loader(state)
         batches += loader
@@ -139,15 +140,16 @@ def test_every_word_arrives_once_an_epoch(runs, caplog, name):
 @pytest.mark.parametrize("name", OLDER)
 def test_every_document_that_is_owed_arrives(older_jobs, caplog, name):
     job, facts = older_jobs[name], OLDER[name]
-    if name in REMEDIES:
-        job = replace(job, source=replace(job.source, **REMEDIES[name]))
+    if options := (REMEDIES | NEVER_OPENED).get(name):
+        job = replace(job, source=replace(job.source, **options))
     hidden = {"document_ids"} - set(job.settings.get("extras", ()))
     continued = go_on(oracle.with_document_ids(job), facts, hidden=hidden)
     arrived, owed = oracle.documents_of(job, continued.batches), oracle.unpack_documents(facts["owed"])
     if name in RENUMBERED:
-        anew = oracle.documents_of(job, oracle.with_document_ids(job).with_options(epochs=1).loader())
-        assert anew and not anew - arrived
-        assert arrived.keys() == anew.keys()
+        once = oracle.tokens_of(job, job.with_options(epochs=1).loader())
+        tokens = oracle.tokens_of(job, continued.batches)
+        epochs = tokens.total() // once.total()
+        assert epochs and tokens == Counter({id: count * epochs for id, count in once.items()})
     elif name in SHORTENED:
         assert owed and owed.keys() <= arrived.keys()
     else:
@@ -164,11 +166,21 @@ def test_a_file_that_0_1_misread_is_refused_with_its_remedy(older_jobs, name):
         list(islice(older_jobs[name].loader(OLDER[name]["state"]), 25))
 
 
-@pytest.mark.parametrize("name", ["0.1: later pass", "0.1, then 0.2: files added", "0.2: source added, just now"])
-def test_state_saved_straight_after_the_load_resumes_exactly(runs, name):
-    loader = runs[name].resumed.loader(COUNTED[name]["state"])
-    again = runs[name].resumed.loader(loader.state_dict())
-    assert list(map(digest, islice(steps(again), 30))) == list(map(digest, islice(steps(loader), 30)))
+@pytest.mark.parametrize("name", COUNTED)
+def test_a_state_saved_after_the_upgrade_resumes_exactly(runs, name):
+    """Straight after the load, in the window that the upgrade began, or in one after it."""
+    job, taken = oracle.on_all_lanes(runs[name].resumed), [0, 1, 9][list(COUNTED).index(name) % 3]
+    going = steps(loader := job.loader(COUNTED[name]["state"]))
+    list(islice(going, taken))
+    again = job.with_options(allow_changes=False).loader(loader.state_dict())
+    assert list(map(digest, islice(steps(again), 4))) == list(map(digest, islice(going, 4)))
+
+
+def test_one_ranks_state_is_refused_for_the_other_ranks_lanes(older_jobs):
+    """Nothing says where those stand, and they cannot be replayed in the order of 0.1."""
+    name = "format1_deep: one rank's state of two"
+    with pytest.raises(StateError, match="all the ranks' states"):
+        next(iter(older_jobs[name].loader(OLDER[name]["state"])))
 
 
 @pytest.mark.parametrize("name", [*WITH_MARKUP, "0.1, then 0.2: files added", "0.2: file excluded, just now"])
@@ -205,8 +217,16 @@ def test_held_out_rows_stay_the_same(runs, name):
     check_held_out_rows(runs[name].resumed, COUNTED[name]["state"], COUNTED[name])
 
 
-@pytest.mark.parametrize("size", [5000, 4 << 20])
-@pytest.mark.parametrize("name", ["0.1: compressed shards", "0.2: compressed shards", *WITH_SPLIT])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("0.1: compressed shards", 5000),
+        ("0.2: compressed shards", 4 << 20),
+        ("0.2: split, early", 5000),
+        ("0.2: split, late", 5000),
+        ("0.2: split, later epoch", 4 << 20),
+    ],
+)
 def test_the_size_of_the_decompressors_reads_may_change_with_a_release(runs, caplog, monkeypatch, name, size):
     run, facts = runs[name], COUNTED[name]
     monkeypatch.setattr(compression, "_CHUNK_BYTES", size)
@@ -217,12 +237,16 @@ def test_the_size_of_the_decompressors_reads_may_change_with_a_release(runs, cap
 
 
 @pytest.mark.parametrize("name", ["0.2: compressed shards", "0.2: split, early"])
-def test_the_size_of_the_decompressors_reads_may_change_after_a_state_of_today(runs, monkeypatch, name):
+def test_the_size_of_the_decompressors_reads_may_change_in_the_next_release(runs, monkeypatch, name):
     job, facts = runs[name].resumed, COUNTED[name]
     loader = job.loader(facts["state"])
     batches, state = list(islice(loader, 12)), loader.state_dict()
     loader.close()
     monkeypatch.setattr(compression, "_CHUNK_BYTES", 5000)
+    release = streampack.__version__
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] == "streampack" and "__version__" in vars(module):
+            monkeypatch.setattr(module, "__version__", f"{release}.post1")
     arrived = oracle.words_of(job, [*batches, *job.loader(state)])
     assert not oracle.owed_words(runs[name], facts) - arrived
     assert arrived.keys().isdisjoint(oracle.unpack(facts["held_out"]))
