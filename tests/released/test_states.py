@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 
 import corpora
 import counted_cases
@@ -56,6 +56,7 @@ def older_jobs(tmp_path_factory):
 class Continued:
     """The rest of a pass."""
 
+    dataset: streampack.PackedDataset
     batches: list
     repeated_tokens: int | None  # as the stats give them. torchdata's loader has none.
     dropped_tokens: int
@@ -79,10 +80,11 @@ def check_place(loader, job, facts):
             assert abs(progress[name].epochs - epochs) <= 1 + epochs * facts["two_windows"] / max(1, tokens), name
 
 
-def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEFORE_SAVING):
+def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEFORE_SAVING, steps_compared=0):
     """Load a golden state, take some steps and save. Then resume from that, and finish the pass as the job `last`.
 
-    On the way it checks the place, and the batches that must be the release's own. `hidden` is an extra that those lack.
+    On the way it checks the place, the batches that must be the release's own, and that the new state resumes exactly
+    for `steps_compared` steps. `hidden` is an extra that the release's batches lack.
     """
 
     def digests(batches):
@@ -98,7 +100,11 @@ def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEF
     going = steps(loader)
     batches = list(islice(going, steps_before_saving * (job.side != 1)))  # each loop over held-out rows starts anew
     state, stats = loader.state_dict(), [] if job.workers is not None else [loader.stats]
-    assert digests(islice(chain(batches, going), len(same))) == same
+    following = digests(islice(going, max(steps_compared, len(same) - len(batches))))
+    assert [*digests(batches), *following][: len(same)] == same
+    if steps_compared:
+        resumed = whole.with_options(allow_changes=False).loader(state)
+        assert digests(islice(steps(resumed), steps_compared)) == following[:steps_compared]
 
     if END in batches:
         batches = batches[: batches.index(END)]
@@ -107,7 +113,7 @@ def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEF
         batches += loader
         stats += [] if job.workers is not None else [loader.stats]
     repeated = sum(each.repeated_tokens for each in stats) if stats else None
-    return Continued(batches, repeated, sum(each.dropped_tokens for each in stats))
+    return Continued(loader.dataset, batches, repeated, sum(each.dropped_tokens for each in stats))
 
 
 def check_repeats(repeats, most, continued, caplog):
@@ -130,9 +136,11 @@ def check_words(run, facts, continued, caplog, may_repeat):
 
 
 @pytest.mark.parametrize("name", COUNTED)
-def test_every_word_arrives_once_an_epoch(runs, caplog, name):
+def test_every_word_arrives_and_a_later_state_resumes_exactly(runs, caplog, name):
     run, facts = runs[name], COUNTED[name]
-    continued = go_on(run.resumed, facts, run.last, steps_before_saving=7)
+    # It saves straight after the load, in the window that the upgrade began, or in a later one.
+    taken = [0, 1, 9][list(COUNTED).index(name) % 3]
+    continued = go_on(run.resumed, facts, run.last, steps_before_saving=taken, steps_compared=4)
     check_words(run, facts, continued, caplog, may_repeat=not facts["is_exact"])
 
 
@@ -155,6 +163,10 @@ def test_every_document_that_is_owed_arrives(older_jobs, caplog, name):
     else:
         # The recipe for sentence pairs drops some tokens, and which those are depends on the windows.
         assert (owed - arrived).total() <= continued.dropped_tokens * oracle.makes_pairs(job)
+        if name == "format2: processors, one is paused":
+            # The blocks grow at the load. Rows that 0.2 had read ahead, and dropped or cut as too long, now fit.
+            cut = (id for id in arrived - owed if continued.dataset.locate(id).source in ("1", "2"))
+            owed |= Counter({id: arrived[id] for id in cut})
         repeats = max(0, (arrived - owed).total() - facts["dropped"])
         check_repeats(repeats, facts["two_windows"] * (not facts["is_exact"]), continued, caplog)
 
@@ -164,16 +176,6 @@ def test_a_file_that_0_1_misread_is_refused_with_its_remedy(older_jobs, name):
     (option,) = REMEDIES[name]
     with pytest.raises(StreamPackError, match=option):
         list(islice(older_jobs[name].loader(OLDER[name]["state"]), 25))
-
-
-@pytest.mark.parametrize("name", COUNTED)
-def test_a_state_saved_after_the_upgrade_resumes_exactly(runs, name):
-    """Straight after the load, in the window that the upgrade began, or in one after it."""
-    job, taken = oracle.on_all_lanes(runs[name].resumed), [0, 1, 9][list(COUNTED).index(name) % 3]
-    going = steps(loader := job.loader(COUNTED[name]["state"]))
-    list(islice(going, taken))
-    again = job.with_options(allow_changes=False).loader(loader.state_dict())
-    assert list(map(digest, islice(steps(again), 4))) == list(map(digest, islice(going, 4)))
 
 
 def test_one_ranks_state_is_refused_for_the_other_ranks_lanes(older_jobs):
