@@ -11,7 +11,7 @@ import tokenizers
 from harness import BATCH, BLOCK, GPT2, Meter, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader
-from streampack.state.saving import save
+from streampack.state.codec import save
 from streampack.storage.disk import Disk
 
 

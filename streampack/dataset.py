@@ -29,9 +29,9 @@ from .runtime.frameworks import refuse_accelerates_dataloader
 from .runtime.iterator import Batches
 from .runtime.ranks import Ranks
 from .runtime.tensors import on_tensor, to_batch
-from .state.changes import KINDS
+from .state.diff import KINDS
 from .state.run import ResumedRun
-from .state.saving import State
+from .state.resume import State
 from .tokenization.adapter import TokenizerAdapter
 
 _MASK_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -17,7 +17,7 @@ from .runtime.helpers import Helpers
 from .runtime.iterator import Batches
 from .runtime.store import PEER_TIMEOUT
 from .state import epochs
-from .state.saving import State
+from .state.resume import State
 
 
 class PackedLoader:

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from .._util.packed_json import pack, unpack
 from ..formats.reader import Segment
-from ..order.segments import Origin, RowChunk
+from ..corpus.segments import Origin, RowChunk
 from .packing.documents import WHOLE_ROW, Documents
 from .spec import StreamSpec
 

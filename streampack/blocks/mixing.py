@@ -11,7 +11,7 @@ from .._util.randomness import key_of, spread
 from ..errors import DataError, warn_once
 from ..formats.pieces import Piece
 from ..order.bookmarks import Cursor
-from ..order.segments import ReadCache, RowChunk
+from ..corpus.segments import ReadCache, RowChunk
 from ..storage.disk import kept_open
 from .backlog import ReturnedChunk, ReturnedRow
 from .packing.documents import Documents

@@ -23,8 +23,8 @@ from msgspec.structs import replace
 
 from ..errors import ChangedDataError, DamagedFileError, StateError, StreamPackError, warn_once
 from ..order.bookmarks import Bookmark, Bookmarks, Cursor, LaneId, Tally, next_block
-from ..order.resources import Resources
-from ..order.segments import GoneError, ReadCache
+from ..corpus.resources import Resources
+from ..corpus.segments import GoneError, ReadCache
 from .source_iterator import SourceIterator
 from .spec import LanePhase, StreamSpec
 from .windows import Built, Window, WindowBuilder
@@ -34,10 +34,6 @@ def build_window(spec: StreamSpec, lane: LaneId, bookmark: Bookmark | None = Non
     """The window of a bookmark, or the lane's first. It needs nothing else, so any process can build it."""
     with closing(Resources(threads=1)) as resources:
         return next(LaneWindows(spec, lane, bookmark, resources))
-
-
-def windows(spec: StreamSpec, lane: LaneId, start: Bookmark | None, _: object, resources: Resources) -> "LaneWindows":
-    return LaneWindows(spec, lane, start, resources)
 
 
 class LaneWindows(Iterator[Window]):

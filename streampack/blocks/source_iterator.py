@@ -9,7 +9,7 @@ from .._util.randomness import key_of
 from ..order.bookmarks import Cursor, GroupCursor
 from ..order.rotation import Rotation
 from ..order.schedule import Assignment, Schedule, Strides, open_files
-from ..order.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
+from ..corpus.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
 from ..order.tracks import Tracks
 from .backlog import Backlog, ReturnedChunk, ReturnedRow
 from .packing.documents import WHOLE_ROW

@@ -15,7 +15,7 @@ from ..errors import StreamPackError
 from ..formats.reader import Reader
 from ..order.bookmarks import LaneId
 from ..order.phases import Phase, WeightSchedule, phases_of
-from ..order.resources import Resources
+from ..corpus.resources import Resources
 from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor

@@ -11,8 +11,8 @@ from .._util.randomness import hashes
 from .._util.threads import report
 from ..errors import StreamPackError
 from ..formats.pieces import Piece
-from ..order.resources import Resources
-from ..order.segments import RowChunk
+from ..corpus.resources import Resources
+from ..corpus.segments import RowChunk
 from ..tokenization.processors.base import Processor
 from .backlog import ReturnedChunk
 from .packing.documents import ABSENT, TRAINED, UNTRAINED, WHOLE_ROW, Documents

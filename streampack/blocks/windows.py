@@ -12,7 +12,7 @@ from .._util.randomness import key_of, ordering
 from .._util.threads import report
 from ..errors import ChangedDataError
 from ..order.bookmarks import Bookmark, Cursor, Tally
-from ..order.segments import ALL_READ, ReadCache
+from ..corpus.segments import ALL_READ, ReadCache
 from .mixing import Mixer
 from .packing.buffer import TokenBuffer
 from .packing.documents import Documents

@@ -14,7 +14,7 @@ from ..blocks.rendering import mask_key, render
 from ..blocks.spec import StreamSpec
 from ..errors import StateError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
-from ..order.resources import Resources
+from ..corpus.resources import Resources
 from ..state.records import Jump
 from ..state.run import Position
 

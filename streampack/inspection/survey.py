@@ -19,7 +19,7 @@ from ..errors import DataError, warn_once
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import RawRows, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
-from ..order.segments import RowChunk
+from ..corpus.segments import RowChunk
 
 # Budgets are in bytes and not in seconds, so that every rank comes to the same estimate.
 _READ_BYTES = 192 << 20

@@ -19,7 +19,7 @@ from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
 from ..runtime.signals import Preemption
 from ..runtime.tensors import cast_mask, guard_loss
-from ..state.saving import STATE_FILE
+from ..state.codec import STATE_FILE
 from ..tokenization.encoded import IGNORED
 from .evaluation import LossMeter
 from .isolation import computing_dtype, refuse_leaks

@@ -14,7 +14,7 @@ from .._util.checks import check_count
 from ..dataset import PackedDataset
 from ..errors import StateError, logger
 from ..loader import PackedLoader
-from ..state.saving import BATCH_FILE, STATE_FILE
+from ..state.codec import BATCH_FILE, STATE_FILE
 
 
 def steps_for(dataset: PackedDataset, passes: float, batch_size: int) -> int:

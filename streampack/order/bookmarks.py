@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from .segments import SegmentCursor
+from ..corpus.segments import SegmentCursor
 
 _ALWAYS_KEPT = 6
 _SAVED = (0, 1, 3, 5, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.

@@ -9,7 +9,7 @@ import numpy as np
 from .._util.arrays import Array
 from ..corpus.corpus import Corpus
 from ..errors import ChangedDataError, StateError
-from .segments import Opener, RowChunk, SegmentCursor
+from ..corpus.segments import Opener, RowChunk, SegmentCursor
 
 MOST_SEGMENTS_AHEAD = 64  # that a lane fetches from one remote corpus before it needs them
 _LEAST_STRIDES = 4  # one after another, for each file that a lane has open

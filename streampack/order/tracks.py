@@ -14,7 +14,7 @@ from ..corpus.corpus import Corpus, Stratum
 from ..formats.reader import WHOLE, Segment
 from .rotation import stretch_of
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
-from .segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
+from ..corpus.segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 
 _WHOLE_LANES = 8  # a sequential file that feeds at least so many lanes gets them to itself
 

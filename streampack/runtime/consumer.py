@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util import threads
-from ..blocks.phases import start_of, windows
+from ..blocks.phases import LaneWindows, start_of
 from ..blocks.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
 from ..blocks.stats import SourceStats, Stats
 from ..blocks.windows import Window, filler
 from ..errors import StreamPackError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
-from ..order.resources import Resources
+from ..corpus.resources import Resources
 from ..state.run import Position
 from .helpers import HelperWindows
 from .lane import Lane
@@ -82,14 +82,14 @@ class Consumer:
         self._resources = resources = Resources(loop.threads, lanes_held=lanes // common)
         elsewhere = loop.helpers.begin(spec, loop.threads, lanes // common) if loop.helpers else None
         self.close: Callable[[], object] = weakref.finalize(self, _close, resources, elsewhere)
-        windows_of = elsewhere.of if elsewhere else partial(windows, resources=resources)
+        windows_of = elsewhere.of if elsewhere else partial(LaneWindows, resources=resources)
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
         self.lanes: dict[int, Lane] = {}
         for lane in range(consumer.rank % common, lanes, common):
             lane_id = LaneId(pass_number, lane, lanes, position.tokens_before)
             start = start_of(spec, lane_id, self.slot, bookmarks, resources)
             self.lanes[lane] = Lane(
-                windows_of(spec, lane_id, start, ()),
+                windows_of(spec, lane_id, start),
                 resources,
                 spec,
                 mask_key(spec, pass_number, lane),

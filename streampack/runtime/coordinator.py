@@ -14,7 +14,7 @@ from weakref import WeakSet
 from .._util.threads import LONGEST_WAIT, STALL_SECONDS, Pool, pause
 from ..errors import StreamPackError, logger, warn_once
 from ..order.bookmarks import Bookmark
-from ..state.schema2 import read_bookmark, write_bookmark
+from ..state.codec import read_bookmarks, write_bookmarks
 from .store import HEARTBEAT_SECONDS, Listener, Store
 
 _RECENT_OPENINGS = 64
@@ -134,13 +134,13 @@ class PassCoordinator:
         self._store.put(f"{self._name}/{key}", value)
 
     def publish_bookmarks(self, bookmarks: list[Bookmark]) -> None:
-        self._put(f"lane/{bookmarks[0].lane}", list(map(write_bookmark, bookmarks)))
+        self._put(f"lane/{bookmarks[0].lane}", [write_bookmarks([mark]) for mark in bookmarks])
 
     def bookmarks(self, lanes: Iterable[int]) -> list[Iterable[Bookmark]]:
-        """For each of the lanes that has any: its published bookmarks, the newest first."""
+        """For each of the lanes that has any: its published bookmarks, the newest first, each decoded when it is needed."""
         with suppress(RuntimeError):  # a state without them is slower to resume, and just as exact
             found = self._store.get(f"{self._name}/lane/{lane}" for lane in lanes)
-            return [map(read_bookmark, reversed(history)) for history in found.values()]
+            return [(read_bookmarks(text)[0] for text in reversed(history)) for history in found.values()]
         return []
 
     def publish_reach(self, slot: int, is_final: bool, real_slots: int) -> None:

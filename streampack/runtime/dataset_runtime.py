@@ -12,9 +12,9 @@ from ..blocks.spec import StreamSpec
 from ..config import Request
 from ..errors import StateError, warn_once
 from ..state import epochs
-from ..state.position import Position
+from ..state.run import Position
 from ..state.run import Run
-from ..state.saving import State, restore
+from ..state.resume import State, restore
 from . import cluster
 from .frameworks import refuse_accelerates_dataloader, require_lightning_callback
 from .helpers import Helpers

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import StateError, StreamPackError, warn_once
-from ..state.saving import STATE_FILE
+from ..state.codec import STATE_FILE
 from .iterator import Batches
 
 

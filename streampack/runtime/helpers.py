@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from itertools import count
@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from .._util.processes import Helper
 from .._util.threads import cached
-from ..blocks.phases import windows
+from ..blocks.phases import LaneWindows
 from ..blocks.spec import SourceSpec, StreamSpec
 from ..blocks.windows import Window
 from ..errors import DataError, StreamPackError
 from ..formats.reader import RawRows, Segment
-from ..order.assistants import Assistants, decoded, deferred
+from ..corpus.assistants import Assistants, decoded, deferred
 from ..order.bookmarks import Bookmark, LaneId
-from ..order.resources import Resources
+from ..corpus.resources import Resources
 from ..tokenization.encoder import Encoder
 
 _TRIED_ROWS = 32
@@ -66,15 +66,13 @@ class HelperWindows:
         check_trials(self._spec, self._helper.call(try_functions, self._spec))
         return True
 
-    def of(
-        self, spec: StreamSpec, lane: LaneId, start: Bookmark | None, earlier: Sequence[Bookmark]
-    ) -> Iterator[Window]:
-        """As `phases.windows`."""
+    def of(self, spec: StreamSpec, lane: LaneId, start: Bookmark | None) -> Iterator[Window]:
+        """As `LaneWindows`."""
         for number in count():
             try:
                 _ = self._is_checked
                 window = [
-                    self._helper.call(_next_window, lane.number, None if number else (spec, lane, start, earlier))
+                    self._helper.call(_next_window, lane.number, None if number else (spec, lane, start))
                 ]
             except BaseException:
                 self._has_failed = True
@@ -165,8 +163,8 @@ def _begin(threads: int, lanes_held: int) -> None:
     _lanes.clear()
 
 
-def _next_window(number: int, start: tuple[StreamSpec, LaneId, Bookmark | None, Sequence[Bookmark]] | None) -> Window:
+def _next_window(number: int, start: tuple[StreamSpec, LaneId, Bookmark | None] | None) -> Window:
     assert _resources is not None
     if start:
-        _lanes[number] = windows(*start, _resources)
+        _lanes[number] = LaneWindows(*start, _resources)
     return next(_lanes[number])

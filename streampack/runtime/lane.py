@@ -9,7 +9,7 @@ from .._util.threads import wait_for
 from ..blocks.rendering import Blocks, render
 from ..blocks.spec import StreamSpec
 from ..blocks.windows import Window
-from ..order.resources import Resources
+from ..corpus.resources import Resources
 
 
 class Lane:

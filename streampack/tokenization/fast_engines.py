@@ -240,13 +240,13 @@ def _finder_of(parts: Iterable[str]) -> Callable[[str], bool]:
 
 @contextmanager
 def _default_variable(name: str, value: str) -> Iterator[None]:
-    was_set = name in os.environ
-    os.environ.setdefault(name, value)
+    """For native code alone. A change of `os.environ` would break another thread that is going through it."""
+    os.putenv(name, os.environ.get(name, value))
     try:
         yield
     finally:
-        if not was_set:
-            os.environ.pop(name, None)
+        if name not in os.environ:
+            os.unsetenv(name)
 
 
 def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool) -> Engine | None:

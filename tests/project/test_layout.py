@@ -20,8 +20,7 @@ from streampack.tokenization.processors.text import PlainText
 
 PACKAGE = ROOT / "streampack"
 WITHOUT_TORCH = "errors _util storage formats source corpus order tokenization blocks config state inspection"
-LAYERS = f"{WITHOUT_TORCH} runtime integrations.callers integrations.accelerator".split()
-LAYERS += ["dataset", "loader", "integrations", "cli"]
+LAYERS = f"{WITHOUT_TORCH} runtime dataset loader integrations cli".split()
 
 
 def layer_of(module):

@@ -311,7 +311,7 @@ def _shuffle_blocks_otherwise(monkeypatch):
     "rework",
     [
         lambda monkeypatch: None,
-        lambda monkeypatch: monkeypatch.setattr("streampack.order.segments.ROW_OVERHEAD", 40),
+        lambda monkeypatch: monkeypatch.setattr("streampack.corpus.segments.ROW_OVERHEAD", 40),
         _shuffle_blocks_otherwise,
     ],
     ids=["the same windows", "other tokens", "the same tokens in other blocks"],

@@ -119,7 +119,7 @@ def test_a_process_has_one_budget_of_open_parquet_files(tmp_path, by_topic, monk
     monkeypatch.setattr(ParquetReader, "_record_batches", counted)
     found = digests(make(), 40)
     assert 20 <= max(counts) <= 32
-    monkeypatch.setattr("streampack.order.resources._MOST_HEAVY_READERS", 10**6)
+    monkeypatch.setattr("streampack.corpus.resources._MOST_HEAVY_READERS", 10**6)
     assert digests(make(), 40) == found
 
 

@@ -9,7 +9,7 @@ from support import assert_resumes, digests, joined
 from unique import loader, times, words_of
 
 from streampack import Source, StateError, StreamPackError
-from streampack.order.segments import OpenSegment
+from streampack.corpus.segments import OpenSegment
 
 
 @pytest.fixture

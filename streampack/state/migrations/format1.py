@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._util.packed_json import checksum
-from ...order.segments import ALL_READ
+from ...corpus.segments import ALL_READ
 
 _SEALED_KEYS = ("version", "pass", "slot", "lanes", "worker", "settings", "sources")
 

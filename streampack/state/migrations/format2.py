@@ -22,7 +22,7 @@ from ...corpus.corpus import FilePlan
 from ...errors import warn_once
 from ...formats.options import Side
 from ...order.bookmarks import Bookmark, Cursor, GroupCursor, Tally, next_block
-from ...order.segments import SegmentCursor
+from ...corpus.segments import SegmentCursor
 from ..records import GroupRecord, History, Jump, RowOptions, RunRecord, SavedState, Settings, SourceRecord, SpecRecord
 from ..snapshot import pack_plan, saved_csv_options
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from .._util.processes import Helper
 from .._util.threads import Pool, settle
-from ..corpus.corpus import Corpus
+from .corpus import Corpus
 from ..formats.fields import Deferred, deferring, text_of
 from ..formats.options import Text
 from ..formats.reader import RawRows, Stretch

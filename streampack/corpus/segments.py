@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from .._util.randomness import key_of
 from .._util.threads import report
-from ..corpus.corpus import Corpus
+from .corpus import Corpus
 from ..errors import BadRowError, ChangedDataError, DataError, warn_once
 from ..formats.reader import RawRows, Segment, Stretch
 from ..formats.rows import Convert

@@ -1,5 +1,0 @@
-"""Old import path."""
-
-from .diff import KINDS
-
-__all__ = ["KINDS"]

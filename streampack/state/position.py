@@ -1,5 +1,0 @@
-"""Old import path."""
-
-from .run import Position
-
-__all__ = ["Position"]
