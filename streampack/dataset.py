@@ -30,8 +30,8 @@ from .runtime.iterator import Batches
 from .runtime.ranks import Ranks
 from .runtime.tensors import on_tensor, to_batch
 from .state.diff import KINDS
-from .state.run import ResumedRun
 from .state.resume import State
+from .state.run import ResumedRun
 from .tokenization.adapter import TokenizerAdapter
 
 _MASK_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -13,8 +13,8 @@ import numpy as np
 from msgspec import Struct
 
 from .._util.packed_json import pack, unpack
-from ..formats.reader import Segment
 from ..corpus.segments import Origin, RowChunk
+from ..formats.reader import Segment
 from .packing.documents import WHOLE_ROW, Documents
 from .spec import StreamSpec
 

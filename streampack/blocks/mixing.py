@@ -8,10 +8,10 @@ from math import fsum, inf
 import numpy as np
 
 from .._util.randomness import key_of, spread
+from ..corpus.segments import ReadCache, RowChunk
 from ..errors import DataError, warn_once
 from ..formats.pieces import Piece
 from ..order.bookmarks import Cursor
-from ..corpus.segments import ReadCache, RowChunk
 from ..storage.disk import kept_open
 from .backlog import ReturnedChunk, ReturnedRow
 from .packing.documents import Documents

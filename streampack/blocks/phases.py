@@ -21,10 +21,10 @@ from math import inf
 
 from msgspec.structs import replace
 
-from ..errors import ChangedDataError, DamagedFileError, StateError, StreamPackError, warn_once
-from ..order.bookmarks import Bookmark, Bookmarks, Cursor, LaneId, Tally, next_block
 from ..corpus.resources import Resources
 from ..corpus.segments import GoneError, ReadCache
+from ..errors import ChangedDataError, DamagedFileError, StateError, StreamPackError, warn_once
+from ..order.bookmarks import Bookmark, Bookmarks, Cursor, LaneId, Tally, next_block
 from .source_iterator import SourceIterator
 from .spec import LanePhase, StreamSpec
 from .windows import Built, Window, WindowBuilder

@@ -6,10 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from .._util.randomness import key_of
+from ..corpus.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
 from ..order.bookmarks import Cursor, GroupCursor
 from ..order.rotation import Rotation
 from ..order.schedule import Assignment, Schedule, Strides, open_files
-from ..corpus.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
 from ..order.tracks import Tracks
 from .backlog import Backlog, ReturnedChunk, ReturnedRow
 from .packing.documents import WHOLE_ROW

@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from ..corpus.corpus import Corpus
 from ..corpus.ids import DocumentIds
+from ..corpus.resources import Resources
 from ..errors import StreamPackError
 from ..formats.reader import Reader
 from ..order.bookmarks import LaneId
 from ..order.phases import Phase, WeightSchedule, phases_of
-from ..corpus.resources import Resources
 from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor

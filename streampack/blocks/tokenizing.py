@@ -9,10 +9,10 @@ import numpy as np
 from .._util.arrays import Array, run_indices, starts_of
 from .._util.randomness import hashes
 from .._util.threads import report
-from ..errors import StreamPackError
-from ..formats.pieces import Piece
 from ..corpus.resources import Resources
 from ..corpus.segments import RowChunk
+from ..errors import StreamPackError
+from ..formats.pieces import Piece
 from ..tokenization.processors.base import Processor
 from .backlog import ReturnedChunk
 from .packing.documents import ABSENT, TRAINED, UNTRAINED, WHOLE_ROW, Documents

@@ -10,9 +10,9 @@ import xxhash
 from .._util.arrays import Array, run_indices
 from .._util.randomness import key_of, ordering
 from .._util.threads import report
+from ..corpus.segments import ALL_READ, ReadCache
 from ..errors import ChangedDataError
 from ..order.bookmarks import Bookmark, Cursor, Tally
-from ..corpus.segments import ALL_READ, ReadCache
 from .mixing import Mixer
 from .packing.buffer import TokenBuffer
 from .packing.documents import Documents

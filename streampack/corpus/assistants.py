@@ -16,12 +16,12 @@ from typing import Any
 
 from .._util.processes import Helper
 from .._util.threads import Pool, settle
-from .corpus import Corpus
 from ..formats.fields import Deferred, deferring, text_of
 from ..formats.options import Text
 from ..formats.reader import RawRows, Stretch
 from ..formats.rows import Convert
 from ..formats.texts import Limits, Texts, texts_of
+from .corpus import Corpus
 
 Decoded = tuple[Texts, Stretch | None]
 

@@ -14,12 +14,12 @@ from msgspec import Struct
 
 from .._util.randomness import key_of
 from .._util.threads import report
-from .corpus import Corpus
 from ..errors import BadRowError, ChangedDataError, DataError, warn_once
 from ..formats.reader import RawRows, Segment, Stretch
 from ..formats.rows import Convert
 from ..formats.texts import Texts, texts_of
 from .assistants import Decoded
+from .corpus import Corpus
 from .resources import Resources
 
 ROW_OVERHEAD = 16  # so that a window of tiny rows is not far larger in memory than one of ordinary ones

@@ -12,9 +12,9 @@ from .._util.arrays import Columns
 from ..blocks.phases import LaneWindows
 from ..blocks.rendering import mask_key, render
 from ..blocks.spec import StreamSpec
+from ..corpus.resources import Resources
 from ..errors import StateError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
-from ..corpus.resources import Resources
 from ..state.records import Jump
 from ..state.run import Position
 

@@ -15,11 +15,11 @@ from ..blocks.packing.documents import UNTRAINED, Documents
 from ..blocks.spec import StreamSpec
 from ..blocks.tokenizing import tokenize
 from ..corpus.corpus import Corpus
+from ..corpus.segments import RowChunk
 from ..errors import DataError, warn_once
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import RawRows, Segment
 from ..formats.texts import RowIssue, Texts, texts_of
-from ..corpus.segments import RowChunk
 
 # Budgets are in bytes and not in seconds, so that every rank comes to the same estimate.
 _READ_BYTES = 192 << 20

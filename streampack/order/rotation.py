@@ -6,9 +6,9 @@ import numpy as np
 
 from .._util.arrays import Array
 from .._util.randomness import ordering, permute
+from ..corpus.segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 from ..formats.reader import WHOLE, Segment
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, misfit
-from ..corpus.segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 
 _PAGE = 256
 _NEAR = 100  # an edge within 1/_NEAR of a share from a segment's own moves there, to spare a file a second reader

@@ -8,8 +8,8 @@ import numpy as np
 
 from .._util.arrays import Array
 from ..corpus.corpus import Corpus
-from ..errors import ChangedDataError, StateError
 from ..corpus.segments import Opener, RowChunk, SegmentCursor
+from ..errors import ChangedDataError, StateError
 
 MOST_SEGMENTS_AHEAD = 64  # that a lane fetches from one remote corpus before it needs them
 _LEAST_STRIDES = 4  # one after another, for each file that a lane has open

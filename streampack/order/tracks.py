@@ -11,10 +11,10 @@ import numpy as np
 from .._util.arrays import Array
 from .._util.randomness import key_of, spread
 from ..corpus.corpus import Corpus, Stratum
+from ..corpus.segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 from ..formats.reader import WHOLE, Segment
 from .rotation import stretch_of
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
-from ..corpus.segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 
 _WHOLE_LANES = 8  # a sequential file that feeds at least so many lanes gets them to itself
 

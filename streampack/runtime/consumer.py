@@ -13,9 +13,9 @@ from ..blocks.phases import LaneWindows, start_of
 from ..blocks.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
 from ..blocks.stats import SourceStats, Stats
 from ..blocks.windows import Window, filler
+from ..corpus.resources import Resources
 from ..errors import StreamPackError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
-from ..corpus.resources import Resources
 from ..state.run import Position
 from .helpers import HelperWindows
 from .lane import Lane

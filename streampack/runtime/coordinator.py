@@ -137,7 +137,7 @@ class PassCoordinator:
         self._put(f"lane/{bookmarks[0].lane}", [write_bookmarks([mark]) for mark in bookmarks])
 
     def bookmarks(self, lanes: Iterable[int]) -> list[Iterable[Bookmark]]:
-        """For each of the lanes that has any: its published bookmarks, the newest first, each decoded when it is needed."""
+        """For each of the lanes that has any: its published bookmarks, the newest first. They are decoded lazily."""
         with suppress(RuntimeError):  # a state without them is slower to resume, and just as exact
             found = self._store.get(f"{self._name}/lane/{lane}" for lane in lanes)
             return [(read_bookmarks(text)[0] for text in reversed(history)) for history in found.values()]

@@ -12,9 +12,8 @@ from ..blocks.spec import StreamSpec
 from ..config import Request
 from ..errors import StateError, warn_once
 from ..state import epochs
-from ..state.run import Position
-from ..state.run import Run
 from ..state.resume import State, restore
+from ..state.run import Position, Run
 from . import cluster
 from .frameworks import refuse_accelerates_dataloader, require_lightning_callback
 from .helpers import Helpers

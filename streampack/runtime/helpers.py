@@ -13,11 +13,11 @@ from .._util.threads import cached
 from ..blocks.phases import LaneWindows
 from ..blocks.spec import SourceSpec, StreamSpec
 from ..blocks.windows import Window
+from ..corpus.assistants import Assistants, decoded, deferred
+from ..corpus.resources import Resources
 from ..errors import DataError, StreamPackError
 from ..formats.reader import RawRows, Segment
-from ..corpus.assistants import Assistants, decoded, deferred
 from ..order.bookmarks import Bookmark, LaneId
-from ..corpus.resources import Resources
 from ..tokenization.encoder import Encoder
 
 _TRIED_ROWS = 32
@@ -71,9 +71,7 @@ class HelperWindows:
         for number in count():
             try:
                 _ = self._is_checked
-                window = [
-                    self._helper.call(_next_window, lane.number, None if number else (spec, lane, start))
-                ]
+                window = [self._helper.call(_next_window, lane.number, None if number else (spec, lane, start))]
             except BaseException:
                 self._has_failed = True
                 raise

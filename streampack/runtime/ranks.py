@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from .._util.checks import check_count
 from ..errors import StreamPackError, warn_once
-from ..state.run import Position
 from ..state.codec import digest
+from ..state.run import Position
 from . import cluster
 from .coordinator import PassCoordinator, Peers
 

@@ -15,8 +15,8 @@ from ..blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec
 from ..blocks.stats import SourceProgress
 from ..config import Request
 from ..corpus.ids import DocumentIds
-from ..order.bookmarks import Bookmark, next_block
 from ..corpus.segments import ALL_READ
+from ..order.bookmarks import Bookmark, next_block
 from .records import FUNCTION, NO_HISTORY, History, RunRecord, Settings, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
 from .snapshot import describe_new_run

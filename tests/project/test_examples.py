@@ -8,24 +8,50 @@ import time
 
 import pytest
 import torch
-from support import ROOT, digests, documents, finish, start_ranks, write
+from forked import run_ranks
+from support import ROOT, digests, documents, finish, put, start_ranks, write
 
 from streampack import PackedDataset, PackedLoader
 
 pytestmark = pytest.mark.slow
 REQUEUE = 75
+AS_A_SCRIPT = """
+import os, runpy, sys
+_, folder, *sys.argv = sys.argv
+os.chdir(folder)
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+code = 0
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+except SystemExit as stop:
+    code = stop.code or 0
+print("exit code", code)
+"""
 
 
 @pytest.fixture
-def start(corpus, small_folder, tmp_path):
-    def start(example, *arguments, world_size=1):
-        common = [corpus, "--tokenizer", small_folder, "--output", tmp_path, "--block-size", 32, "--steps", 12]
-        return start_ranks(world_size, ROOT / "examples" / example, *common, *arguments, cwd=tmp_path)
-
-    return start
+def usual(corpus, small_folder, tmp_path):
+    return [corpus, "--tokenizer", small_folder, "--output", tmp_path, "--block-size", 32, "--steps", 12]
 
 
-def test_plain_loop_survives_a_kill_while_saving_and_a_signal_and_fewer_ranks(start, corpus, small, tmp_path):
+@pytest.fixture
+def run(tmp_path, tmp_path_factory):
+    """Gives the first rank's output. The ranks are forked, which saves each the import of torch and transformers."""
+
+    def run(example, *arguments, world_size=1, code=0):
+        outputs = run_ranks(world_size, script, tmp_path, ROOT / "examples" / example, *arguments)
+        assert all(f"exit code {code}\n" in output for output in outputs), outputs
+        return outputs[0]
+
+    script = put(tmp_path_factory.mktemp("script") / "as_a_script.py", AS_A_SCRIPT)
+    return run
+
+
+def test_plain_loop_survives_a_kill_while_saving_and_a_signal_and_fewer_ranks(usual, run, corpus, small, tmp_path):
+    def start():
+        endless = ["--steps", 100_000, "--save-every", 1]
+        return start_ranks(2, ROOT / "examples" / "train_clm.py", *usual, *endless, cwd=tmp_path)
+
     def stop(processes, number, victims):
         """Once the run has saved again: for a kill, in the middle of a save."""
         path, unfinished = tmp_path / "checkpoint.pt", tmp_path / "checkpoint.unfinished"
@@ -40,11 +66,10 @@ def test_plain_loop_survives_a_kill_while_saving_and_a_signal_and_fewer_ranks(st
         finish(processes, -signal.SIGKILL if number == signal.SIGKILL else REQUEUE)
         return torch.load(path, weights_only=True)
 
-    endless = ["--steps", 100_000, "--save-every", 1]
-    killed = stop(start("train_clm.py", *endless, world_size=2), signal.SIGKILL, 2)
-    stopped = stop(start("train_clm.py", *endless, world_size=2), signal.SIGTERM, 1)
+    killed = stop(start(), signal.SIGKILL, 2)
+    stopped = stop(start(), signal.SIGTERM, 1)
     steps = len(stopped["history"]) + 30
-    finish(start("train_clm.py", "--steps", steps))
+    run("train_clm.py", *usual, "--steps", steps)
     final = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
     assert len(killed["history"]) < len(stopped["history"]) < len(final["history"]) == steps
     reference = PackedLoader(PackedDataset(corpus, small, 32, epochs=None, lanes=2), 8)
@@ -57,16 +82,16 @@ def test_plain_loop_survives_a_kill_while_saving_and_a_signal_and_fewer_ranks(st
     ("example", "final"),
     [("trainer", "checkpoint-12/streampack_state.json"), ("accelerate", "step-12"), ("lightning", "checkpoint.ckpt")],
 )
-def test_framework_examples_stop_and_finish(start, tmp_path, example, final):
-    finish(start(f"train_with_{example}.py", "--time-limit", 0), REQUEUE)
+def test_framework_examples_stop_and_finish(usual, run, tmp_path, example, final):
+    run(f"train_with_{example}.py", *usual, "--time-limit", 0, code=REQUEUE)
     assert list(tmp_path.iterdir())
-    finish(start(f"train_with_{example}.py"))
+    run(f"train_with_{example}.py", *usual)
     assert (tmp_path / final).exists()
 
 
-def test_fsdp2_resumes_with_the_same_batches_and_losses(start, tmp_path):
+def test_fsdp2_resumes_with_the_same_batches_and_losses(usual, run, tmp_path):
     def steps(*arguments):
-        return re.findall(r"step \d+: .*", finish(start("train_with_fsdp2.py", *arguments, world_size=2))[0])
+        return re.findall(r"step \d+: .*", run("train_with_fsdp2.py", *usual, *arguments, world_size=2))
 
     whole = steps("--save-every", 5)
     for step in (10, 12):
@@ -74,24 +99,24 @@ def test_fsdp2_resumes_with_the_same_batches_and_losses(start, tmp_path):
     assert len(whole) == 12 and steps() == whole[5:]
 
 
-def test_bert_learns_through_a_stop_and_two_phases(tmp_path, small_folder):
+def test_bert_learns_through_a_stop_and_two_phases(run, tmp_path, small_folder):
     path = write(tmp_path / "a.jsonl", documents(400, lines=12))
-    command = [ROOT / "examples" / "pretrain_bert.py", path, "--output", tmp_path, "--tokenizer", small_folder]
-    finish(start_ranks(1, *command, "--stop-at", 15), REQUEUE)
-    (output,) = finish(start_ranks(1, *command))
+    command = ["pretrain_bert.py", path, "--output", tmp_path, "--tokenizer", small_folder]
+    run(*command, "--stop-at", 15, code=REQUEUE)
+    output = run(*command)
     first, last = re.search(r"short, to step 36 of 36: loss (\S+) -> (\S+)", output).groups()
     assert float(last) < float(first) - 0.3
     assert "long, to step 4 of 4" in output and "after 288 blocks of pass 0: block_size (was 128, is 512)" in output
     assert json.loads((tmp_path / "checkpoint-40" / "streampack_state.json").read_text())["slot"] == 320
 
 
-def test_the_mixture_anneals(start, tmp_path):
-    (output,) = finish(start("anneal_mixture.py", "--steps", 120, "--batch-size", 32))
+def test_the_mixture_anneals(usual, run):
+    output = run("anneal_mixture.py", *usual, "--steps", 120, "--batch-size", 32)
     before, after = map(int, re.findall(r"step 90, the final source had (\d+)%", output))
     assert before == pytest.approx(10, abs=2) and after == pytest.approx(70, abs=6)
 
 
-def test_the_loss_falls_on_a_mixture_of_prose_code_and_chat(start):
-    (output,) = finish(start("train_on_a_mixture.py", "--steps", 80, "--buffer-bytes", 100_000))
+def test_the_loss_falls_on_a_mixture_of_prose_code_and_chat(usual, run):
+    output = run("train_on_a_mixture.py", *usual, "--steps", 80, "--buffer-bytes", 100_000)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+),", output).groups())
     assert last < first - 0.5

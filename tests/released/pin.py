@@ -94,9 +94,8 @@ def watching_windows():
 
 def facts_of(job, state, following, changes, spare_epochs=0):
     """What release 0.2 says of a state, and how it goes on from there."""
-    from streampack.stream.bookmarks import newest_before, next_block
-
     from streampack.state.saving import read
+    from streampack.stream.bookmarks import newest_before, next_block
 
     parts = list(map(read, oracle.parts_of(state)))
     run, slot, lanes = parts[0].run, parts[0].slot, parts[0].lanes or 1

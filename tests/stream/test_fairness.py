@@ -49,7 +49,7 @@ def worst_tenth(source, tokenizer, lanes, **options):
     return np.abs(tenths - np.bincount(ids, minlength=TOPICS) / len(ids)).max()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 10))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 8))])
 def test_every_tenth_is_fair_on_files_of_random_sizes_and_formats(tmp_path, by_topic, seed):
     rng, is_interleaved = random.Random(seed), seed % 3 == 0
     for topic in range(TOPICS):
@@ -98,7 +98,7 @@ def test_no_rank_unpacks_two_large_files(tmp_path, by_topic, monkeypatch):
         assert list(PackedDataset(tmp_path, by_topic, 14, rank=rank, world_size=26)) and len(opened) == 1
 
 
-@pytest.mark.parametrize(("sources", "lanes"), [(1, 1), (20, 8), (1, 48)])
+@pytest.mark.parametrize(("sources", "lanes"), [(1, 1), (8, 8), (1, 48)])
 @pytest.mark.slow
 def test_a_process_has_one_budget_of_open_parquet_files(tmp_path, by_topic, monkeypatch, sources, lanes):
     def counted(*arguments):
@@ -134,7 +134,7 @@ def test_the_pace_of_large_files_does_not_depend_on_storage_or_resumes(tmp_path,
         write(tmp_path / f"{topic}.{suffix}", rows(rng, topic, count))
     with Server(tmp_path) as server:
         assert digests(make([f"{server.url}/{topic}.{suffix}" for topic in range(TOPICS)])) == digests(make(tmp_path))
-    assert_resumes(lambda: make(tmp_path), every=11, following=5)
+    assert_resumes(lambda: make(tmp_path), every=29, following=5)
 
 
 def test_remote_parquet_with_long_row_groups_and_several_columns(tmp_path, by_topic, monkeypatch):

@@ -10,6 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import unique
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -48,10 +49,16 @@ def test_unshuffled_stream_is_concatenate_and_cut(name, corpus, texts):
     assert blocks["labels"].flatten().tolist() == expected + [-100] * padding
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module")
+def words(tmp_path_factory):
+    corpus = unique.Corpus(tmp_path_factory.mktemp("words"))
+    corpus.fill("a", files=5, words=200)
+    return corpus
+
+
 @given(
     block_size=st.integers(2, 300),
-    buffer_bytes=st.integers(200, 40_000),
+    buffer_bytes=st.integers(200, 10_000),
     lanes=st.integers(1, 9),
     world_size=st.integers(1, 4),
     epochs=st.integers(1, 2),
@@ -59,12 +66,16 @@ def test_unshuffled_stream_is_concatenate_and_cut(name, corpus, texts):
     seed=st.integers(0, 99),
     packing=st.sampled_from(["concat", "best-fit", "none"]),
 )
-def test_every_token_arrives_once_an_epoch(corpus, texts, small, block_size, world_size, **options):
+def test_every_token_arrives_once_an_epoch(words, world_size, **options):
     found = Counter()
     for rank in range(world_size):
-        dataset = PackedDataset(corpus, small, block_size, rank=rank, world_size=world_size, **options)
-        found.update(real_tokens(PackedLoader(dataset, 32)))
-    assert found == expected_counts(small, texts, options["epochs"])
+        found.update(
+            real_tokens(unique.loader(words.folder, batch_size=32, rank=rank, world_size=world_size, **options))
+        )
+    markers = Counter(
+        [1, 2] * sum(map(len, words.texts.values())) * options["epochs"]
+    )  # a BOS and an EOS for each text
+    assert found == unique.times(words.words(), options["epochs"]) + markers
 
 
 def test_shuffled_blocks_hold_whole_documents_in_order(corpus, texts, small):

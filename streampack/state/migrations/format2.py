@@ -19,10 +19,10 @@ from msgspec.structs import replace
 from ..._util.packed_json import checksum
 from ...blocks.spec import EpochCount
 from ...corpus.corpus import FilePlan
+from ...corpus.segments import SegmentCursor
 from ...errors import warn_once
 from ...formats.options import Side
 from ...order.bookmarks import Bookmark, Cursor, GroupCursor, Tally, next_block
-from ...corpus.segments import SegmentCursor
 from ..records import GroupRecord, History, Jump, RowOptions, RunRecord, SavedState, Settings, SourceRecord, SpecRecord
 from ..snapshot import pack_plan, saved_csv_options
 
