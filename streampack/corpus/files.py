@@ -19,7 +19,7 @@ from ..formats.running_text import PIECE_BYTES
 from ..source import Source
 from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE
-from ..storage.content import Content, measured
+from ..storage.content import Content, Head, ReadSizes, measured
 from ..storage.sharing import once_a_job
 from .corpus import MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size
 from .discovery import Listing
@@ -225,6 +225,12 @@ class FileCorpus(Corpus):
         is_in_pieces = format in TEXT_FORMATS and self.options.sample_by == "document" and not self.options.delimiter
         return rule.running_text if is_in_pieces else rule.lines
 
+    def _measure(self, part: int) -> Head | ReadSizes | None:
+        if (side := self.options.side) is None:
+            return None
+        held = self._held_out(part, side)
+        return side.rule.reads or (Head(held.share, held.offset) if held.size > 0 else None)
+
     def _reader_of_all(self, part: int) -> FileReader:
         """Readers are kept for what they have learnt of their files: a footer, or the first bytes."""
         if (reader := self._readers.get(part)) is None:
@@ -232,7 +238,7 @@ class FileCorpus(Corpus):
                 self._readers = {}
             readers = Readers(self.source, self.options, self._note_left_out)
             reader = readers.open(
-                measured(self.files[part], self.options.side.rule.reads if self.options.side else None),
+                measured(self.files[part], self._measure(part)),
                 self.formats[part],
                 int(self._planned[part]),
                 int(self._steps[part] * self._may_have_ranges[part]),

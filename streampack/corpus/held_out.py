@@ -34,6 +34,7 @@ class HeldOut(NamedTuple):
     size: int  # of the part, or a negative number if it is not known
     stripe_count: int
     offset: float  # of the first stripe, as a share of their spacing
+    by_reads: bool = False  # whether its first rows are measured as the rule's `reads` say
 
     @classmethod
     def of(cls, name: str, size: int, side: Side, stripes: Stripes) -> "HeldOut":
@@ -48,7 +49,7 @@ class HeldOut(NamedTuple):
             wanted = least * (chance < wanted / least)
         most = 1 if stripes.spacing is None else int(wanted // max(1, least, stripes.spacing))
         count = min(math.isqrt(int(wanted) // rule.stripe_unit), most)
-        return cls(wanted / max(1, size), size, max(1, count), offset)
+        return cls(wanted / max(1, size), size, max(1, count), offset, rule.reads is not None)
 
     @property
     def stripes(self) -> list[tuple[float, float]]:
@@ -78,6 +79,8 @@ class SideReader(Reader):
         ordinals, held = np.array(batch.ordinals), self._held
         if held.size < 0:  # golden-ratio steps spread any share evenly over any number of rows
             return np.asarray((ordinals * _GOLDEN + held.offset) % 1 < held.share)
+        if not held.by_reads:
+            return np.arange(len(ordinals)) < batch.head
         assert batch.stretch is not None
         rows, before, after = batch.stretch
         stored = before + (after - before) * (ordinals + held.offset - rows.start) / len(rows)

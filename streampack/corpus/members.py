@@ -8,7 +8,6 @@ from ..formats.kinds import extension
 from ..source import Source
 from ..storage.archives import Member, members
 from ..storage.base import File, Missing
-from ..storage.content import given_sizes, measured
 from .exclusion import EXCLUDED, member_matcher
 from .selection import Selection, is_suspect
 from .splits import choose_split, has_split_word, warn_of_doubt
@@ -41,7 +40,7 @@ class MemberChooser:
                 self._on_left_out(member.file.path, reason)
             elif member.file.size:
                 is_empty = False
-                yield member._replace(file=measured(member.file, given_sizes(self._archive))), format
+                yield member, format
         if is_empty and self._source.split not in (None, "train", "all"):
             self._on_left_out(self._archive.label, f"without a member of the split {self._source.split!r}")
         elif is_empty and (reasons := sorted({reason for _, reason in self._all.values() if reason})):

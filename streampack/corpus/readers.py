@@ -18,7 +18,7 @@ from ..formats.warc import WarcReader
 from ..source import Source
 from ..storage.archives import held_in_memory
 from ..storage.base import File
-from ..storage.content import Content
+from ..storage.content import Content, Head, measure_of
 from .members import MemberChooser, OnLeftOut
 
 TEXT_FORMATS = ("text", PRESUMED_TEXT)
@@ -139,7 +139,7 @@ class _ArchiveReader(FileReader):
 
     def from_start(self, content: Content) -> Iterator[RawRows]:
         for first, _, batch, stored in self._member_batches():
-            yield RawRows(batch.items, batch.decode, range(first, first + len(batch.places)), stored)
+            yield RawRows(batch.items, batch.decode, range(first, first + len(batch.places)), stored, head=batch.head)
 
     def _member_batches(self) -> Iterator[tuple[int, Reader | File, RawRows, float]]:
         """Each with its first place, and the reader of its member, or the member if that is refused."""
@@ -148,12 +148,17 @@ class _ArchiveReader(FileReader):
         first = 0
         for member, format in self._chooser.chosen():
             reader = self._readers.open(member.file, format)
+            share = head.share if isinstance(head := measure_of(member.file), Head) else 0
             try:
+                spans = reader.spans([(0, share)]) if share else None  # Parquet has them even here
                 for batch in reader.batches(0):
+                    if spans:
+                        batch.head = sum(place in spans[0] for place in batch.places)
                     yield first, reader, batch, member.stored(batch.stored)
                     first += len(batch.places)
             except WrongKindError as error:  # one odd page among millions must not cost the rest of the archive
-                yield first, member.file, RawRows([BadRow(str(error).rstrip("."))], list, [0], 0), member.stored(0)
+                refused = RawRows([BadRow(str(error).rstrip("."))], list, [0], 0, head=bool(share))
+                yield first, member.file, refused, member.stored(0)
                 first += 1
 
     def _find(self, place: int) -> tuple[Reader | File, int]:

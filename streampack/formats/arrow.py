@@ -6,6 +6,7 @@ Parquet is read as Arrow data too, and shares `TextColumn` and `explained`.
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow as pa
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..storage.archives import held_in_memory
 from ..storage.base import File, RandomAccess, Sequential
-from ..storage.content import Content, check_not_pointer, peek
+from ..storage.content import Content, HeadCounter, check_not_pointer, peek
 from ..storage.disk import Disk, kept_open
 from .base import FileReader
 from .fields import TRUNCATED, match_name, missing_column, text_of
@@ -28,6 +29,8 @@ _STREAM_END = _STREAM_START + bytes(4)
 _TAIL_BYTES = 10  # of the file format: the size of the index, and the magic again
 _MOST_PADDING = 64
 
+_Batch = tuple[Any, float, float]  # with where it ends: in the stored file, and once that is unpacked
+
 
 class ArrowReader(FileReader):
     """A place is a row's number."""
@@ -35,8 +38,8 @@ class ArrowReader(FileReader):
     def from_start(self, content: Content) -> Iterator[RawRows]:
         with explained(self.file, "Arrow"):
             mapped = self._map()
-            row, stored = 0, 0.0
-            for batch, reached in self._streamed(content) if mapped is None else self._in_place(mapped):
+            row, stored, passed, head = 0, 0.0, 0.0, HeadCounter(content)
+            for batch, reached, unpacked in self._streamed(content) if mapped is None else self._in_place(mapped):
                 column = TextColumn(self.label, batch.schema, self.options.text)
                 data = column.of(batch)
                 step = max(1, len(data) * BATCH_BYTES // max(1, data.nbytes))
@@ -45,12 +48,13 @@ class ArrowReader(FileReader):
                     end = min(start + step, len(data))
                     so_far = stored + (reached - stored) * end / len(data)
                     places = range(row + start, row + end)
-                    yield RawRows(data.slice(start, step), column.decode, places, so_far, stretch=stretch)
+                    held = head.count(repeat((unpacked - passed) / len(data), len(places)))
+                    yield RawRows(data.slice(start, step), column.decode, places, so_far, stretch=stretch, head=held)
                     if mapped is not None:
                         self.file.read(0, 1)  # this has the file checked for changes
                         if hasattr(mmap, "MADV_DONTNEED"):
                             mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
-                row, stored = row + len(data), reached
+                row, stored, passed = row + len(data), reached, unpacked
 
     def _map(self) -> mmap.mmap | None:
         """A local file is mapped, so that other columns, and batches skipped on a resume, are never read."""
@@ -59,18 +63,18 @@ class ArrowReader(FileReader):
         with kept_open:
             return self.file.storage.patiently(self.file.path, lambda: kept_open.use(self.file, _mapped))
 
-    def _in_place(self, mapped: mmap.mmap) -> Iterator[tuple[Any, float]]:
+    def _in_place(self, mapped: mmap.mmap) -> Iterator[_Batch]:
         source = pa.BufferReader(pa.py_buffer(mapped))
         if (offset := _stream_offset(mapped[:128])) is None:
             yield from self._by_index(source)
             return
         source.seek(offset)
         for batch in pa.ipc.open_stream(source):
-            yield batch, source.tell()
+            yield batch, source.tell(), source.tell()
         end = source.tell()
         self._check_ending(offset, mapped[end - len(_STREAM_END) : end], len(mapped) - end, mapped[-_TAIL_BYTES:])
 
-    def _streamed(self, content: Content) -> Iterator[tuple[Any, float]]:
+    def _streamed(self, content: Content) -> Iterator[_Batch]:
         head, chunks = peek(content.unpacked(), 128)
         if (offset := _stream_offset(head)) is None:
             if self.file.read(0, len(_FILE_MAGIC)) != _FILE_MAGIC:
@@ -80,16 +84,17 @@ class ArrowReader(FileReader):
         stream = Sequential(chunks)
         stream.read(offset)
         for batch in pa.ipc.open_stream(stream):
-            yield batch, content.stored_before(stream.position)
+            yield batch, content.stored_before(stream.position), stream.position
         ending, rest = stream.last[-len(_STREAM_END) :], 0
         while data := stream.read(BATCH_BYTES):
             rest += len(data)
         self._check_ending(offset, ending, rest, stream.last[-_TAIL_BYTES:])
 
-    def _by_index(self, source: Any) -> Iterator[tuple[Any, float]]:
+    def _by_index(self, source: Any) -> Iterator[_Batch]:
         reader = pa.ipc.open_file(source)
         for index in range(count := reader.num_record_batches):
-            yield reader.get_batch(index), self.file.size * (index + 1) / count
+            end = self.file.size * (index + 1) / count
+            yield reader.get_batch(index), end, end
 
     def _check_ending(self, offset: int, ending: bytes, rest: int, tail: bytes) -> None:
         """From where the stream began, its last bytes, how many follow it, and the last of the file."""

@@ -6,7 +6,7 @@ from typing import Any
 from .._util.threads import cached
 from ..errors import DamagedFileError
 from ..storage.base import File
-from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, is_plain_utf8
+from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, HeadCounter, is_plain_utf8
 from .fields import decode_utf8
 from .options import ReadOptions
 from .reader import BadRow, RawRows, Reader, Segment, Stretch
@@ -76,26 +76,33 @@ class RangedReader(FileReader):
 
 
 def in_batches(
-    rows: Iterator[tuple[Any, int, float | None]], decode: Callable[[Any], list[Any]], content: Content
+    rows: Iterator[tuple[Any, int, float | None, int]], decode: Callable[[Any], list[Any]], content: Content
 ) -> Iterator[RawRows]:
     """Gathers the rows of a parser. Those before any damage are given before it is raised.
 
-    Each row comes with its place and, if it is to end a batch, with the bytes of the content that have been parsed.
-    Where batches end decides which rows a split holds out, so that must stay the same in every release.
+    Each row comes with its place; if it is to end a batch, with the bytes of the content that have been parsed; and
+    with its size. Where batches end decides which rows a run from release 0.2 holds out, so that must stay the same.
     """
     items: list[Any] = []
     places: list[int] = []
+    sizes: list[int] = []
+    head = HeadCounter(content)
     try:
-        for item, place, parsed in rows:
+        for item, place, parsed, size in rows:
             items.append(item)
             places.append(place)
+            sizes.append(size)
             if parsed is not None:
-                yield RawRows(items, decode, places, content.stored_before(parsed))
-                items, places = [], []
+                yield RawRows(items, decode, places, content.stored_before(parsed), head=head.count(sizes))
+                items, places, sizes = [], [], []
     except DamagedFileError:
-        yield RawRows(items, decode, places, content.stored_bytes)
+        yield RawRows(items, decode, places, content.stored_bytes, head=head.count(sizes))
         raise
-    yield RawRows(items, decode, places, content.stored_bytes)
+    yield RawRows(items, decode, places, content.stored_bytes, head=head.count(sizes))
+
+
+def sizes_of(rows: list[bytes | BadRow]) -> Iterator[int]:
+    return (0 if isinstance(row, BadRow) else len(row) for row in rows)
 
 
 def decode_text(data: bytes) -> str | BadRow:

@@ -68,7 +68,7 @@ class CsvReader(FileReader):
         )
         yield from in_batches(self._rows(chunks, header.line, dialect), decode, content)
 
-    def _rows(self, chunks: Iterator[bytes], first: int, dialect: Any) -> Iterator[tuple[Any, int, int | None]]:
+    def _rows(self, chunks: Iterator[bytes], first: int, dialect: Any) -> Iterator[tuple[Any, int, int | None, int]]:
         """Those from the line `first` on."""
         line, size, row_start, batch_start = first, 0, 0, 0
 
@@ -101,7 +101,7 @@ class CsvReader(FileReader):
                         f"meant to, pass Source(..., csv_options={{'quoting': 0}}); {_UNQUOTED}."
                     )
             ends_batch = size - batch_start >= _BATCH_BYTES
-            yield row, line, (batch_start := size) if ends_batch else None
+            yield row, line, (batch_start := size) if ends_batch else None, size - row_start
             line, row_start = first + parser.line_num, size
 
     def _header(self, head: str, dialect: Mapping[str, Any]) -> _Header:

@@ -109,15 +109,16 @@ class JsonReader(LineReader):
             return self.line_batches(content, chunks)
         return in_batches(self._values(content, chunks), self._texts, content)
 
-    def _values(self, content: Content, chunks: Iterator[bytes]) -> Iterator[tuple[Any, int, float | None]]:
+    def _values(self, content: Content, chunks: Iterator[bytes]) -> Iterator[tuple[Any, int, float | None, int]]:
         values = _JsonValues(chunks, self.limit, self.options.field, self.options.text)
         count = batch_start = stored = 0
+        is_measured = bool(content.held_bytes)
         try:
             for count, row in enumerate(values, 1):
                 parsed = None
                 if content.stored_bytes != stored or count - batch_start == _MOST_BATCH_ROWS or values.was_long:
                     batch_start, stored, parsed = count, content.stored_bytes, values.bytes_passed()
-                yield row, count - 1, parsed
+                yield row, count - 1, parsed, values.size_of_last() if is_measured else 0
         except ValueError as error:
             # Where a broken value ends is anyone's guess, so it cannot be skipped by itself.
             raise DamagedFileError(f"{self.label}, row {count}: {error}.") from error
@@ -187,13 +188,17 @@ class _JsonValues:
         self._column = column
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
         self._parse = json.JSONDecoder().raw_decode
-        self._text, self._at = "", 0
+        self._text, self._at, self._start = "", 0, 0
         self._bytes_held = self._bytes_dropped = 0
         self.was_long = False
 
     def bytes_passed(self) -> float:
         """About how many bytes the values so far took."""
         return self._bytes_dropped + self._bytes_held * self._at / len(self._text)
+
+    def size_of_last(self) -> int:
+        """In bytes, with the comma after it."""
+        return len(self._text[self._start : self._at].encode("utf-8", "surrogatepass")) + 1
 
     def __iter__(self) -> Iterator[Any]:
         while mark := self._next_mark():
@@ -270,7 +275,7 @@ class _JsonValues:
                     raise ValueError(f"not valid JSON ({error.msg}). The file may be truncated") from None
             else:
                 if end < len(self._text) or not self._refill():  # a number may go on in the next chunk
-                    self.was_long, self._at = end - self._at > 1 << 16, end
+                    self.was_long, self._start, self._at = end - self._at > 1 << 16, self._at, end
                     return value
 
     def _refill(self) -> bool:

@@ -11,8 +11,8 @@ from itertools import accumulate, chain
 from typing import Any
 
 from .._util.threads import pause
-from ..storage.content import Content
-from .base import RangedReader, decode_text
+from ..storage.content import Content, HeadCounter
+from .base import RangedReader, decode_text, sizes_of
 from .reader import BadRow, RawRows, spans_of, too_long
 
 Lines = tuple[list[Any], list[int]]  # bytes or BadRows; where each starts, and then where the next one does
@@ -95,9 +95,10 @@ class LineReader(RangedReader):
         return self.line_batches(content, content.text(self.options.encoding))
 
     def line_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
-        count = 0
+        count, head = 0, HeadCounter(content)
         for lines, _ in split_lines(chunks, self.limit, ending=self.ending):
-            yield RawRows(lines, self.decode, range(count, count + len(lines)), content.stored_bytes)
+            places = range(count, count + len(lines))
+            yield RawRows(lines, self.decode, places, content.stored_bytes, head=head.count(sizes_of(lines)))
             count += len(lines)
 
     def in_range(self, start: int, end: int) -> Iterator[RawRows]:

@@ -37,8 +37,9 @@ class SplitRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     parquet_cap: int = 512 << 10  # up to this
     compressed: Stripes = Stripes(16 << 10, None)
     sequential: Stripes = Stripes(32 << 10, None)  # any other file that can only be read from its start
-    # How far a row lies into such a file, compressed or not, is measured by reading the file in these sizes.
-    reads: ReadSizes = ReadSizes(
+    # How far a row lies into such a file, compressed or not, is measured by reading the file in these sizes. With None,
+    # it is measured by the sizes of the rows before it.
+    reads: ReadSizes | None = ReadSizes(
         plain=128 << 10,
         packed_steps=64,
         least_packed=4 << 10,
@@ -47,6 +48,9 @@ class SplitRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         most_unpacked=256 << 10,
         most_unpacked_bzip2=2 << 20,
     )
+
+
+NEW_RULE = SplitRule(reads=None)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from xml.sax.saxutils import unescape
 
 from .._util.threads import cached
 from ..errors import warn_once
-from ..storage.content import Content, with_line_feeds
-from .base import decode_text
+from ..storage.content import Content, HeadCounter, with_line_feeds
+from .base import decode_text, sizes_of
 from .fields import TRUNCATED
 from .lines import LineReader
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long
@@ -25,9 +25,9 @@ class ParagraphReader(LineReader):
     """A paragraph belongs to the range in which the blank line just before it starts."""
 
     def line_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
-        batches = super().line_batches(content, chunks)
+        batches, head = super().line_batches(content, chunks), HeadCounter(content)
         for paragraphs, places in self._group(((batch.items, batch.places) for batch in batches), True, None):
-            yield RawRows(paragraphs, self.decode, places, content.stored_bytes)
+            yield RawRows(paragraphs, self.decode, places, content.stored_bytes, head=head.count(sizes_of(paragraphs)))
 
     def in_range(self, start: int, end: int) -> Iterator[RawRows]:
         stored = 0

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -71,6 +72,7 @@ class RawRows:
     stored: float  # how much of the segment's weight has been read, up to and with this batch
     ordinals: Sequence[int] = ()  # each row's number within the segment
     stretch: Stretch | None = None  # that these rows lie in
+    head: int = 0  # how many of them lie in the file's `Head`
 
     def select(self, indices: list[int]) -> "RawRows":
         items = self.items
@@ -79,6 +81,7 @@ class RawRows:
             items=[items[index] for index in indices] if isinstance(items, list) else items.take(indices),
             places=[self.places[index] for index in indices],
             ordinals=[self.ordinals[index] for index in indices],
+            head=bisect_left(indices, self.head),
         )
 
 

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from ..errors import DamagedFileError, warn_once
-from ..storage.content import Content
+from ..storage.content import Content, HeadCounter
 from .base import RangedReader, decode_text
 from .pieces import Piece, without_surrogates
 from .reader import BadRow, RawRows, Salvage, Segment, spans_of
@@ -33,8 +33,11 @@ class RunningTextReader(RangedReader):
     """
 
     def from_start(self, content: Content) -> Iterator[RawRows]:
+        head = HeadCounter(content)
         for piece in self._pieces(content.text(self.options.encoding), 0, 0):
-            yield RawRows([piece], self._decode, [piece.number], content.stored_bytes)
+            yield RawRows(
+                [piece], self._decode, [piece.number], content.stored_bytes, head=head.count([len(piece.body)])
+            )
 
     def in_range(self, start: int, end: int) -> Iterator[RawRows]:
         return self.between(range(start // PIECE_BYTES, -(-end // PIECE_BYTES)))

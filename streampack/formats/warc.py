@@ -22,7 +22,7 @@ class WarcReader(FileReader):
     def from_start(self, content: Content) -> Iterator[RawRows]:
         yield from in_batches(self._records(Sequential(content.unpacked())), _decode, content)
 
-    def _records(self, stream: Sequential) -> Iterator[tuple[bytes | BadRow, int, int | None]]:
+    def _records(self, stream: Sequential) -> Iterator[tuple[bytes | BadRow, int, int | None, int]]:
         held, batch_start = b"", 0
         for place in count():
             while b"\r\n\r\n" not in (held := held.lstrip()) and len(held) < _LONGEST_HEADER:
@@ -48,7 +48,7 @@ class WarcReader(FileReader):
             held = held[size:]
             if kind == b"conversion":
                 ends_batch = stream.position - batch_start >= _BATCH_BYTES
-                yield body, place, (batch_start := stream.position) if ends_batch else None
+                yield body, place, (batch_start := stream.position) if ends_batch else None, len(header) + size
 
 
 def _decode(bodies: list[bytes | BadRow]) -> list[str | BadRow]:

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from .._util.threads import pause
 from ..errors import DamagedFileError, warn_once
 from .base import UNKNOWN_SIZE, File, RandomAccess, Sequential, Storage
-from .content import Content, check_not_pointer, peek
+from .content import Content, Head, check_not_pointer, measure_of, measured, peek
 
 _HELD_BYTES = 1 << 20  # of each member, so that a look at its start does not use up the archive's stream
 _LONGEST_TAR_READ = 4 << 20
@@ -35,6 +35,7 @@ class _Entry(NamedTuple):
     size: int
     open: Callable[[], IO[bytes]]
     stored: Callable[[float], float]
+    held: float  # the share of it that lies in the archive's `Head`, which may be below 0 or above 1
 
 
 def members(archive: File, most_held: int) -> Iterator[Member]:
@@ -43,7 +44,10 @@ def members(archive: File, most_held: int) -> Iterator[Member]:
     for index, entry in enumerate(_entries(archive, most_held)):
         pause(0)
         name = f"{archive.label}/{entry.name.removeprefix('./').lstrip('/')}"
-        yield Member(File(_MemberStorage(archive, index, entry, most_held), name, entry.size), offset, entry.stored)
+        file = File(_MemberStorage(archive, index, entry, most_held), name, entry.size)
+        if isinstance(measure := measure_of(archive), Head):
+            measure = measure._replace(share=min(1.0, entry.held)) if entry.held > 0 else None
+        yield Member(measured(file, measure), offset, entry.stored)
         offset += entry.size
 
 
@@ -97,12 +101,12 @@ def _entries(archive: File, most_held: int) -> Iterator[_Entry]:
     check_not_pointer(archive, head)
     with _explained(archive):
         if head.startswith((b"PK\3\4", b"PK\5\6")):
-            yield from _of_zip(held_in_memory(archive, most_held))
+            yield from _of_zip(held_in_memory(archive, most_held), content.held_bytes)
         else:
             yield from _of_tar(archive.label, content, chunks)
 
 
-def _of_zip(archive: File) -> Iterator[_Entry]:
+def _of_zip(archive: File, held_bytes: float) -> Iterator[_Entry]:
     if archive.size == UNKNOWN_SIZE:
         raise zipfile.BadZipFile("the server does not tell its size, so its list of members cannot be found")
     handle = io.BufferedReader(RandomAccess(archive), archive.storage.largest_read)
@@ -122,7 +126,8 @@ def _of_zip(archive: File) -> Iterator[_Entry]:
             return info.header_offset + info.compress_size * offset / max(1, info.file_size)
 
         if not info.is_dir() and info.external_attr >> 28 != 0o12:  # that is a symbolic link
-            yield _Entry(info.filename, info.file_size, open, stored)
+            held = (held_bytes - info.header_offset) / max(1, info.compress_size)
+            yield _Entry(info.filename, info.file_size, open, stored, held)
 
 
 class _TarStream(Sequential):
@@ -172,7 +177,8 @@ def _of_tar(label: str, content: Content, chunks: Iterator[bytes]) -> Iterator[_
             def stored(offset: float, start: int = info.offset_data) -> float:
                 return content.stored_before(start + offset)
 
-            yield _Entry(info.name, info.size, partial(tar.extractfile, info), stored)
+            held = (content.held_bytes - info.offset_data) / max(1, info.size)
+            yield _Entry(info.name, info.size, partial(tar.extractfile, info), stored, held)
 
 
 @contextmanager

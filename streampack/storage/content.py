@@ -1,8 +1,11 @@
 """A file's text from its start, as UTF-8 bytes, however it was compressed or encoded."""
 
 import codecs
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +21,8 @@ NUL_RUN_CAUSE = "a run of NUL bytes, as a crash or a broken download leaves behi
 _PACKED_CHUNK_BYTES = 64 << 10
 _STEPS, _LEAST_STEP = 64, 4 << 10
 _LEAST_CHUNK_BYTES = 64 << 10
+# These decide which rows a `Head` has, so they never change.
+_LEAST_PROBE, _MOST_PROBE, _PROBE_STEP, _MOST_EXPANSION = 64 << 10, 1 << 20, 4 << 10, 256
 _MARKS = [  # UTF-32 first: its little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -39,22 +44,49 @@ class ReadSizes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     most_unpacked_bzip2: int | None = None
 
 
+class Head(NamedTuple):
+    """The first rows of a file, which a split holds out."""
+
+    share: float  # of the file's bytes
+    offset: float  # the row in which that share ends belongs to it if more than this share of the row does
+
+
+class HeadCounter:
+    """Follows a reader's rows to the end of a `Head`. It goes by their sizes alone, however they are batched."""
+
+    def __init__(self, content: "Content") -> None:
+        self._content, self._passed = content, 0.0
+
+    def count(self, sizes: Iterable[float]) -> int:
+        """How many of the next rows belong to it. Past its end, their sizes are not asked for."""
+        count, end = 0, self._content.held_bytes
+        for size in sizes if self._passed < end else ():
+            if self._passed + self._content.held.offset * size >= end:
+                self._passed = math.inf
+                break
+            self._passed, count = self._passed + size, count + 1
+        return count
+
+
 class MeasuredFile(File):
-    """A file that is read in given sizes, so that `Content.stored_bytes` takes the same steps in every release."""
+    """A file with the means to tell which of its first rows are held out.
 
-    sizes: ReadSizes
+    That is a `Head`, or the sizes of reads in which `Content.stored_bytes` takes the steps that it took in release 0.2.
+    """
+
+    measure: Head | ReadSizes
 
 
-def measured(file: File, sizes: ReadSizes | None) -> File:
-    if sizes is None:
+def measured(file: File, measure: Head | ReadSizes | None) -> File:
+    if measure is None:
         return file
     file = MeasuredFile(*file)
-    file.sizes = sizes
+    file.measure = measure
     return file
 
 
-def given_sizes(file: File) -> ReadSizes | None:
-    return file.sizes if isinstance(file, MeasuredFile) else None
+def measure_of(file: File) -> Head | ReadSizes | None:
+    return file.measure if isinstance(file, MeasuredFile) else None
 
 
 def check_not_pointer(file: File, head: bytes) -> None:
@@ -75,14 +107,15 @@ class Content:
     """Iterates once over chunks of bounded size, so that a decompression bomb is never unpacked whole.
 
     The chunks, and `stored_bytes` at each, are the same wherever the file is stored: they set the pace of reading.
-    In a `MeasuredFile` they also decide which rows are held out, so there they must never change.
+    With given `ReadSizes` they also decide which rows are held out, so there they must never change.
     """
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._sizes = given_sizes(file) or ReadSizes(
-            STREAM_BYTES, _STEPS, _LEAST_STEP, _PACKED_CHUNK_BYTES, _LEAST_CHUNK_BYTES
-        )
+        usual = ReadSizes(STREAM_BYTES, _STEPS, _LEAST_STEP, _PACKED_CHUNK_BYTES, _LEAST_CHUNK_BYTES)
+        self._sizes = measure if isinstance(measure := measure_of(file), ReadSizes) else usual
+        self.held = measure if isinstance(measure, Head) else Head(0, 0)
+        self._expansion = 1.0  # the bytes of content for each stored byte, at the file's start
         self.stored_bytes = 0  # how much of the stored file the chunks so far came from
         self._given_bytes = 0  # in those chunks
 
@@ -90,13 +123,20 @@ class Content:
         """For a reader that lags behind the chunks: about how much of the stored file its first `offset` bytes took."""
         return offset * (self.stored_bytes / self._given_bytes)
 
+    @property
+    def held_bytes(self) -> float:
+        """Of the content, in the file's `Head`. It is known once the chunks have been asked for."""
+        return math.inf if self.held.share >= 1 else self.held.share * self._file.size * self._expansion
+
     def unpacked(self) -> Iterator[bytes]:
         return self._given(self._unpacked())
 
     def head(self) -> bytes:
         """The first bytes, unpacked."""
         head = self._file.read(0, HEAD_BYTES)
-        return peek(self._unpacked(), HEAD_BYTES)[0] if compression_of(self._file.label, head) else head
+        if not compression_of(self._file.label, head):
+            return head
+        return peek(Content(File(*self._file)).unpacked(), HEAD_BYTES)[0]  # with nothing to measure
 
     def _unpacked(self) -> Iterator[bytes]:
         head, chunks = peek(self._file.storage.stream(self._file), HEAD_BYTES)
@@ -104,16 +144,29 @@ class Content:
             return self._counted(chunks, self._sizes.plain)
         if compression == "zstd":
             self._warn_of_long_window(head)
+        if 0 < self.held.share < 1:
+            chunks = self._probe(chunks, compression)
         # A decompressor does not say how much of its input it has used, so a small file goes in by small steps.
         sizes, size = self._sizes, self._file.size
         step = sizes.most_packed if size == UNKNOWN_SIZE else max(sizes.least_packed, size // sizes.packed_steps)
         packed = self._counted(chunks, min(step, sizes.most_packed))
         return _joined(self._decompress(packed, compression), sizes.least_unpacked)
 
+    def _probe(self, chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
+        """Find the expansion from all that a fixed number of stored bytes unpack to. Gives the chunks back."""
+        first = min(max(_LEAST_PROBE, int(self.held.share * self._file.size)), _MOST_PROBE)
+        for size in (first, _MOST_PROBE):  # one block of bzip2 can be that large
+            data, chunks = peek(chunks, size)
+            if expansion := _expansion_of(data, compression):
+                self._expansion = expansion
+                break
+        return chunks
+
     def text(self, encoding: str | None) -> Iterator[bytes]:
         head, chunks = peek(self._unpacked(), HEAD_BYTES)
         encoding = _encoding(self._file, head, encoding)
         if encoding != "utf-8":
+            self._expansion *= len(head.decode(encoding, "replace").encode("utf-8", "replace")) / max(1, len(head))
             head, chunks = peek(self._transcode(chunks, encoding), HEAD_BYTES)
         chunks = filter(None, chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks))
         return self._given(with_line_feeds(chunks) if _ends_lines_with_cr(head) else chunks)
@@ -169,6 +222,24 @@ class Content:
                 "is open beside it. Source(open_files=...) sets how many are.",
                 topic="zstd window",
             )
+
+
+def _expansion_of(data: bytes, compression: str) -> float:
+    """Without the bytes of a last block that is not whole, and so gives nothing."""
+    fed = used = unpacked = 0
+
+    def steps() -> Iterator[bytes]:
+        nonlocal fed
+        while fed < len(data):
+            start, fed = fed, min(fed + _PROBE_STEP, len(data))
+            yield data[start:fed]
+
+    with suppress(*CORRUPT):
+        for chunk in decompress(steps(), compression, 4 * _PROBE_STEP):
+            used, unpacked = fed, unpacked + len(chunk)
+            if unpacked > _MOST_EXPANSION * len(data):
+                return _MOST_EXPANSION
+    return min(unpacked / max(1, used), _MOST_EXPANSION)
 
 
 def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
