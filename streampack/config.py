@@ -170,6 +170,7 @@ class Request:
                     group.find,
                     listed.source.epochs,
                     processor=listed.processor,
+                    parses=listed.source.special_tokens == "parse",
                 )
             )
         rest = self.tokenizer, self.encoder, self.objective, self.stages, self.blocks, self.order

@@ -15,6 +15,7 @@ from .storage.retries import RETRY_SECONDS
 
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
 SAMPLE_BY = ("document", "paragraph", "line")
+SPECIAL_TOKENS = ("text", "parse")
 ON_ERROR = ("raise", "skip", "skip-file")
 
 
@@ -46,6 +47,9 @@ class Source:
             By default, the dataset's `text`.
         processor: How rows become tokens: `Chat()`, `Completion()`, `FillInMiddle()`, `TokenIds()`, "text", or a
             function `(row, seed) -> [(text, is_trained), ...]`. By default, the dataset's `processor`.
+        special_tokens: What the name of a control token, such as "</s>", means in a document: "text" for just those
+            characters, or "parse" for the token. By default it is text, but if a sample shows that the corpus holds
+            such names on purpose, you are asked to choose.
         format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
         sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
         delimiter: The text between the documents of a text file, such as "<|endoftext|>".
@@ -73,6 +77,7 @@ class Source:
     split: str | None = None
     text: Text | None = None
     processor: Any = None
+    special_tokens: str | None = None
     format: str | None = None
     sample_by: str | None = None
     delimiter: str | None = None
@@ -90,6 +95,7 @@ class Source:
     def __post_init__(self) -> None:
         check_choice("format", self.format, (None, *FORMATS))
         check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
+        check_choice("special_tokens", self.special_tokens, (None, *SPECIAL_TOKENS))
         check_choice("on_error", self.on_error, ON_ERROR)
         check_count("max_row_bytes", self.max_row_bytes)
         check_count("max_characters", self.max_characters, optional=True)

@@ -195,4 +195,7 @@ class SourceIterator:
 def _tokenize_alike(old: StreamSpec, new: StreamSpec, number: int) -> bool:
     processor, was, now = new.sources[number].processor, old.stages.packer, new.stages.packer
     is_cut_alike = processor is None or processor.too_long == "split" or was.room == now.room
-    return old.sources[number].processor is processor and was.special == now.special and is_cut_alike
+    is_read_alike = (
+        old.sources[number].processor is processor and old.sources[number].parses == new.sources[number].parses
+    )
+    return is_read_alike and was.special == now.special and is_cut_alike

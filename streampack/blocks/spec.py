@@ -72,6 +72,7 @@ class SourceSpec:
     most_epochs: int | None = None  # in the whole run
     removed: frozenset[int] = frozenset()  # parts that count as empty
     processor: Processor[Any] | None = None  # None for plain text
+    parses: bool = False  # whether the name of a control token in its text stands for that token
 
     @property
     def is_active(self) -> bool:

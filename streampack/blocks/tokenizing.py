@@ -13,6 +13,7 @@ from ..corpus.resources import Resources
 from ..corpus.segments import RowChunk
 from ..errors import StreamPackError
 from ..formats.pieces import Piece
+from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
 from .backlog import ReturnedChunk
 from .packing.documents import ABSENT, TRAINED, UNTRAINED, WHOLE_ROW, Documents
@@ -71,19 +72,24 @@ class _Prepared(NamedTuple):
     """The chunks of a job that go through one processor."""
 
     processor: Processor[Any]
+    encoder: Encoder
     places: list[int]  # among the job's chunks
     texts: list[Any]
     prepared: Any
 
 
 def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
-    by_processor: dict[Processor[Any], list[int]] = {} if chunks else {spec.stages.processor: []}
+    by_way: dict[tuple[Processor[Any], Encoder], list[int]] = (
+        {} if chunks else {(spec.stages.processor, spec.encoder): []}
+    )
+    encoders = {source.index: spec.encoder.parsing for source in spec.sources if source.parses}
     for place, chunk in enumerate(chunks):
-        by_processor.setdefault(chunk.processor or spec.stages.processor, []).append(place)
+        way = chunk.processor or spec.stages.processor, encoders.get(chunk.source, spec.encoder)
+        by_way.setdefault(way, []).append(place)
     groups = []
-    for processor, places in by_processor.items():
+    for (processor, encoder), places in by_way.items():
         texts = list(chain.from_iterable(chunks[place].texts for place in places))
-        groups.append(_Prepared(processor, places, texts, processor.prepare(texts)))
+        groups.append(_Prepared(processor, encoder, places, texts, processor.prepare(texts)))
     return groups
 
 
@@ -100,7 +106,7 @@ def _encode(spec: StreamSpec, chunks: Chunks, groups: list[_Prepared]) -> Docume
 
 
 def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documents:
-    processor, _, texts, prepared = group
+    processor, encoder, _, texts, prepared = group
     counts = np.array([len(chunk.texts) for chunk in chunks], np.int64)
     parts = np.repeat(np.array([chunk.part for chunk in chunks], np.int64), counts)
     places = np.fromiter(chain.from_iterable(chunk.places for chunk in chunks), np.int64, len(texts))
@@ -114,7 +120,7 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
                 opens[row], closes[row] = not text.lead, text.is_last
                 first_places[row] -= text.number
     seeds = np.repeat(np.array([chunk.key for chunk in chunks], np.uint64), counts) ^ hashes(0, places)
-    tokens, mistaken, is_framed = processor.encode(spec.encoder, prepared, seeds)
+    tokens, mistaken, is_framed = processor.encode(encoder, prepared, seeds)
     if mistaken is not None:
         _, reader, place = spec.locate(int(ids[mistaken]))
         raise StreamPackError(

@@ -14,7 +14,7 @@ from .. import __version__
 from ..blocks import objectives
 from ..blocks.packing.packers import PACKERS
 from ..formats.paragraphs import JOINING_ROWS
-from ..source import FORMATS, ON_ERROR, SAMPLE_BY, Source
+from ..source import FORMATS, ON_ERROR, SAMPLE_BY, SPECIAL_TOKENS, Source
 from ..tokenization import processors
 from ..tokenization.adapter import load_tokenizer
 
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 # The arguments of `PackedDataset` and of `Source` that have a flag of the same name.
 _OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine", "lanes")
 _OF_SOURCE = (
-    *("text", "processor", "format", "sample_by", "delimiter", "field", "csv_options", "encoding"),  # what a row is
+    *("text", "format", "sample_by", "delimiter", "field", "csv_options", "encoding"),  # what a row is
+    *("processor", "special_tokens"),  # how it becomes tokens
     *("split", "exclude", "sequential"),  # which files are read, and how
     *("on_error", "max_row_bytes", "max_characters"),  # bad and long rows
 )
@@ -64,6 +65,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
     add("--text", metavar="COLUMN", help="the column with the text (default: text)")
     add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
+    add("--special-tokens", choices=SPECIAL_TOKENS, help="what a name such as </s> means in a text (default: text)")
     add("--format", choices=FORMATS, help="default: from each file's extension")
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
     add("--split", metavar="NAME", help="train, validation, test or all (default: train)")

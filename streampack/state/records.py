@@ -76,6 +76,7 @@ class SourceRecord(Struct, frozen=True):
     removed: frozenset[int] = frozenset()
     processor: dict[str, Any] | None = None  # its name and its options
     facts: dict[str, str] = {}  # what else the processor's tokens depend on
+    parses: bool = False  # as in `SourceSpec`
 
     @property
     def is_active(self) -> bool:

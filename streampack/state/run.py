@@ -119,6 +119,7 @@ class ResumedRun(Run):
             record.most_epochs,
             record.removed,
             finder.processor(record),
+            record.parses,
         )
 
 

@@ -71,6 +71,7 @@ def describe_source(
         listed.source.epochs,
         processor=processor,
         facts=facts,
+        parses=listed.source.special_tokens == "parse",
     )
 
 

@@ -19,6 +19,8 @@ _USUAL_NAMES = {
     "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
     "mask": ("<mask>", "[MASK]"),
 }
+# Qwen and DeepSeek do not call all their control tokens special. Other added tokens, such as "<code>", stand for text.
+_LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<fim[_-]\w+>")
 # What these tokenize to is part of every saved state, so they never change. They avoid recent characters,
 # which a newer `tokenizers` may class differently.
 FINGERPRINT = (
@@ -43,13 +45,16 @@ class TokenizerAdapter:
                 f"not {type(tokenizer).__name__}"
             )
         backend = tokenizer if is_bare else getattr(tokenizer, "backend_tokenizer", None)
-        self.reference: Tokenizers | PythonTokenizer
+        self.reference: Tokenizers | PythonTokenizer  # it takes the name of a control token for that token
+        self.splits_special_tokens = bool(
+            tokenizer.encode_special_tokens if is_bare else getattr(tokenizer, "split_special_tokens", False)
+        )
         if backend is None:
             self.reference = PythonTokenizer(copy.deepcopy(tokenizer))
+            self.reference.backend.split_special_tokens = False
             framed, added = self.reference.backend("a")["input_ids"], tokenizer.added_tokens_decoder
         else:
-            splits = backend.encode_special_tokens if is_bare else getattr(tokenizer, "split_special_tokens", False)
-            self.reference = Tokenizers(Blueprint(backend), bool(splits))
+            self.reference = Tokenizers(Blueprint(backend))
             framed, added = self.reference.backend.encode("a").ids, backend.get_added_tokens_decoder()
         self.added_tokens_by_id = {id: added[id].content for id in sorted(added)}
         self.added_tokens = list(self.added_tokens_by_id.values())
@@ -72,6 +77,27 @@ class TokenizerAdapter:
         named = {f"{role}_token": added[id].content for role, id in {**roles, "bos": self.bos}.items() if id in added}
         self.token_names = named if is_bare else dict(tokenizer.special_tokens_map)
         self.special_ids |= {*self.prefix, *self.suffix, self.separator} - {None}
+        self.control_tokens = {  # by id
+            id: token
+            for id, token in self.added_tokens_by_id.items()
+            if (id in self.special_ids and token.strip()) or _LOOKS_LIKE_CONTROL.fullmatch(token)
+        }
+        if isinstance(self.reference, Tokenizers):
+            self.reference.blueprint.set_control_tokens(self.control_tokens)
+            self.reference = Tokenizers(self.reference.blueprint)
+
+    @cached
+    def control_pattern(self) -> re.Pattern[str]:
+        """Finds the names of the control tokens in a text."""
+        names = sorted(self.control_tokens.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, names)) or "(?!)")
+
+    @cached
+    def text_reference(self) -> Tokenizers | PythonTokenizer:
+        """As `reference`, but it makes no control token of any characters."""
+        if isinstance(self.reference, PythonTokenizer):
+            return PythonTokenizer(self.reference.backend, self.control_pattern)
+        return Tokenizers(self.reference.blueprint, splits=True)
 
     def _frame(self, framed: list[int]) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after a text."""

@@ -1,6 +1,7 @@
 """Tokenizing texts of any length, with the fastest engine that proves right."""
 
 import atexit
+import copy
 import os
 from collections.abc import Iterator
 from itertools import groupby
@@ -8,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .._util.threads import Pool, lock_that_forks_wait_for, pause
+from .._util.threads import Pool, cached, lock_that_forks_wait_for, pause
 from ..formats.pieces import Piece, lead_of
 from .adapter import TokenizerAdapter
 from .cutting import Cutter
 from .encoded import Encoded
-from .engines import Encode, Engine, Tokenizers
+from .engines import Engine, Tokenizers
 from .fast_engines import fast_engine
+from .quoting import AliasEngines, Quoting
 
 _PIECE_CHARACTERS = 64 << 10
 _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for each byte of a text
@@ -31,17 +33,35 @@ def _finish_loading() -> None:
 
 
 class Encoder:
-    """Turns texts into ids with the fastest engine that gives the tokenizer's own, cutting long texts first."""
+    """Turns texts into ids with the fastest engine that gives the tokenizer's own, cutting long texts first.
+
+    It takes the name of a control token for ordinary characters. Its twin `parsing` takes it for the token. A `Quoting`
+    says for itself which names are which, so both give the same for that.
+    """
 
     def __init__(self, vocabulary: TokenizerAdapter, cutter: Cutter, allow_fast: bool, in_detail: bool) -> None:
-        self._vocabulary, self._cutter, self._reference = vocabulary, cutter, vocabulary.reference
-        self._allow_fast, self.in_detail = allow_fast, in_detail
+        self._vocabulary, self._cutter, self._aliases = vocabulary, cutter, AliasEngines(vocabulary)
+        self._allow_fast, self.in_detail, self.parses = allow_fast, in_detail, False
         self._engines: dict[int, Engine] = {}
-        if in_detail and not isinstance(self._reference, Tokenizers):
+        if in_detail and not isinstance(vocabulary.reference, Tokenizers):
             raise ValueError("Offsets and words need a tokenizer with a `tokenizers` backend, and this one has none.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_engines": {}}
+
+    @property
+    def parsing(self) -> "Encoder":
+        return self if self.parses else self._twin
+
+    @cached
+    def _twin(self) -> "Encoder":
+        twin = copy.copy(self)  # without the engines
+        twin.parses = True
+        return twin
+
+    @property
+    def _reference(self) -> Engine:
+        return self._vocabulary.reference if self.parses else self._vocabulary.text_reference
 
     @property
     def engine(self) -> Engine:
@@ -49,7 +69,7 @@ class Encoder:
         if os.getpid() not in self._engines:
             with _loading:
                 if os.getpid() not in self._engines:
-                    fast = fast_engine(self._vocabulary, self.in_detail) if self._allow_fast else None
+                    fast = fast_engine(self._vocabulary, self.in_detail, self.parses) if self._allow_fast else None
                     self._engines[os.getpid()] = fast or self._reference
         return self._engines[os.getpid()]
 
@@ -64,10 +84,10 @@ class Encoder:
             pool.submit(lambda: self.engine).add_done_callback(lambda _: pool.close())
 
     def encode(self, texts: list[str]) -> Encoded:
-        return self._encode(self._own_way(self.engine if texts else self._reference), texts)
+        return self._encode(self.engine if texts else self._vocabulary.reference, self.in_detail, texts)
 
     def encode_in_detail(self, texts: list[str]) -> Encoded:
-        return self._encode((self.engine if self.in_detail else self._reference).encode_in_detail, texts)
+        return self._encode(self.engine if self.in_detail else self._reference, True, texts)
 
     def spot_check(self, texts: list[str], encoded: Encoded) -> int | None:
         """Compare one text's tokens with the reference's, and give its index if they differ."""
@@ -75,9 +95,11 @@ class Encoder:
             return None
         index = (len(encoded.ids) * 0x9E3779B1 >> 8) % len(texts)
         text, start = texts[index], encoded.lengths[:index].sum()
+        if isinstance(text, Quoting):  # no fast engine has seen it
+            return None
 
         def agrees(text: str, but_last: int) -> bool:
-            expected = self._encode(self._own_way(self._reference), [text])
+            expected = self._encode(self._reference, self.in_detail, [text])
             count = max(0, len(expected.ids) - but_last)
             return (but_last > 0 or count == encoded.lengths[index]) and all(
                 np.array_equal(encoded.columns[name][start : start + count], column[:count])
@@ -90,21 +112,21 @@ class Encoder:
             return None
         return None if agrees(text, 0) else index
 
-    def _own_way(self, engine: Engine) -> Encode:
-        return engine.encode_in_detail if self.in_detail else engine.encode
-
-    def _encode(self, encode: Encode, texts: list[str]) -> Encoded:
-        if max(map(len, texts), default=0) <= _LONGEST_UNCUT and Piece not in set(map(type, texts)):
+    def _encode(self, engine: Engine, in_detail: bool, texts: list[str]) -> Encoded:
+        encode = engine.encode_in_detail if in_detail else engine.encode
+        if max(map(len, texts), default=0) <= _LONGEST_UNCUT and {Piece, Quoting}.isdisjoint(map(type, texts)):
             return encode(texts)
         parts = []
         for is_whole, group in groupby(texts, lambda text: len(text) <= _LONGEST_UNCUT and type(text) is str):
             run = list(group)
-            parts += [encode(run)] if is_whole else [self._encode_long(encode, text) for text in run]
+            parts += [encode(run)] if is_whole else [self._encode_alone(engine, in_detail, text) for text in run]
         return Encoded.concatenate(parts)
 
-    def _encode_long(self, encode: Encode, text: str) -> Encoded:
+    def _encode_alone(self, engine: Engine, in_detail: bool, text: str) -> Encoded:
+        engine, written = self._aliases.for_text(text) if isinstance(text, Quoting) else (engine, text)
+        encode = engine.encode_in_detail if in_detail else engine.encode
         parts, starts = [], []
-        for start, piece in self._pieces(text):
+        for start, piece in self._pieces(text, written):
             pause(0)
             encoded = encode([piece[: piece.lead], piece])
             count = encoded.lengths[0]
@@ -119,13 +141,14 @@ class Encoder:
             starts.append(start - lead_of(text))
         return Encoded.concatenate(parts).joined(np.array([len(parts)]), np.array(starts))
 
-    def _pieces(self, text: str) -> Iterator[tuple[int, Piece]]:
+    def _pieces(self, text: str, written: str) -> Iterator[tuple[int, Piece]]:
+        """The pieces of `written`, which is as long as the text, cut where the text can be."""
         start, is_exact = (text.lead, text.is_exact) if isinstance(text, Piece) else (0, True)
         end = -1
         while end < len(text):
             end, ends_exactly = len(text), True
             if end - start > _LONGEST_UNCUT:
                 end, ends_exactly = self._cutter.find(text, start + _PIECE_CHARACTERS)
-            lead = text[max(0, start - self._cutter.context) : start]
-            yield start, Piece.of(lead, text[start:end], end == len(text), is_exact)
+            lead = written[max(0, start - self._cutter.context) : start]
+            yield start, Piece.of(lead, written[start:end], end == len(text), is_exact)
             start, is_exact = end, ends_exactly

@@ -1,10 +1,12 @@
 """The tokenizer's own engines. Each call works on the calling thread: streampack does the threading."""
 
 import json
+import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,6 +18,7 @@ from .encoded import Encoded
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 Encode = Callable[[list[str]], Encoded]
+T = TypeVar("T")
 
 
 class Blueprint:
@@ -32,7 +35,9 @@ class Blueprint:
             if (step := getattr(backend, name)) is not None:
                 setattr(steps, name, step)
         self._steps = steps.to_str()
-        self._added = dict(sorted(backend.get_added_tokens_decoder().items()))
+        self.added = dict(sorted(backend.get_added_tokens_decoder().items()))
+        self.spelt: frozenset[int] = frozenset()  # the control tokens that the model also has as pieces
+        self.loaded: dict[tuple[int, bool], Any] = {}  # see `Tokenizers.load_once`
         if getattr(self._model, "dropout", None) or getattr(self._model, "alpha", None):
             raise ValueError(
                 "This tokenizer samples its tokens (BPE dropout), so no resume could be exact. Turn that off."
@@ -40,24 +45,76 @@ class Blueprint:
 
     def __getstate__(self) -> dict[str, Any]:
         is_unigram = isinstance(self._model, tokenizers.models.Unigram)
-        return {**vars(self), "_model": json.loads(self._model.__getstate__()) if is_unigram else self._model}
+        model = json.loads(self._model.__getstate__()) if is_unigram else self._model
+        return {**vars(self), "_model": model, "loaded": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(model := self._model, dict):
-            scores = list(map(tuple, model["vocab"]))
-            self._model = tokenizers.models.Unigram(scores, model["unk_id"], model["byte_fallback"])
+        if isinstance(self._model, dict):
+            self._model = _model_of(self._model)
 
-    def build(self) -> Any:
+    def build(self, splits: bool) -> Any:
+        """With `splits`, the names of the control tokens are ordinary characters."""
         backend = tokenizers.Tokenizer.from_str(self._steps)
         backend.model = self._model
-        backend.add_tokens(list(self._added.values()))
-        if moved := [token.content for id, token in self._added.items() if backend.token_to_id(token.content) != id]:
+        backend.add_tokens(list(self.added.values()))
+        if moved := [token.content for id, token in self.added.items() if backend.token_to_id(token.content) != id]:
             raise ValueError(
                 f"The id of the added token {moved[0]!r} does not fit the tokenizer's model, and would change if the "
                 "tokenizer were saved and loaded. Do that first."
             )
+        backend.encode_special_tokens = splits
+        if splits and self.spelt:  # only now, since the added tokens take their ids from the model
+            backend.model = _without(self._model, self.spelt)
         return backend
+
+    def set_control_tokens(self, ids: Collection[int]) -> None:
+        """From now on, these added tokens are the special ones."""
+        self.added = {id: changed(token, special=id in ids) for id, token in self.added.items()}
+        self.spelt = frozenset(id for id in ids if _can_spell(self._model, id))
+
+
+def changed(token: Any, **fields: Any) -> Any:
+    """A copy of an `AddedToken`."""
+    return tokenizers.AddedToken(**(token.__getstate__() | fields))
+
+
+def _can_spell(model: Any, id: int) -> bool:
+    """Whether the model itself makes this token of its characters, as T5's does with "</s>".
+
+    A token of one character does not count, since there would be no other way to write that character.
+    """
+    name = model.id_to_token(id) or ""
+    if len(name) < 2 or not isinstance(model, tokenizers.models.BPE):
+        return len(name) > 1
+    try:
+        return [token.id for token in model.tokenize(name)] == [id]
+    except Exception:  # it has no token for some character, and no unknown token
+        return False
+
+
+def _without(model: Any, ids: Collection[int]) -> Any:
+    """A copy of the model in which these ids have names that no text spells, since no word holds a space."""
+    description, names = json.loads(model.__getstate__()), {model.id_to_token(id): f"control {id}" for id in ids}
+    if description["type"] == "Unigram":
+        description["vocab"] = [(names.get(token, token), score) for token, score in description["vocab"]]
+        return _model_of(description)
+    description["vocab"] = {names.get(token, token): id for token, id in description["vocab"].items()}
+    description["unk_token"] = names.get(description["unk_token"], description["unk_token"])
+    if "merges" in description:
+        skipped = len(description["continuing_subword_prefix"] or "")
+        merges = description["merges"]
+        description["merges"] = [
+            pair for pair in merges if names.keys().isdisjoint([*pair, pair[0] + pair[1][skipped:]])
+        ]
+    return _model_of(description)
+
+
+def _model_of(description: dict[str, Any]) -> Any:
+    if description["type"] == "Unigram":
+        scores = list(map(tuple, description["vocab"]))
+        return tokenizers.models.Unigram(scores, description["unk_id"], description["byte_fallback"])
+    return tokenizers.Tokenizer.from_str(json.dumps({"model": description})).model
 
 
 class Engine(ABC):
@@ -88,18 +145,30 @@ class Tokenizers(Engine):
     """Hugging Face's own engine: the reference for the others.
 
     It gets batches of one. A batch releases the GIL, and one of one stays out of the library's thread pool,
-    which ignores our share of the CPUs and hangs after a fork.
+    which ignores our share of the CPUs and hangs after a fork. `splits` is as in `Blueprint.build`.
     """
 
     name = "tokenizers"
     job_bytes = 64 << 10
 
-    def __init__(self, blueprint: Blueprint, splits_special_tokens: bool) -> None:
-        self._blueprint, self.backend = blueprint, blueprint.build()
-        self.backend.encode_special_tokens = self.splits_special_tokens = splits_special_tokens
+    def __init__(self, blueprint: Blueprint, splits: bool = False) -> None:
+        self.blueprint, self.splits, self.backend = blueprint, splits, blueprint.build(splits)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizers, (self._blueprint, self.splits_special_tokens)
+        return Tokenizers, (self.blueprint, self.splits)
+
+    def tokens_looked_for(self) -> list[dict[str, Any]]:
+        """The added tokens that it finds in a text, as they are in `tokenizer.json`."""
+        added = self.blueprint.added.items()
+        return [{"id": id, **token.__getstate__()} for id, token in added if not (self.splits and token.special)]
+
+    def load_once(self, load: Callable[[], T]) -> T:
+        """A fast engine's own form of the model takes seconds to make, so a process makes it once for each model."""
+        key = os.getpid(), self.splits and bool(self.blueprint.spelt)
+        if key not in self.blueprint.loaded:
+            self.blueprint.loaded[key] = load()
+        loaded: T = self.blueprint.loaded[key]
+        return loaded
 
     def encode(self, texts: list[str]) -> Encoded:
         encode = self.backend.encode_batch_fast
@@ -124,12 +193,17 @@ class PythonTokenizer(Engine):
     name = "transformers"
     job_bytes = 16 << 10
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.backend = tokenizer
+    def __init__(self, tokenizer: Any, as_text: re.Pattern[str] | None = None) -> None:
+        self.backend, self._as_text = tokenizer, as_text
 
     def encode(self, texts: list[str]) -> Encoded:
+        return _from_lists(list(map(self._encode, texts)))
+
+    def _encode(self, text: str) -> Any:
         options = {"add_special_tokens": False, "truncation": False, "padding": False, "verbose": False}
-        return _from_lists([self.backend(str(text), **options)["input_ids"] for text in texts])
+        if self._as_text and self._as_text.search(text):  # only then, since it splits the other added tokens too
+            options["split_special_tokens"] = True
+        return self.backend(str(text), **options)["input_ids"]
 
 
 def is_byte_level(backend: Any) -> bool:

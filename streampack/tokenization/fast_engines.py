@@ -69,20 +69,18 @@ class Fastokens(FastEngine):
     job_bytes = 2 << 20  # the reading between two jobs pushes its words out of the CPU's cache
 
     def __init__(self, reference: Tokenizers) -> None:
-        import fastokens
-
         super().__init__(reference)
-        description = msgspec.json.encode(self._description()).decode()
-        with _default_variable("FASTOKENS_BPE_THREADS", "1"):  # read once, at its first use in the process
-            self._tokenizer = fastokens.Tokenizer.from_json_str(description)
-            self.encode(["a few words " * 512] * 64)
+        self._tokenizer = self._load()
 
-    def _description(self) -> dict[str, Any]:
-        parts = msgspec.json.decode(self._reference.backend.to_str(), type=dict[str, msgspec.Raw])
-        return parts | {"post_processor": None}  # it cannot load RoBERTa's, and we add no special tokens
+    def _load(self) -> Any:
+        def load() -> Any:
+            parts = msgspec.json.decode(self._reference.backend.to_str(), type=dict[str, msgspec.Raw])
+            return _in_fastokens(parts | {"post_processor": None})  # it cannot load RoBERTa's, and we add no tokens
+
+        return self._reference.load_once(load)
 
     def encode(self, texts: list[str]) -> Encoded:
-        ids, edges = self._tokenizer.encode_batch_flat(texts, False, self._reference.splits_special_tokens)
+        ids, edges = self._tokenizer.encode_batch_flat(texts, False, self._reference.splits)
         return Encoded({"ids": np.frombuffer(ids, "<i4")}, np.diff(np.frombuffer(edges, "<i8")))
 
 
@@ -92,17 +90,18 @@ class FastokensForSentencePiece(Fastokens):
     details = None
     job_bytes = FastEngine.job_bytes
 
-    def _description(self) -> dict[str, Any]:
-        description = msgspec.json.decode(self._reference.backend.to_str())
-        rewritten, self._prefix, self._first_partial, partials = rewrite(description)
+    def _load(self) -> Any:
+        def load() -> tuple[Any, str, int, list[list[int]]]:
+            rewritten = rewrite(msgspec.json.decode(self._reference.backend.to_str()))
+            return _in_fastokens(rewritten.description), *rewritten[1:]
+
+        tokenizer, self._prefix, self._first_partial, partials = self._reference.load_once(load)
         self._partial_sizes = np.array(list(map(len, partials)), np.int64)
         self._partial_ids = np.array([id for ids in partials for id in ids], np.int32)
         plain, doubtful = [], [SPACE]
-        for token in description["added_tokens"]:
-            if token["special"] and self._reference.splits_special_tokens:
-                continue
+        for token in self._reference.tokens_looked_for():
             words = re.split(f"[ {SPACE}]", token["content"])
-            is_changed = token["normalized"] and description["normalizer"] and len(words) > 1
+            is_changed = token["normalized"] and self._reference.backend.normalizer and len(words) > 1
             if self._prefix != "never" and token["content"].startswith(" "):  # it would take in the space that we add
                 doubtful.append(max(words, key=len) if is_changed else token["content"][1:])
             elif self._prefix in ("never", "first") and not (is_changed or token["lstrip"] or token["single_word"]):
@@ -111,7 +110,7 @@ class FastokensForSentencePiece(Fastokens):
                 doubtful.append(max(words, key=len) if is_changed else token["content"])
         self._needs_no_prefix = () if self._prefix == "even before a space" else (" ", *plain)
         self._is_doubtful = _finder_of(doubtful)
-        return rewritten
+        return tokenizer
 
     def encode(self, texts: list[str]) -> Encoded:
         return by_either(map(self._is_doubtful, texts), self._encode, self._reference.encode, texts)
@@ -142,7 +141,9 @@ class Nanotoken(FastEngine):
         from nanotoken.nanotoken_rs import WordPieceTokenizer
 
         super().__init__(reference)
-        self._tokenizer = WordPieceTokenizer.from_json(reference.backend.to_str())
+        description = msgspec.json.decode(reference.backend.to_str())
+        description |= {"added_tokens": reference.tokens_looked_for(), "post_processor": None}
+        self._tokenizer = WordPieceTokenizer.from_json(msgspec.json.encode(description))
 
     def encode(self, texts: list[str]) -> Encoded:
         ids, edges = self._tokenizer.encode_batch(texts, add_special_tokens=False, parallel=False)
@@ -163,7 +164,7 @@ class Splintr(FastEngine):
 
         super().__init__(reference)
         description = msgspec.json.decode(reference.backend.to_str())
-        model, added = description["model"], description["added_tokens"]
+        model, added = description["model"], reference.tokens_looked_for()
         if description["normalizer"] and (found := [token["content"] for token in added if token["normalized"]]):
             raise ValueError(f"the added token {found[0]!r} is looked for after the text is normalized")
         steps = [step for name in ("normalizer", "pre_tokenizer") for step in steps_of(description[name])]
@@ -173,6 +174,10 @@ class Splintr(FastEngine):
             raise ValueError("it has no unknown token")
         vocabulary = model["vocab"]
         unknown = vocabulary[model["unk_id"]]
+        doubtful = [token["content"] for token in added]
+        if reference.splits and model["unk_id"] in reference.blueprint.spelt:  # splintr knows it only by its name
+            unknown[0] = reference.blueprint.added[model["unk_id"]].content
+            doubtful.append(unknown[0])
         unknown[1] = min(score for _, score in vocabulary) - _UNKNOWN_PENALTY
         # Normalizing can spell the unknown token's name, which the reference scores otherwise. A new token shows where.
         if any(_UNUSED in token for token, _ in vocabulary):
@@ -184,7 +189,7 @@ class Splintr(FastEngine):
         if not all((score * _SCORE_SCALE).is_integer() and abs(score) < 128 for _, score in vocabulary):
             raise ValueError("its scores do not fit whole numbers")
         model["vocab"] = [(token, int(score * _SCORE_SCALE)) for token, score in vocabulary]
-        self._is_doubtful = _finder_of(token["content"] for token in added)
+        self._is_doubtful = _finder_of(doubtful)
         self._can_cut = _takes_words_alone(reference.backend)
         description |= {"added_tokens": [], "post_processor": None}
         self._tokenizer = splintr.from_json_bytes(msgspec.json.encode(description))
@@ -208,6 +213,15 @@ class Splintr(FastEngine):
         if (is_doubtful := any_in(ids == self._spelt_unknown, lengths)).any():
             return by_either(is_doubtful, self._encode, self._reference.encode, texts)
         return Encoded({"ids": ids}, lengths)
+
+
+def _in_fastokens(description: dict[str, Any]) -> Any:
+    import fastokens
+
+    with _default_variable("FASTOKENS_BPE_THREADS", "1"):  # read once, at its first use in the process
+        tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(description).decode())
+        tokenizer.encode_batch_flat(["a few words " * 512] * 64, False)
+    return tokenizer
 
 
 def _kind_for(backend: Any) -> type[FastEngine] | None:
@@ -249,9 +263,9 @@ def _default_variable(name: str, value: str) -> Iterator[None]:
             os.unsetenv(name)
 
 
-def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool) -> Engine | None:
+def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = True) -> Engine | None:
     """The engine for this tokenizer; or None, with the reason in the log, if only the tokenizer itself will do."""
-    reference = tokenizer.reference
+    reference = tokenizer.reference if parses else tokenizer.text_reference
     kind = _kind_for(reference.backend) if isinstance(reference, Tokenizers) else None
     if kind is None or (in_detail and not kind.details):
         what = "gives the offsets and words of" if in_detail else "runs"

@@ -19,7 +19,7 @@ from support import (
 )
 from torch.utils.data import DataLoader
 
-from streampack import CausalLM, PackedDataset, PackedLoader, StreamPackError
+from streampack import CausalLM, PackedDataset, PackedLoader, Source, StreamPackError
 from streampack.integrations.isolation import check_isolation
 
 SHORT = [" ".join(line.split()[: 1 + number % 7]) for number, line in enumerate(prose()[:60])]
@@ -86,7 +86,9 @@ def test_document_of_a_hundred_blocks_is_kept(small, packing):
 def test_isolation_follows_lengths_and_no_target_crosses(small, texts, packing, shift):
     rows = [*texts[:80], f"a literal {small.eos_token} inside"]
     options = {"packing": packing, "objective": CausalLM(shift), "extras": ["document_ids"], "buffer_bytes": 3000}
-    loader = PackedLoader(PackedDataset(lambda: rows, small, 48, isolate="positions", **options), 8)
+    loader = PackedLoader(
+        PackedDataset(Source(lambda: rows, special_tokens="parse"), small, 48, isolate="positions", **options), 8
+    )
     blocks = joined(loader)
     owners, positions = blocks["document_ids"], blocks["position_ids"]
     is_new = torch.ones_like(owners, dtype=torch.bool)

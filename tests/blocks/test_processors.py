@@ -338,7 +338,7 @@ def test_fill_in_middle_cuts_no_special_token_and_leaves_the_eos_at_the_end(smal
     tokenizer = AutoTokenizer.from_pretrained(small_folder)
     tokenizer.add_tokens([*SENTINELS, "<filename>"], special_tokens=True)
     rows = [f"a<filename>b{tokenizer.eos_token}\n"] * 200
-    found = masked_documents(lambda: rows, tokenizer, processor=FillInMiddle(rate=1))
+    found = masked_documents(Source(lambda: rows, special_tokens="parse"), tokenizer, processor=FillInMiddle(rate=1))
     wanted = tokenizer.convert_tokens_to_ids([*SENTINELS, "a", "<filename>", "b", tokenizer.eos_token])
     assert len(found) == 200 and len(set(found)) > 9
     for each in found:

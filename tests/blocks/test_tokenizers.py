@@ -26,7 +26,7 @@ from support import (
 )
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from streampack import PackedDataset, PackedLoader, StreamPackError
+from streampack import PackedDataset, PackedLoader, Source, StreamPackError
 from streampack.runtime import cluster
 from streampack.tokenization import fast_engines
 
@@ -93,13 +93,13 @@ def test_ids_are_the_tokenizers_own(family, name, texts):
         "  kept as it is \n",
     ]
     rows += [*TIES, *(code[:3000] for code in source_code()[:20])]
-    assert stream_of(lambda: rows, tokenizer) == expected_stream(tokenizer, rows)
+    assert stream_of(Source(lambda: rows, special_tokens="parse"), tokenizer) == expected_stream(tokenizer, rows)
 
 
 @pytest.mark.parametrize("name", [T5, "added", "llama2"])
 def test_ids_survive_pickling(tmp_path, family, name):
     tokenizer, rows = family(name), [*TIES, "one of the class </s> is a"]
-    dataset = PackedDataset(write(tmp_path / "a.jsonl", rows), tokenizer, shuffle=False)
+    dataset = PackedDataset(Source(write(tmp_path / "a.jsonl", rows), special_tokens="parse"), tokenizer, shuffle=False)
     assert real_tokens(PackedLoader(pickle.loads(pickle.dumps(dataset)), 4)) == expected_stream(tokenizer, rows)
 
 

@@ -67,7 +67,11 @@ READ = {  # the file's name, its bytes, and the options that it needs
     "WikiExtractor": ("wiki_00", articles, {}),
     "WikiExtractor, compressed": ("wiki_00.gz", lambda texts: gzip.compress(articles(texts).encode()), {}),
     "encoded twice": ("a.jsonl", lambda texts: "".join(json.dumps(jsonl([t])) + "\n" for t in texts), {}),
-    "own EOS": ("a.jsonl", lambda texts: jsonl(f"{t}<|endoftext|>" + "\n" * (len(t) % 3) for t in texts), {}),
+    "own EOS": (
+        "a.jsonl",
+        lambda texts: jsonl(f"{t}<|endoftext|>" + "\n" * (len(t) % 3) for t in texts),
+        {"special_tokens": "parse"},
+    ),
     "lz4": ("a.jsonl.lz4", lambda texts: stream_compressed(jsonl(texts).encode(), "lz4"), {}),
     "brotli": ("a.jsonl.br", lambda texts: stream_compressed(jsonl(texts).encode(), "brotli"), {}),
     "TinyStories": (
@@ -167,10 +171,14 @@ def test_stories_in_one_file_point_to_the_delimiter_which_lets_isolation_work(tm
 def test_own_bos_and_eos_are_not_doubled(bert):
     roberta, texts = pretrained(ROBERTA), ["river stone", "a </s> inside", "quiet"]
     marked = ["<s>river stone</s>", "<s>a </s> inside", "quiet</s>\n"]
-    assert stream_of(lambda: marked, roberta) == expected_stream(roberta, texts)
+    assert stream_of(Source(lambda: marked, special_tokens="parse"), roberta) == expected_stream(roberta, texts)
     for options in ({"packing": "none"}, {"packing": "concat"}):
         plain, framed = (
-            joined(PackedLoader(PackedDataset(lambda rows=rows: rows, bert, 16, objective="mlm", **options), 4))
+            joined(
+                PackedLoader(
+                    PackedDataset(Source(rows.copy, special_tokens="parse"), bert, 16, objective="mlm", **options), 4
+                )
+            )
             for rows in (["river stone", "quiet"], ["[CLS] river stone [SEP]", "quiet [SEP]"])
         )
         assert plain["input_ids"].equal(framed["input_ids"])

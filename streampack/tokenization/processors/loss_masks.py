@@ -101,7 +101,7 @@ class MaskedText(Processor[list[Sample]]):
         self._normalizes = tokenizer.reference.backend.normalizer is not None
 
     def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
-        texts = [sample.text for sample in prepared]
+        texts, encoder = [sample.text for sample in prepared], encoder.parsing
         # Where each text's trained parts start and end, in characters.
         edges = [(0, len(sample.text)) if sample.edges is None else sample.edges for sample in prepared]
         if encoder.in_detail or self._token_bytes is None:
