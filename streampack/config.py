@@ -1,5 +1,6 @@
 """What the user asks for. A saved state may then say that the run has a past."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,11 +9,12 @@ from typing import Any
 
 from .blocks.objectives.base import BlockConfig, Objective
 from .blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec
+from .corpus.copies import HeldOutTexts
 from .corpus.corpus import Corpus
 from .corpus.ids import DocumentIds
 from .corpus.open_corpus import open_corpus
-from .errors import warn_once
-from .formats.options import ReadOptions, Side, Text
+from .errors import DataError
+from .formats.options import Portion, ReadOptions, Side, Text
 from .formats.rows import WholeRow
 from .order.phases import shares_of
 from .source import Source
@@ -33,9 +35,23 @@ class ListedSource:
     source: Source
     options: ReadOptions
     weights: tuple[float, ...]  # its share of the tokens in each step of the weight schedule
-    corpus: Corpus | None  # None if it has no weight, as it is then not looked up
+    corpus: Corpus | None  # None if it has no weight
     processor_options: ProcessorOptions | None  # these two are None for plain text
     processor: Processor[Any] | None
+    found: Corpus | None = None  # the same as `corpus`; but without a weight, it is only looked up to be measured
+    failure: str | None = None  # why that did not work
+
+    @property
+    def portion(self) -> Portion | None:
+        return self.options.side.portion if self.options.side else None
+
+    @property
+    def is_left_out(self) -> bool:
+        return bool(self.options.side and self.name in self.options.side.left_out)
+
+    @property
+    def measured(self) -> Corpus | None:
+        return None if self.is_left_out else self.found
 
     def describe(self) -> str:
         if self.corpus is None:
@@ -44,7 +60,7 @@ class ListedSource:
         facts += ["weight " + " then ".join(f"{weight:.3g}" for weight in self.weights)] * (self.weights != (1.0,))
         facts += [f"processor {self.processor_options.name}"] if self.processor_options else []
         if side := self.options.side:
-            facts.append(f"{'only' if side.is_held_out else 'without'} the held-out {side.share:g}")
+            facts.append(f"{'only' if side.is_held_out else 'without'} the rows of {side.describe()}")
         return f"{self.name}: {', '.join(facts)}"
 
 
@@ -71,6 +87,8 @@ class Request:
             raise ValueError(f"The sources need different names, not {names}")
         self.thresholds, shares = shares_of([source.schedule for source in sources])
         self.sources: list[ListedSource] = []
+        self.others: list[ListedSource] = []  # of the mixture that its one source was taken from
+        self.held_out_texts: dict[tuple[str, ...], HeldOutTexts] = {}  # those of one split, so that each is read once
         for index, (name, source, weights) in enumerate(zip(names, sources, shares, strict=True)):
             given = options_of(processor if source.processor is None else source.processor)
             bound = self.processor_for(given)
@@ -78,7 +96,7 @@ class Request:
             is_for_others = bound and bound.convert and (source.processor is not None or text == "text")
             options = self.options_for(source, source.text or ("" if is_for_others else text), bound)
             corpus = open_corpus(source, options, order.buffer_bytes) if any(weights) else None
-            self.sources.append(ListedSource(name, index, source, options, weights, corpus, given, bound))
+            self.sources.append(ListedSource(name, index, source, options, weights, corpus, given, bound, corpus))
 
     def processor_for(self, given: ProcessorOptions | None, date: str | None = None) -> Processor[Any] | None:
         if given is None:
@@ -106,33 +124,84 @@ class Request:
             convert=convert,
         )
 
-    def on_side(self, side: Side) -> "Request":
-        """One side of a split. The held-out one has every source's rows once, in the order of the files."""
+    @property
+    def side(self) -> Side | None:
+        """Without any source's portion."""
+        side = self.sources[0].options.side
+        return side and replace(side, portion=None)
+
+    @property
+    def is_held_out(self) -> bool:
+        return bool(self.side and self.side.is_held_out)
+
+    def with_sources(self, sources: list[ListedSource]) -> "Request":
         other = copy(self)
-        other.sources = []
-        for listed in self.sources:
-            options = replace(listed.options, side=side)
-            corpus = listed.corpus.with_options(options) if listed.corpus else None
-            if corpus and not corpus.segments:
-                warn_once(f"{listed.name} is too small for validation={side.share}, so none of it is held out.")
-                corpus = None
-            other.sources.append(replace(listed, options=options, corpus=corpus))
-        if side.is_held_out:
-            if not (count := sum(listed.corpus is not None for listed in other.sources)):
-                raise ValueError(f"The corpus is too small for validation={side.share}: nothing is held out. Raise it.")
-            other.order, other.thresholds = replace(self.order, shuffle=False, epochs=1, is_evaluation=True), (0,)
-            other.sources = [
-                replace(listed, source=replace(listed.source, epochs=None), weights=(bool(listed.corpus) / count,))
-                for listed in other.sources
-            ]
+        other.sources = sources
         return other
 
-    def with_held_out_rows_of(self, saved: Side | None) -> "Request":
-        """A run keeps the rule that chose its held-out rows, whichever rule new runs have."""
-        side = self.sources[0].options.side
-        if not (side and saved) or side.rule == saved.rule:
+    def with_idle_sources(self) -> "Request":
+        """Look up the sources that have no weight too. One that cannot be found matters only once it is needed."""
+
+        def looked_up(listed: ListedSource) -> ListedSource:
+            try:
+                return replace(listed, found=open_corpus(listed.source, listed.options, self.order.buffer_bytes))
+            except DataError as error:
+                return replace(listed, failure=str(error))
+
+        return self.with_sources([each if each.found or each.failure else looked_up(each) for each in self.sources])
+
+    def on_side(self, side: Side, portions: Mapping[int, Portion | None] = {}) -> "Request":
+        """One side of a split, with the portions by the sources' indices.
+
+        The held-out one has every source's rows once, in the order of the files.
+        """
+        sources = []
+        for listed in self.sources:
+            options = replace(listed.options, side=replace(side, portion=portions.get(listed.index)))
+            found = listed.found and listed.found.with_options(options)
+            sources.append(replace(listed, options=options, found=found, corpus=listed.corpus and found))
+        other = self.with_sources(sources)
+        if side.is_held_out:
+            other = other.evenly()
+            other.order = replace(self.order, shuffle=False, epochs=1, is_evaluation=True)
+        return other
+
+    def evenly(self) -> "Request":
+        """All of every source, whatever its weight and its own epochs."""
+        corpora = [listed.measured if listed.measured and listed.measured.segments else None for listed in self.sources]
+        share = 1 / max(1, sum(map(bool, corpora)))
+        other = self.with_sources(
+            [
+                replace(
+                    listed, source=replace(listed.source, epochs=None), weights=(share * bool(corpus),), corpus=corpus
+                )
+                for listed, corpus in zip(self.sources, corpora, strict=True)
+            ]
+        )
+        other.thresholds = (0,)
+        other.order = replace(self.order, epochs=self.order.epochs or 1, is_evaluation=True)
+        return other
+
+    def with_held_out_rows_of(self, saved: Side | None, portions: Mapping[int, Portion | None]) -> "Request":
+        """A run keeps what chose its held-out rows, whatever a new run would choose. Its new sources have no entry."""
+        if not ((side := self.side) and saved and side.is_like(saved)):
             return self
-        return self.on_side(replace(side, rule=saved.rule))
+        own = {listed.index: listed.portion for listed in self.sources}
+        portions = {index: portions.get(index, own[index] if side.rule == saved.rule else None) for index in own}
+        has_weight = {listed.name for listed in self.sources if any(listed.source.schedule.values())}
+        left_out = tuple(name for name in saved.left_out if name not in has_weight)
+        if (kept := replace(side, rule=saved.rule, left_out=left_out)) == side and portions == own:
+            return self
+        return self.on_side(kept, portions)
+
+    def check_measured_sources(self) -> None:
+        """Those with the weight 0 have so far been allowed to be missing."""
+        for listed in (*self.sources, *self.others):
+            if listed.failure and not listed.is_left_out:
+                raise DataError(
+                    f"The source {listed.name} has the weight 0, but it is measured like the others, and it cannot be "
+                    f"read. Take it out of the list of sources, or mend this: {listed.failure}"
+                )
 
     def with_shares(self, shares: list[tuple[float, ...]]) -> "Request":
         """Those of a state, as they are. Dividing them by their sum once more could change their last digits."""
@@ -142,7 +211,8 @@ class Request:
 
     def only(self, listed: ListedSource) -> "Request":
         other = copy(self)
-        other.thresholds, other.sources = (0,), [replace(listed, weights=(1.0,))]
+        other.thresholds, other.sources = (0,), [replace(listed, weights=(1.0,), corpus=listed.measured)]
+        other.others = [*self.others, *(each for each in self.sources if each is not listed)]
         return other
 
     def with_extra(self, extra: str) -> "Request":

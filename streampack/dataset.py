@@ -20,14 +20,16 @@ from .blocks.spec import OrderConfig, StreamSpec
 from .config import Request
 from .corpus.open_corpus import sources_of
 from .errors import StreamPackError
-from .formats.options import Side, Text
+from .formats.options import Text
 from .inspection.estimate import Estimate, estimate, steps_in_pass
+from .inspection.portions import split
 from .inspection.replay import blocks_of_step
 from .runtime.cluster import share_lookups
 from .runtime.dataset_runtime import DatasetRuntime
 from .runtime.frameworks import refuse_accelerates_dataloader
 from .runtime.iterator import Batches
 from .runtime.ranks import Ranks
+from .runtime.splits import SplitLink, read_held_out_early
 from .runtime.tensors import on_tensor, to_batch
 from .state.diff import KINDS
 from .state.resume import State
@@ -234,25 +236,28 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         """
         return _locate_all(self.runtime.spec, document_id)
 
-    def split(self, *, validation: float) -> tuple["PackedDataset", "PackedDataset"]:
-        """A dataset to train on, and one with the share `validation` of each source, which is ready for evaluation.
+    def split(self, *, validation: float | Mapping[str, float]) -> tuple["PackedDataset", "PackedDataset"]:
+        """A dataset to train on, and one with some of each source, whatever its weight, which is ready for evaluation.
 
-        A document's side depends on that share and on its own file alone.
+        `validation` is a share of each source, such as 0.001; a number of tokens from each, such as 1_000_000; or a
+        dict with either for each source's name. The first dataset also leaves out exact copies of held-out documents.
         """
-        request = self.runtime.request
-        if not 0 < validation < 1:
-            raise ValueError(f"validation must be a share above 0 and below 1, such as 0.001, not {validation!r}")
-        if request.sources[0].options.side:
+        if self.runtime.request.side:
             raise ValueError("This dataset is one side of a split already.")
         if isinstance(self.runtime.run, ResumedRun):
             raise ValueError("Split the dataset first, and then load the state into its training side.")
-        train, held_out = (self.with_request(request.on_side(Side(float(validation), side))) for side in (False, True))
+        sides = watched(partial(split, self.runtime.request, validation), "choosing the rows to hold out")
+        link = SplitLink(sides[0])
+        train, held_out = (self.with_request(side, link) for side in sides)
+        read_held_out_early(train.runtime.run)
         return train, held_out
 
     def by_source(self) -> dict[str, "PackedDataset"]:
-        """A dataset for each source that has a weight, by its name. Each begins at its start."""
-        request = self.runtime.request
-        return {listed.name: self.with_request(request.only(listed)) for listed in request.sources if listed.corpus}
+        """A dataset for each source, whatever its weight, by its name. Each begins at its start."""
+        request = self.runtime.request.with_idle_sources()
+        request.check_measured_sources()
+        sources = (listed for listed in request.sources if listed.measured and listed.measured.segments)
+        return {listed.name: self.with_request(request.only(listed)) for listed in sources}
 
     def peek(self, state: State, step: int, global_batch_size: int) -> Step:
         """Any step of the run that `state` belongs to, counted from 1. The dataset's own position does not move."""
@@ -290,7 +295,14 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
     def with_extra(self, extra: str) -> "PackedDataset":
         return self.with_request(self.runtime.request.with_extra(extra))
 
-    def with_request(self, request: Request) -> "PackedDataset":
+    def evenly(self) -> "PackedDataset":
+        """For an evaluation of a mixture: all of every source, so that its figures do not depend on the weights."""
+        request = self.runtime.request
+        if len(request.sources) == 1 or request.order.is_evaluation:
+            return self
+        return self.with_request(request.with_idle_sources().evenly())
+
+    def with_request(self, request: Request, link: SplitLink | None = None) -> "PackedDataset":
         other = copy.copy(self)
-        other.runtime = self.runtime.with_request(request)
+        other.runtime = self.runtime.with_request(request, link)
         return other

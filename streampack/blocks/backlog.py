@@ -91,6 +91,7 @@ class ReturnedChunk(RowChunk):
     spec: StreamSpec  # under which to tokenize them
     is_retokenized: bool  # whether that may give other tokens than they had
     spans: list[tuple[int, ...]] = field(default_factory=list)  # of each row
+    of_rows = (*RowChunk.of_rows, "spans")
 
     def unused_of(self, documents: Documents) -> Documents:
         """What is left of these rows, from all their tokens. What was counted for them is not counted again."""

@@ -184,7 +184,10 @@ class LaneWindows(Iterator[Window]):
             )
 
 
-_UPGRADED = "The state is from another release of streampack, and this one would not make the same next batches."
+_UPGRADED = (
+    "The state is from another release of streampack, or a source with the weight 0 now holds out other text, so the "
+    "next batches would not be the same."
+)
 _GONE = (
     "At a change, the text that was read ahead is found by reading it once more, but a file or source that it came "
     "from is gone or altered. To avoid that, leave out files with exclude= and sources with weight=0, and delete them "

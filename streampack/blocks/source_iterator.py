@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from .._util.randomness import key_of
+from ..corpus.copies import HeldOutTexts
 from ..corpus.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
 from ..order.bookmarks import Cursor, GroupCursor
 from ..order.rotation import Rotation
@@ -36,6 +37,7 @@ class SourceIterator:
         self._live = self._unfinished()
         now = self._source.processor, self._source.removed, where.gone
         cache.drop_segments(lambda reading: (reading.processor, reading.removed, reading.gone) != now)
+        self._has_met_copies = self._has_text = False
         self._backlog = Backlog(cursor.backlog)
         if not all(map(self._is_wanted, self._backlog)):
             self._backlog.replace(filter(self._is_wanted, self._backlog))
@@ -88,7 +90,19 @@ class SourceIterator:
         quota = max(1, window_bytes // max(128, int(4 / self._where.weights[self._number])))
         chunk, ends_epoch = self._take_returned(quota) if self._backlog else self._take_new(quota)
         chunk.source = self._source.index
+        if held_out := self._where.spec.held_out:
+            self._drop_copies(chunk, held_out, ends_epoch)
         return chunk, ends_epoch
+
+    def _drop_copies(self, chunk: RowChunk, held_out: HeldOutTexts, ends_epoch: bool) -> None:
+        """It is done to a chunk that has been taken, so that no cursor depends on what is held out elsewhere."""
+        if chunk.texts and (is_copy := held_out.copies_among(chunk.texts)).any():
+            chunk.issues["held_out_copies"] += int(is_copy.sum())
+            chunk.keep((~is_copy).tolist())
+            self._has_met_copies = True
+        self._has_text |= bool(chunk.texts)
+        if ends_epoch and self._has_met_copies and not self._has_text and (corpus := self._source.find()):
+            held_out.check_leaves_text(corpus)
 
     def _take_new(self, quota: int) -> tuple[RowChunk, bool]:
         number = min(self._live, key=self._clock) if len(self._live) > 1 else self._live[0]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from ..corpus.copies import HeldOutTexts
 from ..corpus.corpus import Corpus
 from ..corpus.ids import DocumentIds
 from ..corpus.resources import Resources
@@ -102,6 +103,7 @@ class StreamSpec:
     earlier: tuple["StreamSpec", ...] = ()  # what held before each change of the run in this pass
     gone: frozenset[int] = frozenset()  # parts of those that could not be found at the change to this one
     foreign_slots: int = 0  # the pass's first slots, if a release made them whose windows differ from ours
+    held_out: HeldOutTexts | None = None  # on the training side of a split: the texts whose copies are left out
 
     @property
     def so_far(self) -> tuple["StreamSpec", ...]:

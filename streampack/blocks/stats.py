@@ -43,6 +43,7 @@ class Stats:
     blocks_without_targets: int = 0  # causal ones that hold text, mostly because a loss mask leaves all of it out
     repetitive_blocks: int = 0  # that lost their labels under skip_repetition=True
     skipped_blocks: int = 0  # that `skip` has moved past
+    held_out_copies: int = 0  # rows that are left out because a held-out row has the same text
 
     def count(self, tallies: Mapping[str, float]) -> None:
         for name, count in tallies.items():

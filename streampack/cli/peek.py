@@ -42,7 +42,8 @@ def peek(options: argparse.Namespace) -> int:
             dataset.runtime.request.with_shares([one.weights for one in saved.sources if one.is_active])
         )
         if side := saved.settings.side:
-            dataset = dataset.split(validation=side.share)[side.is_held_out]
+            portions = {index: one.portion for index, one in enumerate(one for one in saved.sources if one.is_active)}
+            dataset = dataset.with_request(dataset.runtime.request.on_side(side, portions))
     if options.step is None:
         batch, spec = _next_batch(dataset, state, options.batch_size or 2), dataset.runtime.spec
     elif not state or not (

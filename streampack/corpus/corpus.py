@@ -93,13 +93,21 @@ class Corpus(ABC):
     @abstractmethod
     def _held_out(self, part: int, side: Side) -> HeldOut: ...
 
+    def held_out(self, part: int) -> HeldOut:
+        assert self.options.side is not None
+        return self._held_out(part, self.options.side)
+
+    def stripe_scale(self, share: float, side: Side) -> float:
+        """As in `Portion`."""
+        return 1
+
     @abstractmethod
     def with_options(self, options: ReadOptions) -> "Corpus":
         """The same rows, without looking them up again."""
 
     def reader(self, part: int) -> Reader:
         reader, side = self._reader_of_all(part), self.options.side
-        if side is None or not ((held := self._held_out(part, side)).share or side.is_held_out):
+        if side is None or not ((held := self._held_out(part, side)).stripes or side.is_held_out):
             return reader
         return (HeldOutReader if side.is_held_out else TrainingReader)(reader, held)
 
@@ -150,8 +158,13 @@ class Corpus(ABC):
         """What a user can do if this error stops a run. Most options for reading are fixed by then."""
         return (
             "A run that has begun can go on from its last checkpoint once the source gives the same rows as before. "
-            "A mixture can also go on without it: give it the weight 0, and pass allow_changes='weights'."
+            + self._how_to_leave_out()
         )
+
+    def _how_to_leave_out(self) -> str:
+        if self.options.side:  # a source with the weight 0 would still be read for its held-out rows
+            return "A mixture can go on without it: take it out of the list, and pass allow_changes='sources'."
+        return "A mixture can go on without it: give it the weight 0, and pass allow_changes='weights'."
 
     def explain(self, part: int, fault: str, lacks_column: bool) -> str:
         """A reader's complaint, improved by what a wider look shows."""
@@ -178,6 +191,9 @@ class Corpus(ABC):
         """The part of each segment, and its number there."""
         parts = np.searchsorted(self._firsts, indices, side="right") - 1
         return parts, indices - self._firsts[parts]
+
+    def segment(self, index: int) -> Segment:
+        return Segment(*(int(found[0]) for found in self.find(np.array([index]))))
 
     def texts_in(self, part: int) -> Iterator[Texts]:
         for number in range(self.counts[part]):
@@ -214,18 +230,11 @@ class Corpus(ABC):
     def check_not_empty(self) -> None:
         if not (self._readable or any(map(self._has_text, range(len(self.counts))))):
             if self.is_held_out:
-                return warn_once(
-                    f"no row of {self.label} is held out, since it has too few rows for the share. Raise that."
-                )
-            if self.options.side:
-                raise DataError(
-                    f"{self.label} has no text to train on. If it is very small, validation={self.options.side.share} "
-                    "has held all of it out, so lower that or leave the source out. Otherwise, check text=."
-                )
+                return warn_once(f"no row of {self.label} that is held out has any text.")
             damaged = " or lost to damage" * (self.source.on_error == "skip-file")
             raise DataError(
-                f"{self.label} holds no text: it has no rows, or all are null or blank{damaged}. Check text=. A "
-                "mixture can go on without this source: give it the weight 0, and pass allow_changes='weights'."
+                f"{self.label} holds no text: it has no rows, or all are null or blank{damaged}. Check text=. "
+                + self._how_to_leave_out()
             )
 
     def _has_text(self, part: int) -> bool:

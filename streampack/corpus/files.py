@@ -3,6 +3,7 @@
 import glob
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,7 +15,7 @@ from .._util.threads import map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, extension, format_by_name, kind_by_content
-from ..formats.options import ReadOptions, Side, SplitRule, Stripes
+from ..formats.options import Portion, ReadOptions, Side, SplitRule, Stripes
 from ..formats.running_text import PIECE_BYTES
 from ..source import Source
 from ..storage import compression
@@ -24,7 +25,7 @@ from ..storage.sharing import once_a_job
 from .corpus import MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size
 from .discovery import Listing
 from .exclusion import EXCLUDED
-from .held_out import HeldOut
+from .held_out import HeldOut, stripe_scale
 from .names import common_folder, name_in
 from .readers import TEXT_FORMATS, Readers, no_rows_for_function
 
@@ -210,6 +211,15 @@ class FileCorpus(Corpus):
         file = self.files[part]
         label = unquote(file.label) if file.label.startswith(("http://", "https://")) else file.label
         return HeldOut.of(label.rpartition("/")[2], file.size, side, self._stripes(part, side.rule))
+
+    def stripe_scale(self, share: float, side: Side) -> float:
+        parts = [part for part, file in enumerate(self.files) if file.size > 0]
+
+        def files(scale: float) -> list[HeldOut]:
+            scaled = replace(side, portion=Portion(share, scale))
+            return [self._held_out(part, scaled) for part in parts]
+
+        return stripe_scale(files, share, max((self._stripes(part, side.rule).least for part in parts), default=1))
 
     def _stripes(self, part: int, rule: SplitRule) -> Stripes:
         format = self.formats[part]

@@ -16,7 +16,7 @@ from ..formats.reader import RawRows, Reader, spans_of
 from ..source import Source
 from ..storage.base import UNKNOWN_SIZE
 from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
-from .held_out import HeldOut
+from .held_out import HeldOut, portion_of
 
 _SAMPLED_ROWS = 32
 _BATCH_ROWS, _BATCH_CHARACTERS = 64, 256 << 10
@@ -108,7 +108,8 @@ class TableCorpus(Corpus):
         return TableCorpus(self.source, options, self._buffer_bytes)
 
     def _held_out(self, part: int, side: Side) -> HeldOut:
-        return HeldOut(side.share, self.rows, max(1, math.isqrt(int(side.share * self.rows))), offset=0.5)
+        share = (portion := portion_of(side)).share
+        return HeldOut(share, self.rows, max(1, math.isqrt(int(share * self.rows))), offset=0.5).within(portion)
 
     def _reader_of_all(self, part: int) -> Reader:
         return self._reader

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, compress
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -62,9 +62,16 @@ class RowChunk:
     phase: int = 0  # whose settings make its tokens
     first_row: int = 0  # a lane numbers the rows that it takes
 
+    of_rows: ClassVar[tuple[str, ...]] = ("texts", "places", "ordinals", "sizes")  # the lists with an entry for each
+
     @property
     def weight(self) -> int:
         return self.bytes + ROW_OVERHEAD * len(self.texts)
+
+    def keep(self, is_kept: list[bool]) -> None:
+        for name in self.of_rows:
+            setattr(self, name, list(compress(getattr(self, name), is_kept)))
+        self.bytes = sum(self.sizes)
 
     def row(self, index: int) -> "RowChunk":
         """One row, which keeps none of the others alive."""

@@ -53,13 +53,36 @@ class SplitRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 NEW_RULE = SplitRule(reads=None)
 
 
+class Portion(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How much one source holds out. It is found when the source is first split, and the run keeps it in its state."""
+
+    share: float
+    scale: float = 1  # of the rule's least stripes
+    unsized_rows: int | None = None  # a part of unknown size holds out only among so many first rows
+    parts: frozenset[int] | None = None  # the keys of the only parts that hold out any
+    row: tuple[int, int] | None = None  # the key of a part, and the place of the one row that it holds out
+
+
 @dataclass(frozen=True)
 class Side:
     """One of the two sides of `PackedDataset.split`."""
 
-    share: float  # of the corpus that is held out
+    share: float | dict[str, float]  # the user's `validation`, so from 1 on a number of tokens
     is_held_out: bool
     rule: SplitRule = SplitRule()  # noqa: RUF009 - it is frozen
+    left_out: tuple[str, ...] = ()  # the sources that release 0.2 left out of the held-out side, for their weight of 0
+    portion: Portion | None = None  # of the source whose options these are; a run from release 0.2 has only its share
+
+    def is_like(self, other: "Side") -> bool:
+        """Whether the user has asked for the same. Sources may have come or gone since."""
+        ours, theirs = self.share, other.share
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            return all(ours[name] == theirs[name] for name in ours.keys() & theirs)
+        return ours == theirs
+
+    def describe(self) -> str:
+        share = self.share
+        return f"validation={share}" if isinstance(share, dict) or share < 1 else f"validation={share:_.0f}"
 
 
 @dataclass(frozen=True)

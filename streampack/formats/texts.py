@@ -3,6 +3,7 @@
 from codecs import readbuffer_encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -33,6 +34,12 @@ class Texts:
     places: Sequence[int]
     ordinals: Sequence[int]
     issues: list[RowIssue] = field(default_factory=list)
+
+    def select(self, is_kept: list[bool]) -> "Texts":
+        texts, sizes, places, ordinals = (
+            list(compress(each, is_kept)) for each in (self.texts, self.sizes, self.places, self.ordinals)
+        )
+        return Texts(texts, sizes, places, ordinals, self.issues)
 
 
 class Limits(NamedTuple):

@@ -155,6 +155,8 @@ def _read(
     size, reported = 0, 0.0
     for batch in _until_damage(corpus, segment, sample):
         texts = texts_of(batch, corpus.limits, corpus.options.convert, segment.part)
+        if spec.held_out:
+            texts = texts.select((~spec.held_out.copies_among(texts.texts)).tolist())
         _note(sample, segment.part, texts)
         size, sample.stored = size + sum(texts.sizes), batch.stored
         if (limits is None or source.processor) and texts.texts:

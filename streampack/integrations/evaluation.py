@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
+from ..errors import DataError
 from ..loader import PackedLoader
 from ..runtime.cluster import has_group
 from ..tokenization.encoded import IGNORED
@@ -18,8 +19,8 @@ from ..tokenization.encoded import IGNORED
 def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int = 8) -> dict[str, float]:
     """The `loss` and `bits_per_byte` of one pass, and for a mixture the same for each source, such as `web_loss`.
 
-    `model` takes a batch's inputs as keyword arguments, and gives logits or an output that has them. Call this on
-    every rank.
+    `model` takes a batch's inputs as keyword arguments, and gives logits or an output that has them. Every source
+    counts in full, whatever its weight. Call this on every rank.
     """
     if not dataset.spec.is_finite:
         raise ValueError("An evaluation set with epochs=None would never end.")
@@ -44,14 +45,23 @@ def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int 
     totals = meter.totals.to(device, torch.float64 if device.type != "mps" else torch.float32)
     if has_group() and dataset.ranks.world_size > 1:
         dist.all_reduce(totals)
-    return meter.results(totals)
+    if not (results := meter.results(totals)):
+        raise nothing_to_measure()
+    return results
+
+
+def nothing_to_measure() -> DataError:
+    return DataError(
+        "The evaluation set has no token to predict, so it has no loss. If it comes from split(), hold out more. "
+        "Otherwise, check that it has text which is trained on, and that too_long='drop' does not drop it all."
+    )
 
 
 class LossMeter:
-    """Sums the loss of each target, by its source. Its `dataset` is the given one, with `source_ids` for a mixture."""
+    """Sums the loss of each target, by its source. Its `dataset` has all of each source, with `source_ids`."""
 
     def __init__(self, dataset: PackedDataset) -> None:
-        spec = dataset.spec
+        spec = (dataset := dataset.evenly()).spec
         self.labeler, self._token_bytes = spec.stages.labeler, torch.from_numpy(spec.tokenizer.token_bytes)
         self._names = {
             each.index: each.name for each in spec.active if len(spec.active) > 1 and self.labeler.keeps_places

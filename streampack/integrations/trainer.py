@@ -12,6 +12,7 @@ import transformers
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
 from transformers.data.data_collator import DataCollatorWithPadding
+from transformers.trainer_utils import EvalLoopOutput
 
 from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
@@ -21,7 +22,7 @@ from ..runtime.signals import Preemption
 from ..runtime.tensors import cast_mask, guard_loss
 from ..state.codec import STATE_FILE
 from ..tokenization.encoded import IGNORED
-from .evaluation import LossMeter
+from .evaluation import LossMeter, nothing_to_measure
 from .isolation import computing_dtype, refuse_leaks
 from .model_checks import check_model
 from .trainer_steps import Passes, StepRecord, last_complete_checkpoint, read_state, steps_for
@@ -294,6 +295,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
         if not isinstance(dataloader, PackedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
+        if not dataloader.dataset.spec.sources:  # one of `by_source()`, of which the resumed run holds out nothing
+            return EvalLoopOutput(None, None, {}, 0)
         check_model(self.model, dataloader.dataset.spec)
         totals, meter, outputs = torch.zeros(2, dtype=torch.float64), LossMeter(dataloader.dataset), list[Any]()
         step, extras = self.prediction_step, dataloader.dataset.spec.blocks.extras  # type: ignore[has-type]
@@ -324,6 +327,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         (loss, targets), by_source = (
             self.accelerator.reduce(each.float().to(self.args.device), "sum") for each in (totals, meter.totals)
         )
+        if not targets and output.predictions is None:
+            raise nothing_to_measure()
         found = meter.results(by_source) | ({"loss": (loss / targets).item()} if targets else {})
         output.metrics.update(
             {f"{options.get('metric_key_prefix', 'eval')}_{name}": value for name, value in found.items()}

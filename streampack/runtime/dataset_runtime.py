@@ -22,6 +22,7 @@ from .loop import Loop
 from .ranks import ConsumerRank, Ranks
 from .registry import IteratorRegistry
 from .signals import SignalGuard
+from .splits import NOTHING_POSTED, SplitLink, prepare_loop
 from .store import PEER_TIMEOUT
 from .tensors import to_batch
 from .workers import hide_workers_from_sources
@@ -37,13 +38,28 @@ class DatasetRuntime:
         allowed_changes: Collection[str],
         ranks: Ranks,
         mask_dtype: torch.dtype | None,
+        link: SplitLink | None = None,
     ) -> None:
         self._given_lanes, self._allowed_changes = lanes, allowed_changes
-        self.request = request
-        self.run = Run(request)  # as the state that was loaded last has it
+        self._given, self._run = request, Run(request)
+        self._link, self._followed = link, NOTHING_POSTED
         self.ranks, self.mask_dtype = ranks, mask_dtype
-        self.registry = IteratorRegistry(Position(self.run, lanes))
+        self.registry = IteratorRegistry(Position(self._run, lanes))
         self._guard = SignalGuard()
+
+    @property
+    def run(self) -> Run:
+        """As the state that was loaded last has it. The held-out side of a split follows its training side's."""
+        if self._link and self._given.is_held_out and self._followed != (mark := self._link.mark):
+            self._followed = mark
+            if self._link.follow(self._run.request) is not self._run.request:
+                self._run = Run(self._link.follow(self._given))
+                self.registry.load(Position(self._run, self._given_lanes))
+        return self._run
+
+    @property
+    def request(self) -> Request:
+        return self.run.request
 
     @property
     def spec(self) -> StreamSpec:
@@ -54,20 +70,21 @@ class DatasetRuntime:
         """Whether the dataset is the held-out side of a split, all of whose passes are the same."""
         return self.request.order.is_evaluation
 
-    def with_request(self, request: Request) -> "DatasetRuntime":
+    def with_request(self, request: Request, link: SplitLink | None = None) -> "DatasetRuntime":
         """For a dataset that is made from this one."""
         lanes = None if request.order.is_evaluation else self._given_lanes
-        return DatasetRuntime(
-            request, lanes, self._allowed_changes, Ranks(*(self.ranks.chosen or (None, None))), self.mask_dtype
-        )
+        ranks = Ranks(*(self.ranks.chosen or (None, None)))
+        return DatasetRuntime(request, lanes, self._allowed_changes, ranks, self.mask_dtype, link or self._link)
 
     def position_in(self, state: State) -> Position:
         hide_workers_from_sources()
-        return restore(self.request, state, self._given_lanes, self._allowed_changes)
+        return restore(self._given, state, self._given_lanes, self._allowed_changes)
 
     def restore(self, state: State) -> Position:
         position = self.position_in(state)
-        self.run = position.run
+        self._run = position.run
+        if self._link and not self._given.is_held_out:
+            self._link.post(position.run.request)
         return position
 
     def state(self) -> dict[str, Any]:
@@ -108,6 +125,7 @@ class DatasetRuntime:
         """Begin a loop on this rank. An evaluation starts from the beginning, and training goes on where it is."""
         refuse_accelerates_dataloader()
         require_lightning_callback()
+        prepare_loop(self.run)
         if evaluates:
             iterator.move(epochs.restart(iterator.standing, 0))
         consumer = self.ranks.begin_loop(self.spec.is_finite)
@@ -128,6 +146,7 @@ class DatasetRuntime:
                 "end of the pass. Use PackedLoader, or epochs=None and a fixed number of steps."
             )
         hide_workers_from_sources()
+        prepare_loop(self.run)
         self.registry.begin_worker_loop(worker.id)
         self._guard.install()
         consumer = ConsumerRank(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)

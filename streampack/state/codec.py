@@ -147,7 +147,9 @@ def with_plans(spec: SpecRecord, later: SpecRecord | None) -> SpecRecord:
 
 def digest(run: RunRecord) -> int:
     """Equal on ranks that read the same run, wherever each has its copy of the files."""
-    specs = msgspec.to_builtins([with_plans(replace(spec, idle=()), None) for spec in run.specs], order="deterministic")
+    specs = msgspec.to_builtins(
+        [with_plans(replace(spec, idle=(), idle_digests={}), None) for spec in run.specs], order="deterministic"
+    )
     for source in (source for spec in specs for source in spec["sources"]):
         source.pop("root", None)
         for group in source["groups"]:

@@ -73,7 +73,7 @@ def changed_settings(request: Request, old: Settings) -> Iterator[Change]:
     for name in ("block_size", "packing", "epochs", "objective", "shuffle", "seed", "buffer_bytes"):
         if (was := getattr(old, name)) != (now := getattr(new, name)):
             yield Change(f"{name} (was {was!r}, is {now!r})", (name,) if name in KINDS and name != "objective" else ())
-    if _side(old.side) != _side(new.side):
+    if not _is_same_side(old.side, new.side):
         yield Change(f"the split (was {_side(old.side)}, is {_side(new.side)})")
     if old.objective != new.objective:
         return
@@ -141,8 +141,12 @@ def listed_names(verb: str, names: Iterable[str]) -> list[str]:
     return [f"{verb} {', '.join(found[:_MOST_NAMES])}{more}"] if found else []
 
 
+def _is_same_side(old: Side | None, new: Side | None) -> bool:
+    return old.is_held_out == new.is_held_out and old.is_like(new) if old and new else old is new
+
+
 def _side(side: Side | None) -> str:
-    return f"the {'held-out' if side.is_held_out else 'training'} side of validation={side.share}" if side else "none"
+    return f"the {'held-out' if side.is_held_out else 'training'} side of {side.describe()}" if side else "none"
 
 
 def _named(processor: dict[str, Any] | None) -> str:

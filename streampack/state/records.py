@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..blocks.spec import NO_EPOCHS, EpochCount
-from ..formats.options import Side
+from ..formats.options import Portion, Side
 from ..order.bookmarks import Bookmark
 
 _MOST_JUMPS = 500
@@ -77,6 +77,7 @@ class SourceRecord(Struct, frozen=True):
     processor: dict[str, Any] | None = None  # its name and its options
     facts: dict[str, str] = {}  # what else the processor's tokens depend on
     parses: bool = False  # as in `SourceSpec`
+    portion: Portion | None = None  # that a split holds out
 
     @property
     def is_active(self) -> bool:
@@ -97,6 +98,7 @@ class SpecRecord(Struct, frozen=True):
     first_slot: int = 0
     gone: frozenset[int] = frozenset()
     idle: tuple[str, ...] = ()  # the names that were listed with the weight 0
+    idle_digests: dict[str, str] = {}  # of those among them whose held-out rows training has to know
 
     def reads(self, source: int) -> bool:
         return source < len(self.sources) and self.sources[source].is_active

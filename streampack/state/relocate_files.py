@@ -131,7 +131,8 @@ class SourceFinder:
         if self.listed:
             return self.listed.options
         options = self._request.options_for(self.source, self._record.options.text, self.processor(self._record))
-        return replace(options, side=self._request.sources[0].options.side)
+        side = self._request.side
+        return replace(options, side=side and replace(side, portion=self._record.portion))
 
     @cached
     def source(self) -> Source:

@@ -11,11 +11,11 @@ from ..errors import StateError, warn_once
 from ..order.bookmarks import Bookmarks, next_block
 from . import migrations
 from .codec import digest, read, this_release, with_plans
-from .diff import Change, SourceDiff, changed_mixture, changed_settings, check_allowed
+from .diff import Change, SourceDiff, changed_mixture, changed_settings, check_allowed, match_sources
 from .records import SavedState, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
 from .run import Position, ResumedRun, Run
-from .snapshot import describe_settings, idle_names
+from .snapshot import describe_idle, describe_settings, measured_digests
 
 State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -28,7 +28,10 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
             f"This state belongs to another stream. What changed: lanes (was {saved.lanes}, is {lanes}). "
             "Leave lanes= out: the state keeps it."
         )
-    if saved.release != this_release() and not saved.shares_lanes:
+    request = _with_saved_split(request, saved.run.specs[-1])
+    if (
+        saved.release != this_release() or _has_other_idle_text(request, saved.run.specs[-1])
+    ) and not saved.shares_lanes:
         saved = _upgraded(saved)
     run, tokens_before = _fit(request, saved, allowed_changes), saved.tokens_before
     if tokens_before is None and len(saved.run.specs[-1].thresholds) == 1 < len(request.thresholds):
@@ -59,6 +62,20 @@ def _read_together(states: Sequence[Mapping[str, Any]]) -> SavedState:
     return read({**state, "bookmarks": [entry for each in states for entry in each["bookmarks"]]})
 
 
+def _with_saved_split(request: Request, old: SpecRecord) -> Request:
+    if not request.side:
+        return request
+    matches = zip(old.sources, match_sources(old.sources, request.sources), strict=True)
+    return request.with_held_out_rows_of(old.settings.side, {new.index: was.portion for was, new in matches if new})
+
+
+def _has_other_idle_text(request: Request, old: SpecRecord) -> bool:
+    """A run has no plan of a source with the weight 0, so it cannot tell which copies that one used to keep out."""
+    now, known = measured_digests(request), {*old.idle_digests, *(one.name for one in old.sources if one.is_active)}
+    is_new = not known.issuperset(describe_idle(request)["idle_digests"])
+    return is_new or any(now.get(name) != digest for name, digest in old.idle_digests.items())
+
+
 def _upgraded(saved: SavedState) -> SavedState:
     """Let each lane start again from its cursors, in case this release does not build the window that is in use."""
     bookmarks, lanes = Bookmarks(saved.bookmarks), saved.lanes or 1
@@ -70,11 +87,10 @@ def _upgraded(saved: SavedState) -> SavedState:
 
 def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     """Raises StateError if the dataset differs from the state's in a way that is not allowed."""
-    request = request.with_held_out_rows_of(saved.run.specs[-1].settings.side)
     saved, excused = migrations.leave_first_release(saved, request) if saved.release == "0.1" else (saved, set())
     old, found = saved.run.specs[-1], SourceDiff(request, saved, excused)
-    sources, idle = tuple(_named_apart(found.sources)), idle_names(request)
-    new = SpecRecord(describe_settings(request), sources, request.thresholds, saved.slot, idle=idle)
+    sources, idle = tuple(_named_apart(found.sources)), describe_idle(request)
+    new = SpecRecord(describe_settings(request), sources, request.thresholds, saved.slot, **idle)
     changes = [*changed_settings(request, old.settings), *found.changes, *changed_mixture(old, new)]
     if found.parts - saved.run.first_parts > MOST_LATER_PARTS:
         changes.append(Change(f"more than {MOST_LATER_PARTS:,} files were added"))
@@ -89,7 +105,7 @@ def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     # It is a change too if files that left at the last one were deleted while a lane still needs them.
     gone = _gone(saved, found.finders) if saved.slot and (has_changed or _lags_behind(saved)) else old.gone
     if not has_changed and gone <= old.gone:  # names and folders may still differ
-        specs = (*specs[:-1], replace(old, sources=sources, idle=idle))
+        specs = (*specs[:-1], replace(old, sources=sources, **idle))
     elif saved.slot:
         _check_own_lanes(saved)
         specs = (*specs, replace(new, gone=gone))

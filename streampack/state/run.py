@@ -1,11 +1,13 @@
 """A run, which is its record bound to the dataset that reads it now, and a position in it."""
 
 import dataclasses
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -14,12 +16,17 @@ from ..blocks.objectives.base import BlockConfig, Objective, Stages
 from ..blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec
 from ..blocks.stats import SourceProgress
 from ..config import Request
+from ..corpus.copies import HeldOutRows, HeldOutTexts
+from ..corpus.corpus import Corpus
+from ..corpus.held_out import portion_of
 from ..corpus.ids import DocumentIds
 from ..corpus.segments import ALL_READ
 from ..order.bookmarks import Bookmark, next_block
+from ..storage.base import Missing
+from ..tokenization.processors.base import Processor
 from .records import FUNCTION, NO_HISTORY, History, RunRecord, Settings, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
-from .snapshot import describe_new_run
+from .snapshot import describe_new_run, describe_source
 
 
 class Run:
@@ -37,7 +44,8 @@ class Run:
     @cached
     def spec(self) -> StreamSpec:
         """The stream as it is since the last change."""
-        return self.request.new_stream()
+        spec = self.request.new_stream()
+        return _without_copies(spec, self.record.specs[0], self.request) if self.request.side else spec
 
     @property
     def as_new(self) -> StreamSpec:
@@ -63,12 +71,13 @@ class ResumedRun(Run):
     def spec(self) -> StreamSpec:
         specs: list[StreamSpec] = []
         for record in self.record.specs:
-            specs.append(self._spec_of(record, tuple(specs)))
+            specs.append(_without_copies(self._spec_of(record, tuple(specs)), record, self.request))
         return specs[-1]
 
     @property
     def as_new(self) -> StreamSpec:
-        return self.request.new_stream({source.index: source.corpus for source in self.spec.active})
+        spec = self.request.new_stream({source.index: source.corpus for source in self.spec.active})
+        return dataclasses.replace(spec, held_out=self.spec.held_out)
 
     def in_another_pass(self) -> Run:
         """A pass begins with the settings that the last one ended with, and needs nothing else of it."""
@@ -121,6 +130,41 @@ class ResumedRun(Run):
             finder.processor(record),
             record.parses,
         )
+
+
+def _without_copies(spec: StreamSpec, record: SpecRecord, request: Request) -> StreamSpec:
+    """On the training side of a split, a stream knows the held-out rows of all the sources that were listed with it.
+
+    Each spec of a pass goes by its own files, so a window from before a change can be built again.
+    """
+    if not request.side or request.is_held_out:
+        return spec
+    found = [
+        _held_out_rows(corpus, source.processor, described, {part - group.parts.start for part in source.removed})
+        for source, described in zip(spec.sources, record.sources, strict=True)
+        for group in (source.groups if source.is_active else ())
+        if (corpus := group.find()) and not source.removed.issuperset(group.parts)
+    ]
+    for listed in (*(each for each in request.sources if each.name in record.idle_digests), *request.others):
+        if corpus := listed.measured:
+            found.append(_held_out_rows(corpus, listed.processor, describe_source(listed, corpus, (), None), set()))
+    found.sort(key=lambda rows: rows.key)
+    known = request.held_out_texts.setdefault(tuple(rows.key for rows in found), HeldOutTexts(found))
+    return dataclasses.replace(spec, held_out=known)
+
+
+def _held_out_rows(
+    corpus: Corpus, processor: Processor[Any] | None, record: SourceRecord, removed: set[int]
+) -> HeldOutRows:
+    assert corpus.options.side is not None
+    side = dataclasses.replace(corpus.options.side, is_held_out=True)
+    corpus = corpus.with_options(dataclasses.replace(corpus.options, side=side))
+    # What is missing cannot be read. If a window held a copy of it, its lane goes back as for any file that is gone.
+    files = corpus.listing.files if corpus.listing else []
+    removed = {part for part, file in enumerate(files) if part in removed or isinstance(file.storage, Missing)}
+    facts = corpus.label, corpus.identity, side.rule, portion_of(side), record.options, record.processor, record.facts
+    key = json.dumps(msgspec.to_builtins([*facts, removed], order="deterministic"))
+    return HeldOutRows(corpus, processor.convert if processor else None, frozenset(removed), key)
 
 
 def stages_for(request: Request, settings: Settings) -> tuple[Objective, Stages, BlockConfig]:

@@ -26,12 +26,24 @@ def describe_new_run(request: Request) -> RunRecord:
             root = root_of(listed.corpus)
             sources.append(describe_source(listed, listed.corpus, (describe_group(listed.corpus, root, parts),), root))
             parts += len(listed.corpus.counts)
-    spec = SpecRecord(describe_settings(request), tuple(sources), request.thresholds, idle=idle_names(request))
+    spec = SpecRecord(describe_settings(request), tuple(sources), request.thresholds, **describe_idle(request))
     return RunRecord(parts, (spec,))
 
 
-def idle_names(request: Request) -> tuple[str, ...]:
-    return tuple(listed.name for listed in request.sources if not listed.corpus)
+def describe_idle(request: Request) -> dict[str, Any]:
+    """The fields of a `SpecRecord` for the sources with the weight 0."""
+    idle = [listed for listed in request.sources if not listed.corpus]
+    digests = measured_digests(request)
+    return {
+        "idle": tuple(listed.name for listed in idle),
+        "idle_digests": {listed.name: digests[listed.name] for listed in idle if listed.name in digests},
+    }
+
+
+def measured_digests(request: Request) -> dict[str, str]:
+    """On the training side of a split, of each source that holds out rows."""
+    sources = request.sources if request.side and not request.is_held_out else []
+    return {listed.name: listed.measured.identity.digest for listed in sources if listed.measured}
 
 
 def describe_settings(request: Request) -> Settings:
@@ -47,7 +59,7 @@ def describe_settings(request: Request) -> Settings:
         order.seed,
         order.epochs,
         order.buffer_bytes,
-        request.sources[0].options.side,
+        request.side,
     )
 
 
@@ -72,6 +84,7 @@ def describe_source(
         processor=processor,
         facts=facts,
         parses=listed.source.special_tokens == "parse",
+        portion=listed.portion,
     )
 
 

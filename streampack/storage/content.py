@@ -154,13 +154,13 @@ class Content:
 
     def _probe(self, chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
         """Find the expansion from all that a fixed number of stored bytes unpack to. Gives the chunks back."""
-        first = min(max(_LEAST_PROBE, int(self.held.share * self._file.size)), _MOST_PROBE)
-        for size in (first, _MOST_PROBE):  # one block of bzip2 can be that large
+        size = min(max(_LEAST_PROBE, int(self.held.share * self._file.size)), _MOST_PROBE)
+        while True:
             data, chunks = peek(chunks, size)
-            if expansion := _expansion_of(data, compression):
-                self._expansion = expansion
-                break
-        return chunks
+            if (expansion := _expansion_of(data, compression)) or len(data) < size or size >= _MOST_PROBE:
+                self._expansion = expansion or 1.0
+                return chunks
+            size *= 2  # its first block is larger
 
     def text(self, encoding: str | None) -> Iterator[bytes]:
         head, chunks = peek(self._unpacked(), HEAD_BYTES)

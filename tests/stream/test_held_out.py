@@ -138,10 +138,14 @@ def stored(folder, name, texts):
     return archive.getvalue()
 
 
+def side_of(whole, side):
+    return whole.with_request(whole.runtime.request.on_side(side))
+
+
 def held_out_rows(path, sample_by):
-    """For some shares: how many rows are held out, and the sum of their numbers."""
+    """For some shares: how many rows a run from release 0.2 holds out, and the sum of their numbers."""
     whole = dataset(Source(path, sample_by=sample_by), 512, buffer_bytes=1 << 20)
-    found = [words_of(whole.split(validation=share)[1]) for share in (0.26, 0.33, 0.41)]
+    found = [words_of(side_of(whole, Side(share, True))) for share in (0.26, 0.33, 0.41)]
     return [(len(words), sum(words)) for words in found]
 
 
@@ -177,7 +181,8 @@ def test_the_held_out_rows_are_those_of_the_release_whatever_the_size_of_reads(t
         pytest.skip("another version of a library writes other bytes, and a file's size decides its held-out rows")
     sample_by = "line" if ".txt" in name else None
     assert held_out_rows(path, sample_by) == expected
-    train, held = sides(Source(path, sample_by=sample_by), 0.26)
+    whole = dataset(Source(path, sample_by=sample_by), 512, buffer_bytes=1 << 20)
+    train, held = (words_of(side_of(whole, Side(0.26, side))) for side in (False, True))
     assert train + held == words_in(text.split()[0] for text in repetitive_texts())
 
 
@@ -185,10 +190,7 @@ def test_a_rule_that_went_through_json_decides_the_rows(tmp_path):
     def held(name, **changes):
         rule = msgspec.json.decode(msgspec.json.encode(SplitRule(**changes)), type=SplitRule)
         whole = dataset(put(tmp_path / name, stored(tmp_path, name, repetitive_texts())), 512, buffer_bytes=1 << 20)
-        train, held = (
-            words_of(whole.with_request(whole.runtime.request.on_side(Side(0.26, side, rule))))
-            for side in (False, True)
-        )
+        train, held = (words_of(side_of(whole, Side(0.26, side, rule))) for side in (False, True))
         assert train + held == words_in(text.split()[0] for text in repetitive_texts())
         return len(held), sum(held)
 
@@ -277,13 +279,13 @@ def test_a_state_with_another_split_is_refused_whatever_may_change(tmp_path, nam
 
 def test_mistakes_and_corpora_that_are_too_small(tmp_path, caplog):
     whole = dataset(write(tmp_path / "a.jsonl", texts()[:300]))
-    for share in (0, 1, 100, -0.1):
+    for share in (0, 1, 100, -0.1, 200.5, "0.1", {"source0": 0}):
         with pytest.raises(ValueError, match="above 0 and below 1"):
             whole.split(validation=share)
     with pytest.raises(ValueError, match="already"):
         whole.split(validation=0.1)[0].split(validation=0.1)
     with pytest.raises(ValueError, match="nothing is held out"):
-        whole.split(validation=1e-6)
+        dataset(write(tmp_path / "one.jsonl", texts()[:1])).split(validation=0.5)
     tiny = Source(write(tmp_path / "b.jsonl", ["w9"]), name="tiny", weight=1)
     _, validation = dataset([tiny, Source(tmp_path / "a.jsonl", name="a", weight=1)]).split(validation=0.05)
     assert list(validation.by_source()) == ["a"] and "tiny is too small" in caplog.text

@@ -43,6 +43,7 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
     rotation = max(16, 32 // lanes) if run["rules"] == 1 and slot else None
     specs = tuple(_spec(phase, plans, rotation) for phase in run["phases"])
     is_foreign = run["rules"] == 1 or len(specs) > 1 or len(specs[0].thresholds) > 1
+    is_foreign |= specs[-1].settings.side is not None  # copies of held-out rows are now left out
     marks = sorted(
         (_bookmark(integers, specs) for entry in state["bookmarks"] for integers in _unpack(entry[0])),
         key=lambda pair: (pair[1].lane, pair[0], pair[1].window),
@@ -95,7 +96,7 @@ def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> S
         "separators": tuple(phase["settings"]["separators"]),
         "objective": objective,
         "objective_options": dict(objective_options),
-        "side": side and Side(*side),
+        "side": side and Side(side[0], side[1], left_out=tuple(phase["idle"])),
     }
     thresholds, gone, idle = tuple(phase["thresholds"]), _members(phase["gone"]), tuple(phase["idle"])
     return SpecRecord(Settings(**settings), tuple(sources), thresholds, phase["first_slot"], gone, idle)
