@@ -226,12 +226,16 @@ class Run:
         epochs = {name: min(filter(None, [data.limit, self.options["epochs"]])) for name, data in self.data.items()}
         return {id: epochs[name] for name, data in self.data.items() for id in data.all_words()}
 
-    def held_out_words(self):
+    def held_out_words(self, train):
         """Those of the other side of the split, over all the files that the run has ever had."""
         if not self.validation:
             return set()
         sources = [data.source(1, ()) for data in self.data.values()]
         _, held_out = PackedDataset(sources, unique.letter_tokenizer(), 256).split(validation=self.validation)
+        # A new split of a small source may choose other portions than the run did with its first files.
+        request, kept = held_out.runtime.request, train.runtime.run.record.specs[-1].sources
+        portions = {list(self.data).index(source.name): source.portion for source in kept}
+        held_out = held_out.with_request(request.with_held_out_rows_of(request.side, portions))
         words = words_of(PackedLoader(held_out, 16, threads=1))
         assert set(words.values()) == {1}
         return set(words)
@@ -260,8 +264,8 @@ class Account:
         self.repeated += sum(loader.stats.repeated_tokens for loader in loaders)
         self.dropped += sum(loader.stats.dropped_tokens for loader in loaders)
 
-    def close(self):
-        run, epochs, held_out = self.run, self.run.epochs_of_words(), self.run.held_out_words()
+    def close(self, train):
+        run, epochs, held_out = self.run, self.run.epochs_of_words(), self.run.held_out_words(train)
         assert not run.places_of(self.words.keys() & held_out), "held out, and trained on"
         lost = Counter({id: epochs[id] for id in run.listed_words() - held_out}) - self.words
         assert lost.total() <= (self.dropped if run.has_pairs else 0), f"lost: {run.places_of(lost)}"
@@ -326,4 +330,4 @@ def test_a_random_run_hands_out_what_the_model_says(tmp_path, seed):
     print(f"last job: on {world_size} ranks, weights {run.weights}")
     loaders = run.start(states, world_size, 48, allow_changes=True)
     account.add(loaders, [batch for loader in loaders for batch in loader])
-    account.close()
+    account.close(loaders[0].dataset)

@@ -142,7 +142,7 @@ class _Trials:
         spec = self._request.only(self._listed).new_stream()
 
         def count(texts: Texts) -> int:
-            chunk = RowChunk(texts=texts.texts, places=list(texts.places), processor=self._listed.processor)
+            chunk = RowChunk(0, self._listed.index, texts.texts, list(texts.places), processor=self._listed.processor)
             return int(spec.stages.packer.special.sizes(tokenize(spec, [chunk])).sum())
 
         segments = read_ahead((corpus, segment) for segment in segments_of(corpus))
