@@ -17,6 +17,7 @@ from ..formats.paragraphs import JOINING_ROWS
 from ..source import FORMATS, ON_ERROR, SAMPLE_BY, SPECIAL_TOKENS, Source
 from ..tokenization import processors
 from ..tokenization.adapter import load_tokenizer
+from ..tokenization.processors.forms import DROPPABLE
 
 if TYPE_CHECKING:
     from ..dataset import PackedDataset
@@ -65,6 +66,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
     add("--text", metavar="COLUMN", help="the column with the text (default: text)")
     add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
+    add("--may-drop", nargs="+", choices=list(DROPPABLE), help="what a chat template may leave out of a conversation")
     add("--special-tokens", choices=SPECIAL_TOKENS, help="what a name such as </s> means in a text (default: text)")
     add("--format", choices=FORMATS, help="default: from each file's extension")
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
@@ -126,6 +128,10 @@ def make_dataset(
     chosen = given(_OF_SOURCE)
     if options.processor:
         chosen["processor"] = processors.BY_NAME[options.processor]()
+    if options.may_drop:
+        if options.processor != "chat":
+            raise ValueError("--may-drop is for conversations, so pass --processor chat too.")
+        chosen["processor"] = processors.Chat(may_drop=options.may_drop)
     sources = [Source(path, **(own | chosen)) for path, own in zip(paths, of_sources, strict=True)]
     tokenizer = _load(options.tokenizer)
     settings = settings | given(_OF_DATASET)
@@ -153,6 +159,7 @@ def in_flags(message: str) -> str:
     if found:
         return f"{in_flags(before)}then in Python {found}{in_flags(after)}"
     message = re.sub(r"([Pp])ass text= a function", r"\1ass, in Python, `text` a function", message)
+    message = re.sub(r"Chat\(may_drop=\[(.*?)\]\)", lambda found: "--may-drop " + re.sub("[',]", "", found[1]), message)
     message = _ARGUMENT.sub(_flag, _IN_A_SOURCE.sub(r"\1", message))
     return _BARE.sub(lambda found: f"--{found[1].replace('_', '-')}", message)
 

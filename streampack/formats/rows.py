@@ -32,6 +32,8 @@ class Sample(NamedTuple):
     ids: Array | None = None
     trained: Array | None = None  # for each of the ids; None for all
     is_framed: bool = True  # whether it gets a BOS and an EOS
+    # If a template made the text, its control tokens are real, but for those that overlap one of these spans.
+    quotes: Sequence[tuple[int, int]] | None = None
 
 
 Convert = Callable[[Row, int], Any]  # from a row and its seed to a Sample, a BadRow or None

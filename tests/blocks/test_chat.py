@@ -61,7 +61,9 @@ def test_smollm3_with_its_tags_and_without(thinks):
 def test_templates_with_traps(chatty, name):
     if "next role" in name and is_older("transformers", "5"):
         pytest.skip(OLD_MASKS)
-    wanted = expected(chatty, CHATS, twin(TRAPS[name]))
+    wanted = expected(chatty, CHATS, twin(TRAPS[name].replace("{% if not loop.last %}", "{% if true %}")))
+    if "next role" in name:  # which the last turn gets too
+        assert all(trained_text(chatty, each).endswith("<|im_end|>") for each in wanted)
     for form in (stock, twin):
         assert of_rows(CHATS, chatty, chat=Chat(template=form(TRAPS[name]))) == wanted
 
@@ -91,6 +93,10 @@ def test_tokenizers_whose_tokens_do_not_add_up_to_the_text(kind, small_folder):
     assert found == expected(tokenizer, chats, twin(template))
 
 
+def with_tools(name):
+    return Chat(template=stock(WITH_TOOLS[name]), may_drop=["tools", *["calls"] * ("first call" in name)])
+
+
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_tools_as_objects_or_as_json(chatty, name):
     wanted = expected(chatty, [with_calls()], twin(WITH_TOOLS[name]), tools=TOOLS)
@@ -99,7 +105,7 @@ def test_tools_as_objects_or_as_json(chatty, name):
         {"messages": with_calls(), "tools": TOOLS},
         {"messages": with_calls(json.dumps), "tools": json.dumps(TOOLS)},
     ):
-        assert of_rows([row], chatty, chat=Chat(template=stock(WITH_TOOLS[name]))) == wanted
+        assert of_rows([row], chatty, chat=with_tools(name)) == wanted
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
@@ -109,9 +115,7 @@ def test_calls_in_a_row_are_trained_on_and_their_results_are_not(chatty, name, r
     results = [{"role": "tool", "content": result}] * 2
     one_call = {**calls, "tool_calls": calls["tool_calls"][:1]}
     chats = [[question, calls, *results, one_call, results[0], answer] * 2, [question, answer, question, calls]]
-    assert of_rows(chats, chatty, chat=Chat(template=stock(WITH_TOOLS[name]))) == expected(
-        chatty, chats, twin(WITH_TOOLS[name])
-    )
+    assert of_rows(chats, chatty, chat=with_tools(name)) == expected(chatty, chats, twin(WITH_TOOLS[name]))
 
 
 def test_results_in_parts_or_inside_a_message_are_not_trained_on(chatty):
@@ -138,11 +142,11 @@ def test_a_result_whose_end_cannot_be_told_is_an_error(chatty):
 
 
 def test_equal_results_after_arguments_of_different_types(chatty):
-    template = WITH_TOOLS["it writes only a turn's first call, and names that in the result"]
+    name = "it writes only a turn's first call, and names that in the result"
     question, _, result, answer = with_calls()
     calls = [with_calls(lambda _, last=last: {"a": last})[1] for last in (3, "x", [1], "y")]
     chats = [[question, *(message for call in calls for message in (call, result)), answer]]
-    assert of_rows(chats, chatty, chat=Chat(template=stock(template))) == expected(chatty, chats, twin(template))
+    assert of_rows(chats, chatty, chat=with_tools(name)) == expected(chatty, chats, twin(WITH_TOOLS[name]))
 
 
 def test_a_question_is_never_taken_for_the_start_of_a_call(chatty):
@@ -188,7 +192,7 @@ def test_turns_in_a_row_where_the_next_header_ends_a_turn(chatty):
     )
     answers = [{"role": "assistant", "content": f"answer {at}", "reasoning_content": f"hm {at}"} for at in range(2)]
     (found,) = of_rows([[with_calls()[0], *answers]], chatty, chat=Chat(template=template, train="last"))
-    assert trained_text(chatty, found) == "[hm 1]answer 1"
+    assert trained_text(chatty, found) == "[hm 1]answer 1<|im_end|>"
 
 
 @pytest.mark.parametrize("form", [stock, twin])
@@ -214,8 +218,8 @@ def test_a_mistyped_template_is_refused(chatty, train, template, message):
 
 
 def test_turns_that_cannot_be_found_are_an_error_and_tags_mend_it(chatty, small):
-    template = "{% for m in messages %}{{ m.role + ': ' }}{% if m.role == 'assistant' %}«{{ m.content | reverse }}»"
-    template += "{% endif %}{% endfor %}"
+    template = "{% for m in messages %}{{ m.role + ': ' }}{% if m.role == 'assistant' %}«{{ m.content | reverse }}"
+    template += "{{ eos_token }}»{% else %}{{ m.content }}{% endif %}{% endfor %}"
     for silent in (stock(template), "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"):
         with pytest.raises(ValueError, match=r"cannot be found.*{% generation %}"):
             of_rows(CHATS, chatty, chat=Chat(template=silent))

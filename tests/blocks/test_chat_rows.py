@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from chat_support import CHATML, CHATS, TOOLS, expected, of_rows, trained_text, with_calls
 from chat_templates import TRAPS, WITH_TOOLS, stock, twin
-from support import masked_documents, write_rows
+from support import masked_documents, write, write_rows
 
 from streampack import Chat, DataError, PackedDataset, PackedLoader, Source
 
@@ -39,7 +39,7 @@ def test_rows_as_other_tools_write_them(chatty):
     assert of_rows(rows, chatty, chat=Chat(template=stock(template))) == wanted * 3
 
 
-def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(chatty, caplog):
+def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(chatty):
     template = WITH_TOOLS["calls follow the content"].replace(
         "call.function.arguments | tojson", "'' + call.function.arguments"
     )
@@ -47,9 +47,10 @@ def test_a_template_that_needs_arguments_as_json_and_one_that_ignores_calls(chat
     assert of_rows([with_calls()], chatty, chat=Chat(template=stock(template))) == expected(
         chatty, [as_json], twin(template)
     )
-    assert "does not write tool calls" not in caplog.text
-    assert trained_text(chatty, of_rows([with_calls()], chatty)[0]) == "<|im_end|>It is 3.<|im_end|>"
-    assert "does not write tool calls" in caplog.text
+    with pytest.raises(DataError, match=r"leaves out a tool call.*may_drop=\['calls'\]"):
+        of_rows([with_calls()], chatty)
+    (found,) = of_rows([with_calls()], chatty, chat=Chat(may_drop=["calls"]))
+    assert trained_text(chatty, found) == "<|im_end|>It is 3.<|im_end|>"
 
 
 def test_a_table_adds_no_null_keys(chatty, tmp_path):
@@ -90,7 +91,7 @@ def test_the_shapes_of_rows(chatty):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [{"role": "user", "content": "a"}, {"role": "bot", "content": "b"}]}, "the role 'bot'"),
+        ({"messages": [{"role": "user", "content": "a"}, {"role": "Ann", "content": "b"}]}, "the role 'Ann'"),
         ({"messages": [{"role": "user", "content": "a"}]}, "no assistant turn"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": []}, "no messages"),
@@ -125,14 +126,14 @@ def test_parts_are_joined_for_a_template_that_would_drop_or_garble_them(chatty, 
     assert of_rows(rows, chatty, chat=Chat(template=stock(template))) == expected(chatty, [chat] * 4, twin(template))
 
 
-def test_what_a_template_leaves_out_gets_a_warning(chatty, caplog):
+def test_what_a_template_leaves_out_is_an_error(chatty):
     template = "{{ tools | tojson }}" + CHATML.replace("in messages", "in messages if m.role != 'developer'")
     chat, options = with_calls(), {"chat": Chat(template=template)}
-    of_rows([{"messages": chat, "tools": TOOLS}], chatty, **options)  # the tools hold the function's name too
-    assert "does not write tool calls" in caplog.text and "leaves out" not in caplog.text
+    with pytest.raises(DataError, match=r"leaves out a tool call\. "):
+        of_rows([{"messages": chat, "tools": TOOLS}], chatty, **options)  # the tools hold the function's name too
     rows = [[{"role": "developer", "content": "user"}, chat[0], chat[-1]]]
-    of_rows(rows, chatty, **options)
-    assert "leaves out messages with the role 'developer'" in caplog.text
+    with pytest.raises(DataError, match="leaves out messages with the role 'developer'"):
+        of_rows(rows, chatty, **options)
     renamed = Source(lambda: rows, text=lambda row: [{**row[0], "role": "system"}, *row[1:]], processor=options["chat"])
     assert "system\nuser" in chatty.decode([id for id, _ in masked_documents(renamed, chatty)[0]])
 
@@ -186,3 +187,82 @@ def test_a_share_gpt_turn_keeps_its_text(chatty, key):
 def test_a_share_gpt_turn_without_text_is_a_bad_row(chatty, turn):
     with pytest.raises(DataError, match="has no `content`"):
         of_rows([{"conversations": [{"from": "human", "value": "Hi"}, turn]}], chatty)
+
+
+def turns(*texts, roles=("user", "assistant"), keys=("role", "content")):
+    return [dict(zip(keys, (roles[at % 2], text), strict=True)) for at, text in enumerate(texts)]
+
+
+def test_the_rows_of_popular_instruction_sets(chatty):
+    system = [{"role": "system", "content": "S"}]
+    cases = [
+        ({"instruction": "Q", "input": "", "output": "A", "text": "### Instruction"}, turns("Q", "A")),  # Alpaca
+        ({"instruction": "Q", "input": "I", "output": "A"}, turns("Q\n\nI", "A")),
+        ({"instruction": "Q", "input": float("nan"), "output": 42}, turns("Q", "42")),
+        ({"instruction": "Q", "output": "A", "system": "S", "history": [["q", "a"]]}, system + turns(*"qaQA")),
+        ({"instruction": "Q", "context": "C", "response": "A", "category": "c"}, turns("Q\n\nC", "A")),  # Dolly
+        ({"system_prompt": "S", "question": "Q", "response": "A"}, system + turns("Q", "A")),  # OpenOrca
+        ({"question": "Q", "answer": "A"}, turns("Q", "A")),  # GSM8K
+        ({"query": "Q", "response": "A", "original_question": "O"}, turns("Q", "A")),  # MetaMathQA
+        ({"problem": "Q", "answer": "4", "solution": "A"}, turns("Q", "A")),  # MATH
+        ({"inputs": "Q", "targets": "A"}, turns("Q", "A")),  # FLAN
+        ({"input": turns("Q"), "output": "A", "reasoning": "on"}, turns("Q", "A")),  # Llama-Nemotron
+        ({"conversation": [{"system": "S", "input": "Q", "output": "A"}]}, system + turns("Q", "A")),  # XTuner
+        ({"conversation": [{"human": "q", "assistant": "a"}] * 2}, turns(*"qaqa")),  # Firefly
+        ({"conversations": ["Q", "A"]}, turns("Q", "A")),  # LIMA
+        ({"id": "0", "data": list("qaQA")}, turns(*"qaQA")),  # UltraChat
+        ({"messages": turns("Q", "A", roles=("prompter", "assistant"), keys=("role", "text"))}, turns("Q", "A")),
+        ({"conversations": turns("Q", "A", roles=("User", "Assistant"), keys=("from", "value"))}, turns("Q", "A")),
+        ({"conversations": turns("Q", "A", roles=("human", "chatgpt"), keys=("from", "value"))}, turns("Q", "A")),
+        ({"messages": repr(turns("Q", "A", roles=("user", "model")))}, turns("Q", "A")),
+    ]
+    rows, chats = zip(*cases, strict=True)
+    assert of_rows([*rows, {"instruction": "Q", "output": ""}], chatty, chat=Chat(template=CHATML)) == expected(
+        chatty, chats, twin(TRAPS["ChatML"])
+    )
+    with pytest.raises(DataError, match="choices lie in a column"):
+        of_rows([{"question": "Q", "choices": ["a", "b"], "answer": 1}], chatty)
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv", "parquet"])
+def test_alpaca_files(chatty, tmp_path, texts, suffix):
+    rows = [
+        {"instruction": text[:30], "input": text[30:50] * (at % 2), "output": text}
+        for at, text in enumerate(texts[:40])
+    ]
+    chats = [turns("\n\n".join(filter(None, [row["instruction"], row["input"]])), row["output"]) for row in rows]
+    path = write(tmp_path / f"a.{suffix}", rows)
+    assert masked_documents(path, chatty, 2048, processor=Chat(template=CHATML), buffer_bytes=3000) == expected(
+        chatty, chats, twin(TRAPS["ChatML"])
+    )
+
+
+def test_the_rows_of_popular_tool_use_sets(chatty):
+    template = WITH_TOOLS["calls follow the content"].replace("tools | tojson", "tools[0].function.name")
+    function = {"name": "add", "arguments": {"a": "it's"}}
+    call, result = {"type": "function", "function": function}, {"role": "tool", "content": "3"}
+    question, answer = turns("Q", "A")
+    chat = [question, {"role": "assistant", "content": "", "tool_calls": [call]}, result, answer]
+    twice = [question, {"role": "assistant", "content": "So.", "tool_calls": [call] * 2}, result, result, answer]
+    glaive = (
+        'USER: Q\n\n\nASSISTANT: <functioncall> {"name": "add", "arguments": \'{"a": "it\\\'s"}\'} <|endoftext|>'
+        "\n\n\nFUNCTION RESPONSE: 3\n\n\nASSISTANT: A <|endoftext|>\n\n\n"
+    )
+    use, given = (
+        {"type": "tool_use", "id": "1", "name": "add", "input": {"a": "it's"}},
+        {"type": "tool_result", "content": "3"},
+    )
+    swift = [{"role": "tool_call", "content": repr(function)}] * 2 + [{"role": "tool_response", "content": "3"}] * 2
+    cases = [
+        ({"system": "SYSTEM: S", "chat": glaive}, [{"role": "system", "content": "S"}, *chat]),
+        ({"query": "Q", "answers": json.dumps([function])}, chat[:2]),  # xLAM
+        ({"messages": [*turns("Q", "So."), *swift, answer]}, twice),
+        ({"messages": turns("Q", [{"type": "text", "text": "So."}, use, use], [given, given], "A")}, twice),
+        ({"messages": [question, {"role": "assistant", "tool_calls": [function]}, result, answer]}, chat),
+        *(({"messages": [*chat[:2], result | {"role": role}, answer]}, chat) for role in ("function", "environment")),
+    ]
+    rows = [row | {"tools": json.dumps([TOOLS[0]["function"]])} for row, _ in cases]
+    rows.append({"messages": chat, "functions": [TOOLS[0]["function"]]})
+    assert of_rows(rows, chatty, 512, Chat(template=stock(template))) == expected(
+        chatty, [*(each for _, each in cases), chat], twin(template), tools=TOOLS
+    )

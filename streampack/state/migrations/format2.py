@@ -72,6 +72,8 @@ def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> S
         row, options = {key: values[number] for key, values in phase["sources"].items()}, dict(more["options"])
         options.pop("side", None)
         processor, facts = options.pop("processor", None), options.pop("facts", {})
+        if processor and processor["name"] == "chat":
+            processor = {**processor, "may_drop": None}
         quoting = {} if row["quoted"] else {"quoting": csv.QUOTE_NONE}
         options["csv_options"] = saved_csv_options(quoting | options.get("csv_options", {}))
         options |= {name: row[name] for name in ("text", "sample_by", "encoding", "sequential", "open_files")}

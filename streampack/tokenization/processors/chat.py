@@ -1,11 +1,11 @@
 """Conversations, with the loss on the assistant's turns."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import date
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import xxhash
 
@@ -14,9 +14,12 @@ from ...formats.reader import BadRow
 from ...formats.rows import Row, Sample
 from ...storage.sharing import once_a_job
 from .base import TOO_LONG, Processor, ProcessorOptions, Setting
-from .conversations import BadConversationError, Conversation, conversation_of
+from .conversations import Conversation, conversation_of
+from .forms import DROPPABLE, Writer
+from .loss_flags import BadConversationError, read_flags
 from .loss_masks import MaskedText
-from .templates import Template, form_for
+from .marks import without_marks, without_spans
+from .templates import Template
 from .turns import TurnFinder
 
 
@@ -29,6 +32,8 @@ class Chat(ProcessorOptions):
         template: A chat template, or the name of one of the tokenizer's. By default, the tokenizer's own.
         template_kwargs: Variables for the template, such as {"enable_thinking": False}. A row's own come first.
         too_long: What becomes of a conversation that is longer than a block: "split", "drop" or "truncate".
+        may_drop: What the template may leave out of a conversation, which is otherwise an error: a list of some of
+            "reasoning", "answers", "calls", "messages", "tools" and "documents".
     """
 
     _: KW_ONLY
@@ -36,11 +41,16 @@ class Chat(ProcessorOptions):
     template: str | None = None
     template_kwargs: Mapping[str, Any] | None = None
     too_long: str = "split"
+    may_drop: Collection[str] | None = None
     name: ClassVar[str] = "chat"
 
     def __post_init__(self) -> None:
         check_choice("train", self.train, ("assistant", "last", "all"))
         check_choice("too_long", self.too_long, TOO_LONG)
+        kinds = [self.may_drop] if isinstance(self.may_drop, str) else list(self.may_drop or ())
+        for kind in kinds:
+            check_choice("may_drop", kind, tuple(DROPPABLE))
+        object.__setattr__(self, "may_drop", tuple(sorted(set(kinds))) or None)  # so that a state sees equals as equal
         try:
             json.dumps(dict(self.template_kwargs or {}))
         except TypeError as error:
@@ -60,12 +70,19 @@ class Chat(ProcessorOptions):
         tokens = {tokenizer.tokens[id] for id in tokenizer.special_ids}
         tokens |= {token for token in tokenizer.added_tokens if token[0] in "<[" and token in "".join(sources)}
         today = facts.get("date", "2000-01-01")
-        plain, with_tools = (TurnFinder(Template(source, variables, today), tokens) for source in sources)
+        ways = [
+            _Way(
+                Writer(template := Template(source, variables, today), tokenizer.control_pattern, self.may_drop or ()),
+                TurnFinder(template, tokens, tokenizer.token_names.get("eos_token")),
+            )
+            for source in sources
+        ]
         try:
-            plain.check() if self.train != "all" else plain.template.render([{"role": "user", "content": "Hi"}], {})
+            if self.train != "all" or ways[0].finder.lacks_stop:
+                ways[0].finder.check()
         except BadConversationError as error:
             raise ValueError(f"On a plain conversation, {error}.") from error.__cause__
-        processor = MaskedText(tokenizer, partial(_convert, plain, with_tools, self.train), self.too_long)
+        processor = MaskedText(tokenizer, partial(_convert, ways, self.train, setting.takes_masks), self.too_long)
         processor.facts = facts
         return processor
 
@@ -85,28 +102,49 @@ class Chat(ProcessorOptions):
         return named["default"], named.get("tool_use", named["default"])
 
 
-def _convert(plain: TurnFinder, with_tools: TurnFinder, train: str, row: Row, seed: int) -> Sample | BadRow:
-    """The text of a row's conversation, with the parts to train on."""
+class _Way(NamedTuple):
+    """What is known of one template."""
+
+    writer: Writer
+    finder: TurnFinder
+
+
+def _convert(ways: list[_Way], train: str, takes_masks: bool, row: Row, seed: int) -> Sample | BadRow | None:
+    """The text of a row's conversation, with the parts to train on. None if the row says to learn none of it."""
     try:
-        conversation = conversation_of(row)
-        finder = with_tools if "tools" in conversation.variables else plain
-        variables = conversation.variables
-        messages = form_for(finder.template, conversation.messages, variables)
+        if (conversation := conversation_of(row)) is None:
+            return None
+        messages, variables, count = conversation
+        writer, finder = ways["tools" in variables]
+        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         if train == "all":
-            return Sample(finder.template.render(messages, variables), is_framed=False)
-        return Sample(*finder.find(messages, variables, _wanted(conversation, train)), is_framed=False)
+            return _whole(ways["tools" in variables], conversation, answers, takes_masks)
+        if not answers or count == 0:
+            raise BadConversationError("the conversation has no assistant turn that would be trained on")
+        wanted = []
+        for turn in range(len(answers) - (count or len(answers)), len(answers)):
+            messages[answers[turn]], is_wanted = read_flags(messages[answers[turn]])
+            wanted += [turn] * is_wanted
+        if not (wanted := wanted[-1:] if train == "last" else wanted):
+            return None
+        rendering = writer.write(conversation, answers[wanted[-1]], may_cut=True)
+        return without_marks(*finder.find(rendering, None if len(wanted) == len(answers) else set(wanted)))
     except BadConversationError as error:
         return BadRow(str(error), error.__cause__)
 
 
-def _wanted(conversation: Conversation, train: str) -> set[int] | None:
-    """The assistant's turns that are trained on, counted from 0; None for all."""
-    weights = [message.get("weight", 1) for message in conversation.messages if message["role"] == "assistant"]
-    if any(weight not in (0, 1) for weight in weights):
-        raise BadConversationError("a message's `weight` must be 0 or 1, since a turn is trained on or it is not")
-    first = 0 if conversation.answers is None else len(weights) - conversation.answers
-    if not (wanted := [turn for turn in range(first, len(weights)) if weights[turn]]):
-        raise BadConversationError("the conversation has no assistant turn that would be trained on")
-    if train == "last":
-        wanted = wanted[-1:]
-    return None if len(wanted) == len(weights) else set(wanted)
+def _whole(way: _Way, conversation: Conversation, answers: list[int], takes_masks: bool) -> Sample:
+    """Every token is a target, but for those that the row marks."""
+    flagged = list(map(read_flags, conversation.messages))
+    messages, unwanted = [each for each, _ in flagged], {turn for turn, at in enumerate(answers) if not flagged[at][1]}
+    if not takes_masks and (unwanted or messages != conversation.messages):
+        raise BadConversationError(
+            "the row marks some text as not to be learnt, which only objective='clm' can heed. Take that text or its "
+            "flags out, in a function that you pass as Source(text=...)"
+        )
+    last = max((at for at in answers if flagged[at][1]), default=-1)
+    rendering = way.writer.write(conversation._replace(messages=messages), last, may_cut=False)
+    if not (unwanted or (answers and way.finder.lacks_stop)):
+        return without_marks(rendering.text, None)
+    text, holes = way.finder.find(rendering, unwanted)
+    return without_marks(text, without_spans([0, len(text)], holes))

@@ -1,22 +1,46 @@
 """Reading a conversation from a row, in the shapes in which datasets have them."""
 
+import ast
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...formats.rows import Row
+from .loss_flags import FLAGS, BadConversationError, Message, flag_of, with_listed_flags
 
-Message = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_COLUMNS = ("messages", "conversations", "conversation")
+_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _VARIABLES = {"tools": list, "documents": list, "enable_thinking": bool}
-_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
-_SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
-
-class BadConversationError(Exception):
-    """The row is no conversation that can be trained on. The message ends with the remedy, where there is one."""
+_BESIDE_MESSAGES = (*_VARIABLES, "functions", "chat_template_kwargs", "input_ids", *_SYSTEM_COLUMNS, *FLAGS)
+# The columns of a question and of its answer. The first pair that a row has counts.
+_PAIRS = (
+    ("prompt", "completion"),
+    *(
+        (question, answer)
+        for question in ("instruction", "prompt", "question", "query", "problem")
+        for answer in ("output", "response", "solution", "generated_solution", "answer")
+    ),
+    ("input", "output"),
+    ("inputs", "targets"),
+    ("human", "assistant"),
+    ("user", "assistant"),
+)
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("function", "function_response", "tool_response", "tool_result", "observation"), "tool"),
+    "environment": "tool",
+    "function_call": "assistant",
+    "tool_call": "assistant",
+}
+# Glaive's datasets have a whole conversation in one string, and put a call's arguments between single quotes.
+_SPEAKER = re.compile(r"(?:\A|\n)(USER|ASSISTANT|FUNCTION RESPONSE): ")
+_QUOTED_ARGUMENTS = re.compile(r"""(\s*\{"name": "[^"]*", "arguments": )'(.*)'\s*\}\s*""", re.DOTALL)
 
 
 class Conversation(NamedTuple):
@@ -27,41 +51,113 @@ class Conversation(NamedTuple):
     answers: int | None = None  # if only so many of the last assistant turns may be trained on
 
 
-def conversation_of(row: Row) -> Conversation:
-    value = _without_nulls(row.value) if row.is_from_table else row.value
-    fields = value
-    if not isinstance(value, Mapping):  # the messages alone, as `text=` may give them. The row still has their tools.
+def conversation_of(row: Row) -> Conversation | None:
+    """None if the row says that it is not to be learnt, or if its answer is empty."""
+    fields = _without_nulls(row.value) if row.is_from_table else row.value
+    if not isinstance(fields, Mapping):  # the messages alone, as `text=` may give them. The row still has their tools.
         whole = row.whole if isinstance(row.whole, Mapping) else {}
-        fields = {name: whole[name] for name in (*_VARIABLES, "chat_template_kwargs", "system") if name in whole}
-        fields = _without_nulls(fields) if row.is_from_table else fields
-        fields["messages"] = value
-    answers = None
-    if column := next((name for name in _COLUMNS if fields.get(name) is not None), None):
-        messages = _messages(fields[column])
-    elif "prompt" in fields and "completion" in fields:
-        prompt, completion = (
-            _messages([{"role": role, "content": part}] if isinstance(part := fields[name], str) else part)
-            for name, role in (("prompt", "user"), ("completion", "assistant"))
-        )
-        messages, answers = prompt + completion, sum(message["role"] == "assistant" for message in completion)
-    else:
+        beside = {name: whole[name] for name in _BESIDE_MESSAGES if name in whole}
+        fields = {**(_without_nulls(beside) if row.is_from_table else beside), "messages": fields}
+    if flag_of(fields) is False:
+        return None
+    messages, answers = _messages_of(fields)
+    if answers and messages[-1] == {"role": "assistant", "content": ""}:
+        return None
+    if not FLAGS.isdisjoint(fields):
+        messages = with_listed_flags(messages, fields)
+        if isinstance(masked := fields.get("mask"), str):  # NeMo names the role that is not trained on
+            messages = [each | {"weight": 0} if each["role"] == masked.lower() else each for each in messages]
+    if "tool_calls" in {key for message in messages for key in message}:
+        messages = _with_calls_joined(messages)
+    if (system := _first_text(fields, _SYSTEM_COLUMNS)) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system.removeprefix("SYSTEM: " * ("chat" in fields))})
+    return Conversation(messages, _variables(fields), answers)
+
+
+def _messages_of(fields: Mapping[str, Any]) -> tuple[list[Message], int | None]:
+    """With the number of answers to train on, where the earlier ones only belong to the prompt."""
+    column = next((name for name in _COLUMNS if fields.get(name) is not None), None)
+    if column is None and (pair := _pair(fields)):
+        prompt, completion = map(_messages, pair)
+        history = _messages(past) if (past := _history(fields)) else []
+        answers = sum(message["role"] == "assistant" for message in history + completion)
+        return history + prompt + completion, answers
+    if column is None and "query" in fields and "answers" in fields and "tools" in fields:  # xLAM
+        return _messages(_turns(fields["query"], "user") + _turns(fields["answers"], "function_call")), None
+    given = fields[column] if column else fields.get("data")
+    if isinstance(given, str) and _SPEAKER.match(given):
+        return _messages(list(_transcript(given))), None
+    if column != "messages" and isinstance(given, list) and all(isinstance(each, str) for each in given):
+        return _messages(_in_turn(given)), None  # LIMA and UltraChat
+    if column is None:
         present = ", ".join(repr(str(name)[:40]) for name in list(fields)[:30]) or "none"
         raise BadConversationError(
-            f"the row has no `messages`, `conversations`, or `prompt` and `completion`; its columns are: {present}. "
-            "Pass Source(text=...) the column with the messages"
+            "the row has no `messages` or `conversations`, and no pair such as `prompt` and `completion` or "
+            f"`instruction` and `output`; its columns are: {present}. Pass Source(text=...) the column with the "
+            "messages, or a function that makes them"
         )
-    if isinstance(system := fields.get("system"), str) and system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
+    return _messages(given), None
+
+
+def _pair(fields: Mapping[str, Any]) -> tuple[Any, Any] | None:
+    """The messages of a row's prompt, and those of its answer."""
+    names = next((pair for pair in _PAIRS if all(fields.get(name) is not None for name in pair)), None)
+    if names is None:
+        return None
+    prompt, answer = (fields[name] for name in names)
+    if names != _PAIRS[0] and isinstance(prompt, str):
+        if "choices" in fields or "options" in fields:
+            raise BadConversationError(
+                "the question's choices lie in a column of their own. Write them into the `prompt`, and the answer "
+                "into the `completion`, in a function that you pass as Source(text=...)"
+            )
+        rest = (fields.get(name) for name in ("context", "input", "question") if name != names[0])
+        prompt = "\n\n".join(dict.fromkeys(text for text in (prompt, *rest) if isinstance(text, str) and text.strip()))
+    return _turns(prompt, "user"), _turns(str(answer) if type(answer) is int else answer, "assistant")
+
+
+def _turns(given: Any, role: str) -> Any:
+    return [{"role": role, "content": given}] if isinstance(given, str) or role == "function_call" else given
+
+
+def _in_turn(texts: Any) -> list[Message]:
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def _history(fields: Mapping[str, Any]) -> list[Any]:
+    """The earlier rounds beside Alpaca's columns: pairs of texts, or messages."""
+    if (history := fields.get("history")) is None or (isinstance(history, str) and not history):
+        return []
+    rounds = parsed(history, list, "history")
+    return [turn for each in rounds for turn in ([each] if isinstance(each, Mapping | str) else _in_turn(each))]
+
+
+def _transcript(text: str) -> Iterator[Message]:
+    _, *pieces = _SPEAKER.split(text)
+    for speaker, said in zip(pieces[::2], pieces[1::2], strict=True):
+        content = said.strip().removesuffix("<|endoftext|>").rstrip()
+        if speaker == "ASSISTANT" and content.startswith("<functioncall>"):
+            yield {"role": "tool_call", "content": content.removeprefix("<functioncall>")}
+        else:
+            yield {"role": speaker, "content": content}
+
+
+def _first_text(fields: Mapping[str, Any], names: tuple[str, ...]) -> str:
+    return next((text for name in names if isinstance(text := fields.get(name), str) and text), "")
+
+
+def _variables(fields: Mapping[str, Any]) -> dict[str, Any]:
     variables = dict(parsed(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs"))
     for name, kind in _VARIABLES.items():
-        if (given := fields.get(name)) is not None and not (isinstance(given, str) and not given):
+        given = fields.get(name, fields.get("functions") if name == "tools" else None)
+        if given is not None and not (isinstance(given, str) and not given):
             variables[name] = parsed(given, kind, name)
     if "tools" in variables:
         variables["tools"] = [
             parsed(each, dict, "tools") if isinstance(each, str) and each.lstrip().startswith("{") else each
-            for each in variables["tools"]
+            for each in variables["tools"] or ()
         ]
-    return Conversation(messages, variables, answers)
+    return variables
 
 
 def with_arguments(message: Message, change: Any) -> Message:
@@ -84,55 +180,109 @@ def _messages(given: Any) -> list[Message]:
             raise BadConversationError(f"a message must have a `role` and a `content`, and one is {message!r:.60}")
         # As transformers does, since many templates would write "None".
         message = {key: value for key, value in message.items() if value is not None}
-        if "role" not in message and "from" in message:
-            message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
-        if message.get("role") == "function_call":
-            message |= {"role": "assistant", "function_call": message.pop("content", None)}
-        if (role := str(message.get("role"))) not in _ROLES:
-            if role not in _SHARE_GPT_ROLES:
-                raise BadConversationError(
-                    f"a message has the role {role!r:.40}, which is none of {', '.join(sorted(_ROLES))}. Rename it in "
-                    "a function, and pass that as Source(text=...)"
-                )
-            message["role"] = _SHARE_GPT_ROLES[role]
-        if len(message) != 2 or type(message.get("content")) is not str:
-            _complete(message)
-        messages.append(message)
+        if len(message) == 2 and type(message.get("content")) is str and message.get("role") in ("user", "assistant"):
+            messages.append(message)
+        elif "role" not in message and "from" not in message and (pair := _pair(message)):  # a round, as in XTuner
+            system = _turns(text, "system") if (text := _first_text(message, _SYSTEM_COLUMNS)) else []
+            flags = {key: value for key, value in message.items() if key in FLAGS}
+            messages += [*system, *_messages(pair[0]), *(each | flags for each in _messages(pair[1]))]
+        else:
+            messages += _standard(message)
     if not messages:
         raise BadConversationError("the conversation has no messages")
     return messages
 
 
-def _tool_calls(content: Any) -> list[Any]:
-    """From `function_call`, which is a role in ShareGPT and a key in OpenAI's old format: one call, or a list."""
-    is_one = isinstance(content, Mapping) or (isinstance(content, str) and content.lstrip().startswith("{"))
-    calls = [parsed(content, dict, "function_call")] if is_one else parsed(content, list, "function_call")
-    return [{"type": "function", "function": call} for call in calls]
-
-
-def _complete(message: Message) -> None:
+def _standard(message: Message) -> list[Message]:
+    """With the roles and keys that templates know. Results that lie among its parts become messages before it."""
+    names = {"from": "role", "value": "content"} if "role" not in message else {"text": "content", "value": "content"}
+    message = {names[key] if key in names and names[key] not in message else key: item for key, item in message.items()}
+    if (role := re.sub("[- ]", "_", str(message.get("role")).lower())) not in _ROLES:
+        raise BadConversationError(
+            f"a message has the role {message.get('role')!r:.40}, which is none of system, user, assistant and tool. "
+            "Rename it in a function, and pass that as Source(text=...)"
+        )
+    message["role"] = _ROLES[role]
+    if role.endswith("_call") and "tool_calls" not in message:
+        message["function_call"] = message.pop("content", None)
+        message |= {"joins": True} if role == "tool_call" else {}
     if hasattr(message.get("content"), "tolist"):  # as pandas gives a list
         message["content"] = message["content"].tolist()
+    calls = parsed(message.pop("tool_calls", None) or [], list, "tool_calls")
     if "function_call" in message and (calling := message.pop("function_call")) != "":
-        message.setdefault("tool_calls", _tool_calls(calling))
-    # An empty list is left out, since some templates write no content if the key is there.
-    if calls := parsed(message.pop("tool_calls", []), list, "tool_calls"):
+        calls = calls or _tool_calls(calling)
+    results: list[Message] = []
+    if isinstance(parts := message.get("content"), list):
+        message["content"], more, results = _sorted_parts(parts)
+        calls = [*calls, *more]
+    if calls:  # an empty list is left out, since some templates write no content if the key is there
         message["tool_calls"] = calls
         if not all(isinstance(call, Mapping) and isinstance(call.get("function", call), Mapping) for call in calls):
             raise BadConversationError("each of `tool_calls` must be an object with a `function`")
-    if (reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None)) is not None:
-        message.update({"thinking": reasoning, **message, "reasoning_content": reasoning})  # templates use either name
-    elif "content" not in message and not message.get("tool_calls"):
+    if thoughts := [message[key] for key in REASONING_KEYS if key in message]:  # templates use either name
+        reasoning = next(filter(None, thoughts), thoughts[0])
+        if not isinstance(reasoning, str):
+            raise BadConversationError("a message's reasoning must be a string. Put its parts into the `content`")
+        message |= {"thinking": reasoning, "reasoning_content": reasoning}
+    elif "content" not in message and not (calls or "function_calls" in message):
         raise BadConversationError(f"a message of the role {message['role']!r} has no `content`")
+    return results if results and not message["content"] else [*results, message]
+
+
+def _sorted_parts(parts: list[Any]) -> tuple[Any, list[Any], list[Message]]:
+    """The content, the calls and the results. Anthropic's format has all three as parts."""
+    content, calls, results = [], [], []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        flags = {key: part[key] for key in FLAGS if key in part} if kind else {}
+        if kind == "tool_use":
+            function = {"name": part.get("name"), "arguments": part.get("input", {})}
+            calls.append({"id": part.get("id"), "type": "function", "function": function, **flags})
+        elif kind == "tool_result":
+            result = {"content": part.get("content", ""), "tool_call_id": part.get("tool_use_id")}
+            results.append({"role": "tool", **result, **flags})
+        elif kind == "text" and "text" not in part:  # axolotl and torchtune have these names for it
+            content.append({**part, "text": part.get("value", part.get("content"))})
+        else:
+            content.append({"type": "text", "text": part} if isinstance(part, str) else part)
+    return content or "", calls, results
+
+
+def _tool_calls(content: Any) -> list[Any]:
+    """From `function_call`, which is a role in ShareGPT and a key in OpenAI's old format: one call, or a list."""
+    if isinstance(content, str) and (quoted := _QUOTED_ARGUMENTS.fullmatch(content)):
+        content = quoted[1] + quoted[2].replace("\\'", "'") + "}"
+    is_one = isinstance(content, Mapping) or (isinstance(content, str) and content.lstrip().startswith("{"))
+    calls = [parsed(content, dict, "function_call")] if is_one else parsed(content, list, "function_call")
+    return [each if isinstance(each, Mapping) and "function" in each else as_function(each) for each in calls]
+
+
+def as_function(function: Any) -> dict[str, Any]:
+    """A call or a tool, in the wrapping that most templates expect."""
+    id = {"id": function["id"]} if isinstance(function, Mapping) and "id" in function else {}
+    return {"type": "function", "function": function, **id}
+
+
+def _with_calls_joined(messages: list[Message]) -> list[Message]:
+    """ms-swift's role `tool_call` gives each call a message, though it belongs to the assistant's turn before it."""
+    joined: list[Message] = []
+    for message in messages:
+        last = joined[-1] if message.pop("joins", False) and joined else {}
+        if last.get("role") == "assistant" and (flag_of(last) is False) == (flag_of(message) is False):
+            last["tool_calls"] = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
+        else:
+            joined.append(message)
+    return joined
 
 
 def parsed(value: Any, kind: type, name: str) -> Any:
-    """Tables cannot hold objects of many shapes, so these are often stored as strings of JSON."""
+    """Tables cannot hold objects of many shapes, so these are often stored as strings of JSON, or of Python."""
     if isinstance(value, str):
         try:
             value = json.loads(value.lower() if kind is bool else value)  # a CSV file says "False"
         except ValueError:
-            value = None
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                value = ast.literal_eval(value.strip())
     elif type(value) is not kind:
         value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
     if not isinstance(value, kind):

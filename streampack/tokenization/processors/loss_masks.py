@@ -1,5 +1,6 @@
 """Documents of trained and untrained parts: a prompt and its completion, a function's, or a conversation's."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -19,7 +20,10 @@ from ..adapter import TokenizerAdapter
 from ..encoded import Encoded
 from ..encoder import Encoder
 from ..engines import Tokenizers, is_byte_level
+from ..quoting import Quoting
 from .base import TOO_LONG, Processed, Processor, ProcessorOptions, Setting
+from .loss_flags import flag_of
+from .marks import replaced
 
 
 @dataclass(frozen=True)
@@ -51,14 +55,16 @@ class Function(ProcessorOptions):
 
     def processor(self, setting: Setting) -> Processor[Any]:
         self.check_takes_masks(setting)
-        return MaskedText(setting.tokenizer, partial(_by_function, self.function))
+        return MaskedText(setting.tokenizer, partial(_by_function, self.function, setting.tokenizer.control_pattern))
 
 
-def _completion(row: Row, seed: int) -> Sample | BadRow:
+def _completion(row: Row, seed: int) -> Sample | BadRow | None:
     fields = row.value if isinstance(row.value, Mapping) else {}
     if missing := [name for name in ("prompt", "completion") if name not in fields]:
         cause = missing_column(missing[0], fields).removesuffix("the right one")
-        return BadRow(f"{cause}a function that gives a dict with `prompt` and `completion`")
+        return BadRow(f"{cause}a function that gives a dict with `prompt` and `completion`, or processor=Chat()")
+    if flag_of(fields) is False:
+        return None
     prompt, completion = fields["prompt"], fields["completion"]
     if isinstance(prompt, list) or isinstance(completion, list):
         return BadRow("`prompt` and `completion` are lists of messages. Pass processor=Chat() for those")
@@ -67,9 +73,30 @@ def _completion(row: Row, seed: int) -> Sample | BadRow:
     return Sample(prompt + completion, (len(prompt), len(prompt) + len(completion)))
 
 
-def _by_function(function: Callable[[Any, int], Any], row: Row, seed: int) -> Sample | BadRow | None:
+def _by_function(
+    function: Callable[[Any, int], Any], names: re.Pattern[str], row: Row, seed: int
+) -> Sample | BadRow | None:
+    """The function is like a template: the control tokens that it writes are real, and those in its row are text."""
+    sample = _call(function, row.value, seed)
+    if not isinstance(sample, Sample):
+        return sample
+    found, quotes = list(names.finditer(sample.text)), []
+    in_row = str(row.value) if found else ""
+    for name in {each[0] for each in found if each[0] in in_row}:
+        # Where the name is still there once the row does not hold it, it is the function's own.
+        blanked = replaced(row.value, re.compile(re.escape(name)), lambda each: f"?{each[0][1:]}")
+        own = again.text if isinstance(again := _call(function, blanked, seed), Sample) else ""
+        spans = [each.span() for each in found if each[0] == name]
+        if len(own) == len(sample.text):
+            quotes += [span for span in spans if not own.startswith(name, span[0])]
+        elif own.count(name) < len(spans):
+            quotes += spans
+    return sample._replace(quotes=quotes)
+
+
+def _call(function: Callable[[Any, int], Any], value: Any, seed: int) -> Sample | BadRow | None:
     try:
-        parts = list(function(row.value, seed) or ())
+        parts = list(function(value, seed) or ())
     except Exception as error:
         return BadRow(f"the processor raised {error!r}", error)
     edges, end = [], 0
@@ -78,7 +105,7 @@ def _by_function(function: Callable[[Any, int], Any], row: Row, seed: int) -> Sa
             return BadRow(f"the processor must return a list of (text, is_trained) pairs, and one item is {part!r:.60}")
         end += len(part[0])
         edges += [end - len(part[0]), end] if part[1] else []
-    return Sample("".join(text for text, _ in parts), edges) if end else None
+    return Sample("".join(text for text, _ in parts), edges, quotes=()) if end else None
 
 
 def _is_flag(value: Any) -> bool:
@@ -101,7 +128,12 @@ class MaskedText(Processor[list[Sample]]):
         self._normalizes = tokenizer.reference.backend.normalizer is not None
 
     def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
-        texts, encoder = [sample.text for sample in prepared], encoder.parsing
+        texts = [
+            Quoting.of(sample.text, sample.quotes) if sample.quotes and not encoder.parses else sample.text
+            for sample in prepared
+        ]
+        if any(sample.quotes is not None for sample in prepared):
+            encoder = encoder.parsing
         # Where each text's trained parts start and end, in characters.
         edges = [(0, len(sample.text)) if sample.edges is None else sample.edges for sample in prepared]
         if encoder.in_detail or self._token_bytes is None:

@@ -8,9 +8,10 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ..._util.threads import cached
-from ...errors import warn_once
-from .conversations import BadConversationError, Message, with_arguments
-from .templates import ANSWER, QUESTION, RESULT, Template
+from .conversations import with_arguments
+from .loss_flags import BadConversationError, Message
+from .marks import THINK_TAG
+from .templates import ANSWER, QUESTION, RESULT, Rendering, Template
 
 NOT_FOUND = (
     "the assistant's turns cannot be found in what the chat template writes. Put {% generation %} and "
@@ -20,9 +21,14 @@ NOT_FOUND = (
 # A stand-in says whether it stands for content or for a call's arguments, and in which of the assistant's turns.
 _CONTENT, _CALL = "0", "1"
 _STAND_IN = re.compile(rf"{ANSWER}([01]\d{{7}})")
+_EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>")
+_THOUGHT, _SPACES = re.compile(r"\s*</?think>"), re.compile(r"\s*")
 
 Turns = list[set[int]]  # for each part of the text: the turns in it. A template may join neighbouring ones.
 
+_QUESTION = {"role": "user", "content": QUESTION}
+_RESULT = {"role": "tool", "content": RESULT, "name": "f", "tool_call_id": "123456789"}
+_RESULTS = ("tool", "ipython")
 _LONGEST_OPENING = 64  # of what a template writes between a turn's header and its content
 _LONGEST_CALL_OPENING = 1024  # the same for a tool call's arguments
 
@@ -39,31 +45,37 @@ class TurnFinder:
     So the cost is linear in the turns, and it does not matter what an answer repeats or how the template rewrites it.
     """
 
-    def __init__(self, template: Template, tokens: Collection[str]) -> None:
-        self.template, self._markup = template, Markup(template, tokens)
+    def __init__(self, template: Template, tokens: Collection[str], eos: str | None) -> None:
+        self.template, self._markup, self._eos = template, Markup(template, tokens), eos
+
+    @property
+    def lacks_stop(self) -> bool:
+        """Whether the template writes nothing that would end the last turn, or the earlier ones."""
+        return not all(map(str.strip, self._markup.frame.closings))
 
     def check(self) -> None:
         """Raise unless the turns of a plain conversation are found."""
-        text, edges = self.find(plain_conversation(["One?", "First.", "Two?", QUESTION]), {})
-        is_written = text != self.template.render(plain_conversation(["One?", "First.", "Two?", "Second."]), {})
-        if not (is_written if self.template.is_tagged else QUESTION in text[edges[-2] : edges[-1]]):
+        one, other = (
+            self.template.render_with_tags(plain_conversation(["One?", "First.", "Two?", last]), {})
+            for last in (QUESTION, "Second.")
+        )
+        text, edges = self.find(one)
+        if not (one.text != other.text if self.template.is_tagged else QUESTION in text[edges[-2] : edges[-1]]):
             raise BadConversationError(NOT_FOUND)
-        if not self._markup.frame.closings[0]:
-            warn_once(
-                "the chat template writes nothing after the assistant's last turn, so the model cannot learn to stop "
-                "from that turn."
-            )
 
-    def find(
-        self, messages: list[Message], variables: dict[str, Any], wanted: set[int] | None = None
-    ) -> tuple[str, list[int]]:
+    def find(self, rendering: Rendering, wanted: set[int] | None = None) -> tuple[str, list[int]]:
         """The text, and where each trained part starts and ends. `wanted` counts the assistant's turns from 0."""
+        messages, variables, text, edges = rendering
         if self.template.is_tagged:
-            text, edges = self._by_tags(messages, variables)
+            edges = self._by_tags(text, edges)
             turns = [] if wanted is None else self._turns_of_tags(text, edges, messages, variables)
         else:
-            text = self.template.render(messages, variables)
             edges, turns = self._by_stand_ins(text, messages, variables)
+        if not edges:
+            raise BadConversationError(NOT_FOUND)
+        self._leave_out_prompts(rendering, edges)
+        if self.lacks_stop:
+            text, edges = self._with_stops(text, edges, messages[-1])
         if wanted is not None:
             if any(own & wanted and own - wanted for own in turns):
                 raise BadConversationError(
@@ -71,17 +83,66 @@ class TurnFinder:
                     "trained on, or neither. Give them the same `weight`, and do not pass train='last'"
                 )
             edges = [edge for at, own in enumerate(turns) if own <= wanted for edge in edges[2 * at : 2 * at + 2]]
-        if edges[::2] == edges[1::2]:
+        if wanted != set() and edges[::2] == edges[1::2]:
             raise BadConversationError(NOT_FOUND)
         return text, edges
 
-    def _by_tags(self, messages: list[Message], variables: dict[str, Any]) -> tuple[str, list[int]]:
-        text, edges = self.template.render_with_tags(messages, variables)
-        if len(edges) % 2:
-            raise BadConversationError(NOT_FOUND)
+    def _by_tags(self, text: str, tags: list[int]) -> list[int]:
+        edges = [] if len(tags) % 2 else list(tags)
         for at in range(1, len(edges), 2):  # some templates leave the end-of-turn token outside the tags
             edges[at] += len(self._markup.after_turn(text, edges[at]))
-        return text, edges
+        return edges
+
+    def _leave_out_prompts(self, rendering: Rendering, edges: list[int]) -> None:
+        """Start each turn after what the generation prompt supplies. The model never has to write that."""
+        text, frame, openings = rendering.text, self._markup.frame, dict[bool, str]()
+        header, has_results = frame.header, any(message["role"] in _RESULTS for message in rendering.messages)
+        for at in range(0, len(edges), 2):
+            start = edges[at]
+            if at and start <= edges[at - 1] and self.template.is_tagged:  # a turn may have several pairs of tags
+                continue
+            found = text.find(header, max(0, start - len(header)), start + len(header))
+            if follows_header := found >= 0:
+                start = found + len(header) if header else start
+            if (frame.has_opening or _THOUGHT.match(text, start)) if follows_header else has_results:
+                if follows_header not in openings:
+                    openings[follows_header] = self._opening(rendering, follows_header)
+                start += self._markup.supplied(text, start, openings[follows_header], is_exact=not follows_header)
+            edges[at] = min(start, edges[at + 1])
+
+    def _opening(self, rendering: Rendering, has_header: bool) -> str:
+        """What the generation prompt holds after the header; or after a tool's result, where it may have none."""
+        messages, variables = rendering.messages, rendering.variables
+        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        first = next((at for at in answers if has_header or messages[at - 1]["role"] in _RESULTS), 0)
+        try:
+            prompt = self.template.render(messages[:first], variables, prompts=True)
+            if has_header:
+                return prompt[self._markup.before_turn(prompt) :]
+            return prompt[len(_shared(prompt, self.template.render(messages[:first], variables))) :]
+        except BadConversationError:
+            return ""
+
+    def _with_stops(self, text: str, edges: list[int], last: Message) -> tuple[str, list[int]]:
+        """Where the next role's token ends a turn, the last turn gets that too. Otherwise each turn gets an EOS."""
+        if self._markup.successors[0]:
+            if last["role"] == "assistant" and not (self._markup.frame.closings[0] + text[edges[-1] :]).strip():
+                text += self._markup.successors["tool_calls" in last]
+                edges[-1] = len(text)
+            return text, edges
+        if not self._eos:
+            raise BadConversationError(
+                "the chat template ends an answer with no token, and the tokenizer has no EOS, so the model could not "
+                "learn to stop. End each answer with a token in a copy of the template, and pass Chat(template=...)"
+            )
+        pieces, moved, start, added = [], [], 0, 0
+        for first, end, following in zip(edges[::2], edges[1::2], [*edges[2::2], -1], strict=True):
+            stop = "" if end == following or text.endswith(self._eos, first, end) else self._eos
+            end = first + len(text[first:end].rstrip()) if stop else end
+            pieces += [text[start:end], stop]
+            moved += [first + added, end + added + len(stop)]
+            start, added = end, added + len(stop)
+        return "".join(pieces) + text[start:], moved
 
     def _turns_of_tags(self, text: str, edges: list[int], messages: list[Message], variables: dict[str, Any]) -> Turns:
         """The turns of each tagged part. A template may tag one turn in several places."""
@@ -118,7 +179,7 @@ class TurnFinder:
             except BadConversationError:
                 continue
             turns = [{int(label[1:]) for label in own} for own in labels]
-            if len(set().union(*turns)) == count and (edges := self._align(text, gaps, labels, messages, variables)):
+            if len(set().union(*turns)) == count and (edges := self._align(text, gaps, labels, messages)):
                 return edges, turns
         return [], []
 
@@ -137,13 +198,11 @@ class TurnFinder:
         mark = f"{ANSWER}{_CALL}{turn:07}"
         return with_arguments(kept, lambda arguments: mark if isinstance(arguments, str) else {"a": mark})
 
-    def _align(
-        self, text: str, gaps: list[str], labels: list[list[str]], messages: list[Message], variables: dict[str, Any]
-    ) -> list[int]:
+    def _align(self, text: str, gaps: list[str], labels: list[list[str]], messages: list[Message]) -> list[int]:
         """Find in the real text the gaps that lie around the stand-ins."""
         markup, frame = self._markup, self._markup.frame
         edges: list[int] = []
-        at, forced = 0, None
+        at = 0
         roles_before = [messages[at - 1]["role"] for at, each in enumerate(messages) if each["role"] == "assistant"]
         for number, gap in enumerate(gaps):
             is_last, closing, skipped = number == len(labels), "", 0
@@ -155,7 +214,7 @@ class TurnFinder:
             if is_last:
                 start = len(gap)
             elif (label := labels[number][0])[0] == _CALL:
-                follows_result = roles_before[int(label[1:])] in ("tool", "ipython", "assistant")
+                follows_result = roles_before[int(label[1:])] in (*_RESULTS, "assistant")
                 if (start := markup.before_call(gap, follows_result)) < skipped:
                     return []
             else:
@@ -173,19 +232,7 @@ class TurnFinder:
             at = end + len(between)
             if opening.isspace() and not frame.header and text.startswith(opening, at):
                 at += len(opening)
-            elif not is_last and (opening or frame.has_opening):
-                forced = self._forced_opening(messages, variables) if forced is None else forced
-                at += len(forced) * text.startswith(forced, at)
         return edges
-
-    def _forced_opening(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """What the generation prompt supplies after the header. The model never has to write that."""
-        first = next(at for at, message in enumerate(messages) if message["role"] == "assistant")
-        try:
-            prompt = self.template.render(messages[:first], variables, prompts=True)
-        except BadConversationError:
-            return ""
-        return prompt[self._markup.before_turn(prompt) :]
 
 
 def _parts(text: str) -> tuple[list[str], list[list[str]]]:
@@ -254,16 +301,48 @@ class Markup:
     def after_turn(self, text: str, at: int = 0) -> str:
         """What ends a turn whose content ends here. Without an end-of-turn token, the next role's token does."""
         last, earlier = self.frame.closings
-        if not (last or earlier):
-            return found[0] if (found := self._token.match(text, at)) else ""
-        if last and text.startswith(last, at):
-            return last
-        return earlier if text.startswith(earlier, at) else ""
+        closing = next((each for each in (last, earlier) if each and text.startswith(each, at)), "")
+        if closing.strip() or (last.strip() and earlier.strip()):
+            return closing
+        spaces = _SPACES.match(text, at)
+        found = self._token.match(text, spaces.end() if spaces else at)
+        return text[at : found.end()] if found else closing
 
     def after_call(self, gap: str) -> str:
         """What ends a turn whose last call's arguments end where `gap` begins."""
         shared = _shared(gap[: len(self.calls.closing)], self.calls.closing)
         return shared[: max((found.end() for found in self._token.finditer(shared)), default=0)]
+
+    def supplied(self, text: str, at: int, opening: str, is_exact: bool) -> int:
+        """How much of a turn that starts here comes from a prompt, which ends with this opening.
+
+        If the turn begins another way, as with an empty thought, then so does the prompt of another mode.
+        """
+        if text.startswith(opening, at):
+            return len(opening)
+        if is_exact:
+            return 0
+        if empty := _EMPTY_THOUGHT.match(text, at):
+            return len(empty[0])
+        shared = _shared(text[at : at + len(opening)], opening)
+        return max((found.end() for names in (self._token, THINK_TAG) for found in names.finditer(shared)), default=0)
+
+    @cached
+    def successors(self) -> tuple[str, str]:
+        """The token that ends an answer when the user goes on, and the one that ends a call before its result."""
+
+        def successor(turn: Message, following: Message) -> str:
+            try:
+                texts = [self._template.render([_QUESTION, turn, *rest], {}) for rest in ([], [following])]
+            except BadConversationError:
+                return ""
+            end, more = (text.partition(ANSWER)[2] for text in texts)
+            token = self._token.match(more.removeprefix(end.rstrip()).lstrip())
+            return token[0] if token else ""
+
+        usual = successor({"role": "assistant", "content": ANSWER}, _QUESTION)
+        calling = {"role": "assistant", "content": "", "tool_calls": [_call({"a": ANSWER})]}
+        return usual, successor(calling, _RESULT) or usual
 
     def last_token(self, text: str) -> str:
         return "".join(self._token.findall(text)[-1:])
@@ -275,7 +354,7 @@ class Markup:
 
         prompt, alone = after_question([QUESTION], prompts=True), after_question([QUESTION])
         before, *gaps = after_question([QUESTION, ANSWER, QUESTION, ANSWER]).split(ANSWER)
-        shared = _shared(prompt, before)
+        shared = _shared(THINK_TAG.split(prompt)[0], before)
         last = gaps[-1] if gaps else ""
         earlier = gaps[0].partition(QUESTION)[0] if len(gaps) > 1 else last
         common, openers = _shared(last, earlier), self._token.findall(before)[1:]
@@ -302,11 +381,9 @@ class Markup:
 
     def _calls_with(self, arguments: object, count: int) -> Calls:
         def after_question(*messages: Message) -> str:
-            return self._template.render([*plain_conversation([QUESTION]), *messages], {}).partition(QUESTION)[2]
+            return self._template.render([_QUESTION, *messages], {}).partition(QUESTION)[2]
 
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call] * count}
-        result = {"role": "tool", "content": RESULT, "name": "f", "tool_call_id": call["id"]}
+        calling = {"role": "assistant", "content": "", "tool_calls": [_call(arguments)] * count}
         answer = {"role": "assistant", "content": ANSWER}
         lead, *rest = after_question(calling).split(ANSWER)
         usual = after_question(answer).partition(ANSWER)[0]
@@ -316,15 +393,19 @@ class Markup:
         tokens = self._token.findall(lead.rpartition(header)[2]) if header else ()
         calls = Calls(header, frozenset(tokens), rest[-1] if rest else "")
         with suppress(BadConversationError):
-            _, written, after = after_question({**calling, "content": QUESTION}, result).partition(RESULT)
+            _, written, after = after_question({**calling, "content": QUESTION}, _RESULT).partition(RESULT)
             calls = calls._replace(results_need_calls=bool(written), content_follows_results=QUESTION in after)
-            if RESULT in after_question(answer, result):
+            if RESULT in after_question(answer, _RESULT):
                 calls = calls._replace(results_need_calls=False)
         with suppress(BadConversationError):
-            _, written, after = after_question(calling, result, calling).partition(RESULT)
+            _, written, after = after_question(calling, _RESULT, calling).partition(RESULT)
             if written and self.before_call(after.partition(ANSWER)[0], True, calls) < 0:  # nothing ends the result
                 calls = calls._replace(header="")
         return calls
+
+
+def _call(arguments: object) -> dict[str, Any]:
+    return {"id": _RESULT["tool_call_id"], "type": "function", "function": {"name": "f", "arguments": arguments}}
 
 
 def plain_conversation(contents: list[str]) -> list[Message]:
