@@ -9,6 +9,7 @@ from typing import Any
 
 from .blocks.objectives.base import BlockConfig, Objective
 from .blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec
+from .corpus.control_tokens import ControlSample
 from .corpus.copies import HeldOutTexts
 from .corpus.corpus import Corpus
 from .corpus.ids import DocumentIds
@@ -38,6 +39,8 @@ class ListedSource:
     corpus: Corpus | None  # None if it has no weight
     processor_options: ProcessorOptions | None  # these two are None for plain text
     processor: Processor[Any] | None
+    special_tokens: str | None  # as the source or the tokenizer has it
+    sample: ControlSample | None  # of the whole corpus, so that both sides of a split find the same
     found: Corpus | None = None  # the same as `corpus`; but without a weight, it is only looked up to be measured
     failure: str | None = None  # why that did not work
 
@@ -52,6 +55,10 @@ class ListedSource:
     @property
     def measured(self) -> Corpus | None:
         return None if self.is_left_out else self.found
+
+    def open_question(self) -> str:
+        """Why the user has to say what the names of control tokens mean in this source; or "" if there is no need."""
+        return self.sample.evidence if self.sample and not self.special_tokens else ""
 
     def describe(self) -> str:
         if self.corpus is None:
@@ -96,7 +103,12 @@ class Request:
             is_for_others = bound and bound.convert and (source.processor is not None or text == "text")
             options = self.options_for(source, source.text or ("" if is_for_others else text), bound)
             corpus = open_corpus(source, options, order.buffer_bytes) if any(weights) else None
-            self.sources.append(ListedSource(name, index, source, options, weights, corpus, given, bound, corpus))
+            meaning = source.special_tokens or ("text" if tokenizer.splits_special_tokens else None)
+            has_text = corpus and tokenizer.control_tokens and not isinstance(given, TokenIds)
+            sample = ControlSample(corpus, tokenizer.control_pattern) if corpus and has_text else None
+            self.sources.append(
+                ListedSource(name, index, source, options, weights, corpus, given, bound, meaning, sample, corpus)
+            )
 
     def processor_for(self, given: ProcessorOptions | None, date: str | None = None) -> Processor[Any] | None:
         if given is None:
@@ -240,7 +252,7 @@ class Request:
                     group.find,
                     listed.source.epochs,
                     processor=listed.processor,
-                    parses=listed.source.special_tokens == "parse",
+                    parses=listed.special_tokens == "parse",
                 )
             )
         rest = self.tokenizer, self.encoder, self.objective, self.stages, self.blocks, self.order

@@ -189,8 +189,8 @@ class LaneWindows(Iterator[Window]):
 
 
 _UPGRADED = (
-    "The state is from another release of streampack, or a source with the weight 0 now holds out other text, so the "
-    "next batches would not be the same."
+    "The release of streampack, the tokenizer, or what a source with the weight 0 holds out differs from the state's, "
+    "so the next batches would not be the same."
 )
 _GONE = (
     "At a change, the text that was read ahead is found by reading it once more, but a file or source that it came "

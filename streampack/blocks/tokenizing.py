@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Array, run_indices, starts_of
+from .._util.arrays import Array, any_in, run_indices, starts_of
 from .._util.randomness import hashes
 from .._util.threads import report
 from ..corpus.resources import Resources
@@ -16,7 +16,7 @@ from ..formats.pieces import Piece
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
 from .backlog import ReturnedChunk
-from .packing.documents import ABSENT, TRAINED, UNTRAINED, WHOLE_ROW, Documents
+from .packing.documents import ABSENT, STOP, TRAINED, UNTRAINED, WHOLE_ROW, Documents
 from .spec import StreamSpec
 
 Chunks = list[RowChunk]
@@ -140,26 +140,33 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
 def without_own_markers(spec: StreamSpec, documents: Documents, processor: Processor[Any]) -> Documents:
     """Take the BOS from a text's start and the EOS from its end, since the packer adds both.
 
-    An added token is trained on if the one that it replaces was, or else if its neighbour in the text is.
+    Some corpora put the separator before each text, and it is taken from there too. An added token is trained on if
+    the one that it replaces was, or else if its neighbour in the text is.
     """
     special, tokens = spec.stages.packer.special, documents.tokens
     if not len(ids := tokens.ids):
         return documents
     starts, lengths = starts_of(tokens.lengths), tokens.lengths
     is_framed = (documents.added[:, 0] != ABSENT) & (lengths > 0)
-    is_first = ids[np.minimum(starts, len(ids) - 1)] == (-1 if special.first is None else special.first)
+    leading = [id for id in (special.first, special.last) if id == special.first or id in spec.tokenizer.control_tokens]
+    is_first = np.isin(ids[np.minimum(starts, len(ids) - 1)], [id for id in leading if id is not None])
     heads = (documents.opens & is_framed & is_first).astype(np.int64)
-    tails = np.zeros_like(heads)
-    for count in range(1, 5) if special.last is not None else ():
+    tails, lasts = np.zeros_like(heads), [id for id in (special.last, special.stop) if id is not None]
+    for count in range(1, 5) if lasts else ():
         rows = np.flatnonzero(documents.closes & is_framed & (lengths - heads >= count) & (tails == 0))
-        for row in rows[ids[(starts + lengths)[rows] - count] == special.last].tolist():
+        for row in rows[np.isin(ids[(starts + lengths)[rows] - count], lasts)].tolist():
             after = ids[starts[row] + lengths[row] - count + 1 : starts[row] + lengths[row]].tolist()
             tails[row] = count * (not after or not spec.tokenizer.decode(after).strip())  # line ends go with it
     if "trained" in tokens.columns:
         ends = np.column_stack([starts, starts + lengths - np.maximum(tails, 1)])[is_framed]
         documents.added[is_framed] = np.where(tokens.trained[ends], TRAINED, UNTRAINED)
-    if processor.is_exact:  # its EOS stays where it is, and it gets no other
-        documents.added[tails > 1, 1], tails[tails > 1] = ABSENT, 0
+        if special.stop is not None:  # what has a prompt is an answer
+            is_answer = any_in(~tokens.trained, lengths) & (tails == 0)
+            documents.added[is_answer & (documents.added[:, 1] == TRAINED), 1] = STOP
+    rows = np.flatnonzero(tails)
+    is_stop = ids[(starts + lengths - tails)[rows]] != special.last
+    rows = rows[is_stop | (processor.is_exact & (tails[rows] > 1))]  # their own end stays, and they get no other
+    documents.added[rows, 1], tails[rows] = ABSENT, 0
     if not (heads.any() or tails.any()):
         return documents
     return _trimmed(documents, heads, lengths - heads - tails)

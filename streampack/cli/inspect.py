@@ -36,7 +36,9 @@ def inspect(options: argparse.Namespace) -> int:
     ]
     if options.weights and len(options.weights) != len(options.source):
         raise ValueError(f"--weights needs a weight for each of the {len(options.source)} sources.")
-    spec = make_dataset(options, {"epochs": None}, mixture if options.weights else None).runtime.spec
+    run = make_dataset(options, {"epochs": None}, mixture if options.weights else None).runtime.run
+    run.check_control_tokens()
+    spec = run.spec
     with progress_bar("Reading" if options.full else "Sampling") as advance:
         findings = watched(lambda: examine(spec, options.full, advance), "reading the corpus")
         for index in range(len(spec.sources)):

@@ -158,5 +158,5 @@ def _settings_of(saved: Settings) -> dict[str, Any]:
     is_unseparated = after is None and (not frame or (saved.packing == "concat" and saved.objective != "mlm-nsp"))
     return {name: getattr(saved, name) for name in names} | {
         "objective": objectives.BY_NAME[saved.objective](**saved.objective_options),
-        "separator": False if is_unseparated else [after, *frame][-1],
+        "separator": False if is_unseparated else [after, *frame][-1] if saved.stop is None else None,
     }

@@ -31,7 +31,7 @@ from .snapshot import (
     with_date_of,
 )
 
-KINDS = ("weights", "sources", "files", "block_size", "packing", "epochs", "objective")
+KINDS = ("weights", "sources", "files", "block_size", "packing", "epochs", "objective", "added_tokens")
 _MOST_NAMES = 5
 _RESUME_ONCE = "This state is of format 1, which has no list of the files. Resume once with the files as they were"
 
@@ -68,8 +68,13 @@ def check_allowed(changes: list[Change], allowed: Collection[str]) -> None:
 
 def changed_settings(request: Request, old: Settings) -> Iterator[Change]:
     new = describe_settings(request)
-    if old.tokenizer != new.tokenizer:
-        yield Change("the tokenizer")
+    if old.tokenizer != new.tokenizer and old.base_tokenizer == new.base_tokenizer:
+        yield Change("the tokenizer's added tokens", ("added_tokens",))
+    elif old.tokenizer != new.tokenizer:
+        remedy = (
+            "If only its added tokens differ, resume once with the old one, and save: that state can take the change."
+        )
+        yield Change("the tokenizer", remedy=f"Restore the tokenizer. {remedy}" * (old.base_tokenizer is None))
     for name in ("block_size", "packing", "epochs", "objective", "shuffle", "seed", "buffer_bytes"):
         if (was := getattr(old, name)) != (now := getattr(new, name)):
             yield Change(f"{name} (was {was!r}, is {now!r})", (name,) if name in KINDS and name != "objective" else ())
@@ -102,6 +107,9 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
         yield Change(f"the processor{of} (was {_named(was)}, is {_named(now)})", ("objective",) * (len(kinds) == 1))
     elif old.facts != new.facts:
         yield Change(f"the tokenizer's chat template{of}")
+    if old.parses != new.parses:
+        was, now = ("parse" if each.parses else "text" for each in (old, new))
+        yield Change(f"special_tokens{of} (was {was!r}, is {now!r})", ("objective",))
     if old.most_epochs != new.most_epochs:
         yield Change(f"epochs of {new.name} (was {old.most_epochs}, is {new.most_epochs})", ("epochs",))
 
@@ -231,6 +239,7 @@ class SourceDiff:
         self.parts = max(group.parts.stop for source in old.sources for group in source.groups)
         self.changes: list[Change] = []
         self.has_other_files = False
+        self.settled: set[str] = set()  # as in `Run`
         matches = match_sources(old.sources, request.sources)
         self.finders = [SourceFinder(request, *pair) for pair in zip(matches, old.sources, strict=True)]
         self.sources = [self._carry_on(number) for number in range(len(old.sources))]
@@ -250,7 +259,11 @@ class SourceDiff:
             return replace(old, name=listed.name if listed else old.name, weights=weights, groups=groups)
         of = f" of {listed.name}" if len(self._request.sources) > 1 else ""
         new = replace(describe_source(listed, whole, groups, finder.root), removed=old.removed)
-        new = with_date_of(old, new)
+        new = replace(with_date_of(old, new), parses=new.parses if listed.special_tokens else old.parses)
+        if new.parses or (
+            old.is_active and finder.is_unchanged and (self._saved.slot or any(self._saved.history.tokens))
+        ):
+            self.settled.add(listed.name)
         self.changes += changed_options(old, new, of, whole)
         return new if finder.is_unchanged else self._with_new_files(number, new, whole, of)
 

@@ -27,6 +27,8 @@ class Settings(Struct, frozen=True):
     epochs: int | None
     buffer_bytes: int
     side: Side | None  # of a split, with the rule that says which rows are held out
+    base_tokenizer: str | None = None  # a digest that leaves out the added tokens; None in formats 1 and 2
+    stop: int | None = None  # as in `SpecialTokens`
 
 
 class GroupRecord(Struct, frozen=True):

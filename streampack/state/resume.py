@@ -33,6 +33,11 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
         saved.release != this_release() or _has_other_idle_text(request, saved.run.specs[-1])
     ) and not saved.shares_lanes:
         saved = _upgraded(saved)
+    if saved.release in ("0.1", "0.2"):
+        saved = migrations.with_todays_tokens(saved, request)
+    was, now = saved.run.specs[-1].settings, describe_settings(request)
+    if (was.tokenizer, was.stop) != (now.tokenizer, now.stop) and not saved.shares_lanes:
+        saved = _upgraded(replace(saved, run=replace(saved.run, foreign_slots=saved.slot)))
     run, tokens_before = _fit(request, saved, allowed_changes), saved.tokens_before
     if tokens_before is None and len(saved.run.specs[-1].thresholds) == 1 < len(request.thresholds):
         tokens_before = 0
@@ -77,7 +82,7 @@ def _has_other_idle_text(request: Request, old: SpecRecord) -> bool:
 
 
 def _upgraded(saved: SavedState) -> SavedState:
-    """Let each lane start again from its cursors, in case this release does not build the window that is in use."""
+    """Let each lane start again from its cursors, in case the window that is in use comes out differently."""
     bookmarks, lanes = Bookmarks(saved.bookmarks), saved.lanes or 1
     for lane in bookmarks.by_lane:
         if mark := bookmarks.before(saved.slot, lane, lanes):
@@ -105,13 +110,14 @@ def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     # It is a change too if files that left at the last one were deleted while a lane still needs them.
     gone = _gone(saved, found.finders) if saved.slot and (has_changed or _lags_behind(saved)) else old.gone
     if not has_changed and gone <= old.gone:  # names and folders may still differ
-        specs = (*specs[:-1], replace(old, sources=sources, **idle))
+        settings = replace(old.settings, base_tokenizer=new.settings.base_tokenizer, stop=new.settings.stop)
+        specs = (*specs[:-1], replace(old, settings=settings, sources=sources, **idle))
     elif saved.slot:
         _check_own_lanes(saved)
         specs = (*specs, replace(new, gone=gone))
     else:
         specs = (new,)
-    run = ResumedRun(request, replace(saved.run, specs=specs), found.finders)
+    run = ResumedRun(request, replace(saved.run, specs=specs), found.finders, found.settled)
     run.has_changed = has_changed
     return run
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from ..corpus.corpus import Corpus
 from ..corpus.held_out import portion_of
 from ..corpus.ids import DocumentIds
 from ..corpus.segments import ALL_READ
+from ..errors import DataError
 from ..order.bookmarks import Bookmark, next_block
 from ..storage.base import Missing
 from ..tokenization.processors.base import Processor
@@ -33,6 +34,7 @@ class Run:
     """A run that begins with this dataset. Its record is made when a state is first asked for."""
 
     has_changed = False  # whether it differs from the state that it was made from
+    settled: Collection[str] = ()  # the sources for which the state says what the names of control tokens mean
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -55,13 +57,25 @@ class Run:
     def in_another_pass(self) -> "Run":
         return self
 
+    def check_control_tokens(self) -> None:
+        """Raise if a source seems to hold control tokens on purpose, and nothing says how to read them."""
+        for listed in self.request.sources:
+            if listed.corpus and listed.name not in self.settled and (evidence := listed.open_question()):
+                raise DataError(
+                    f"{listed.corpus.label}: {evidence}. They would be trained on as ordinary characters. If they are "
+                    "meant as tokens, as when a chat template has been applied, pass Source(..., "
+                    "special_tokens='parse'). If the text only mentions them, pass Source(..., special_tokens='text')."
+                )
+
 
 class ResumedRun(Run):
     """A run that a state describes. There is a finder for each of its sources."""
 
-    def __init__(self, request: Request, record: RunRecord, finders: list[SourceFinder]) -> None:
+    def __init__(
+        self, request: Request, record: RunRecord, finders: list[SourceFinder], settled: Collection[str]
+    ) -> None:
         super().__init__(request)
-        self._record, self._finders = record, finders
+        self._record, self._finders, self.settled = record, finders, settled
 
     @cached
     def record(self) -> RunRecord:
@@ -94,7 +108,7 @@ class ResumedRun(Run):
         spec = replace(last, sources=tuple(sources), first_slot=0, gone=frozenset())
         if (spec,) == self.record.specs and not self.record.foreign_slots:
             return self
-        return ResumedRun(self.request, RunRecord(self.record.first_parts, (spec,)), self._finders)
+        return ResumedRun(self.request, RunRecord(self.record.first_parts, (spec,)), self._finders, self.settled)
 
     def _spec_of(self, record: SpecRecord, earlier: tuple[StreamSpec, ...]) -> StreamSpec:
         request, settings = self.request, record.settings

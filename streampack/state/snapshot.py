@@ -60,6 +60,8 @@ def describe_settings(request: Request) -> Settings:
         order.epochs,
         order.buffer_bytes,
         request.side,
+        request.tokenizer.base_digest,
+        request.stages.packer.special.stop,
     )
 
 
@@ -83,7 +85,7 @@ def describe_source(
         listed.source.epochs,
         processor=processor,
         facts=facts,
-        parses=listed.source.special_tokens == "parse",
+        parses=listed.special_tokens == "parse",
         portion=listed.portion,
     )
 
@@ -140,7 +142,10 @@ def with_date_of(old: SourceRecord, new: SourceRecord) -> SourceRecord:
 def source_arguments(record: SourceRecord) -> dict[str, Any]:
     """The options of a `Source` that reads as the record says."""
     options = {name: value for name, value in asdict(record.options).items() if value}
-    return options | {"processor": processor_of(record.processor)}
+    return options | {
+        "processor": processor_of(record.processor),
+        "special_tokens": "parse" if record.parses else "text",
+    }
 
 
 def root_of(corpus: Corpus) -> str | None:

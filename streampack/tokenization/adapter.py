@@ -19,6 +19,9 @@ _USUAL_NAMES = {
     "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
     "mask": ("<mask>", "[MASK]"),
 }
+# An instruct tokenizer's EOS often ends a turn. The token that ended its base model's documents is then one of these.
+_ENDS_OF_TEXT = (*_USUAL_NAMES["eos"], "<\uff5cend\u2581of\u2581sentence\uff5c>", "<EOS_TOKEN>")
+_ENDS_A_TURN = re.compile(r"im_end|eo[tm](?![a-z])|turn|assistant|<\|(?:end|user)\|>", re.IGNORECASE)
 # Qwen and DeepSeek do not call all their control tokens special. Other added tokens, such as "<code>", stand for text.
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<fim[_-]\w+>")
 # What these tokenize to is part of every saved state, so they never change. They avoid recent characters,
@@ -68,7 +71,8 @@ class TokenizerAdapter:
         else:
             roles = {role: getattr(tokenizer, f"{role}_token_id") for role in _USUAL_NAMES}
             self.special_ids |= set(tokenizer.all_special_ids)
-        self.eos, self.pad, self.mask = roles["eos"], roles["pad"], roles["mask"]
+        self.eos: int | None = roles["eos"]
+        self.pad, self.mask = roles["pad"], roles["mask"]
         self.bos = self.prefix[0] if self.prefix and (is_bare or self.prefix[0] == tokenizer.bos_token_id) else None
         self.has_separator = separator is not False
         self.separator = None if separator is None or separator is False else self.id_of(separator, "separator")
@@ -82,9 +86,20 @@ class TokenizerAdapter:
             for id, token in self.added_tokens_by_id.items()
             if (id in self.special_ids and token.strip()) or _LOOKS_LIKE_CONTROL.fullmatch(token)
         }
+        self.end_of_text = self._end_of_text()
         if isinstance(self.reference, Tokenizers):
             self.reference.blueprint.set_control_tokens(self.control_tokens)
             self.reference = Tokenizers(self.reference.blueprint)
+
+    def _end_of_text(self) -> int | None:
+        name, ids = self.control_tokens.get(self.eos), {token: id for id, token in self.control_tokens.items()}
+        if (
+            not name
+            or name in _ENDS_OF_TEXT
+            or not (_ENDS_A_TURN.search(name) or name in str(self.chat_template or ""))
+        ):
+            return self.eos
+        return next((ids[usual] for usual in _ENDS_OF_TEXT if usual in ids), self.eos)
 
     @cached
     def control_pattern(self) -> re.Pattern[str]:
@@ -150,7 +165,17 @@ class TokenizerAdapter:
     @cached
     def digest(self) -> str:
         """Of what the tokenizer does, so that another way to save or load it makes no difference."""
-        digest = xxhash.xxh3_64("\0".join(self.tokens).encode("utf-8", "surrogatepass"))
+        return self._digest_of(self.tokens)
+
+    @cached
+    def base_digest(self) -> str:
+        """The same without the added tokens, in which an instruct tokenizer may differ from its base model's."""
+        return self._digest_of(
+            [f"{id} {token}" for id, token in enumerate(self.tokens) if id not in self.added_tokens_by_id]
+        )
+
+    def _digest_of(self, tokens: list[str]) -> str:
+        digest = xxhash.xxh3_64("\0".join(tokens).encode("utf-8", "surrogatepass"))
         digest.update(self.reference.encode(list(FINGERPRINT)).ids.astype("<i4").tobytes())
         return digest.hexdigest()
 

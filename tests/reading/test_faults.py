@@ -205,9 +205,12 @@ def test_a_stalled_listing_is_logged_and_given_up(troubled, stuck, tree, small, 
 def test_a_stalled_read_or_function_is_logged_and_given_up(stuck, tree, small, caplog, monkeypatch):
     with pytest.raises(DataError, match="Gave up on reading the first row of the function"):
         PackedDataset(lambda: [stuck()], small).state_dict()
-    dataset = PackedDataset(tree / "top.jsonl", small, engine="tokenizers")
+    sampled, dataset = (
+        PackedDataset(Source(tree / "top.jsonl", special_tokens=own), small, engine="tokenizers")
+        for own in (None, "text")
+    )
     monkeypatch.setattr(os, "pread", stuck)
-    for action in (lambda: next(iter(dataset)), dataset.estimate):
+    for action in (lambda: next(iter(sampled)), lambda: next(iter(dataset)), dataset.estimate):
         with pytest.raises(DataError, match="Gave up on reading"):
             action()
     assert "no batch for" in caplog.text

@@ -101,7 +101,7 @@ class Objective(ABC):
 
 def around_documents(tokenizer: TokenizerAdapter) -> SpecialTokens:
     """A BOS before each document if the tokenizer adds one, and the separator after it."""
-    separator = tokenizer.eos if tokenizer.separator is None else tokenizer.separator
+    separator = tokenizer.end_of_text if tokenizer.separator is None else tokenizer.separator
     if separator is None and tokenizer.has_separator and tokenizer.mask is not None:
         raise ValueError(
             "This tokenizer has a mask token and no EOS token, as BERT's does, so you probably want objective='mlm'. "
@@ -113,4 +113,7 @@ def around_documents(tokenizer: TokenizerAdapter) -> SpecialTokens:
             "such as separator='[SEP]'."
         )
     pad = (separator or 0) if tokenizer.pad is None else tokenizer.pad
-    return SpecialTokens(pad, tokenizer.bos, separator if tokenizer.has_separator else None)
+    if not tokenizer.has_separator:
+        return SpecialTokens(pad, tokenizer.bos)
+    stop = tokenizer.eos if tokenizer.separator is None and tokenizer.eos != separator else None
+    return SpecialTokens(pad, tokenizer.bos, separator, stop=stop)

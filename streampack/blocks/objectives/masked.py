@@ -68,7 +68,7 @@ class MaskedLM(Objective):
 
 def frame(tokenizer: TokenizerAdapter, separates: bool) -> SpecialTokens:
     """The tokenizer's own tokens around a block, such as [CLS] and [SEP], and perhaps one after each document."""
-    choices = (tokenizer.separator, *tokenizer.suffix, tokenizer.eos)
+    choices = (tokenizer.separator, *tokenizer.suffix, tokenizer.end_of_text)
     if (separator := next((id for id in choices if id is not None), None)) is None:
         raise ValueError("The tokenizer has no token that ends a text. Name one with separator=.")
     pad = separator if tokenizer.pad is None else tokenizer.pad

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._util.arrays import Array, Columns, gather, run_indices, starts_of
-from .documents import ABSENT, TO_THE_END, TRAINED, Documents
+from .documents import ABSENT, STOP, TO_THE_END, TRAINED, Documents
 
 _WHERE_ADDED = {"special_tokens_mask": 1, "word_ids": -1, "document_ids": -1, "source_ids": -1, "word_starts": 1}
 
@@ -20,6 +20,7 @@ class SpecialTokens(NamedTuple):
     after: int | None = None
     head: tuple[int, ...] = ()
     tail: tuple[int, ...] = ()
+    stop: int | None = None  # at which the model stops generating, if that is not `after`. An answer ends with it.
 
     @property
     def first(self) -> int | None:
@@ -133,9 +134,10 @@ def line_up(
         if special.tail or name not in ("document_ids", "source_ids"):
             column[added] = _WHERE_ADDED.get(name, 0)
     columns["ids"][befores], columns["ids"][afters] = special.before or 0, special.after or 0
+    columns["ids"][afters[documents.added[order, 1][has_after] == STOP]] = special.stop or 0
     columns["ids"][size:] = reserve
     if "trained" in columns:
-        is_trained = documents.added[order] == TRAINED
+        is_trained = documents.added[order] >= TRAINED
         columns["trained"][befores], columns["trained"][afters] = is_trained[has_before, 0], is_trained[has_after, 1]
     if "boundaries" in columns:
         columns["boundaries"][starts[is_new & (lengths > 0)]] = True

@@ -8,7 +8,7 @@ import numpy as np
 from ..._util.arrays import Array
 from ...tokenization.encoded import Encoded
 
-ABSENT, UNTRAINED, TRAINED = range(3)
+ABSENT, UNTRAINED, TRAINED, STOP = range(4)  # STOP is trained too, and is the token that ends an answer
 TO_THE_END = -1
 WHOLE_ROW = (0, TO_THE_END)
 
@@ -24,7 +24,7 @@ class Documents:
     sources: Array
     opens: Array  # whether it holds the start of its document
     closes: Array  # whether it holds the end
-    added: Array  # for its BOS and for its EOS: ABSENT, UNTRAINED or TRAINED
+    added: Array  # for its BOS and for its EOS: ABSENT, UNTRAINED, TRAINED or STOP
     rows: Array  # the number that the lane gave to the row that it was made from
     spans: Array  # the start and the end of what it holds of that row, whose BOS is at 0 and whose first token is at 1
 

@@ -9,8 +9,9 @@ from typing import Any
 from ..records import SavedState
 from . import format1, format2
 from .first_files import leave_first_release
+from .old_tokens import with_todays_tokens
 
-__all__ = ["is_sealed", "leave_first_release", "read"]
+__all__ = ["is_sealed", "leave_first_release", "read", "with_todays_tokens"]
 
 
 def is_sealed(state: Mapping[str, Any]) -> bool:

@@ -11,10 +11,9 @@ from ...corpus.names import common_folder, label_in
 from ...errors import DataError, warn_once
 from ...source import HubDataset
 from ..diff import listed_names, match_sources
-from ..records import SavedState, SourceRecord, SpecRecord
+from ..records import SavedState, SourceRecord
 from ..relocate_files import Entry, SourceFinder
-from ..run import stages_for
-from ..snapshot import describe_options, pack_plan, separators_of, unpack_plan
+from ..snapshot import describe_options, pack_plan, unpack_plan
 from .first_release import old_identity, old_listing, old_plan, renumbered, with_old_ranges
 
 
@@ -37,16 +36,7 @@ def leave_first_release(saved: SavedState, request: Request) -> tuple[SavedState
     if notes:
         warn_once(f"this run began with streampack 0.1, which misread some files. From now on it {'; '.join(notes)}.")
     specs = (*saved.run.specs[:-1], replace(last, sources=tuple(sources)))
-    run = replace(saved.run, specs=tuple(_with_separators(spec, request) for spec in specs))
-    return replace(saved, run=run, bookmarks=marks), excused
-
-
-def _with_separators(spec: SpecRecord, request: Request) -> SpecRecord:
-    """0.1 took separator=False for the token with the id 0."""
-    if request.tokenizer.has_separator or 0 not in spec.settings.separators:
-        return spec
-    separators = separators_of(stages_for(request, spec.settings)[1].packer.special)
-    return replace(spec, settings=replace(spec.settings, separators=separators))
+    return replace(saved, run=replace(saved.run, specs=specs), bookmarks=marks), excused
 
 
 class _OldSource:
