@@ -72,7 +72,7 @@ def tiny_gpt2(tokenizer, block_size: int) -> GPT2LMHeadModel:
     torch.manual_seed(0)
     sizes = {"vocab_size": len(tokenizer), "n_positions": block_size, "n_embd": 48, "n_layer": 2, "n_head": 2}
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    model = GPT2LMHeadModel(GPT2Config(**sizes, **ids, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False))
+    model = GPT2LMHeadModel(GPT2Config(**sizes, **ids, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
     model.loss_type = "ForCausalLM"
     return model
 

@@ -30,13 +30,14 @@ from .runtime.frameworks import refuse_accelerates_dataloader
 from .runtime.iterator import Batches
 from .runtime.ranks import Ranks
 from .runtime.splits import SplitLink, read_held_out_early
-from .runtime.tensors import on_tensor, to_batch
+from .runtime.tensors import Constant, on_tensor, to_batch
 from .state.diff import KINDS
 from .state.resume import State
 from .state.run import ResumedRun
 from .tokenization.adapter import TokenizerAdapter
 
 _MASK_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_UNSAID = Constant(0)  # the usual first position, told from a 0 that the user has chosen
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,10 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
             "tokens" for no labels; or a function `(token_ids, seed) -> dict` that makes one block's inputs.
         packing: "concat", "best-fit" or "none".
         isolate: Keep a block's documents apart, with "positions", "flash" or "mask".
-        first_position: The position id of a document's first token, when isolating. RoBERTa needs 2.
-        mask_dtype: The type of the mask that isolate="mask" gives, which should be the one that the model computes
-            in. By default it is float32, and `PackedTrainer` chooses by itself.
+        first_position: The position id of a document's first token, when isolating. By default 0, or 2 with
+            RoBERTa's tokenizer unless the objective is "clm".
+        mask_dtype: The type of the mask that isolate="mask" gives; float32 by default. A transformers model gets it
+            in its own type either way.
         separator: The token, or its id, after each document. By default, the tokenizer's own. False is none.
         shuffle: Whether to shuffle segments of files, documents and blocks.
         seed: Of the order and the masks. The same on every rank.
@@ -123,7 +125,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         objective: str | Objective | Callable[[torch.Tensor, int], Mapping[str, Any]] = "clm",
         packing: str = "concat",
         isolate: str | None = None,
-        first_position: int = 0,
+        first_position: int = _UNSAID,
         mask_dtype: torch.dtype | None = None,
         separator: str | int | None = None,
         shuffle: bool = True,
@@ -163,13 +165,17 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         check_count("lanes", lanes, optional=True)
         check_text(text)
 
+        adapter = TokenizerAdapter(tokenizer, separator)
+        if first_position is _UNSAID:  # a causal model is seldom a RoBERTa, whichever tokenizer it has
+            first_position = 0 if isinstance(objective, objectives.CausalLM) else adapter.first_position
+
         ranks = Ranks(rank, world_size)
         share_lookups()
         request = Request(
             sources_of(source),
             text,
             processor,
-            TokenizerAdapter(tokenizer, separator),
+            adapter,
             objective,
             BlockConfig(block_size, packing, isolate, first_position, extras, bool(skip_repetition)),
             OrderConfig(bool(shuffle), seed, epochs, buffer_bytes),

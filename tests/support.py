@@ -163,7 +163,7 @@ def digests(batches, count=None):
 
 def joined(batches):
     batches = list(batches)
-    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0] if name != "use_cache"}
 
 
 def through_json(state):

@@ -18,12 +18,12 @@ from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
 from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
+from ..runtime.leaks import computing_dtype, refuse_leaks
 from ..runtime.signals import Preemption
 from ..runtime.tensors import cast_mask, guard_loss
 from ..state.codec import STATE_FILE
 from ..tokenization.encoded import IGNORED
 from .evaluation import LossMeter, nothing_to_measure
-from .isolation import computing_dtype, refuse_leaks
 from .model_checks import check_model
 from .trainer_steps import Passes, StepRecord, last_complete_checkpoint, read_state, steps_for
 
@@ -255,7 +255,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 f"data_seed is ignored. To change the order, pass seed={self.args.data_seed} to the PackedDataset."
             )
         check_model(self.model, spec)
-        refuse_leaks(self.model, spec, self._train_batch_size)
+        refuse_leaks(self.model, spec.stages.labeler, self._train_batch_size)
 
     def _should_stop(self) -> bool:
         if self._whole_passes:  # Trainer's own figure takes the whole run for one epoch
@@ -274,7 +274,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **options: Any) -> Any:
         taken = inspect.signature(self.model.forward).parameters
-        kept = {name: value for name, value in inputs.items() if name not in EXTRAS or name in taken}
+        optional = EXTRAS if any(one.kind is one.VAR_KEYWORD for one in taken.values()) else (*EXTRAS, "use_cache")
+        kept = {name: value for name, value in inputs.items() if name not in optional or name in taken}
         if self._is_trl and not kept.keys() & {"attention_mask", "position_ids"}:  # it counts tokens by one
             kept["attention_mask"] = torch.ones_like(kept["input_ids"])
         result = super().compute_loss(model, kept, return_outputs=return_outputs, **options)

@@ -18,6 +18,7 @@ from . import cluster
 from .frameworks import refuse_accelerates_dataloader, require_lightning_callback
 from .helpers import Helpers
 from .iterator import StreamIterator
+from .leaks import expect_model
 from .loop import Loop
 from .ranks import ConsumerRank, Ranks
 from .registry import IteratorRegistry
@@ -46,6 +47,7 @@ class DatasetRuntime:
         self.ranks, self.mask_dtype = ranks, mask_dtype
         self.registry = IteratorRegistry(Position(self._run, lanes))
         self._guard = SignalGuard()
+        expect_model(request.stages.labeler)  # now, since a loop over DataLoader workers begins in other processes
 
     @property
     def run(self) -> Run:
@@ -126,6 +128,7 @@ class DatasetRuntime:
         refuse_accelerates_dataloader()
         require_lightning_callback()
         prepare_loop(self.run)
+        expect_model(self.request.stages.labeler)
         if evaluates:
             iterator.move(epochs.restart(iterator.standing, 0))
         consumer = self.ranks.begin_loop(self.spec.is_finite)

@@ -5,10 +5,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .._util.arrays import Array, Columns
 from ..blocks.objectives.base import Labeler
 from ..tokenization.encoded import IGNORED
+
+
+class Constant(int):
+    """A number that holds for a whole batch. A loop can move it like a tensor, and a DataLoader leaves it as it is.
+
+    A real tensor would make the CPU wait for the GPU, and `torch.compile` cannot branch on one.
+    """
+
+    def to(self, *arguments: Any, **options: Any) -> "Constant":
+        return self
+
+    cuda = cpu = pin_memory = clone = detach = contiguous = to
+
+
+default_collate_fn_map[Constant] = lambda batch, **_: batch[0]  # torch's documented way to extend `default_collate`
 
 
 def to_batch(fields: Columns, labeler: Labeler, mask_dtype: torch.dtype, is_single: bool = False) -> dict[str, Any]:
@@ -24,7 +40,11 @@ def to_batch(fields: Columns, labeler: Labeler, mask_dtype: torch.dtype, is_sing
         is_start = fields["position_ids"] == config.first_position
         edges = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
         batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(edges)
-        batch["max_length_q"] = batch["max_length_k"] = int(np.diff(edges).max())
+        batch["max_length_q"] = batch["max_length_k"] = int(
+            np.diff(edges).max()
+        )  # torch.compile lets only a plain int vary
+    if config.isolate in ("positions", "flash") and labeler.is_causal:
+        batch["use_cache"] = Constant(False)  # with a cache, transformers does not look for documents in the positions
     return batch
 
 

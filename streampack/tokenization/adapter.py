@@ -74,6 +74,10 @@ class TokenizerAdapter:
         self.eos: int | None = roles["eos"]
         self.pad, self.mask = roles["pad"], roles["mask"]
         self.bos = self.prefix[0] if self.prefix and (is_bare or self.prefix[0] == tokenizer.bos_token_id) else None
+        # RoBERTa and its kin, which fairseq made, count positions from after the id of their padding.
+        has_frame = self.suffix and [self.added_tokens_by_id.get(id) for id in self.prefix] in (["<s>"], ["<cls>"])
+        is_roberta = has_frame and (self.pad == 1 or "Roberta" in type(tokenizer).__name__)
+        self.first_position = self.pad + 1 if is_roberta and self.pad is not None else 0
         self.has_separator = separator is not False
         self.separator = None if separator is None or separator is False else self.id_of(separator, "separator")
         # What a chat template is rendered with. A bare tokenizer has no template, and only the usual names.

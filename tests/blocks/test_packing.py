@@ -129,7 +129,7 @@ def test_flash_describes_the_flattened_batch(corpus, small):
 def model_of(kind, tokenizer, attention="sdpa", **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": len(tokenizer)}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1, "intermediate_size": 32, "use_cache": False}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1, "intermediate_size": 32}
     config = transformers.AutoConfig.for_model(kind, **sizes | options)
     auto = transformers.AutoModelForCausalLM if kind in ("gpt2", "llama") else transformers.AutoModelForMaskedLM
     return auto.from_config(config, attn_implementation=attention).eval()
@@ -159,8 +159,6 @@ def test_packed_logits_are_each_documents_own(small, kind, attention, isolate):
 @pytest.mark.parametrize(
     ("kind", "config", "options", "message"),
     [
-        ("gpt2", {"use_cache": True}, {"isolate": "positions"}, "use_cache is on"),
-        ("llama", {"use_cache": True}, {"isolate": "flash"}, "see each other"),
         ("roberta", {}, {"isolate": "mask", "objective": "mlm"}, "first_position=2"),
         ("modernbert", {}, {"isolate": "positions", "objective": "mlm"}, "see each other"),
         ("modernbert", {}, {"isolate": "mask", "objective": "mlm"}, "sliding window"),
@@ -173,19 +171,16 @@ def test_forms_that_would_leak_are_refused(small, kind, config, options, message
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @needs("transformers", "5")
-def test_the_mask_takes_the_models_type(small, caplog, dtype):
+def test_the_mask_takes_the_models_type(small, dtype):
     def make(**options):
         return PackedDataset(lambda: SHORT[:12], small, 40, objective="mlm", isolate="mask", **options)
 
     model = model_of("bert", small, "eager").to(dtype)
-    check_isolation(model, make(mask_dtype=dtype))
-    assert not caplog.text
-    check_isolation(model, make())
-    assert f"mask_dtype={dtype}" in caplog.text
     usual, batch = (next(iter(DataLoader(dataset, 64))) for dataset in (make(), make(mask_dtype=dtype)))
     mask = batch["attention_mask"]
     assert mask.dtype == dtype and mask.unique().tolist() == [torch.finfo(dtype).min, 0]
-    assert torch.equal(mask == 0, usual["attention_mask"] == 0) and model(**batch).loss.isfinite()
+    assert torch.equal(mask == 0, usual["attention_mask"] == 0) and model(**usual).loss.isfinite()
+    assert model(**usual).loss == model(**batch).loss
 
 
 def test_line_by_line_masked_blocks_are_what_the_tokenizer_makes(bert):

@@ -194,8 +194,11 @@ def test_trainer_refuses_what_it_cannot_get_right(make, monkeypatch):
         def on_init_end(self, args, state, control, model, **others):
             model.config.use_cache = True
 
+    make(data={"isolate": "positions"}, use_cache=True, trainer={"callbacks": [CacheOn()]}).train()
+    leaking = make(data={"isolate": "positions"})
+    leaking.prepare_batch = lambda batch: batch | {"attention_mask": torch.ones_like(batch["input_ids"])}
     with pytest.raises(StreamPackError, match="see each other"):
-        make(data={"isolate": "positions"}, use_cache=True, trainer={"callbacks": [CacheOn()]}).train()
+        leaking.train()
     with pytest.raises(ValueError, match="hand-written"):
         make(data={"objective": CausalLM(shift=True)}).train()
     with pytest.raises(ValueError, match="data_collator"):

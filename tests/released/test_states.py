@@ -88,7 +88,10 @@ def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEF
     """
 
     def digests(batches):
-        shown = (each if each is END else {key: each[key] for key in each.keys() - hidden} for each in batches)
+        shown = (
+            each if each is END else {key: each[key] for key in each.keys() - {*hidden, "use_cache"}}
+            for each in batches
+        )
         return list(map(digest, shown))
 
     whole, same = oracle.on_all_lanes(job), facts["following"][: facts["same_steps"]]

@@ -72,7 +72,7 @@ class _FunctionLabeler(Labeler):
 
     def __init__(self, config: BlockConfig, special: SpecialTokens, function: Any, full_block: Array) -> None:
         super().__init__(config, head_size=len(special.head))
-        self._function, self._full_block = function, full_block
+        self._function, self._full_block, self.is_causal = function, full_block, not special.tail
         self._pads = {"input_ids": special.pad, "decoder_input_ids": special.pad}
         self._of_full_block: Columns | None = None
 
