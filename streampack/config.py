@@ -1,6 +1,6 @@
 """What the user asks for. A saved state may then say that the run has a past."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -214,6 +214,14 @@ class Request:
                     f"The source {listed.name} has the weight 0, but it is measured like the others, and it cannot be "
                     f"read. Take it out of the list of sources, or mend this: {listed.failure}"
                 )
+
+    def with_parsed(self, names: Collection[str]) -> "Request":
+        """A run goes on taking the names of control tokens for tokens in these sources, unless the user says else."""
+        if not (unsaid := {one.name for one in self.sources if one.name in names and not one.special_tokens}):
+            return self
+        other = copy(self)
+        other.sources = [replace(one, special_tokens="parse") if one.name in unsaid else one for one in self.sources]
+        return other
 
     def with_shares(self, shares: list[tuple[float, ...]]) -> "Request":
         """Those of a state, as they are. Dividing them by their sum once more could change their last digits."""

@@ -24,10 +24,11 @@ _SPARE_BYTES = 256 << 10
 
 
 class _Choice(NamedTuple):
-    """All that decides which rows are held out."""
+    """All that a state decides about the held-out rows: which they are, and how they are tokenized."""
 
     side: Side
     portions: dict[str, Portion | None]  # by the sources' names
+    parsed: list[str]
 
 
 class SplitLink:
@@ -55,14 +56,18 @@ class SplitLink:
 
     def follow(self, request: Request) -> Request:
         """The very same request, if it has the rows that were posted."""
-        side, by_name = unpack(self._shared.numpy()[len(NOTHING_POSTED) :].tobytes().partition(b"\0")[0], _Choice)
+        side, by_name, parsed = unpack(
+            self._shared.numpy()[len(NOTHING_POSTED) :].tobytes().partition(b"\0")[0], _Choice
+        )
+        request = request.with_parsed(parsed)
         return request.with_held_out_rows_of(side, {each.index: by_name[each.name] for each in request.sources})
 
 
 def _packed(request: Request) -> bytes:
     assert request.side is not None
     portions = {listed.name: listed.portion for listed in (*request.sources, *request.others)}
-    return pack(_Choice(request.side, portions)).encode()
+    parsed = [listed.name for listed in request.sources if listed.special_tokens == "parse"]
+    return pack(_Choice(request.side, portions, parsed)).encode()
 
 
 def read_held_out_early(run: Run) -> None:

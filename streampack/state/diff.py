@@ -259,10 +259,8 @@ class SourceDiff:
             return replace(old, name=listed.name if listed else old.name, weights=weights, groups=groups)
         of = f" of {listed.name}" if len(self._request.sources) > 1 else ""
         new = replace(describe_source(listed, whole, groups, finder.root), removed=old.removed)
-        new = replace(with_date_of(old, new), parses=new.parses if listed.special_tokens else old.parses)
-        if new.parses or (
-            old.is_active and finder.is_unchanged and (self._saved.slot or any(self._saved.history.tokens))
-        ):
+        new = with_date_of(old, new)
+        if old.is_active and finder.is_unchanged and (self._saved.slot or any(self._saved.history.tokens)):
             self.settled.add(listed.name)
         self.changes += changed_options(old, new, of, whole)
         return new if finder.is_unchanged else self._with_new_files(number, new, whole, of)

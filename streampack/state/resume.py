@@ -35,6 +35,8 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
         saved = _upgraded(saved)
     if saved.release in ("0.1", "0.2"):
         saved = migrations.with_todays_tokens(saved, request)
+    matches = zip(saved.run.specs[-1].sources, match_sources(saved.run.specs[-1].sources, request.sources), strict=True)
+    request = request.with_parsed({listed.name for old, listed in matches if listed and old.parses})
     was, now = saved.run.specs[-1].settings, describe_settings(request)
     if (was.tokenizer, was.stop) != (now.tokenizer, now.stop) and not saved.shares_lanes:
         saved = _upgraded(replace(saved, run=replace(saved.run, foreign_slots=saved.slot)))
