@@ -15,7 +15,7 @@ from .corpus.corpus import Corpus
 from .corpus.ids import DocumentIds
 from .corpus.open_corpus import open_corpus
 from .errors import DataError
-from .formats.options import Portion, ReadOptions, Side, Text
+from .formats.options import Portion, ReadOptions, Side, Text, TextPlan
 from .formats.rows import WholeRow
 from .order.phases import shares_of
 from .source import Source
@@ -123,9 +123,13 @@ class Request:
 
     def options_for(self, source: Source, text: Text, processor: Processor[Any] | None) -> ReadOptions:
         convert, last = processor.convert if processor else None, self.stages.packer.special.last
+        if convert and source.join_rows:
+            raise ValueError(
+                "join_rows= joins plain text, and this source's processor takes whole rows. Leave one out."
+            )
         return ReadOptions(
             text=WholeRow(text or None) if convert else text,
-            sample_by=source.sample_by or self.stages.packer.sample_by,
+            sample_by=source.sample_by or ("line" if source.join_rows else self.stages.packer.sample_by),
             encoding=source.encoding,
             delimiter=source.delimiter,
             field=source.field,
@@ -133,6 +137,9 @@ class Request:
             max_row_bytes=source.max_row_bytes,
             cutter=self.cutter,
             end_marker="<|endoftext|>" if last is None else self.tokenizer.decode([last]),
+            text_plan=TextPlan.of(
+                self.blocks.block_size, source.sample_by in (None, "document") and not source.join_rows
+            ),
             convert=convert,
         )
 

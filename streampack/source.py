@@ -4,12 +4,14 @@ import csv
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from ._util.checks import check_choice, check_count, check_text
+from .formats.joining import start_pattern
 from .formats.options import Text
 from .storage.retries import RETRY_SECONDS
 
@@ -52,7 +54,11 @@ class Source:
             such names on purpose, you are asked to choose.
         format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
         sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
-        delimiter: The text between the documents of a text file, such as "<|endoftext|>".
+        delimiter: The text between the documents of a text file, such as "\\n%%\\n". The usual markers, such as
+            "<|endoftext|>", are found by themselves, and False switches that off.
+        join_rows: For rows that are only the lines of a document: which row starts a document. It is "wikitext" for
+            that corpus's titles, "blank" for a blank row, or a regular expression that matches the start of the row.
+            A number joins about so many rows, and False says that each row is a document.
         field: The key under which a JSON file has its rows. Dots reach nested keys.
         csv_options: Passed to Python's `csv.reader`, such as {"quoting": csv.QUOTE_NONE} if quotes are just text.
             "fieldnames" names the columns of a file that has no header.
@@ -80,7 +86,8 @@ class Source:
     special_tokens: str | None = None
     format: str | None = None
     sample_by: str | None = None
-    delimiter: str | None = None
+    delimiter: str | Literal[False] | None = None
+    join_rows: str | int | None = None
     field: str | None = None
     csv_options: Mapping[str, Any] | None = None
     encoding: str | None = None
@@ -110,7 +117,10 @@ class Source:
         for weight in self.schedule.values():
             if not 0 <= weight < math.inf:
                 raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
-        for name in ("split", "delimiter", "field"):
+        _check_join_rows(self.join_rows)
+        if self.join_rows and self.sample_by == "document":
+            raise ValueError("join_rows= joins the lines of a text file, so leave sample_by='document' out.")
+        for name in ("split", "field", *["delimiter"] * (self.delimiter is not False)):
             if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value):
                 raise ValueError(f"{name} must be a string that is not empty, not {value!r}")
         if self.delimiter and self.sample_by not in (None, "document"):
@@ -156,6 +166,18 @@ def _check_csv_options(options: dict[str, Any]) -> None:
         isinstance(value, int | None) or (isinstance(value, str) and value.isascii()) for value in options.values()
     ):
         raise ValueError(f"The values in csv_options must be numbers, truth values or ASCII characters: {options}")
+
+
+def _check_join_rows(value: Any) -> None:
+    if isinstance(value, str) and value:
+        try:
+            start_pattern(value)
+        except re.error as error:
+            raise ValueError(f"join_rows={value!r} is no valid regular expression: {error}") from None
+    elif not (value is None or value is False or (type(value) is int and value > 0)):
+        raise ValueError(
+            f"join_rows must be 'wikitext', 'blank', a regular expression, a number of rows or False, not {value!r}"
+        )
 
 
 def _is_count(tokens: Any) -> bool:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from .._util.randomness import key_of
 from ..corpus.copies import HeldOutTexts
 from ..corpus.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
+from ..formats.pieces import Piece
 from ..order.bookmarks import Cursor, GroupCursor
 from ..order.rotation import Rotation
 from ..order.schedule import Assignment, Schedule, Strides, open_files
@@ -100,6 +101,10 @@ class SourceIterator:
             chunk.issues["held_out_copies"] += int(is_copy.sum())
             chunk.keep((~is_copy).tolist())
             self._has_met_copies = True
+        for row, text in enumerate(chunk.texts) if Piece in map(type, chunk.texts) else ():
+            if isinstance(text, Piece) and text.cuts:
+                chunk.texts[row], count = held_out.without_copied_pieces(text)
+                chunk.issues["held_out_copies"] += count
         self._has_text |= bool(chunk.texts)
         if ends_epoch and self._has_met_copies and not self._has_text and (corpus := self._source.find()):
             held_out.check_leaves_text(corpus)

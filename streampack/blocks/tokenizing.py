@@ -113,12 +113,13 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     ids = spec.ids.encode(parts, places)
     sources = np.repeat(np.array([chunk.source for chunk in chunks], np.int32), counts)
     opens, closes = np.ones((2, len(texts)), bool)
-    first_places = places.copy()  # of each piece's document
+    first_places, next_places = places.copy(), places + 1  # of each piece's document, and of what follows the piece
     if Piece in set(map(type, texts)):
         for row, text in enumerate(texts):
             if isinstance(text, Piece):
                 opens[row], closes[row] = not text.lead, text.is_last
                 first_places[row] -= text.number
+                next_places[row] += text.pieces - 1
     seeds = np.repeat(np.array([chunk.key for chunk in chunks], np.uint64), counts) ^ hashes(0, places)
     tokens, mistaken, is_framed = processor.encode(encoder, prepared, seeds)
     if mistaken is not None:
@@ -127,7 +128,7 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
             f"{reader.describe(place)}: the engine {spec.encoder.engine.name} gave other ids than `tokenizers` "
             "does. Pass engine='tokenizers', and please report the text."
         )
-    next_ids, origins = spec.ids.encode(parts, places + 1), spec.ids.encode(parts, first_places)
+    next_ids, origins = spec.ids.encode(parts, next_places), spec.ids.encode(parts, first_places)
     added = np.full((len(texts), 2), ABSENT, np.int8)
     added[is_framed] = TRAINED
     rows = run_indices(np.array([chunk.first_row for chunk in chunks], np.int64), counts)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from .. import __version__
 from ..blocks import objectives
 from ..blocks.packing.packers import PACKERS
-from ..formats.paragraphs import JOINING_ROWS
 from ..source import FORMATS, ON_ERROR, SAMPLE_BY, SPECIAL_TOKENS, Source
 from ..tokenization import processors
 from ..tokenization.adapter import load_tokenizer
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 # The arguments of `PackedDataset` and of `Source` that have a flag of the same name.
 _OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine", "lanes")
 _OF_SOURCE = (
-    *("text", "format", "sample_by", "delimiter", "field", "csv_options", "encoding"),  # what a row is
+    *("text", "format", "sample_by", "delimiter", "join_rows", "field", "csv_options", "encoding"),  # what a row is
     *("processor", "special_tokens"),  # how it becomes tokens
     *("split", "exclude", "sequential"),  # which files are read, and how
     *("on_error", "max_row_bytes", "max_characters"),  # bad and long rows
@@ -42,6 +41,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _joining(text: str) -> str | int:
+    return _count(text) if text.isdecimal() else text
 
 
 def _large_count(text: str) -> int:
@@ -72,6 +75,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
     add("--split", metavar="NAME", help="train, validation, test or all (default: train)")
     add("--delimiter", metavar="TEXT", help="the text between the documents of a text file")
+    add("--no-delimiter", dest="delimiter", action="store_false", default=None, help="take <|endoftext|> for text")
+    add("--join-rows", type=_joining, metavar="START", help="wikitext, blank, a regular expression or a number of rows")
+    add("--no-join-rows", dest="join_rows", action="store_false", default=None, help="each row is a document")
     add("--field", metavar="KEY", help="the key under which a JSON file has its rows")
     add("--csv-options", type=json.loads, metavar="JSON", help='for the CSV reader, such as {"delimiter": ";"}')
     add("--encoding", metavar="NAME", help="default: UTF-8")
@@ -155,9 +161,6 @@ def _is_for_masking(tokenizer: Any) -> bool:
 
 def in_flags(message: str) -> str:
     """What only a program can do, such as passing a function, is marked as that."""
-    before, found, after = message.partition(JOINING_ROWS)
-    if found:
-        return f"{in_flags(before)}then in Python {found}{in_flags(after)}"
     message = re.sub(r"([Pp])ass text= a function", r"\1ass, in Python, `text` a function", message)
     message = re.sub(r"Chat\(may_drop=\[(.*?)\]\)", lambda found: "--may-drop " + re.sub("[',]", "", found[1]), message)
     message = _ARGUMENT.sub(_flag, _IN_A_SOURCE.sub(r"\1", message))
@@ -166,7 +169,7 @@ def in_flags(message: str) -> str:
 
 def _flag(found: re.Match[str]) -> str:
     name, value = found[1].replace("_", "-"), found[2] or "..."
-    if value in ("True", "False") and name in ("sequential", "shuffle"):
+    if value in ("True", "False") and name in ("sequential", "shuffle", "delimiter", "join-rows"):
         return f"--{'no-' * (value == 'False')}{name}"
     if value[0] in "{[":
         value = value.replace("'", '"').replace("None", "null") if value[0] == "{" else value[1:-1]

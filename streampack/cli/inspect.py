@@ -37,7 +37,7 @@ def inspect(options: argparse.Namespace) -> int:
     if options.weights and len(options.weights) != len(options.source):
         raise ValueError(f"--weights needs a weight for each of the {len(options.source)} sources.")
     run = make_dataset(options, {"epochs": None}, mixture if options.weights else None).runtime.run
-    run.check_control_tokens()
+    run.check_sources()
     spec = run.spec
     with progress_bar("Reading" if options.full else "Sampling") as advance:
         findings = watched(lambda: examine(spec, options.full, advance), "reading the corpus")

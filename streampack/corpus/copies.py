@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from .._util.arrays import Array
 from .._util.threads import Pool, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
-from ..formats.pieces import lead_of
+from ..formats.passages import row_of
+from ..formats.pieces import Piece, lead_of
 from ..formats.reader import RawRows, Segment
 from ..formats.rows import Convert, Sample
 from ..formats.texts import Texts, texts_of
@@ -88,6 +89,11 @@ class HeldOutTexts:
         digests = np.fromiter(_digests_of(texts), np.uint64, len(texts))
         return np.asarray(self._digests.take(self._digests.searchsorted(digests), mode="clip") == digests)
 
+    def without_copied_pieces(self, passage: Piece) -> tuple[Piece, int]:
+        """With their number. A text file holds out pieces, which a copy of the file has inside its passages."""
+        is_copy = self.copies_among(parts := passage.parts())
+        return passage.with_parts(list(compress(parts, ~is_copy))) if is_copy.any() else passage, int(is_copy.sum())
+
     def check_leaves_text(self, corpus: Corpus) -> None:
         """For the training side of a source that has so far given only copies."""
         batches = (texts for part in range(len(corpus.counts)) for texts in corpus.texts_in(part))
@@ -135,10 +141,12 @@ def _read(segments: list[tuple[HeldOutRows, Segment]]) -> _Found:
         last_row = max(1024, _MOST_UNSIZED_ROWS // len(corpus.counts)) if is_unsized else np.inf
         for texts in readable_texts(corpus, batches, rows.convert):
             for digest, size, place in zip(_digests_of(texts.texts), texts.sizes, texts.ordinals, strict=True):
-                if place < last_row and size and not _is_too_much(len(digests), total):
+                if row_of(place) < last_row and size and not _is_too_much(len(digests), total):
                     digests.append(digest)
                     total += size
-            if texts.texts and texts.ordinals[-1] >= last_row:
+            passages = (text for text in texts.texts if isinstance(text, Piece) and text.cuts)
+            digests.extend(_digests_of([part for passage in passages for part in passage.parts()]))
+            if texts.texts and row_of(texts.ordinals[-1]) >= last_row:
                 is_cut = True
                 break
             if _is_too_much(len(digests), total):

@@ -11,7 +11,8 @@ import numpy as np
 from .._util.arrays import Array, starts_of
 from .._util.threads import cached
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
-from ..formats.options import ReadOptions, Side
+from ..formats.joining import JoiningReader
+from ..formats.options import ReadOptions, Side, TextPlan
 from ..formats.reader import Reader, Segment
 from ..formats.texts import Limits, RowIssue, Texts, texts_of
 from ..source import Source
@@ -33,6 +34,7 @@ class FilePlan(NamedTuple):
     formats: list[str]
     step: int  # the bytes in a range
     surveyed: dict[int, list[int]]  # by part: the segments' weights, where a look into the file decided them
+    text: TextPlan = TextPlan()
 
 
 def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
@@ -73,6 +75,7 @@ class Corpus(ABC):
 
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
         self.source, self.options = source, options
+        self._all_counts = counts  # whichever side the rows are on
         self.limits = Limits(source.max_row_bytes, source.max_characters)
         if options.side and options.side.is_held_out:
             parts = [self._held_out(part, options.side) for part in range(len(counts))]
@@ -105,8 +108,19 @@ class Corpus(ABC):
     def with_options(self, options: ReadOptions) -> "Corpus":
         """The same rows, without looking them up again."""
 
+    def stored_rows(self, part: int) -> Reader:
+        """Those of both sides, and not joined."""
+        return self._reader_of_all(part)
+
     def reader(self, part: int) -> Reader:
+        """The rows that are trained on, or measured."""
+        return self.side_rows(part)
+
+    def side_rows(self, part: int) -> Reader:
+        """The same in the units that a split chooses from, which for a text file are its pieces."""
         reader, side = self._reader_of_all(part), self.options.side
+        if join_rows := self.source.join_rows:
+            reader = JoiningReader(reader, int(self._all_counts[part]), join_rows, self.source.max_row_bytes)
         if side is None or not ((held := self._held_out(part, side)).stripes or side.is_held_out):
             return reader
         return (HeldOutReader if side.is_held_out else TrainingReader)(reader, held)
@@ -213,6 +227,8 @@ class Corpus(ABC):
             lacks_column = bool(issue.fault and issue.fault.lacks_column)
             return self.explain(part, f"{reader.describe(issue.place)}: {cause}.", lacks_column)
 
+        if issue.fault.is_cut and self.source.on_error != "skip-file":
+            raise DamagedFileError(fault())
         if self.source.on_error == "raise":
             advice = "Source(..., on_error='skip') skips and counts such rows, and can be turned on at a resume."
             raise BadRowError(f"{fault()} {advice}") from issue.fault.error

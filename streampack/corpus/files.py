@@ -14,9 +14,11 @@ from .._util.arrays import Array, starts_of
 from .._util.threads import map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
+from ..formats.fields import TRUNCATED
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, extension, format_by_name, kind_by_content
-from ..formats.options import Portion, ReadOptions, Side, SplitRule, Stripes
-from ..formats.running_text import PIECE_BYTES
+from ..formats.options import Portion, ReadOptions, Side, SplitRule, Stripes, TextPlan
+from ..formats.passages import PassageReader, StorySplitter
+from ..formats.reader import Reader
 from ..source import Source
 from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE
@@ -32,6 +34,11 @@ from .readers import TEXT_FORMATS, Readers, no_rows_for_function
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
 _MOST_READERS = 512
 _MOST_LEFT_OUT = 100
+
+
+def text_plan_for(options: ReadOptions, formats: list[str], size: int) -> TextPlan:
+    """The one for some files that are planned now."""
+    return TextPlan() if {*TEXT_FORMATS, *ARCHIVES}.isdisjoint(formats) else options.text_plan.for_corpus(size)
 
 
 class FileCorpus(Corpus):
@@ -54,13 +61,17 @@ class FileCorpus(Corpus):
         self.may_hold_text_files = not {*TEXT_FORMATS, *ARCHIVES}.isdisjoint(self.formats)
         self.left_out_members: dict[str, dict[str, None]] = {}  # the first few, by the reason
         self._readers: dict[int, FileReader] = {}
-        self._check(labels)
+        self._check(labels, is_new=not isinstance(plan, FilePlan))
 
         formats = np.array(self._plain_formats())
         self._step = plan.step if isinstance(plan, FilePlan) else segment_size(self.stored_bytes, plan)
         self._steps = np.full(len(labels), self._step)
+        self._text_plan = (
+            plan.text if isinstance(plan, FilePlan) else text_plan_for(options, self.formats, self.stored_bytes)
+        )
         if options.sample_by == "document" and not options.delimiter:
-            self._steps[formats == "text"] = max(self._step, PIECE_BYTES)
+            passages = map(self._text_plan.passage_bytes_in, self.sizes[formats == "text"].tolist())
+            self._steps[formats == "text"] = [max(self._step, size) for size in passages]
         self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
         self.has_ranges &= not source.sequential and (np.array(options.field is None) | (formats == "text"))
         self._may_have_ranges = self.has_ranges & (np.array([file.size for file in self.files]) > 0)
@@ -92,7 +103,16 @@ class FileCorpus(Corpus):
 
     def plan(self, root: str) -> FilePlan:
         names = [name_in(root, file.label) for file in self.files]
-        return FilePlan(names, [file.size for file in self.files], self.formats, self._step, self._surveyed)
+        return FilePlan(
+            names, [file.size for file in self.files], self.formats, self._step, self._surveyed, self._text_plan
+        )
+
+    def reader(self, part: int) -> Reader:
+        reader = self.side_rows(part)
+        if self.formats[part] not in (*TEXT_FORMATS, *ARCHIVES) or self.options.delimiter:
+            return reader
+        has_passages = self._text_plan.passage_bytes and self.options.sample_by == "document"
+        return StorySplitter(PassageReader(reader) if has_passages else reader)
 
     def way_on(self, part: int, error: DataError) -> str:
         ways = []
@@ -146,9 +166,14 @@ class FileCorpus(Corpus):
     def _access(self) -> tuple[Array, Array]:
         return self.has_ranges, ~self.has_ranges & (np.array(self.formats) != "parquet")
 
-    def _check(self, labels: list[str]) -> None:
+    def _check(self, labels: list[str], is_new: bool) -> None:
         if not self.sizes.any():
             raise DataError(f"{self.label} is empty. Check the path, and that the data has been written.")
+        has_header = self.is_compressed | np.isin(self.formats, ["parquet", "arrow", *ARCHIVES])
+        for part in np.flatnonzero((self.sizes == 0) & has_header).tolist() if is_new else ():
+            error = DamagedFileError(f"{labels[part]} has no bytes, not even a header, so it is {TRUNCATED}.")
+            if not self.passes_over(error):
+                raise self.with_way_on(part, error)
         if empty := [labels[part] for part in np.flatnonzero((self.sizes == 0) & ~np.isin(self.formats, TEXT_FORMATS))]:
             warn_once(f"{len(empty):,} data file(s) are empty, such as {empty[0]}")
         texts = [label for label, format in zip(labels, self.formats, strict=True) if format in TEXT_FORMATS]
@@ -246,7 +271,9 @@ class FileCorpus(Corpus):
         if (reader := self._readers.get(part)) is None:
             if len(self._readers) >= _MOST_READERS:
                 self._readers = {}
-            readers = Readers(self.source, self.options, self._note_left_out)
+            plan, side = self._text_plan, self.options.side
+            plan = plan._replace(by_stories=plan.by_stories and (side is None or side.rule.by_stories))
+            readers = Readers(self.source, replace(self.options, text_plan=plan), self._note_left_out)
             reader = readers.open(
                 measured(self.files[part], self._measure(part)),
                 self.formats[part],

@@ -11,14 +11,15 @@ from ..formats.json_rows import JsonReader
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_name, kind_by_content, refusal
 from ..formats.lines import LineReader
 from ..formats.options import ReadOptions
-from ..formats.paragraphs import DelimitedTextReader, ParagraphReader, WikiExtractorReader
+from ..formats.paragraphs import DelimitedTextReader, ParagraphReader, StoryReader, WikiExtractorReader
 from ..formats.reader import BadRow, RawRows, Reader, Segment, Stretch
 from ..formats.running_text import RunningTextReader
+from ..formats.stories import STORY_HEAD_BYTES, Stories
 from ..formats.warc import WarcReader
 from ..source import Source
 from ..storage.archives import held_in_memory
 from ..storage.base import File
-from ..storage.content import Content, Head, measure_of
+from ..storage.content import HEAD_BYTES, Content, Head, loosely_decoded, measure_of
 from .members import MemberChooser, OnLeftOut
 
 TEXT_FORMATS = ("text", PRESUMED_TEXT)
@@ -83,18 +84,35 @@ class _ByContent(FileReader):
         self._readers = readers
 
     @cached
-    def _format(self) -> str:
-        kind = kind_by_content(self.label, Content(self.file).head(), self.options.encoding)
-        if kind is None or not (kind.is_binary or self.format == PRESUMED_TEXT):
-            return self.format
-        if kind.format not in _CONTAINERS:
-            raise WrongKindError(refusal(self.label, kind))
-        return kind.format
+    def _found(self) -> tuple[str, Stories | None]:
+        """The format, and how a text file parts its stories."""
+        options = self.options
+        may_have_stories = self.format in TEXT_FORMATS and options.delimiter is None
+        head = Content(self.file).head(STORY_HEAD_BYTES if may_have_stories else HEAD_BYTES)
+        kind = kind_by_content(self.label, head[:HEAD_BYTES], options.encoding)
+        if kind and (kind.is_binary or self.format == PRESUMED_TEXT):
+            if kind.format not in _CONTAINERS:
+                raise WrongKindError(refusal(self.label, kind))
+            return kind.format, None
+        if not may_have_stories:
+            return self.format, None
+        stories = Stories.of(self.label, loosely_decoded(head, options.encoding), len(head) < STORY_HEAD_BYTES)
+        return self.format, stories if stories and (stories.is_sure or options.sample_by == "document") else None
 
     def _open(self) -> FileReader:
-        if callable(self.options.given_text) and self._format in (*TEXT_FORMATS, "warc", "wikiextractor"):
+        (format, stories), options = self._found, self.options
+        if callable(options.given_text) and format in (*TEXT_FORMATS, "warc", "wikiextractor"):
             raise DataError(no_rows_for_function(self.label))
-        return self._readers.of_format(self.file, self._format, self.segments, self.segment_bytes)
+        if stories and stories.are_short and options.text_plan.by_stories:
+            options = replace(options, delimiter=stories.ending)
+            return StoryReader(self.file, format, options, self.segments, self.segment_bytes)
+        return self._readers.of_format(self.file, format, self.segments, self.segment_bytes)
+
+    def _with_stories(self, batches: Iterator[RawRows]) -> Iterator[RawRows]:
+        stories = None if isinstance(self._inner, StoryReader) else self._found[1]
+        for batch in batches:
+            batch.stories = batch.stories or stories
+            yield batch
 
     @cached
     def _inner(self) -> FileReader:
@@ -108,7 +126,7 @@ class _ByContent(FileReader):
             return None
 
     def batches(self, number: int) -> Iterator[RawRows]:
-        yield from self._inner.batches(number)
+        yield from self._with_stories(self._inner.batches(number))
 
     def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
         return self._inner.progress(segment, weight, stretch, ordinal, place)
@@ -117,7 +135,7 @@ class _ByContent(FileReader):
         return self._inner.spans(stripes)
 
     def between(self, places: range) -> Iterator[RawRows]:
-        return self._inner.between(places)
+        return self._with_stories(self._inner.between(places))
 
     def locate(self, place: int) -> tuple[int, int]:
         return self._inner.locate(place)
@@ -138,8 +156,11 @@ class _ArchiveReader(FileReader):
         self._chooser = MemberChooser(file, readers.source, readers.on_left_out, format == SPLIT_ARCHIVE)
 
     def from_start(self, content: Content) -> Iterator[RawRows]:
-        for first, _, batch, stored in self._member_batches():
-            yield RawRows(batch.items, batch.decode, range(first, first + len(batch.places)), stored, head=batch.head)
+        last = None
+        for first, member, batch, stored in self._member_batches():
+            if places := range(first, first + len(batch.places)):
+                opens_file, last = batch.opens_file or member is not last, member
+                yield replace(batch, places=places, stored=stored, stretch=None, opens_file=opens_file)
 
     def _member_batches(self) -> Iterator[tuple[int, Reader | File, RawRows, float]]:
         """Each with its first place, and the reader of its member, or the member if that is refused."""

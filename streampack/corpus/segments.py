@@ -272,7 +272,7 @@ class ReadCache:
         has_more = True
         while has_more and rows.cursor.ordinal <= last:
             # No row weighs less than this, so little is read beyond the last one.
-            has_more = rows.fill(chunk := RowChunk(), ROW_OVERHEAD * (last + 1 - rows.cursor.ordinal))
+            has_more = rows.fill(chunk := RowChunk(), ROW_OVERHEAD * min(last + 1 - rows.cursor.ordinal, 1 << 12))
             for index, ordinal in enumerate(chunk.ordinals):
                 if ordinal in wanted:
                     self.keep_row(chunk, index)

@@ -1,7 +1,4 @@
-"""Arrow's stream format, which `save_to_disk` writes, and its file format (Feather).
-
-Parquet is read as Arrow data too, and shares `TextColumn` and `explained`.
-"""
+"""Arrow's stream format, which `save_to_disk` writes, and its file format (Feather)."""
 
 import mmap
 from collections.abc import Iterator
@@ -11,14 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
+from ..errors import DamagedFileError, DataError
 from ..storage.archives import held_in_memory
 from ..storage.base import File, RandomAccess, Sequential
 from ..storage.content import Content, HeadCounter, check_not_pointer, peek
 from ..storage.disk import Disk, kept_open
 from .base import FileReader
-from .fields import TRUNCATED, match_name, missing_column, text_of
-from .options import Text
+from .columns import TextColumn
+from .fields import TRUNCATED
 from .reader import RawRows, Stretch
 
 BATCH_BYTES = 256 << 10
@@ -55,6 +52,20 @@ class ArrowReader(FileReader):
                         if hasattr(mmap, "MADV_DONTNEED"):
                             mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
                 row, stored, passed = row + len(data), reached, unpacked
+
+    def survey(self) -> list[int] | None:
+        """A stream that was cut off is reported before the job starts, and not when it has been trained on."""
+        file, tail = self.file, max(0, self.file.size - len(_STREAM_END) - _MOST_PADDING)
+        is_stream = not file.storage.remote and file.read(0, 4) == _STREAM_START  # a server may not serve the tail
+        if is_stream and _STREAM_END not in file.read(tail, file.size):
+            raise self._unended()
+        return super().survey()
+
+    def _unended(self) -> DamagedFileError:
+        return DamagedFileError(
+            f"{self.label} has no end marker, so it is probably {TRUNCATED}. If its writer just left the marker out, "
+            "on_error='skip-file' reads all its rows."
+        )
 
     def _map(self) -> mmap.mmap | None:
         """A local file is mapped, so that other columns, and batches skipped on a resume, are never read."""
@@ -101,11 +112,7 @@ class ArrowReader(FileReader):
         if offset and not tail.endswith(b"ARROW1"):  # pyarrow takes a file cut between two batches as complete
             raise DamagedFileError(f"{self.label} is {TRUNCATED}.")
         if not offset and ending != _STREAM_END:
-            warn_once(
-                f"{self.label} has no end marker. Arrow allows that, but a file that was cut off between two batches "
-                "looks the same. Check that it has all its rows.",
-                topic="Arrow's end marker",
-            )
+            raise self._unended()
         index = int.from_bytes(tail[:4], "little") + _TAIL_BYTES if tail.endswith(b"ARROW1") else 0
         if rest > index + _MOST_PADDING:
             raise DamagedFileError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
@@ -121,53 +128,6 @@ def _stream_offset(head: bytes) -> int | None:
         return 0
     rest = head[len(_FILE_MAGIC) :].lstrip(b"\0")
     return len(head) - len(rest) if rest.startswith(_STREAM_START) else None
-
-
-class TextColumn:
-    """Where a schema keeps the text. `path` leads through structs as far as the name does."""
-
-    def __init__(self, label: str, schema: Any, text: Text) -> None:
-        self.path: list[str] = []
-        self._text = text
-        self._rest = text if isinstance(text, str) else ""
-        fields = {field.name: field.type for field in schema}
-        while self._rest and fields:
-            first, _, rest = self._rest.partition(".")
-            if name := match_name(self._rest, fields):
-                rest = ""
-            elif not (name := match_name(first, fields)):
-                raise MissingColumnError(f"{label}: {missing_column(self._rest, fields)}.")
-            self.path.append(name)
-            self._rest = rest
-            fields = {field.name: field.type for field in fields[name]} if pa.types.is_struct(fields[name]) else {}
-
-    def of(self, batch: Any) -> Any:
-        """The column, or the whole batch if a function wants whole rows."""
-        if not self.path:
-            return pa.record_batch(list(map(_without_views, batch.columns)), batch.schema.names)
-        column = batch.column(self.path[0])
-        for name in self.path[1:]:
-            column = column.flatten()[column.type.get_field_index(name)]  # flatten keeps the parent's nulls
-        if pa.types.is_dictionary(column.type):
-            return _without_views(column.dictionary).take(column.indices)
-        return _without_views(column)
-
-    def decode(self, data: Any) -> list[Any]:
-        if not self.path:
-            return [text_of(row, self._text, is_from_table=True) for row in data.to_pylist()]
-        if not self._rest and data.type in (pa.string(), pa.large_string()):
-            try:
-                texts: list[Any] = data.to_pylist()
-                return texts
-            except UnicodeDecodeError:
-                data = data.cast(pa.large_binary())
-        path = f"value.{self._rest}" if self._rest else "value"
-        return [text_of({"value": value}, path) for value in data.to_pylist()]
-
-
-def _without_views(column: Any) -> Any:
-    """Polars writes strings as views, of which pyarrow cannot take rows."""
-    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
 
 @contextmanager

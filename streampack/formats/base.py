@@ -105,6 +105,8 @@ def sizes_of(rows: list[bytes | BadRow]) -> Iterator[int]:
     return (0 if isinstance(row, BadRow) else len(row) for row in rows)
 
 
-def decode_text(data: bytes) -> str | BadRow:
-    """For bytes that are trained on as they stand in the file."""
-    return BadRow(NUL_RUN_CAUSE) if 0 in data and NUL_RUN in data else decode_utf8(data)
+def decode_text(data: bytes, may_end_file: bool = True) -> str | BadRow:
+    """For bytes that are trained on as they stand in the file. Lines must come with their ends."""
+    if 0 in data and NUL_RUN in data:
+        return BadRow(NUL_RUN_CAUSE, is_cut=may_end_file and data.endswith(NUL_RUN))
+    return decode_utf8(data, may_end_file=may_end_file)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..storage.content import Content, peek
 from .base import FileReader, decode_text, in_batches
-from .fields import match_name, missing_column, text_of
+from .fields import TRUNCATED, match_name, missing_column, text_of
 from .lines import split_lines
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long
 
@@ -66,14 +66,17 @@ class CsvReader(FileReader):
         decode = partial(
             self._decode, header._replace(names=list(map(str.lstrip, header.names))) if is_spaced else header
         )
-        yield from in_batches(self._rows(chunks, header.line, dialect), decode, content)
+        yield from in_batches(self._rows(chunks, header, dialect), decode, content)
 
-    def _rows(self, chunks: Iterator[bytes], first: int, dialect: Any) -> Iterator[tuple[Any, int, int | None, int]]:
-        """Those from the line `first` on."""
-        line, size, row_start, batch_start = first, 0, 0, 0
+    def _rows(
+        self, chunks: Iterator[bytes], header: _Header, dialect: Any
+    ) -> Iterator[tuple[Any, int, int | None, int]]:
+        """Those below the header."""
+        line = first = header.line
+        size, row_start, batch_start, data = 0, 0, 0, b""
 
         def lines() -> Iterator[str]:
-            nonlocal size
+            nonlocal size, data
             for batch, _ in split_lines(chunks, self.limit):
                 for data in batch:
                     size += self.limit + 1 if isinstance(data, BadRow) else len(data)
@@ -92,6 +95,12 @@ class CsvReader(FileReader):
                 return
             except csv.Error as error:
                 row = BadRow(f"not valid CSV ({error}). {_QUOTING}")
+            if (
+                first + parser.line_num == line + 1
+                and not data.endswith(b"\n")
+                and _is_cut_off(row, data, header.width)
+            ):
+                row = BadRow(f"the last row is cut off, so the file is {TRUNCATED}", is_cut=True)
             if first + parser.line_num > line + 1:  # the row spans lines
                 if isinstance(row, BadRow):  # skipping would hide how many rows were lost
                     raise DamagedFileError(f"{self.describe(line)}: {row.cause}.")
@@ -152,12 +161,24 @@ class CsvReader(FileReader):
                 texts.append(BadRow(f"the row has {len(row)} fields and the header {len(names)}. {_QUOTING}"))
             elif column is not None:
                 is_header = row == names and width > 1  # again, where files were joined
-                texts.append(NOT_A_ROW if is_header else decode_text(row[column].encode("latin-1")))
+                texts.append(NOT_A_ROW if is_header else _decode_field(row[column]))
             else:
-                fields = [decode_text(field.encode("latin-1")) for field in row]
+                fields = list(map(_decode_field, row))
                 fault = next((field for field in fields if isinstance(field, BadRow)), None)
                 texts.append(fault or text_of(dict(zip(names, fields, strict=False)), text))
         return texts
+
+
+def _is_cut_off(row: list[str] | BadRow, line: bytes, width: int) -> bool:
+    """For a last line with no line end, which many whole files have too."""
+    if isinstance(row, BadRow):
+        return "unexpected end of data" in row.cause
+    text = decode_text(line)
+    return text.is_cut if isinstance(text, BadRow) else len(row) < width and bool(text.strip(" \t\r\x1a"))
+
+
+def _decode_field(field: str) -> str | BadRow:
+    return decode_text(field.encode("latin-1"), may_end_file=False)
 
 
 def _is_several_rows(fields: list[str]) -> bool:

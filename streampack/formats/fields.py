@@ -101,7 +101,7 @@ def _follow(row: Any, path: str) -> Any:
     return _follow(inner, rest) if rest and inner is not None else inner
 
 
-def decode_utf8(data: bytes | bytearray, remedy: str = ENCODING_REMEDY) -> str | BadRow:
+def decode_utf8(data: bytes | bytearray, remedy: str = ENCODING_REMEDY, may_end_file: bool = False) -> str | BadRow:
     try:
         return data.decode("utf-8", "surrogatepass")  # lone surrogates are replaced and counted later
     except UnicodeDecodeError as error:
@@ -109,4 +109,5 @@ def decode_utf8(data: bytes | bytearray, remedy: str = ENCODING_REMEDY) -> str |
             return BadRow(f"byte 0x{data[error.start]:02x} is not valid UTF-8. {remedy}")
         # After other characters of several bytes, the text is surely UTF-8, and another encoding would garble it.
         doubt = f". {remedy}" if remedy and data[: error.start].isascii() else ""
-        return BadRow(f"the text ends inside a character, so the file is probably {TRUNCATED}{doubt}")
+        cause = f"the text ends inside a character, so the file is probably {TRUNCATED}{doubt}"
+        return BadRow(cause, is_cut=may_end_file and not doubt)

@@ -61,6 +61,13 @@ def _encoded_object(row: str) -> Any:
         return None
 
 
+def _breaks_off(text: str, error: ValueError) -> bool:
+    """Whether more text could mend the JSON."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+
+
 def _key_of_rows(row: Any, text: Text) -> str | None:
     """For an object that is no row itself: the key of a list of rows in it, or of a column as pandas writes one."""
     for key, value in row.items() if isinstance(row, dict) and isinstance(text, str) else ():
@@ -153,11 +160,11 @@ class JsonReader(LineReader):
         except _REFUSED:
             # Python's parser is slower, but takes the NaN and lone surrogates that Python writes.
             if NUL_RUN in line:
-                return BadRow(NUL_RUN_CAUSE)
+                return BadRow(NUL_RUN_CAUSE, is_cut=line.endswith(NUL_RUN))
             is_cut = not line.endswith(b"\n") and not line.rstrip().endswith((b"}", b"]", b'"'))
             text = decode_utf8(line.removeprefix(codecs.BOM_UTF8))
             if isinstance(text, BadRow) and is_cut:
-                return BadRow(f"the last row is cut off, so the file is {TRUNCATED}")
+                return BadRow(f"the last row is cut off, so the file is {TRUNCATED}", is_cut=True)
             if isinstance(text, BadRow):
                 return text
             if not text.strip(" \t\r\n\x1a"):
@@ -170,8 +177,9 @@ class JsonReader(LineReader):
                     if isinstance(error, json.JSONDecodeError)
                     else error
                 )
+                is_cut = not line.endswith(b"\n") and text.lstrip()[0] in '{["' and _breaks_off(text, error)
                 remedy = f"The file may be {TRUNCATED}" if is_cut else "Each line must hold one whole row"
-                return BadRow(f"not valid JSON ({where}). {remedy}")
+                return BadRow(f"not valid JSON ({where}). {remedy}", is_cut=is_cut)
             except RecursionError:
                 return BadRow(_TOO_DEEP)
         return self._text_of(row)
@@ -268,7 +276,7 @@ class _JsonValues:
             except RecursionError:
                 raise ValueError(_TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                is_cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                is_cut_short = _breaks_off(self._text, error)
                 if len(self._text) - self._at > self._limit and is_cut_short:
                     raise ValueError(f"{too_long(self._limit).cause}. {_UNDER_A_KEY}") from None
                 if not (is_cut_short and self._refill()):

@@ -80,10 +80,8 @@ class LineReader(RangedReader):
 
     def decode(self, lines: list[Any]) -> list[Any]:
         """In a text file, each line is a document."""
-        return [
-            line if isinstance(line, BadRow) else decode_text(line.removesuffix(b"\n").removesuffix(b"\r"))
-            for line in lines
-        ]
+        texts = (line if isinstance(line, BadRow) else decode_text(line) for line in lines)
+        return [text if isinstance(text, BadRow) else text.removesuffix("\n").removesuffix("\r") for text in texts]
 
     def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
         return spans_of(stripes, self.file.size) if self.in_ranges else None

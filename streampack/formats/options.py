@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from ..storage.content import ReadSizes
 from .pieces import Cutter
 from .rows import Convert, WholeRow
+
+PIECE_BYTES, BOOK_BYTES = 64 << 10, 4 << 20
 
 Text = str | Callable[[Any], str | None]
 
@@ -30,6 +32,7 @@ class SplitRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     key: str = "held out"  # hashed with a file's name and size, to place its stripes
     stripe_unit: int = 4 << 10  # a file that holds out n of these has at most sqrt(n) stripes
     lines: Stripes = Stripes(4 << 10)  # a plain file that can be entered at any line or delimiter
+    by_stories: bool = False  # whether a file of stories holds out whole stories, and not pieces or lines
     running_text: Stripes = Stripes(96 << 10)  # a plain text file that is one document
     json: Stripes = Stripes(80 << 10, 256 << 10)  # a plain .json file may be one array, which takes a look to tell
     parquet: Stripes = Stripes(16 << 10, 256 << 10)
@@ -50,7 +53,7 @@ class SplitRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     )
 
 
-NEW_RULE = SplitRule(reads=None)
+NEW_RULE = SplitRule(reads=None, by_stories=True)
 
 
 class Portion(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -85,6 +88,26 @@ class Side:
         return f"validation={share}" if isinstance(share, dict) or share < 1 else f"validation={share:_.0f}"
 
 
+class TextPlan(NamedTuple):
+    """How text files become rows. It is part of a run's plan, and the defaults are those of a plan that has none."""
+
+    passage_bytes: int = 0  # a power of two; 0 leaves the pieces apart
+    book_bytes: int = 0  # a file up to this size is a *book*, whose passages have at least BOOK_BYTES
+    by_stories: bool = False  # whether a file of stories is read story by story, and not in pieces or lines
+
+    @classmethod
+    def of(cls, block_size: int, by_stories: bool) -> "TextPlan":
+        """Cuts that are some 16 blocks apart cost little context, and let a huge file be shuffled well."""
+        return cls(min(max(PIECE_BYTES, 1 << (64 * block_size - 1).bit_length()), 16 << 20), BOOK_BYTES, by_stories)
+
+    def for_corpus(self, size: int) -> "TextPlan":
+        """A file that is much of its corpus must feed several lanes."""
+        return self._replace(book_bytes=min(self.book_bytes, size // 8))
+
+    def passage_bytes_in(self, size: int) -> int:
+        return max(PIECE_BYTES, self.passage_bytes, BOOK_BYTES * (0 < size <= self.book_bytes))
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """The options of a `Source` that readers need, with the dataset's defaults filled in."""
@@ -92,12 +115,13 @@ class ReadOptions:
     text: Text
     sample_by: str
     encoding: str | None
-    delimiter: str | None
+    delimiter: str | Literal[False] | None
     field: str | None
     csv_options: Mapping[str, Any]
     max_row_bytes: int
     cutter: Cutter
     end_marker: str  # the text of the token that ends a document
+    text_plan: TextPlan
     convert: Convert | None = None  # of a processor that takes whole rows
     side: Side | None = None
 

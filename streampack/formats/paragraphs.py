@@ -10,13 +10,10 @@ from ..errors import warn_once
 from ..storage.content import Content, HeadCounter, with_line_feeds
 from .base import decode_text, sizes_of
 from .fields import TRUNCATED
+from .joining import JOINING_ROWS
 from .lines import LineReader
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long
 
-JOINING_ROWS = (
-    "load it as rows, such as with rows = datasets.load_dataset('text', data_files=path, split='train'), and join "
-    "those: Source(rows.to_iterable_dataset(16).batch(200), text=lambda row: '\\n'.join(row['text']))"
-)
 _LONG_TEXT = 1 << 20
 _OPENING_TAG = re.compile(r'\s*<doc id="[^\n]*? title="([^\n]*)">\n')
 
@@ -101,6 +98,25 @@ class DelimitedTextReader(LineReader):
         return document.strip("\n") or NOT_A_ROW
 
 
+class StoryReader(DelimitedTextReader):
+    """Its delimiter was found in the file's start. If that is a line end and a marker, the line end may be CRLF."""
+
+    def can_enter(self, head: bytes) -> bool:
+        return LineReader.can_enter(self, head)
+
+    def line_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
+        return LineReader.line_batches(self, content, chunks)
+
+    def decode(self, lines: list[Any]) -> list[Any]:
+        advice = ". If the file is one document, pass Source(..., delimiter=False)"
+        return super().decode([BadRow(line.cause + advice) if isinstance(line, BadRow) else line for line in lines])
+
+    def _document(self, text: str) -> Any:
+        ending = self.ending.decode()
+        story = text.removesuffix(ending).removeprefix(ending.lstrip()).strip("\n")
+        return story if story.strip() else NOT_A_ROW
+
+
 class WikiExtractorReader(DelimitedTextReader):
     """Gives each article's text, as WikiExtractor's own JSON output has it: without the tags and the title."""
 
@@ -110,5 +126,6 @@ class WikiExtractorReader(DelimitedTextReader):
         if text.isspace():
             return NOT_A_ROW
         if not (tag := _OPENING_TAG.match(text)) or not text.endswith("</doc>"):
-            return BadRow(f"an article lacks its <doc> or </doc> tag, so the file is probably {TRUNCATED}")
+            cause = f"an article lacks its <doc> or </doc> tag, so the file is probably {TRUNCATED}"
+            return BadRow(cause, is_cut=not text.endswith("</doc>"))
         return unescape(text[tag.end() : -len(self.ending)].removeprefix(f"{tag[1]}\n").strip("\n"))

@@ -12,8 +12,9 @@ from .._util.randomness import spread
 from .._util.threads import Pool, cached, prefetch
 from ..errors import DamagedFileError
 from ..storage.base import File, RandomAccess
-from .arrow import BATCH_BYTES, TextColumn, explained
+from .arrow import BATCH_BYTES, explained
 from .base import FileReader
+from .columns import TextColumn
 from .reader import WHOLE, RawRows, Segment, Stretch, spans_of, too_long
 
 _MOST_BATCH_ROWS = 2048
@@ -77,7 +78,9 @@ class ParquetReader(FileReader):
 
     @cached
     def _column(self) -> TextColumn:
-        return TextColumn(self.label, self._footer.schema.to_arrow_schema(), self.options.text)
+        with explained(self.file, "Parquet"):  # unlike the footer's own schema, this one has the extension types
+            schema = pq.ParquetFile(RandomAccess(self.file), metadata=self._footer).schema_arrow
+        return TextColumn(self.label, schema, self.options.text)
 
     @cached
     def _edges(self) -> list[int]:

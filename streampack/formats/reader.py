@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .._util.threads import Pool, prefetch
+from .stories import Stories
 
 WHOLE = 1 << 32
 _GOLDEN = 0x9E3779B9
@@ -37,6 +38,7 @@ class BadRow:
     cause: str
     error: BaseException | None = field(default=None, compare=False)
     lacks_column: bool = False
+    is_cut: bool = False  # whether the file breaks off in it, so that any number of rows may be missing
 
 
 class Salvage(NamedTuple):
@@ -73,16 +75,26 @@ class RawRows:
     ordinals: Sequence[int] = ()  # each row's number within the segment
     stretch: Stretch | None = None  # that these rows lie in
     head: int = 0  # how many of them lie in the file's `Head`
+    stories: Stories | None = None  # the markers that may part each of them further
+    opens_file: bool = False  # whether they are the first of an archive's member
 
     def select(self, indices: list[int]) -> "RawRows":
-        items = self.items
         return replace(
             self,
-            items=[items[index] for index in indices] if isinstance(items, list) else items.take(indices),
+            items=_take(self.items, indices),
             places=[self.places[index] for index in indices],
             ordinals=[self.ordinals[index] for index in indices],
             head=bisect_left(indices, self.head),
         )
+
+
+def _take(items: Any, indices: list[int]) -> Any:
+    if not isinstance(items, list):
+        try:
+            return items.take(indices)
+        except NotImplementedError:  # pyarrow cannot do that for runs, or for views inside another type
+            items = items.to_pylist()
+    return [items[index] for index in indices]
 
 
 class Reader(ABC):
@@ -98,21 +110,7 @@ class Reader(ABC):
 
     def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
         """The lane's share of a segment, from the row with the ordinal `skip` on."""
-        end, stored = 0, 0.0
-        for batch in self.batches(segment.number):
-            start, end = end, end + len(batch.places)
-            batch.ordinals = range(start, end)
-            if end == start:
-                continue
-            batch.stretch, stored = batch.stretch or Stretch(batch.ordinals, stored, batch.stored), batch.stored
-            if end <= skip:
-                continue
-            if start < skip:
-                batch = batch.select(list(range(skip - start, end - start)))
-            if segment.high - segment.low == WHOLE:
-                yield batch
-            elif indices := segment.stripe(batch.ordinals):
-                yield batch.select(indices)
+        yield from share_of(self.batches(segment.number), segment, skip)
 
     def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
         """As `read`, for remote storage: the rows begin to arrive at once, in the background."""
@@ -148,6 +146,47 @@ class Reader(ABC):
         """The file and row, for a message. `quickly` forbids reading the file to count its lines."""
         row = self.locate(place)[0]
         return f"{self.label}, line {row + 1}" if self.counts_lines else f"{self.label}, row {row}"
+
+
+class Wrapper(Reader):
+    """Makes other rows of those that another reader gives. Places keep their meaning."""
+
+    def __init__(self, inner: Reader) -> None:
+        self._inner, self.label, self.is_worth_closing = inner, inner.label, inner.is_worth_closing
+
+    def batches(self, number: int) -> Iterator[RawRows]:
+        return self.read(Segment(0, number))
+
+    def progress(self, segment: Segment, weight: int, stretch: Stretch | None, ordinal: int, place: int) -> float:
+        return self._inner.progress(segment, weight, stretch, ordinal, place)
+
+    def locate(self, place: int) -> tuple[int, int]:
+        return self._inner.locate(place)
+
+    def label_of(self, place: int) -> str:
+        return self._inner.label_of(place)
+
+    def describe(self, place: int, quickly: bool = False) -> str:
+        return self._inner.describe(place, quickly)
+
+
+def share_of(batches: Iterator[RawRows], segment: Segment, skip: int) -> Iterator[RawRows]:
+    """Numbers all the rows of a segment, and gives the lane's from the ordinal `skip` on."""
+    end, stored = 0, 0.0
+    for batch in batches:
+        start, end = end, end + len(batch.places)
+        batch.ordinals = range(start, end)
+        if end == start:
+            continue
+        batch.stretch, stored = batch.stretch or Stretch(batch.ordinals, stored, batch.stored), batch.stored
+        if end <= skip:
+            continue
+        if start < skip:
+            batch = batch.select(list(range(skip - start, end - start)))
+        if segment.high - segment.low == WHOLE:
+            yield batch
+        elif indices := segment.stripe(batch.ordinals):
+            yield batch.select(indices)
 
 
 def spans_of(stripes: list[tuple[float, float]], size: float) -> list[range]:

@@ -3,20 +3,21 @@
 import codecs
 from collections.abc import Iterator
 from io import BytesIO
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
-from ..errors import DamagedFileError, warn_once
+from ..errors import DamagedFileError
 from ..storage.content import Content, HeadCounter
 from .base import RangedReader, decode_text
+from .options import PIECE_BYTES
 from .pieces import Piece, without_surrogates
-from .reader import BadRow, RawRows, Salvage, Segment, spans_of
+from .reader import BadRow, RawRows, Salvage, spans_of
 
-PIECE_BYTES = 64 << 10
 _HORIZON = PIECE_BYTES // 2
+_MOST_READ = 1 << 20
 
 
-class _Raw(NamedTuple):
+class RawPiece(NamedTuple):
     """A piece, as bytes."""
 
     before: bytes  # some of the text before it
@@ -24,6 +25,7 @@ class _Raw(NamedTuple):
     number: int
     is_last: bool
     is_exact: bool  # the cut before it
+    ends_passage: bool
 
 
 class RunningTextReader(RangedReader):
@@ -47,7 +49,7 @@ class RunningTextReader(RangedReader):
 
     def between(self, places: range) -> Iterator[RawRows]:
         offset, stored = max(0, places.start * PIECE_BYTES - self._margin), 0
-        chunks = self.file.chunks(offset, places.stop * PIECE_BYTES + _HORIZON)
+        chunks = self.file.chunks(offset, min(places.stop * PIECE_BYTES, offset + self._margin + _MOST_READ) + _HORIZON)
         for piece in self._pieces(chunks, offset, places.start):
             stored += len(piece.body)
             yield RawRows([piece], self._decode, [piece.number], stored)
@@ -61,7 +63,7 @@ class RunningTextReader(RangedReader):
     def _margin(self) -> int:
         return 4 * self.options.cutter.context + 8
 
-    def _pieces(self, chunks: Iterator[bytes], offset: int, first: int) -> Iterator[_Raw]:
+    def _pieces(self, chunks: Iterator[bytes], offset: int, first: int) -> Iterator[RawPiece]:
         held = b""  # the text from byte `offset` on
         damage: DamagedFileError | None = None  # the text before it ends as a whole file would
 
@@ -78,6 +80,7 @@ class RunningTextReader(RangedReader):
             position, exact = self._cut(held, place * PIECE_BYTES - offset)
             return offset + position, exact
 
+        in_passage = self.options.text_plan.passage_bytes_in(self.file.size) // PIECE_BYTES
         start = cut(first) if first else (0, True)
         for place in count(first):
             if damage:
@@ -87,7 +90,8 @@ class RunningTextReader(RangedReader):
             end = cut(place + 1)
             at = start[0] - offset
             body = held[at : end[0] - offset if end else None]
-            yield _Raw(held[max(0, at - self._margin) : at], body, place, end is None, start[1])
+            ends_passage = end is None or (place + 1) % in_passage == 0
+            yield RawPiece(held[max(0, at - self._margin) : at], body, place, end is None, start[1], ends_passage)
             passed = max(0, (place + 1) * PIECE_BYTES - self._margin - offset)
             held, offset, start = held[passed:], offset + passed, end
 
@@ -100,12 +104,12 @@ class RunningTextReader(RangedReader):
         position, exact = self.options.cutter.find(before + after, len(before))
         return start + len(after[: position - len(before)].encode("utf-8", "surrogateescape")), exact
 
-    def _decode(self, pieces: list[_Raw]) -> list[Any]:
+    def _decode(self, pieces: list[RawPiece]) -> list[Any]:
         return [found if found.faults else found.text for found in map(self._salvage, pieces)]
 
-    def _salvage(self, piece: _Raw) -> Salvage:
+    def _salvage(self, piece: RawPiece) -> Salvage:
         """A bad byte costs its line. The piece stays, even if empty, as it may hold the file's BOS or EOS."""
-        before, body, number, is_last, exact = piece
+        before, body, number, is_last, exact, _ = piece
         body, faults = body if before else body.removeprefix(codecs.BOM_UTF8), []
         if isinstance(text := decode_text(body), BadRow):
             lines = list(map(decode_text, BytesIO(body)))
@@ -113,38 +117,29 @@ class RunningTextReader(RangedReader):
             text = "".join(line for line in lines if isinstance(line, str))
             text = "" if text.isspace() else text
         text = text.replace("\r\n", "\n") if "\r" in text else text
-        if not number:
-            self._look_for_delimiter(text)
         if before or not is_last:
             lead = without_surrogates(before.decode("utf-8", "ignore").replace("\r\n", "\n"))
             text = Piece.of(lead[-self.options.cutter.context :], text, is_last, exact, number)
         return Salvage(text, faults)
 
-    def _look_for_delimiter(self, text: str) -> None:
-        for marker in dict.fromkeys([self.options.end_marker, "<|endoftext|>"]):
-            if text.strip().count(marker, 1, -1):
-                warn_once(
-                    f"{self.label} has {marker} between its texts, but it is read as one document, so those texts are "
-                    f"neither shuffled nor isolated. To split it there, pass Source(..., delimiter={marker!r}).",
-                    topic=f"delimiter {marker}",
-                )
-
-    def _pieces_before(self, place: int) -> Iterator[_Raw]:
-        for number in range(self.segments):
-            for batch in self.read(Segment(0, number)):
-                if batch.places[0] >= place:
-                    return
-                yield batch.items[0]
+    def _all_pieces(self) -> Iterator[RawPiece]:
+        return (batch.items[0] for number in range(self.segments) for batch in self.batches(number))
 
     def locate(self, place: int) -> tuple[int, int]:
-        texts = (self._salvage(piece).text for piece in self._pieces_before(place))
+        texts = (self._salvage(piece).text for piece in islice(self._all_pieces(), place))
         return 0, sum(len(text) - text.lead for text in texts if isinstance(text, Piece))
 
     def describe(self, place: int, quickly: bool = False) -> str:
+        """It names the first bad line of the passage that starts there, if that has one."""
         if quickly or place > 1024:
             return f"{self.label}, after byte {place * PIECE_BYTES:,}"
-        line = 1
-        for _, body, *_ in self._pieces_before(place + 1):
-            start, line = line, line + body.count(b"\n")
-        are_bad = (isinstance(decode_text(line), BadRow) for line in BytesIO(body))
-        return f"{self.label}, line {next((start + at for at, is_bad in enumerate(are_bad) if is_bad), start)}"
+        pieces = self._all_pieces()
+        start = first = 1 + sum(piece.body.count(b"\n") for piece in islice(pieces, place))
+        for piece in pieces:
+            for at, line in enumerate(BytesIO(piece.body)):
+                if isinstance(decode_text(line), BadRow):
+                    return f"{self.label}, line {start + at}"
+            if piece.ends_passage:
+                break
+            start += piece.body.count(b"\n")
+        return f"{self.label}, line {first}"

@@ -52,4 +52,4 @@ class WarcReader(FileReader):
 
 
 def _decode(bodies: list[bytes | BadRow]) -> list[str | BadRow]:
-    return [body if isinstance(body, BadRow) else decode_text(body) for body in bodies]
+    return [body if isinstance(body, BadRow) else decode_text(body, may_end_file=False) for body in bodies]

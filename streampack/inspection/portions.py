@@ -133,7 +133,7 @@ class _Trials:
         """The part and the place of each row with text."""
         for index in range(corpus.segments):
             segment = corpus.segment((first_segment + index) % corpus.segments)
-            for texts in readable_texts(corpus, corpus.reader(segment.part).read(segment), corpus.options.convert):
+            for texts in readable_texts(corpus, corpus.side_rows(segment.part).read(segment), corpus.options.convert):
                 yield from (
                     (segment.part, place) for place, size in zip(texts.places, texts.sizes, strict=True) if size
                 )

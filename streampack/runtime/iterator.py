@@ -165,7 +165,7 @@ class StreamIterator:
             self._slot = self._consumer.slot
 
     def _open(self, loop: Loop) -> Consumer:
-        self._standing.position.run.check_control_tokens()
+        self._standing.position.run.check_sources()
         lanes, history = self._standing.position.lanes or loop.consumer.size, self._standing.position.history
         if lanes > 1 and not loop.consumer.keeps_filler:
             history = structs.replace(history, closes_gaps=True)

@@ -54,7 +54,8 @@ class RowOptions(Struct, frozen=True, omit_defaults=True):
     encoding: str | None = None
     sequential: bool = False
     open_files: int | None = None
-    delimiter: str | None = None
+    delimiter: str | bool | None = None
+    join_rows: str | int | None = None
     field: str | None = None
     csv_options: dict[str, Any] | None = None
     max_characters: int | None = None

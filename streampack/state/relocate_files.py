@@ -10,17 +10,17 @@ from .._util.threads import cached
 from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus, FilePlan
 from ..corpus.discovery import Listing
-from ..corpus.files import FileCorpus
+from ..corpus.files import FileCorpus, text_plan_for
 from ..corpus.names import find_root, label_in
 from ..corpus.open_corpus import open_corpus
 from ..errors import DataError, StateError
-from ..formats.options import ReadOptions
+from ..formats.options import ReadOptions, TextPlan
 from ..source import HubDataset, Source
 from ..storage.base import File, Missing
 from ..storage.disk import Disk
 from ..tokenization.processors.base import Processor
 from .records import GroupRecord, SourceRecord
-from .snapshot import describe_processor, processor_of, root_of, source_arguments, unpack_plan
+from .snapshot import describe_processor, pack_plan, processor_of, root_of, source_arguments, unpack_plan
 
 
 class Entry(NamedTuple):
@@ -50,22 +50,32 @@ class SourceFinder:
 
     def __init__(self, request: Request, listed: ListedSource | None, record: SourceRecord) -> None:
         self._request, self.listed, self._record = request, listed, record
-        self._corpora: dict[range, Corpus | None] = {}  # by each group's parts
+        self._corpora: dict[tuple[range, str | None], Corpus | None] = {}  # by each group's parts and plan
         self._processors: dict[str, Processor[Any] | None] = {}  # by their options
-        self._plans: dict[range, FilePlan] = {}
+        self._plans: dict[str, FilePlan] = {}
 
     def whole(self) -> Corpus | None:
         """All that the user's source holds now. None if it is not listed, or is paused and cannot be looked up."""
         return self._whole
 
     def corpus(self, group: GroupRecord) -> Corpus | None:
-        if group.parts not in self._corpora:
-            self._corpora[group.parts] = self._open(group)
-        return self._corpora[group.parts]
+        if (key := (group.parts, group.plan)) not in self._corpora:
+            self._corpora[key] = self._open(group)
+        return self._corpora[key]
+
+    def plan_for_new_pass(self, group: GroupRecord) -> str | None:
+        """With passages that suit the present block size. They change no row's place, and no row's side of a split."""
+        if group.plan is None or (plan := self._plan(group)).text == (text := self._text_plan(plan)):
+            return group.plan
+        return pack_plan(plan._replace(text=text))
+
+    def _text_plan(self, plan: FilePlan) -> TextPlan:
+        wanted = text_plan_for(self.options, plan.formats, sum(map(abs, plan.sizes)))
+        return wanted._replace(by_stories=plan.text.by_stories)
 
     def adopt(self, group: GroupRecord, corpus: Corpus) -> None:
         """Take a corpus that was planned just now."""
-        self._corpora[group.parts] = corpus
+        self._corpora[group.parts, group.plan] = corpus
 
     def gone(self, groups: tuple[GroupRecord, ...]) -> set[int]:
         """The parts that can no longer be read."""
@@ -170,10 +180,10 @@ class SourceFinder:
         }
 
     def _plan(self, group: GroupRecord) -> FilePlan:
-        if group.parts not in self._plans:
-            assert group.plan is not None
-            self._plans[group.parts] = unpack_plan(group.plan)
-        return self._plans[group.parts]
+        assert group.plan is not None
+        if group.plan not in self._plans:
+            self._plans[group.plan] = unpack_plan(group.plan)
+        return self._plans[group.plan]
 
     def entries(self) -> list[Entry]:
         groups = [group for group in self._record.groups if group.plan]

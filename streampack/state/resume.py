@@ -121,6 +121,9 @@ def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
         specs = (new,)
     run = ResumedRun(request, replace(saved.run, specs=specs), found.finders, found.settled)
     run.has_changed = has_changed
+    # A source that has been read keeps its rows, whatever they are.
+    joining = found.finders[len(old.sources) if saved.slot or saved.pass_number else 0 :]
+    run.unchecked = [one.listed.corpus for one in joining if one.listed and one.listed.corpus]
     return run
 
 

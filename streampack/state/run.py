@@ -20,6 +20,7 @@ from ..corpus.copies import HeldOutRows, HeldOutTexts
 from ..corpus.corpus import Corpus
 from ..corpus.held_out import portion_of
 from ..corpus.ids import DocumentIds
+from ..corpus.line_rows import check_rows
 from ..corpus.segments import ALL_READ
 from ..errors import DataError
 from ..order.bookmarks import Bookmark, next_block
@@ -38,6 +39,14 @@ class Run:
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.unchecked = [listed.corpus for listed in request.sources if listed.corpus]  # those new to the run
+
+    def check_sources(self) -> None:
+        """Before the first batch, raise if the user has to say how a source is meant."""
+        while self.unchecked:
+            check_rows(self.unchecked[0])
+            del self.unchecked[0]
+        self._check_control_tokens()
 
     @cached
     def record(self) -> RunRecord:
@@ -57,7 +66,7 @@ class Run:
     def in_another_pass(self) -> "Run":
         return self
 
-    def check_control_tokens(self) -> None:
+    def _check_control_tokens(self) -> None:
         """Raise if a source seems to hold control tokens on purpose, and nothing says how to read them."""
         for listed in self.request.sources:
             if listed.corpus and listed.name not in self.settled and (evidence := listed.open_question()):
@@ -75,7 +84,7 @@ class ResumedRun(Run):
         self, request: Request, record: RunRecord, finders: list[SourceFinder], settled: Collection[str]
     ) -> None:
         super().__init__(request)
-        self._record, self._finders, self.settled = record, finders, settled
+        self._record, self._finders, self.settled, self.unchecked = record, finders, settled, []
 
     @cached
     def record(self) -> RunRecord:
@@ -98,7 +107,8 @@ class ResumedRun(Run):
         *earlier, last = self.record.specs
         sources = []
         for number, source in enumerate(last.sources):
-            groups = [replace(group, repeats=(0, 0), rotation=None) for group in source.groups]
+            plan_of = self._finders[number].plan_for_new_pass
+            groups = [replace(group, plan=plan_of(group), repeats=(0, 0), rotation=None) for group in source.groups]
             if not source.is_active and (read_in := [spec for spec in earlier if spec.reads(number)]):
                 limits = read_in[-1].settings.epochs, source.most_epochs  # a pass that was cut short counts in full
                 groups = [

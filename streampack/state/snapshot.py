@@ -13,6 +13,7 @@ from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus, FilePlan
 from ..corpus.exclusion import member_globs
 from ..corpus.names import common_folder
+from ..formats.options import TextPlan
 from ..tokenization import processors
 from ..tokenization.processors import ProcessorOptions
 from .records import GroupRecord, RowOptions, RunRecord, Settings, SourceRecord, SpecRecord, plain
@@ -92,11 +93,12 @@ def describe_source(
 
 def describe_options(listed: ListedSource) -> RowOptions:
     source = listed.source
-    names = ("encoding", "open_files", "delimiter", "field", "max_characters", "format", "split")
+    names = ("encoding", "open_files", "join_rows", "field", "max_characters", "format", "split")
     return RowOptions(
         text=plain(listed.options.given_text),
         sample_by=listed.options.sample_by,
         sequential=source.sequential,
+        delimiter=source.delimiter,
         csv_options=saved_csv_options(source.csv_options or {}),
         exclude=member_globs(source) or None,
         **{name: plain(getattr(source, name)) or None for name in names},
@@ -141,7 +143,7 @@ def with_date_of(old: SourceRecord, new: SourceRecord) -> SourceRecord:
 
 def source_arguments(record: SourceRecord) -> dict[str, Any]:
     """The options of a `Source` that reads as the record says."""
-    options = {name: value for name, value in asdict(record.options).items() if value}
+    options = {name: value for name, value in asdict(record.options).items() if value or value is False}
     return options | {
         "processor": processor_of(record.processor),
         "special_tokens": "parse" if record.parses else "text",
@@ -164,4 +166,6 @@ def pack_plan(plan: FilePlan) -> str:
 
 def unpack_plan(text: str) -> FilePlan:
     plan = FilePlan(**unpack(text))
-    return plan._replace(surveyed={int(part): weights for part, weights in plan.surveyed.items()})
+    return plan._replace(
+        surveyed={int(part): weights for part, weights in plan.surveyed.items()}, text=TextPlan(*plan.text)
+    )

@@ -131,12 +131,12 @@ class Content:
     def unpacked(self) -> Iterator[bytes]:
         return self._given(self._unpacked())
 
-    def head(self) -> bytes:
+    def head(self, size: int = HEAD_BYTES) -> bytes:
         """The first bytes, unpacked."""
-        head = self._file.read(0, HEAD_BYTES)
-        if not compression_of(self._file.label, head):
+        head = self._file.read(0, size)
+        if not compression_of(self._file.label, head[:HEAD_BYTES]):
             return head
-        return peek(Content(File(*self._file)).unpacked(), HEAD_BYTES)[0]  # with nothing to measure
+        return peek(Content(File(*self._file)).unpacked(), size)[0]  # with nothing to measure
 
     def _unpacked(self) -> Iterator[bytes]:
         head, chunks = peek(self._file.storage.stream(self._file), HEAD_BYTES)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache
 from pydoc_data.topics import topics
 
-import datasets
 import pytest
 from support import BERT, digests, joined, put, write
 
@@ -61,6 +60,8 @@ def layout(kind, folder):
     else:  # WikiText has spaces around its stops, and a line for each paragraph and each heading
         sections = ([" = Title = ", "", *paragraphs(rng, rng.randint(1, 4)), ""] for _ in range(500))
         rows = [f" {line.replace('.', ' .')} \n" for section in sections for line in section]
+    if kind == "WikiText as rows":
+        return Source(write(folder / "a.jsonl", rows), join_rows="wikitext")
     return put(folder / "a.txt", "".join(rows)) if kind == "WikiText" else write(folder / "a.jsonl", rows)
 
 
@@ -96,9 +97,7 @@ def test_a_sentence_on_each_line_is_left_as_it_is(bert):
 
 @pytest.mark.parametrize("in_a_mixture", [False, True])
 @pytest.mark.parametrize("kind", ["a sentence a row", "one file", "one file that is too long"])
-def test_bookcorpus_without_documents_gets_a_remedy_that_works(tmp_path, bert, kind, in_a_mixture, monkeypatch):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+def test_bookcorpus_without_documents_gets_a_remedy_that_works(tmp_path, bert, kind, in_a_mixture):
     lines = [line.lower() for line in sentences() * 3]
     path = write(tmp_path / "books.txt", lines)
     given = Source(write(tmp_path / "books.jsonl", lines) if kind == "a sentence a row" else path)
@@ -111,11 +110,9 @@ def test_bookcorpus_without_documents_gets_a_remedy_that_works(tmp_path, bert, k
     if kind == "one file" and in_a_mixture:  # the other source gives its random segments
         assert figures(mixed(given), bert)[0] < 0.6
         return
-    with pytest.raises(DataError, match="load it as rows") as caught:
+    with pytest.raises(DataError, match="join_rows=200"):
         figures(mixed(given), bert)
-    loading, joining = re.search(r"with (rows = .*?), and join those: (Source.*?\]\)\))", str(caught.value)).groups()
-    exec(loading, names := {"datasets": datasets, "Source": Source, "path": path})
-    random_share, dropped = figures(mixed(eval(joining, names)), bert)
+    random_share, dropped = figures(mixed(replace(given, join_rows=200)), bert)
     assert random_share < 0.6 and dropped < 0.25
 
 

@@ -14,7 +14,6 @@ from tqdm import tqdm
 from streampack import Chat, DataError, PackedDataset, PackedLoader, Source, StateError
 from streampack.cli import main
 from streampack.cli.flags import in_flags
-from streampack.formats.paragraphs import JOINING_ROWS
 
 
 def test_length_and_index(corpus, small):
@@ -133,7 +132,7 @@ def test_the_trainer_is_imported_only_when_asked_for():
         ("such as separator='[SEP]'", "such as --separator '[SEP]'"),
         ("pass csv_options={'fieldnames': None}", """pass --csv-options '{"fieldnames": null}'"""),
         ("Pass processor=Chat() for those", "Pass --processor chat for those"),
-        (f"Or {JOINING_ROWS}.", f"Or then in Python {JOINING_ROWS}."),
+        ("Source(..., join_rows=200), or join_rows=False", "--join-rows 200, or --no-join-rows"),
         ("data/split=train/a.jsonl, line 3", "data/split=train/a.jsonl, line 3"),
     ],
 )

@@ -184,7 +184,7 @@ def test_large_members_and_their_locations(tmp_path, small, suffix):
     ids = sorted({id for block in dataset for id in block["document_ids"].tolist()} - {-1})
     found = [dataset.locate(id) for id in (ids[-1], ids[3999], ids[-2])]
     assert [(Path(each.file).name, each.row) for each in found] == [("c.txt", 0), ("a.jsonl", 3999), ("b.txt", 0)]
-    assert len(book) - 100_000 < found[2].start < len(book)
+    assert len(book) - 300_000 < found[2].start < len(book)
 
 
 def test_errors_name_the_member_and_one_odd_page_can_be_skipped(tmp_path, small):

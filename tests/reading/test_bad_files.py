@@ -159,11 +159,13 @@ def test_truncation_is_an_error_even_when_skipping(tmp_path, small, suffix, kept
     fails(Source(path, on_error="skip"), small, rf"a\.{suffix}.*truncated")
 
 
-def test_arrow_without_its_end_marker(tmp_path, small, caplog):
+def test_arrow_without_its_end_marker(tmp_path, small):
     stream, file = (Path(write(tmp_path / f"a.{suffix}", ROWS)) for suffix in ("arrow", "feather"))
     for path in (stream, file):
         os.truncate(path, path.read_bytes().rindex(b"\xff\xff\xff\xff\0\0\0\0"))
-    assert stream_of(stream, small) == expected_stream(small, ROWS) and "has no end marker" in caplog.text
+    with pytest.raises(DataError, match=r"no end marker.*truncated.*skip-file"):
+        PackedDataset(Source(stream, on_error="skip"), small)
+    assert stream_of(Source(stream, on_error="skip-file"), small) == expected_stream(small, ROWS)
     fails(file, small, "truncated")  # this format has to end with an index
 
 
@@ -307,3 +309,33 @@ def test_text_that_gives_no_tokens_never_spins(bert, packing):
     dataset = PackedDataset(lambda: ["\u200b\x01"], bert, objective="mlm", packing=packing, epochs=None)
     with pytest.raises(DataError, match="none of it into tokens"):
         next(iter(dataset))
+
+
+CUT = {
+    "a.jsonl": b'{"text": "one"}\n{"text": "two"}\n{"text": "thr',
+    "nested.jsonl": b'{"text": "one"}\n{"text": "two"}\n{"meta": {"a": 1}',
+    "zeros.jsonl": b'{"text": "one", "a": "' + b"a" * 900 + b'"}\n{"text": "two"}\n' + bytes(20),
+    "quoted.csv": b'id,text\n1,one\n2,two\n3,"thr',
+    "short.csv": b"id,text,score\n1,one,0\n2,two,0\n3,thr",
+    "a.txt": "one\ntwo\n中文".encode()[:-1],
+    "wiki_00": b"".join(b'<doc id="1" title="T">\n%b\n</doc>\n' % text for text in (b"one", b"two", b"thr"))[:-8],
+    "a.arrow.gz": None,
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_a_file_that_breaks_off_in_a_row_is_no_mere_bad_row(tmp_path, small, name):
+    path = tmp_path / name
+    path.write_bytes(CUT[name] or gzip.compress(Path(write(tmp_path / "a.arrow", ["one", "two"])).read_bytes()[:-8]))
+    fails(Source(path, sample_by="line", on_error="skip"), small, "(truncated|broken download).*skip-file")
+    found = stream_of(Source(path, sample_by="line", on_error="skip-file"), small)
+    assert found == expected_stream(small, ["one", "two"])
+
+
+@pytest.mark.parametrize("name", ["b.parquet", "b.arrow", "b.jsonl.gz", "b.tar"])
+def test_a_file_of_no_bytes_is_truncated_if_its_format_has_a_header(tmp_path, small, name):
+    (tmp_path / name).touch()
+    paths = [write(tmp_path / "a.jsonl", ROWS), tmp_path / name]
+    fails(paths, small, f"{name} has no bytes.*truncated")
+    for options in ({"on_error": "skip-file"}, {"exclude": name}):
+        assert stream_of(Source(paths, **options), small) == expected_stream(small, ROWS)

@@ -157,14 +157,14 @@ def test_a_delimiter_may_straddle_the_chunks(tmp_path, small, texts, monkeypatch
     assert trained_texts(Source(path, delimiter="<|endoftext|>", sequential=True), small) == texts[:30]
 
 
-def test_stories_in_one_file_point_to_the_delimiter_which_lets_isolation_work(tmp_path, small, caplog):
+def test_stories_in_one_file_are_isolated(tmp_path, small):
     path = put(tmp_path / "a.txt", "One story.\n<|endoftext|>\nAnother.\n<|endoftext|>\nA third.\n<|endoftext|>\n")
 
     def documents_seen(source):
         (block,) = PackedDataset(source, small, 64, isolate="positions")
         return int((block["position_ids"] == 0).sum())
 
-    assert documents_seen(path) == 1 and "delimiter='<|endoftext|>'" in caplog.text
+    assert documents_seen(path) == 3
     assert documents_seen(Source(path, delimiter="<|endoftext|>")) == 3
 
 

@@ -206,7 +206,9 @@ def test_a_stalled_read_or_function_is_logged_and_given_up(stuck, tree, small, c
     with pytest.raises(DataError, match="Gave up on reading the first row of the function"):
         PackedDataset(lambda: [stuck()], small).state_dict()
     sampled, dataset = (
-        PackedDataset(Source(tree / "top.jsonl", special_tokens=own), small, engine="tokenizers")
+        PackedDataset(
+            Source(tree / "top.jsonl", special_tokens=own, join_rows=own and False), small, engine="tokenizers"
+        )
         for own in (None, "text")
     )
     monkeypatch.setattr(os, "pread", stuck)

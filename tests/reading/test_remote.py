@@ -71,7 +71,9 @@ def test_passing_faults_change_nothing(server, make, texts, suffix):
 def test_dropped_connection_goes_on_from_the_same_byte(server, small, texts):
     size = Path(write(server.root / "a.jsonl.gz", texts)).stat().st_size
     server.fault = lambda number: "drop" if number in (2, 3) else None
-    assert stream_of(Source(urls(server), special_tokens="text"), small) == expected_stream(small, texts)
+    assert stream_of(Source(urls(server), special_tokens="text", join_rows=False), small) == expected_stream(
+        small, texts
+    )
     starts = [int(headers["Range"][6:].split("-")[0]) for _, _, headers in server.requests[1:]]
     assert starts == [0, size // 2, size // 2 + (size - size // 2) // 2]
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..._util.arrays import Array, run_sums
 from ..._util.randomness import below, hashes, key_of, uniform
 from ...errors import DataError, warn_once
-from ...formats.paragraphs import JOINING_ROWS
+from ...formats.joining import JOINING_ROWS
 from ...tokenization.processors.sentences import INSIDE_A_LINE
 from .buffer import SpecialTokens, TokenBuffer
 from .documents import TO_THE_END, Documents

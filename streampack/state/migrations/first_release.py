@@ -20,7 +20,7 @@ from ...corpus.names import common_folder
 from ...errors import DamagedFileError, DataError
 from ...formats.json_rows import JsonReader
 from ...formats.kinds import PRESUMED_TEXT, extension, format_by_name, kind_by_content
-from ...formats.options import ReadOptions
+from ...formats.options import ReadOptions, TextPlan
 from ...source import HubDataset, Source
 from ...storage.base import File, Missing
 from ...storage.compression import compression_of
@@ -102,7 +102,7 @@ def old_plan(source: Source, options: ReadOptions, listing: Listing, buffer_byte
         whole = doubtful if doubtful and is_whole(doubtful[0]) else []
     surveyed = {part: weights for part, weights in plan.surveyed.items() if plan.formats[part] == "parquet"}
     surveyed |= {part: [plan.sizes[part]] for part in whole}
-    return with_old_ranges(plan._replace(surveyed=surveyed), source, options)
+    return with_old_ranges(plan._replace(surveyed=surveyed, text=TextPlan()), source, options)
 
 
 def with_old_ranges(plan: FilePlan, source: Source, options: ReadOptions) -> FilePlan:

@@ -37,7 +37,7 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
     _, (tokens_before, tokens, jumps, *history), text, *packed_plans = state["seal"]
     run, slot, lanes = json.loads(text), state["slot"], state["lanes"]
     run["phases"][-1] |= {"settings": state["settings"], "sources": state["sources"]}
-    plans = [pack_plan(FilePlan._make([*fields, dict(surveyed)])) for *fields, surveyed in map(_unpack, packed_plans)]
+    plans = [pack_plan(FilePlan(*[*fields, dict(surveyed)])) for *fields, surveyed in map(_unpack, packed_plans)]
     # All lanes must deal an epoch's segments alike, and they may be in different epochs. So the way in which 0.1 dealt
     # them holds until the pass ends.
     rotation = max(16, 32 // lanes) if run["rules"] == 1 and slot else None

@@ -1,0 +1,161 @@
+"""Rows that are only the lines of a document, as in WikiText: joining them, and telling when they need that."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from .._util.randomness import hashes
+from .._util.threads import Pool
+from .reader import NOT_A_ROW, BadRow, RawRows, Reader, Salvage, Segment, Wrapper, share_of
+from .stories import MARKERS
+
+JOINING_ROWS = "pass Source(..., join_rows=200), which joins about so many rows or lines into each document"
+# WikiText wraps the legends of tables so that some lines look like headings. Those hold a semicolon.
+_NAMED = {"wikitext": r" *= [^=;\n]+ =\s*\Z", "blank": r"\s*\Z"} | {marker: re.escape(marker) for marker in MARKERS}
+_LEAST_ROWS = 20  # to tell by
+
+
+def start_pattern(join_rows: str) -> re.Pattern[str]:
+    return re.compile(_NAMED.get(join_rows, join_rows))
+
+
+class JoiningReader(Wrapper):
+    """A document belongs to the segment or span in which its first row lies, and has that row's place.
+
+    It is read to its end, wherever in the file that is. The rows before a file's first start are a document too.
+    """
+
+    progress = Reader.progress  # the inner reader's may go by its own ordinals
+
+    def __init__(self, inner: Reader, segments: int, join_rows: str | int, limit: int) -> None:
+        super().__init__(inner)
+        self._segments, self._limit = segments, limit
+        self._rule = start_pattern(join_rows) if isinstance(join_rows, str) else join_rows
+        self.is_worth_closing = False  # it would have to read its segment again
+
+    def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
+        return self._of_segment(self._inner.read(Segment(segment.part, segment.number)), segment, skip)
+
+    def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
+        rows = self._inner.read_ahead(Segment(segment.part, segment.number), 0, network)
+        return self._of_segment(rows, segment, skip)
+
+    def _of_segment(self, own: Iterator[RawRows], segment: Segment, skip: int) -> Iterator[RawRows]:
+        later = chain.from_iterable(map(self._inner.batches, range(segment.number + 1, self._segments)))
+        return share_of(self._documents(own, later, segment.number == 0), segment, skip)
+
+    def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
+        return self._inner.spans(stripes)
+
+    def between(self, places: range) -> Iterator[RawRows]:
+        return self._documents(self._within(places), self._after(places), places.start == 0)
+
+    def _within(self, places: range) -> Iterator[RawRows]:
+        for batch in self._inner.between(places):
+            batch.ordinals = batch.places
+            if rows := [row for row, place in enumerate(batch.places) if place in places]:
+                yield batch.select(rows)
+
+    def _after(self, places: range) -> Iterator[RawRows]:
+        whole = (self._inner.spans([(0, 1)]) or [places])[0]
+        while places.stop < whole.stop:
+            yield from self._within(places := range(places.stop, min(places.stop + 2 * len(places), whole.stop)))
+
+    def _documents(self, own: Iterator[RawRows], later: Iterator[RawRows], is_first: bool) -> Iterator[RawRows]:
+        document: _Document | None = None
+        stored = 0.0
+        for batch in own:
+            done, stored = list[_Document](), batch.stored
+            is_first |= batch.opens_file
+            for row, (value, place, starts) in enumerate(self._rows(batch)):
+                if value is not NOT_A_ROW and (starts or is_first):
+                    done += [document] if document else []
+                    document, is_first = _Document(place, row < batch.head, self._limit), False
+                if document:
+                    document.add(value)
+            yield _batch(done, stored)
+        if document:
+            for value, _, starts in chain.from_iterable(map(self._rows, later)):
+                if (starts and value is not NOT_A_ROW) or document.is_too_long:
+                    break
+                document.add(value)
+            yield _batch([document], stored)
+
+    def _rows(self, batch: RawRows) -> Iterator[tuple[Any, int, bool]]:
+        """Each with its place, and with whether it starts a document. That must depend on the row alone."""
+        values, rule = ["" if value is None else value for value in batch.decode(batch.items)], self._rule
+        if isinstance(rule, int):
+            starts = (hashes(0, np.array(batch.places, np.int64)) % np.uint64(rule) == 0).tolist()
+        else:
+            starts = [isinstance(value, str) and bool(rule.match(value)) for value in values]
+        for value, place, is_start in zip(values, batch.places, starts, strict=True):
+            if isinstance(value, BadRow):
+                where = self.describe(place, quickly=True)
+                value = replace(value, cause=f"the document that starts here has a bad row ({where}): {value.cause}")
+            yield "" if is_start and isinstance(value, str) and value.strip() in MARKERS else value, place, is_start
+
+
+class _Document:
+    """The rows of one document so far."""
+
+    def __init__(self, place: int, is_in_head: bool, limit: int) -> None:
+        self.place, self.is_in_head, self._limit, self._size = place, is_in_head, limit, 0
+        self._lines: list[str] = []
+        self._faults: list[BadRow] = []
+
+    @property
+    def is_too_long(self) -> bool:
+        return self._size > self._limit
+
+    def add(self, value: Any) -> None:
+        if self.is_too_long or value is NOT_A_ROW:
+            return
+        if isinstance(value, BadRow):
+            self._faults.append(value)
+            self._size += len(value.cause)
+        elif self._lines or value.strip():
+            if self._lines and not self._lines[-1].endswith("\n"):
+                self._lines.append("\n")
+            self._lines.append(value)
+            self._size += len(value) + 1
+
+    def value(self) -> Any:
+        """Without the blank rows at its ends."""
+        if self.is_too_long:
+            cause = f"join_rows= finds no start of a document in the next {self._limit:,} characters. Check it"
+            return BadRow(f"{cause}, or raise Source(max_row_bytes=...)")
+        while self._lines and not self._lines[-1].strip():
+            self._lines.pop()
+        text = "".join(self._lines)
+        return Salvage(text, self._faults) if self._faults else text or NOT_A_ROW
+
+
+def _batch(documents: list[_Document], stored: float) -> RawRows:
+    values, places = [one.value() for one in documents], [one.place for one in documents]
+    return RawRows(values, list, places, stored, head=sum(one.is_in_head for one in documents))
+
+
+def sign_of_lines(rows: list[str]) -> tuple[str, str] | None:
+    """What shows that neighbouring rows of one line belong to longer texts, and the `join_rows` that suits them."""
+    lines = [row for row in rows if row.strip()]
+    if len(rows) < _LEAST_ROWS:
+        return None
+    headings = list(filter(start_pattern("wikitext").match, lines))
+    if len(headings) > 1 or (headings and headings[0] == lines[0]):
+        return f"some rows are only a heading, such as {headings[0].strip()!r}", "wikitext"
+    for marker in MARKERS:
+        if sum(line.strip() == marker for line in lines) > 1:
+            return f"some rows are only {marker}", marker
+    if 20 * (len(rows) - len(lines)) >= len(rows):
+        if all(line.endswith("\n") for line in lines):
+            return "each row ends with a line break, and some are blank", "blank"
+        pairs = list(pairwise(map(str.strip, rows)))
+        run_on = sum((before[-1:].isalpha() or before[-1:] == ",") and row[:1].islower() for before, row in pairs)
+        lower_starts = [row[0].islower() for before, row in pairs if row and not before]
+        if 5 * run_on > len(lines) and 4 * sum(lower_starts) < len(lower_starts):
+            return "sentences run on from one row into the next, and some rows are blank", "blank"
+    return None
