@@ -264,3 +264,13 @@ def test_a_join_ends_with_its_file_and_never_grows_without_bound(tmp_path, small
         list(loader_of(Source(ROWS.copy, join_rows="Chapter"), small))
     with pytest.raises(DataError, match="finds no start of a document"):
         list(loader_of(Source(ROWS.copy, join_rows=" = Title 0", max_row_bytes=9000), small))
+
+
+def test_a_copy_of_a_book_lacks_the_pieces_that_are_held_out_of_it(tmp_path, small):
+    lines = [f"Line {number} of {number * 7919:x}, with a few words." for number in range(9000)]
+    paths = [put(tmp_path / name, "\n".join(lines)) for name in ("a.txt", "b.txt")]
+    train, held_out = (
+        set(small.decode(real_tokens(PackedLoader(side, 1, threads=1))).splitlines()) & set(lines)
+        for side in PackedDataset(paths, small, 16_384).split(validation=0.2)
+    )
+    assert len(held_out) > 999 and len(train | held_out) > len(lines) - 60 and not train & held_out
