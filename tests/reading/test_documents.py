@@ -247,7 +247,8 @@ def test_other_rows_that_are_lines_get_their_remedy(tmp_path, small, between, jo
     assert f"join_rows={join_rows!r}" in str(caught.value)
     for data in (rows.copy, write(tmp_path / "a.txt", rows)):
         assert documents_in(whole(Source(data, join_rows=join_rows), small), small) == sorted(texts)
-    assert documents_in(whole(Source(rows.copy, join_rows=r"Text \d"), small), small)[0].startswith(texts[0])
+    source = Source("\n".join(texts).split("\n").copy, join_rows=r"Text \d")
+    assert documents_in(whole(source, small), small) == sorted(texts)
 
 
 def test_rows_that_are_documents_stay_so(tmp_path, small):

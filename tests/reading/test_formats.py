@@ -170,7 +170,8 @@ def test_one_archive_is_unpacked_once_an_epoch(tmp_path, small, monkeypatch):
     path = tmp_path / "a.jsonl.gz"
     write(path, documents(4000))
     sizes = count_reads(monkeypatch)
-    list(PackedLoader(PackedDataset(Source(path, join_rows=False), small, buffer_bytes=50_000, epochs=2), 8, threads=2))
+    source = Source(path, special_tokens="text", join_rows=False)  # so that no sample is read
+    list(PackedLoader(PackedDataset(source, small, buffer_bytes=50_000, epochs=2), 8, threads=2))
     assert sum(sizes) == 2 * path.stat().st_size
 
 

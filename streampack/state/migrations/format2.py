@@ -21,7 +21,7 @@ from ...blocks.spec import EpochCount
 from ...corpus.corpus import FilePlan
 from ...corpus.segments import SegmentCursor
 from ...errors import warn_once
-from ...formats.options import Side
+from ...formats.options import Side, TextPlan
 from ...order.bookmarks import Bookmark, Cursor, GroupCursor, Tally, next_block
 from ..records import GroupRecord, History, Jump, RowOptions, RunRecord, SavedState, Settings, SourceRecord, SpecRecord
 from ..snapshot import pack_plan, saved_csv_options
@@ -37,7 +37,10 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
     _, (tokens_before, tokens, jumps, *history), text, *packed_plans = state["seal"]
     run, slot, lanes = json.loads(text), state["slot"], state["lanes"]
     run["phases"][-1] |= {"settings": state["settings"], "sources": state["sources"]}
-    plans = [pack_plan(FilePlan(*[*fields, dict(surveyed)])) for *fields, surveyed in map(_unpack, packed_plans)]
+    plans = [
+        pack_plan(FilePlan._make([*fields, dict(surveyed), TextPlan()]))
+        for *fields, surveyed in map(_unpack, packed_plans)
+    ]
     # All lanes must deal an epoch's segments alike, and they may be in different epochs. So the way in which 0.1 dealt
     # them holds until the pass ends.
     rotation = max(16, 32 // lanes) if run["rules"] == 1 and slot else None
