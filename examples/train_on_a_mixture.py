@@ -23,14 +23,13 @@ TEMPLATE = (
 
 
 def code():
-    """Each definition at the top of a module is a document, so that most fit a block."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        yield from path.read_text("utf-8").split("\n\n\n")
+        yield path.read_text("utf-8")
 
 
 def conversations():
     for name, value in sorted(vars(builtins).items()):
-        if callable(value) and (answer := inspect.getdoc(value)):
+        if callable(value) and (answer := (inspect.getdoc(value) or "").partition("\n")[0]):
             yield [{"role": "user", "content": f"What does {name} do?"}, {"role": "assistant", "content": answer}]
 
 

@@ -8,7 +8,7 @@ from .blocks.stats import SourceProgress, SourceStats, Stats
 from .errors import DataError, StateError, StreamPackError
 from .inspection.estimate import Estimate
 from .source import Source
-from .tokenization.processors import Chat, Completion, FillInMiddle, TokenIds
+from .tokenization.processors import Chat, Completion, FillInMiddle, Function, TokenIds
 
 if TYPE_CHECKING:
     from .dataset import Location, PackedDataset, Step
@@ -26,6 +26,7 @@ __all__ = [
     "DataError",
     "Estimate",
     "FillInMiddle",
+    "Function",
     "Location",
     "MaskedLM",
     "PackedDataset",

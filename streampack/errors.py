@@ -30,6 +30,10 @@ class WrongKindError(DamagedFileError):
     """A file that was taken for plain text is something else."""
 
 
+class NoTokensError(DataError):
+    """A source gives no tokens under the present settings."""
+
+
 class StallError(DataError):
     """A call has not returned, and shows no sign of life."""
 

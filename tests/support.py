@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -25,7 +26,7 @@ import pytest
 import torch
 from packaging.version import Version
 
-from streampack import PackedDataset, PackedLoader
+from streampack import Function, PackedDataset, PackedLoader, Source
 from streampack.storage.compression import zstd
 
 ROOT = Path(__file__).parent.parent
@@ -262,8 +263,17 @@ def write_rows(path, rows):
     return put(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
+def splitting(processor):
+    """The same, but keeping all of a row that is longer than a block, unless it says otherwise."""
+    processor = Function(processor) if callable(processor) else processor
+    return replace(processor, too_long="split") if getattr(processor, "too_long", True) is None else processor
+
+
 def masked_documents(source, tokenizer, block_size=64, **options):
     """Each document's ids and loss mask, in the order of the rows, put together again from the blocks."""
+    if isinstance(source, Source) and source.processor:
+        source = replace(source, processor=splitting(source.processor))
+    options["processor"] = splitting(options.get("processor"))
     dataset = PackedDataset(source, tokenizer, block_size, shuffle=False, extras=["document_ids"], **options)
     blocks, found = joined(PackedLoader(dataset, 16)), {}
     for document, id, label in zip(

@@ -15,7 +15,7 @@ from itertools import count, islice
 import datasets
 import pytest
 import unique
-from support import through_json, write
+from support import splitting, through_json, write
 from unique import letter, targets_of, words_of
 
 from streampack import (
@@ -123,7 +123,7 @@ class Data:
         }[self.kind]
         options = {"sample_by": "document"} if self.form == "text files" else {}
         options |= {"name": self.name, "weight": weight, "epochs": self.limit, "exclude": list(exclude)}
-        return Source(self.data, processor=processor, **options)
+        return Source(self.data, processor=splitting(processor), **options)
 
     def all_words(self):
         return {id for ids in self.words.values() for id in ids}

@@ -89,14 +89,12 @@ class ReturnedChunk(RowChunk):
     """Rows from a backlog."""
 
     spec: StreamSpec  # under which to tokenize them
-    is_retokenized: bool  # whether that may give other tokens than they had
+    room: int  # in the blocks that they are now for
+    earlier: StreamSpec | None  # that they had, if they may now get other tokens
     spans: list[tuple[int, ...]] = field(default_factory=list)  # of each row
     of_rows = (*RowChunk.of_rows, "spans")
 
     def unused_of(self, documents: Documents) -> Documents:
-        """What is left of these rows, from all their tokens. What was counted for them is not counted again."""
+        """What is left of these rows, from all their tokens."""
         rows = np.repeat(np.arange(len(documents)), [len(spans) // 2 for spans in self.spans])
-        unused = documents.cut_to(rows, np.array([edge for spans in self.spans for edge in spans]).reshape(-1, 2))
-        if self.is_retokenized:
-            unused.tokens.tallies = documents.tokens.tallies
-        return unused
+        return documents.cut_to(rows, np.array([edge for spans in self.spans for edge in spans]).reshape(-1, 2))

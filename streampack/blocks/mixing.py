@@ -1,7 +1,7 @@
 """Reading and tokenizing one window's documents, from all sources in their shares."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from math import fsum, inf
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from .._util.randomness import key_of, spread
 from ..corpus.segments import ReadCache, RowChunk
-from ..errors import DataError, warn_once
+from ..errors import NoTokensError, warn_once
 from ..formats.pieces import Piece
 from ..order.bookmarks import Cursor
 from ..storage.disk import kept_open
 from .backlog import ReturnedChunk, ReturnedRow
+from .examples import check_lengths
 from .packing.documents import Documents
 from .source_iterator import SourceIterator
 from .spec import LanePhase, SourceSpec
@@ -46,6 +47,7 @@ class Mixer:
         self._repeating: set[int] = set()  # parts whose rows may have been read before
         self._returned: set[int] = set()  # the first rows of the chunks from a backlog that are still uncounted
         self._rows_taken = 0
+        self._at_start: dict[int, int] = {}  # the iterators' tokens before the last window
         self._chunks: list[RowChunk] | None = [] if may_stop else None
 
     @property
@@ -62,8 +64,8 @@ class Mixer:
     def is_done(self) -> bool:
         return not self._live()
 
-    def read_window(self, carried: Documents) -> tuple[Documents, Stats]:
-        """The carried documents, followed by a window's worth of new ones."""
+    def read_window(self, carried: Documents, is_first: bool) -> tuple[Documents, Stats]:
+        """The carried documents, followed by a window's worth of new ones. Only a first one refuses settings."""
         stats = Stats(sources={source.name: SourceStats() for source in self._spec.active})
         with kept_open:
             for number, iterator in self._iterators.items():
@@ -72,7 +74,13 @@ class Mixer:
                 if not iterator.is_counting:
                     iterator.begin_counting()
                     self._stagger(number)
-            return self._read_window(carried, stats), stats
+            self._at_start = {number: iterator.tokens for number, iterator in self._iterators.items()}
+            return self._read_window(carried, stats, is_first), stats
+
+    def recount(self, tokens: list[int]) -> None:
+        """The last window's blocks hold these tokens of each source. The next one makes up for what was misjudged."""
+        for number, iterator in self._iterators.items():
+            iterator.tokens = self._at_start[number] + tokens[number]
 
     def keep_only(self, documents: Documents) -> None:
         """Of the rows read so far, only those of these documents can still be given back."""
@@ -112,7 +120,7 @@ class Mixer:
             iterator.bytes = chunk.bytes * turn // lane.lanes
             iterator.tokens = int(self._spec.stages.packer.special.sizes(documents).sum()) * turn // lane.lanes
 
-    def _read_window(self, carried: Documents, stats: Stats) -> Documents:
+    def _read_window(self, carried: Documents, stats: Stats, is_first: bool) -> Documents:
         spec, packer, size = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
         first_epochs = {number: iterator.epoch for number, iterator in self._iterators.items()}
         parts, weight, goal = [carried], 0, size
@@ -130,6 +138,8 @@ class Mixer:
             if may_close and (weight >= 2 * size or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
+                for source in spec.active:
+                    check_lengths(packer, new, source, may_stop=is_first)
                 epochs_read = min(
                     (self._iterators[number].epoch - first_epochs[number] for number in live), default=inf
                 )
@@ -207,7 +217,9 @@ class Mixer:
             stats.count(part.tokens.tallies)
             if self._repeating and is_new:
                 stats.repeated_tokens += int(sizes[np.isin(spec.ids.decode(part.ids)[0], list(self._repeating))].sum())
+        gains: Mapping[int, int] = spec.stages.packer.likely_gains(parts) if parts and len(self._iterators) > 1 else {}
         for number, size in self._uncounted.items():
+            self._iterators[number].tokens += gains.get(spec.sources[number].index, 0)
             self._iterators[number].bytes += size
         self._uncounted, self._repeating, self._returned = dict.fromkeys(self._iterators, 0), set(), set()
         return parts
@@ -215,6 +227,6 @@ class Mixer:
 
 def _check_has_tokens(source: SourceSpec, stats: Stats) -> None:
     if stats.sources[source.name].documents and not stats.sources[source.name].tokens:
-        if source.processor and source.processor.too_long == "drop":
-            raise DataError(f"{source.corpus.label}: too_long='drop' drops every row. Raise block_size, or split them.")
-        raise DataError(f"{source.corpus.label}: the tokenizer turns none of it into tokens.")
+        if source.processor and stats.dropped_documents:
+            raise NoTokensError(f"{source.corpus.label}: every row is left out as too long. Raise block_size.")
+        raise NoTokensError(f"{source.corpus.label}: the tokenizer turns none of it into tokens.")

@@ -23,7 +23,15 @@ from msgspec.structs import replace
 
 from ..corpus.resources import Resources
 from ..corpus.segments import GoneError, ReadCache
-from ..errors import BadRowError, ChangedDataError, DamagedFileError, StateError, StreamPackError, warn_once
+from ..errors import (
+    BadRowError,
+    ChangedDataError,
+    DamagedFileError,
+    NoTokensError,
+    StateError,
+    StreamPackError,
+    warn_once,
+)
 from ..order.bookmarks import Bookmark, Bookmarks, Cursor, LaneId, Tally, next_block
 from .source_iterator import SourceIterator
 from .spec import LanePhase, StreamSpec
@@ -56,7 +64,7 @@ class LaneWindows(Iterator[Window]):
                     return window
             except (GoneError, ChangedDataError, DamagedFileError) as error:
                 self._go_back(error)
-            except BadRowError as error:  # another release may have taken the row, and a change may have mended it
+            except (BadRowError, NoTokensError) as error:  # another release took these rows, and a change may mend them
                 if self._mark.upgraded_at is None:
                     raise
                 self._go_back(ChangedDataError(str(error)))

@@ -124,10 +124,11 @@ class SourceIterator:
 
     def _take_returned(self, quota: int) -> tuple[RowChunk, bool]:
         backlog, origin = self._backlog, self._backlog.first.origin
-        phase, is_retokenized = treatment = self._treatment(backlog.first)
+        phase, earlier = treatment = self._treatment(backlog.first)
         spec = self._where.spec_of(phase)
         reading = self._reading(origin.group, origin.epoch, spec.sources[self._number].processor)
-        chunk = ReturnedChunk(phase=phase, spec=spec, is_retokenized=is_retokenized)
+        room, was = self._where.spec.stages.packer.room, None if earlier is None else self._where.spec_of(earlier)
+        chunk = ReturnedChunk(phase=phase, spec=spec, room=room, earlier=was)
         while backlog and chunk.weight < quota:
             if (row := backlog.first).origin != origin or self._treatment(row) != treatment:
                 break
@@ -139,14 +140,14 @@ class SourceIterator:
             return chunk, self._cursors[origin.group].epoch > origin.epoch
         return chunk, backlog.first.origin.group == origin.group and backlog.first.origin.epoch > origin.epoch
 
-    def _treatment(self, row: ReturnedRow) -> tuple[int, bool]:
-        """The phase whose settings are to make a returned row's tokens, and whether those may differ from before.
+    def _treatment(self, row: ReturnedRow) -> tuple[int, int | None]:
+        """The phase whose settings are to make a returned row's tokens, and its own phase if those may now differ.
 
         Spans count tokens, so a row that was handed out in part must get the tokens that it had.
         """
         if _tokenize_alike(self._where.spec_of(row.phase), self._where.spec, self._number):
-            return self._where.number, False
-        return (self._where.number, True) if row.spans == WHOLE_ROW else (row.phase, False)
+            return self._where.number, None
+        return (self._where.number, row.phase) if row.spans == WHOLE_ROW else (row.phase, None)
 
     def _is_wanted(self, row: ReturnedRow) -> bool:
         """Its file may have left the run since, or its epoch."""

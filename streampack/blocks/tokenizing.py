@@ -1,12 +1,13 @@
 """From chunks of rows to tokenized documents that are ready to pack, on the tokenizer threads."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Array, any_in, run_indices, starts_of
+from .._util.arrays import any_in, run_indices, starts_of
 from .._util.randomness import hashes
 from .._util.threads import report
 from ..corpus.resources import Resources
@@ -16,6 +17,7 @@ from ..formats.pieces import Piece
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
 from .backlog import ReturnedChunk
+from .examples import as_text_if_too_long, within_a_block
 from .packing.documents import ABSENT, STOP, TRAINED, UNTRAINED, WHOLE_ROW, Documents
 from .spec import StreamSpec
 
@@ -96,13 +98,25 @@ def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
 def _encode(spec: StreamSpec, chunks: Chunks, groups: list[_Prepared]) -> Documents:
     parts = [_encode_group(spec, [chunks[place] for place in group.places], group) for group in groups]
     if len(parts) == 1:
-        return chunks[0].unused_of(parts[0]) if chunks and isinstance(chunks[0], ReturnedChunk) else parts[0]
+        return _returned(chunks[0], parts[0]) if chunks and isinstance(chunks[0], ReturnedChunk) else parts[0]
     # Back into the order of the chunks, since where a job ends depends on the engine.
     joined, places = Documents.concatenate(parts), [place for group in groups for place in group.places]
     rows = np.argsort(np.repeat(places, [len(chunks[place].texts) for place in places]), kind="stable")
     ordered = joined.excerpts(rows, np.zeros_like(rows), joined.tokens.lengths[rows])
     ordered.tokens.tallies = joined.tokens.tallies
     return ordered
+
+
+def _returned(chunk: ReturnedChunk, documents: Documents) -> Documents:
+    """What is left of a backlog's rows. What was counted for them is not counted again."""
+    unused = chunk.unused_of(documents)
+    if earlier := chunk.earlier:
+        processor = next(source.processor for source in earlier.sources if source.index == chunk.source)
+        as_read: Chunks = [replace(chunk, processor=processor)]
+        counted = _encode_group(earlier, as_read, *_prepare(earlier, as_read))
+        unused.tokens.tallies = documents.tokens.tallies - counted.tokens.tallies
+    markers = chunk.processor.markers if chunk.processor else ()
+    return as_text_if_too_long(chunk.spec.stages.packer, unused, chunk.room, markers)
 
 
 def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documents:
@@ -121,7 +135,9 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
                 first_places[row] -= text.number
                 next_places[row] += text.pieces - 1
     seeds = np.repeat(np.array([chunk.key for chunk in chunks], np.uint64), counts) ^ hashes(0, places)
-    tokens, mistaken, is_framed = processor.encode(encoder, prepared, seeds)
+    packer = spec.stages.packer
+    processor = processor.for_blocks(packer.room, packer.special.before, packer.special.after)
+    tokens, mistaken, is_framed, is_example = processor.encode(encoder, prepared, seeds)
     if mistaken is not None:
         _, reader, place = spec.locate(int(ids[mistaken]))
         raise StreamPackError(
@@ -133,9 +149,10 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     added[is_framed] = TRAINED
     rows = run_indices(np.array([chunk.first_row for chunk in chunks], np.int64), counts)
     spans = np.tile(np.array(WHOLE_ROW, np.int32), (len(texts), 1))
-    documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added, rows, spans)
+    fates = np.full(len(texts), is_example), np.zeros(len(texts), np.int64)
+    documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added, rows, spans, *fates)
     documents = without_own_markers(spec, documents, processor)
-    return within_a_block(spec, documents, processor.too_long)
+    return within_a_block(packer, documents, processor.too_long)
 
 
 def without_own_markers(spec: StreamSpec, documents: Documents, processor: Processor[Any]) -> Documents:
@@ -170,26 +187,4 @@ def without_own_markers(spec: StreamSpec, documents: Documents, processor: Proce
     documents.added[rows, 1], tails[rows] = ABSENT, 0
     if not (heads.any() or tails.any()):
         return documents
-    return _trimmed(documents, heads, lengths - heads - tails)
-
-
-def within_a_block(spec: StreamSpec, documents: Documents, too_long: str) -> Documents:
-    """Drop or truncate the documents that are longer than a block, and count that. A dropped one stays, as empty."""
-    packer = spec.stages.packer
-    sizes = packer.special.sizes(documents)
-    if too_long == "split" or not (is_long := sizes > packer.room).any():
-        return documents
-    kept = packer.room - packer.special.around(documents)[0] if too_long == "truncate" else 0
-    documents = _trimmed(documents, np.zeros_like(sizes), np.where(is_long, kept, documents.tokens.lengths))
-    documents.added[is_long, int(too_long == "truncate") :] = ABSENT  # an EOS would teach the model to stop too soon
-    documents.tokens.tallies["truncated_documents" if too_long == "truncate" else "dropped_documents"] += int(
-        is_long.sum()
-    )
-    documents.tokens.tallies["dropped_tokens"] += int((sizes - packer.special.sizes(documents)).sum())
-    return documents
-
-
-def _trimmed(documents: Documents, starts: Array, lengths: Array) -> Documents:
-    trimmed = documents.excerpts(np.arange(len(documents)), starts, lengths)
-    trimmed.tokens.tallies = documents.tokens.tallies
-    return trimmed
+    return documents.trimmed(heads, lengths - heads - tails)

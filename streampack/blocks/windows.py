@@ -12,7 +12,7 @@ from .._util.randomness import key_of, ordering
 from .._util.threads import report
 from ..corpus.segments import ALL_READ, ReadCache
 from ..errors import ChangedDataError
-from ..order.bookmarks import Bookmark, Cursor, Tally
+from ..order.bookmarks import Bookmark, Cursor, Tally, next_block
 from .mixing import Mixer
 from .packing.buffer import TokenBuffer
 from .packing.documents import Documents
@@ -47,17 +47,27 @@ class Built(NamedTuple):
     packed: Packed
 
 
-def _checksum(buffer: TokenBuffer) -> int:
-    """Of the tokens, and of the loss mask if it leaves any out."""
+def _checksum(buffer: TokenBuffer, packed: Packed) -> int:
+    """Of the tokens, of the loss mask if it leaves any out, and of the blocks' edges if the tokens leave those open."""
     digest = xxhash.xxh3_64(buffer.columns["ids"][: buffer.size].astype("<i4", copy=False).data)
     if "trained" in buffer.columns and not (trained := buffer.columns["trained"][: buffer.size]).all():
         digest.update(trained.data)
+    if packed.is_constrained:
+        digest.update(packed.runs.starts.astype("<i8").data)
     return digest.intdigest() >> 16
 
 
 def _layout(packed: Packed, order: Array) -> int:
     runs = packed.runs
     return xxhash.xxh32_intdigest(np.concatenate([runs.blocks, runs.starts, runs.lengths, order], dtype="<i8").data)
+
+
+def _very_first_block(where: LanePhase) -> int | None:
+    """The lane's first under the settings that the user has just chosen, for a new run or at a change."""
+    spec, lane = where.spec, where.lane
+    is_new = spec is where.specs[-1] and spec.first_slot >= spec.foreign_slots and not spec.order.is_evaluation
+    is_start = spec.first_slot or not lane.pass_number
+    return next_block(spec.first_slot, lane.number, lane.lanes) if is_new and is_start else None
 
 
 def filler(spec: StreamSpec) -> Blocks:
@@ -81,6 +91,7 @@ class WindowBuilder:
             start.first_block,
             start.before[: len(start.cursors)],
         )
+        self._very_first = _very_first_block(where)
         self._remainder = tokenize(self._spec, [])  # what the window before left over
         self._previous = start.cursors, start.cursors_block  # where the window before began
         if start.leftover:
@@ -93,15 +104,18 @@ class WindowBuilder:
         buffer, stats = self._read(number)
         if number == 0 and len(buffer.documents):
             packer.check_first(buffer.documents, {source.index: source.name for source in spec.active})
-        checksum = _checksum(buffer)
         packed = packer.pack(buffer, self._key("pairs", number), self._mixer.is_done)
+        checksum = _checksum(buffer, packed)
         stats.dropped_tokens += packed.dropped_tokens
         order = self._shuffled("blocks", number, len(packed.plan))
         if packed.keeps_last:
             order = order[np.argsort(order == len(order) - 1, kind="stable")]
         cursors = self._previous if leftover else own
         self._remainder, self._previous = buffer.last(packed.leftover), own
-        before, self._used = self._used, tuple(self._tallies(self._used, buffer.documents, self._remainder))
+        tokens = self._tokens_in(order, buffer, packed, self._remainder)
+        before, self._used = self._used, tuple(self._tallies(self._used, tokens))
+        if packed.owners is not None:
+            self._mixer.recount(tokens)
         place = self._lane.number, number, self._start.phase, first_block, *cursors
         bookmark = Bookmark(*place, leftover, checksum, len(order), _layout(packed, order), before, self._used)
         self._check(bookmark)
@@ -118,7 +132,8 @@ class WindowBuilder:
         mark, count = window.bookmark, block - window.bookmark.first_block
         unused = packed.text_of(window.order[count:], buffer)
         window.order, window.is_last = window.order[:count], False
-        tallies = zip(self._tallies(mark.before, buffer.documents, unused), mark.tallies_at(block), strict=True)
+        tokens = self._tokens_in(window.order, buffer, packed, unused)
+        tallies = zip(self._tallies(mark.before, tokens), mark.tallies_at(block), strict=True)
         exact = tuple(Tally(counted.tokens, estimated.epochs) for counted, estimated in tallies)
         caches = self._mixer.give_back(unused)
         return self._mixer.cursors, exact, caches
@@ -128,19 +143,24 @@ class WindowBuilder:
         """After the last window that was built."""
         return self._mixer.cursors
 
-    def _tallies(self, before: tuple[Tally, ...], documents: Documents, unused: Documents) -> Iterator[Tally]:
-        """After a window of these documents."""
-        sizes = [(each.sources, self._spec.stages.packer.special.sizes(each)) for each in (documents, unused)]
-        for number, (source, tally) in enumerate(zip(self._spec.sources, before, strict=True)):
-            tokens, left = (int(counts[owners == source.index].sum()) for owners, counts in sizes)
-            yield Tally(
-                tally.tokens + tokens - left, max(tally.epochs, int(self._mixer.epochs_read(number) * ALL_READ))
-            )
+    def _tokens_in(self, blocks: Array, buffer: TokenBuffer, packed: Packed, unused: Documents) -> list[int]:
+        """Of each source, in some of a window's blocks. `unused` is the text that those leave."""
+        if packed.owners is None:
+            owners = np.append(buffer.documents.sources, unused.sources)
+            counts = np.append(buffer.special.sizes(buffer.documents), -buffer.special.sizes(unused))
+        else:
+            owners, counts = packed.owners[blocks], packed.plan.per_block["filled"][blocks]
+        return [int(counts[owners == source.index].sum()) for source in self._spec.sources]
+
+    def _tallies(self, before: tuple[Tally, ...], tokens: list[int]) -> Iterator[Tally]:
+        """After a window with these tokens."""
+        for number, (count, tally) in enumerate(zip(tokens, before, strict=True)):
+            yield Tally(tally.tokens + count, max(tally.epochs, int(self._mixer.epochs_read(number) * ALL_READ)))
 
     def _read(self, number: int) -> tuple[TokenBuffer, Stats]:
         _, packer, labeler = self._spec.stages
         carried = len(self._remainder)
-        documents, stats = self._mixer.read_window(self._remainder)
+        documents, stats = self._mixer.read_window(self._remainder, self._first_block == self._very_first)
         report("packing")
         # What is carried stays in front and in its order, so that a text which was cut goes on where it can. For the
         # same reason, the pieces that a backlog has of one row stay together.

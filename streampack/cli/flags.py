@@ -8,6 +8,7 @@ import json
 import math
 import re
 import shlex
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
@@ -16,6 +17,7 @@ from ..blocks.packing.packers import PACKERS
 from ..source import FORMATS, ON_ERROR, SAMPLE_BY, SPECIAL_TOKENS, Source
 from ..tokenization import processors
 from ..tokenization.adapter import load_tokenizer
+from ..tokenization.processors.base import TOO_LONG
 from ..tokenization.processors.forms import DROPPABLE
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ _OF_SOURCE = (
     *("on_error", "max_row_bytes", "max_characters"),  # bad and long rows
 )
 
-_NAMES = "|".join((*_OF_DATASET, *_OF_SOURCE))
+_NAMES = "|".join((*_OF_DATASET, *_OF_SOURCE, "too_long"))
 _VALUE = r"""'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|\.\.\.|\w+(?:\(\))?"""
 _IN_A_SOURCE = re.compile(rf"Source\((?:\.\.\., )?((?:{_NAMES})=(?:{_VALUE})?)\)")
 _ARGUMENT = re.compile(rf"(?<![\w/(.-])({_NAMES})=({_VALUE})?")
@@ -71,6 +73,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
     add("--may-drop", nargs="+", choices=list(DROPPABLE), help="what a chat template may leave out of a conversation")
     add("--special-tokens", choices=SPECIAL_TOKENS, help="what a name such as </s> means in a text (default: text)")
+    add("--too-long", choices=TOO_LONG[1:], help="what becomes of an example that is longer than a block")
     add("--format", choices=FORMATS, help="default: from each file's extension")
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
     add("--split", metavar="NAME", help="train, validation, test or all (default: train)")
@@ -138,6 +141,10 @@ def make_dataset(
         if options.processor != "chat":
             raise ValueError("--may-drop is for conversations, so pass --processor chat too.")
         chosen["processor"] = processors.Chat(may_drop=options.may_drop)
+    if options.too_long:
+        if not hasattr(chosen.get("processor"), "too_long"):
+            raise ValueError("--too-long needs --processor chat, completion or token-ids.")
+        chosen["processor"] = replace(chosen["processor"], too_long=options.too_long)
     sources = [Source(path, **(own | chosen)) for path, own in zip(paths, of_sources, strict=True)]
     tokenizer = _load(options.tokenizer)
     settings = settings | given(_OF_DATASET)

@@ -48,7 +48,7 @@ def inspect(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(report, indent=2))
     else:
-        _show(report, spec.stages.packer.wastes_nothing)
+        _show(report, spec.stages.packer.wastes_nothing and not options.processor)
     for name, source in report["sources"].items():
         if source["repeats"] > _MOST_REPEATS:
             warn_once(

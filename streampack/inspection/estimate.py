@@ -11,7 +11,7 @@ import numpy as np
 
 from .._util.arrays import Array, starts_of
 from ..blocks.packing.pairs import PairFigures
-from ..blocks.packing.plan import Runs, best_fit, one_a_block
+from ..blocks.packing.plan import Runs, best_fit, next_fit, one_a_block
 from ..blocks.phases import build_window
 from ..blocks.spec import StreamSpec
 from ..errors import DataError, warn_once
@@ -114,9 +114,12 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
     opens[:1] = True
     lengths = np.add.reduceat(pieces, np.flatnonzero(opens)) if len(pieces) else pieces
     packings = _simulate(spec, lengths, tokens, size)
-    blocks, pairs = packings[spec.blocks.packing].blocks, None
+    if len(examples := np.concatenate([[0], *(lengths for _, sample in samples for lengths in sample.examples)])) > 1:
+        in_examples = sum(totals[0] * _share_of_examples(samples, index) for index, totals in enumerate(by_source))
+        packings["concat"] = _with_examples(spec, packings["concat"], lengths, examples, in_examples, tokens, size)
+    blocks, pairs, growths = packings[spec.blocks.packing].blocks, None, [1.0] * len(spec.sources)
     if not spec.stages.packer.goes_by_lengths:
-        blocks, pairs = _by_trial(spec, tokens)
+        blocks, pairs, growths = _by_trial(spec, tokens)
 
     def estimate_of(totals: Array) -> Estimate:
         own, documents, size, untrained = (round(total) for total in totals[:4])
@@ -129,7 +132,7 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
     found = replace(
         estimate_of(by_source.sum(axis=0)),
         sources={source.name: estimate_of(totals) for source, totals in zip(spec.sources, by_source, strict=True)},
-        _mixture=Mixture(spec.thresholds, weights, limits, spec.order.epochs),
+        _mixture=Mixture(spec.thresholds, weights, limits, spec.order.epochs, growths),
     )
     return Findings(
         found,
@@ -176,7 +179,9 @@ def _densities(spec: StreamSpec, sample: Sample) -> Array:
     )
 
 
-def _simulate(spec: StreamSpec, lengths: Array, tokens: int, size: int) -> dict[str, Packing]:
+def _simulate(
+    spec: StreamSpec, lengths: Array, tokens: int, size: int, fit: Callable[..., Runs] = best_fit
+) -> dict[str, Packing]:
     """Run the packers on the lengths that were seen, a window at a time."""
     packer, width = spec.stages.packer, spec.stages.packer.block_size
     # A frame's separator comes with each run, but lies between the documents when they are concatenated.
@@ -184,7 +189,7 @@ def _simulate(spec: StreamSpec, lengths: Array, tokens: int, size: int) -> dict[
     lengths = lengths[lengths > 0][:_MOST_SIMULATED]
     if not len(lengths):
         raise DataError(
-            "The corpus gives no tokens: the tokenizer makes none of its text, or too_long='drop' drops it all."
+            "The corpus gives no tokens: the tokenizer makes none of its text, or no example fits block_size."
         )
     scale = tokens / max(1, int(lengths.sum()))
     bare = lengths - gap * has_gap
@@ -195,7 +200,7 @@ def _simulate(spec: StreamSpec, lengths: Array, tokens: int, size: int) -> dict[
     packings = {"concat": Packing(blocks, padding, float(is_cut.mean()))}
     window = starts // max(width, spec.order.buffer_bytes * tokens // max(1, size))
     fills: dict[str, Callable[[Array, Array, int], Runs]] = {
-        "best-fit": partial(best_fit, gap=gap),
+        "best-fit": partial(fit, gap=gap),
         "none": one_a_block,
     }
     for name, fill in fills.items():
@@ -209,8 +214,33 @@ def _simulate(spec: StreamSpec, lengths: Array, tokens: int, size: int) -> dict[
     return packings
 
 
-def _by_trial(spec: StreamSpec, tokens: int) -> tuple[int, PairFigures]:
+def _share_of_examples(samples: list[tuple[int, Sample]], index: int) -> float:
+    """Of a source's tokens."""
+    own = [sample for owner, sample in samples if owner == index]
+    tokens = sum(int(lengths.sum()) for sample in own for lengths in sample.lengths)
+    return sum(int(lengths.sum()) for sample in own for lengths in sample.examples) / max(1, tokens)
+
+
+def _with_examples(
+    spec: StreamSpec, plain: Packing, lengths: Array, examples: Array, in_examples: float, tokens: int, size: int
+) -> Packing:
+    """Concatenation gives examples their blocks first, and pads only what the plain text cannot fill."""
+    if not examples.any():
+        return plain
+    fit = best_fit if spec.order.shuffle else next_fit
+    best = _simulate(spec, examples, round(in_examples), round(size * in_examples / tokens), fit)["best-fit"]
+    blocks = max(best.blocks, plain.blocks)
+    cut = plain.cut * (1 - np.count_nonzero(examples) / np.count_nonzero(lengths))
+    return Packing(blocks, max(0.0, 1 - tokens / (blocks * spec.stages.packer.room)), cut)
+
+
+def _by_trial(spec: StreamSpec, tokens: int) -> tuple[int, PairFigures, list[float]]:
     """Where the blocks depend on more than lengths, as sentence pairs do, go by a real window."""
     window = build_window(spec, LaneId(pass_number=0, number=0, lanes=1))
     read = sum(source.tokens for source in window.stats.sources.values())
-    return round(tokens * len(window.order) / read), PairFigures.of(window.plan, window.stats.dropped_tokens, read)
+    own = [window.stats.sources[source.name].tokens for source in spec.sources]
+    growths = [
+        tally.tokens / count if tally.tokens else 1 for tally, count in zip(window.bookmark.after, own, strict=True)
+    ]
+    figures = PairFigures.of(window.plan, window.stats.dropped_tokens, read)
+    return round(tokens * len(window.order) / read), figures, growths

@@ -27,10 +27,11 @@ class Mixture(NamedTuple):
     weights: list[tuple[float, ...]]  # of each source, in each stage
     most_epochs: list[int | None]  # of each, in the whole run
     epochs: int | None  # in one pass
+    growths: list[float]  # of each: its tokens in the blocks for each one read, as sentence pairs repeat some
 
     def repeats(self, sizes: list[int], tokens: float) -> list[float]:
         """A source that has reached its limit drops out, and the others share what is left."""
-        size, read = np.maximum(sizes, 1), np.zeros(len(sizes))
+        size, read = np.maximum(sizes, 1) * self.growths, np.zeros(len(sizes))
         most, passes = np.array([most or math.inf for most in self.most_epochs]), 1
         for stage, (start, end) in enumerate(pairwise([*self.thresholds, math.inf])):
             weights, left = np.array([own[stage] for own in self.weights]), min(end, tokens) - start

@@ -44,6 +44,7 @@ class Sample:
     sizes: list[int] = field(default_factory=list)  # of each text, in bytes
     opens: list[bool] = field(default_factory=list)
     lengths: list[Array] = field(default_factory=list)  # in tokens, where they were counted
+    examples: list[Array] = field(default_factory=list)  # the lengths of those documents that must stay whole
     untrained: int = 0  # of those tokens, the ones that a loss mask leaves out
     tallies: Counter[str] = field(default_factory=Counter)
     excerpts: list[str] = field(default_factory=list)
@@ -212,6 +213,7 @@ def _count(spec: StreamSpec, sample: Sample, documents: Documents) -> None:
     special = spec.stages.packer.special
     is_added_untrained = np.column_stack(special.around(documents)) & (documents.added == UNTRAINED)
     sample.lengths.append(special.sizes(documents))
+    sample.examples.append(sample.lengths[-1][documents.is_example])
     sample.untrained += int(np.count_nonzero(~documents.tokens.trained) + is_added_untrained.sum())
     sample.tallies += documents.tokens.tallies
 

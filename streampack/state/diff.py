@@ -101,7 +101,10 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
         if was != (now := getattr(new.options, name)) and name not in ignored:
             remedy = f"Pass Source(..., sample_by={was!r}), whose default depends on the packing."
             yield Change(f"{name}{of} (was {was!r}, is {now!r})", remedy=remedy * (name == "sample_by"))
-    if (was := old.processor) != (now := new.processor):
+    was, now = old.processor, new.processor
+    if was and now and was["name"] == now["name"]:  # an option that the state leaves open may have any value
+        was = now | was
+    if was != now:
         # The window in use is built once more as it was, so its rows must be of the same kind as now.
         kinds = {(each or {}).get("name", FillInMiddle.name) for each in (was, now)}
         yield Change(f"the processor{of} (was {_named(was)}, is {_named(now)})", ("objective",) * (len(kinds) == 1))

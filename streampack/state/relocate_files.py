@@ -18,6 +18,7 @@ from ..formats.options import ReadOptions, TextPlan
 from ..source import HubDataset, Source
 from ..storage.base import File, Missing
 from ..storage.disk import Disk
+from ..tokenization.processors import Function
 from ..tokenization.processors.base import Processor
 from .records import GroupRecord, SourceRecord
 from .snapshot import describe_processor, pack_plan, processor_of, root_of, source_arguments, unpack_plan
@@ -132,7 +133,9 @@ class SourceFinder:
         if self.listed and describe_processor(self.listed) == (saved, facts):
             return self.listed.processor
         if (key := json.dumps([saved, facts], sort_keys=True)) not in self._processors:
-            given = processor_of(saved) or (self.listed.processor_options if self.listed and saved else None)
+            given = processor_of(saved)
+            if saved and self.listed and isinstance(function := self.listed.processor_options, Function):
+                given = replace(function, too_long=saved.get("too_long"))
             self._processors[key] = self._request.processor_for(given, facts.get("date"))
         return self._processors[key]
 

@@ -9,6 +9,7 @@ import numpy as np
 from .._util.arrays import Array, Columns, gather, run_sums, starts_of
 
 IGNORED = -100  # the label that a loss passes over
+_IF_ABSENT = {"trained": True, "document_starts": False}
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Encoded:
 
     There are always `ids`. In detail there are also `offsets` and `word_steps`: a token's word id less that
     of the token before. Steps, unlike word ids, stay right when the parts of a text are joined.
+    Where a text holds several documents, `document_starts` marks the first token of each later one.
     """
 
     columns: Columns
@@ -30,18 +32,18 @@ class Encoded:
     @property
     def trained(self) -> Array:
         """Whether each token may be a target. The column is there only if some may not."""
-        return self.columns["trained"] if "trained" in self.columns else np.ones(len(self.ids), bool)
+        return self.column("trained")
+
+    def column(self, name: str) -> Array:
+        return self.columns[name] if name in self.columns else np.full(len(self.ids), _IF_ABSENT[name])
 
     @classmethod
     def concatenate(cls, parts: Sequence["Encoded"]) -> "Encoded":
         if len(parts) == 1:
             return parts[0]
-        names = {*parts[0].columns, *(["trained"] if any("trained" in part.columns for part in parts) else [])}
+        names = {name for part in parts for name in part.columns if name in parts[0].columns or name in _IF_ABSENT}
         return cls(
-            {
-                name: np.concatenate([part.trained if name == "trained" else part.columns[name] for part in parts])
-                for name in names
-            },
+            {name: np.concatenate([part.column(name) for part in parts]) for name in names},
             np.concatenate([part.lengths for part in parts]),
             sum((part.tallies for part in parts), Counter()),
         )

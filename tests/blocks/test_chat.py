@@ -18,6 +18,7 @@ from support import (
     is_older,
     joined,
     pretrained,
+    splitting,
     write_rows,
 )
 from tokenizers import AddedToken, normalizers
@@ -234,7 +235,7 @@ def test_turns_that_cannot_be_found_are_an_error_and_tags_mend_it(chatty, small)
 
 
 def test_the_template_is_rendered_twice_however_many_turns(chatty, monkeypatch):
-    dataset, sizes = PackedDataset(lambda: [CHATS[1] * 100], chatty, processor=Chat()), []
+    dataset, sizes = PackedDataset(lambda: [CHATS[1] * 100], chatty, processor=Chat(too_long="split")), []
     render = Template._render
     monkeypatch.setattr(
         Template, "_render", lambda self, messages, *rest: sizes.append(len(messages)) or render(self, messages, *rest)
@@ -261,7 +262,10 @@ def test_the_mask_is_right_in_every_part_of_a_cut_conversation(
 ):
     """In a mixture with plain text, shuffled, over many windows."""
     path = write_rows(tmp_path / "a.jsonl", [{"messages": chat} for chat in CHATS])
-    sources = [Source(path, weight=1, processor=Chat(template=CHATML)), Source(lambda: texts[:40], weight=1)]
+    sources = [
+        Source(path, weight=1, processor=Chat(template=CHATML, too_long="split")),
+        Source(lambda: texts[:40], weight=1),
+    ]
     options = {"packing": packing, "isolate": isolate, "objective": CausalLM(shift), "buffer_bytes": 5000, "lanes": 2}
     loader = PackedLoader(
         PackedDataset(sources, small, 48, extras=["document_ids", "source_ids", "offsets"], **options), 8
@@ -289,17 +293,20 @@ def test_the_mask_is_right_in_every_part_of_a_cut_conversation(
 def test_long_conversations_can_be_dropped_or_truncated_and_are_counted(smol, too_long):
     whole, chat = expected(smol, CHATS, twin(TRAPS["ChatML"])), Chat(template=CHATML, too_long=too_long)
     wanted = [each[:128] for each in whole if too_long == "truncate" or len(each) <= 128]
+    wanted = [each for each in wanted if any(is_target for _, is_target in each)]
     assert of_rows(CHATS, smol, 128, chat, packing="best-fit") == wanted
     loader = PackedLoader(PackedDataset(lambda: CHATS, smol, 128, processor=chat), 8)
     list(loader)
-    count = {"drop": loader.stats.dropped_documents, "truncate": loader.stats.truncated_documents}[too_long]
-    assert count == sum(len(each) > 128 for each in whole) > 9
+    assert loader.stats.dropped_documents == len(whole) - len(wanted)
+    assert (
+        loader.stats.dropped_documents + loader.stats.truncated_documents == sum(len(each) > 128 for each in whole) > 9
+    )
     assert loader.stats.dropped_tokens == sum(map(len, whole)) - sum(map(len, wanted))
 
 
 def test_dropping_every_row_is_an_error_and_no_hang(chatty, texts):
     sources = [Source(lambda: CHATS, weight=1, processor=Chat(too_long="drop")), Source(lambda: texts, weight=1)]
-    with pytest.raises(DataError, match="drops every row"):
+    with pytest.raises(DataError, match="every row is left out"):
         digests(PackedLoader(PackedDataset(sources, chatty, 8, epochs=None, buffer_bytes=9000), 8), 10_000)
 
 
@@ -308,7 +315,7 @@ def test_a_resume_is_exact_on_another_day_and_refused_with_another_template(tmp_
     template = "{{ strftime_now('%d %B %Y') }}" + CHATML
 
     def loader(template=template):
-        return PackedLoader(PackedDataset(path, small, 64, processor=Chat(template=template), buffer_bytes=4000), 8)
+        return PackedLoader(PackedDataset(path, small, 1024, processor=Chat(template=template), buffer_bytes=4000), 1)
 
     assert_resumes(loader, every=7, following=3)
     saved = loader()
@@ -334,10 +341,10 @@ def test_changes_of_a_run_lose_no_token_and_no_target(tmp_path, small, texts):
     path = write_rows(tmp_path / "a.jsonl", [{"messages": chat} for chat in CHATS])
     other = write_rows(tmp_path / "b.jsonl", [{"messages": chat} for chat in conversations(300, seed=1)])
     chat, plain = (
-        Source(path, name="chat", weight=1, processor=Chat(template=CHATML)),
+        Source(path, name="chat", weight=1, processor=Chat(template=CHATML, too_long="split")),
         Source(lambda: texts[:30], name="text", weight=1),
     )
-    leaving = Source(other, name="leaving", weight=1, processor=Chat(template=CHATML, train="last"))
+    leaving = Source(other, name="leaving", weight=1, processor=splitting(Chat(template=CHATML, train="last")))
     found, state = Counter(), None
     for sources, block_size, packing, steps in (
         ([plain], 64, "concat", 3),

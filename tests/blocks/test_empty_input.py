@@ -56,7 +56,7 @@ def test_no_rows_and_rows_without_tokens(mistral, name, in_detail, engine):
     for processor, blanks in processors_of(tokenizer, in_detail):
         for rows in ([], blanks):
             seeds = np.arange(len(rows), dtype=np.uint64)
-            tokens, mistaken, _ = processor.encode(encoder, processor.prepare(rows), seeds)
+            tokens, mistaken, *_ = processor.encode(encoder, processor.prepare(rows), seeds)
             assert tokens.lengths.tolist() == [0] * len(rows) and mistaken is None
             assert not any(map(len, tokens.columns.values()))
             # Or joining them to other rows would turn all the ids or lengths into floats.

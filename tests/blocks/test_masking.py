@@ -205,7 +205,13 @@ def test_one_document_is_refused(bert, tmp_path, epochs):
 
 def test_last_document_of_a_pass_gets_no_false_label(bert):
     texts = ["\n".join(prose()[start : start + 40]) for start in (0, 40, 80)]
-    blocks = blocks_of(texts, bert, 64, objective="mlm-nsp", shuffle=False, buffer_bytes=100, extras=["document_ids"])
-    owners = [set(row) - {-1} for row in blocks["document_ids"].tolist()]
-    assert {2} in owners
-    assert [len(pair) - 1 for pair in owners] == blocks["next_sentence_label"].tolist()
+    extras = ["document_ids", "offsets"]
+    blocks = blocks_of(texts, bert, 64, objective="mlm-nsp", shuffle=False, buffer_bytes=100, extras=extras)
+    owners, labels = blocks["document_ids"], blocks["next_sentence_label"]
+    rows, seconds = torch.arange(len(labels)), blocks["token_type_ids"].argmax(1)
+    is_last, is_same = owners[:, 1] == 2, owners[:, 1] == owners[rows, seconds]
+    assert is_same[is_last].all() and is_same[~is_last].equal(labels[~is_last] == 0)
+    # It has no other document, so its random segments come from other places in it.
+    gaps = (blocks["offsets"][rows, seconds, 0] - blocks["offsets"][rows, seconds - 2, 1])[is_last]
+    assert (gaps[labels[is_last] == 0] >= 0).all() and labels[is_last].any()
+    assert not any(0 <= gap <= 1 for gap in gaps[labels[is_last] == 1])

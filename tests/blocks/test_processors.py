@@ -23,6 +23,7 @@ from support import (
     put,
     real_tokens,
     split_after,
+    splitting,
     stream_of,
     write_files,
     write_rows,
@@ -71,7 +72,7 @@ def test_completion(tmp_path, small, texts, name, suffix):
     cut = masked_documents(
         path, tokenizer, 40, processor=Completion(too_long="truncate"), packing="none", engine=engine
     )
-    assert cut == [each[:40] for each in wanted]
+    assert cut == [each[:40] for each in wanted if any(is_target for _, is_target in each[:40])]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_a_function_gets_a_seed_for_each_document_and_epoch(tmp_path, small, tex
     ]
 
     def loader():
-        return PackedLoader(PackedDataset(path, small, 64, processor=parts, epochs=2, buffer_bytes=3000), 8)
+        return PackedLoader(PackedDataset(path, small, 64, processor=splitting(parts), epochs=2, buffer_bytes=3000), 8)
 
     seen.clear()
     both_passes = loader()
@@ -205,9 +206,9 @@ def test_fill_in_middle_neither_adds_nor_drops_a_space_and_takes_given_sentinels
     tokenizer.add_tokens(names := ["<a>", "<b>", "<c>"], special_tokens=True)
     found = stream_of(lambda: texts, tokenizer, processor=FillInMiddle(1, 0, sentinels=names), engine="tokenizers")
     parts = re.findall("<s><a>(.*?)<b>(.*?)<c>(.*?)</s>", "".join(tokenizer.convert_ids_to_tokens(found)))
-    assert [(prefix + middle + suffix).replace("▁", " ").split() for prefix, suffix, middle in parts] == [
+    assert sorted((prefix + middle + suffix).replace("▁", " ").split() for prefix, suffix, middle in parts) == sorted(
         text.split() for text in texts
-    ]
+    )
 
 
 def test_offsets_of_moved_parts_and_another_rate_at_a_resume(coder, texts):

@@ -3,12 +3,15 @@
 import json
 import random
 import re
+import textwrap
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from pydoc_data.topics import topics
 
 import pytest
-from support import BERT, digests, joined, put, write
+import torch
+from support import BERT, assert_resumes, digests, ids_of, joined, put, write, write_files
 
 from streampack import DataError, PackedDataset, PackedLoader, SentencePairs, Source
 from streampack.cli import main
@@ -67,8 +70,10 @@ def layout(kind, folder):
 
 def figures(source, tokenizer, block_size=128, objective="mlm-nsp"):
     loader = PackedLoader(PackedDataset(source, tokenizer, block_size, objective=objective), 64)
-    random_share = joined(loader)["next_sentence_label"].double().mean().item()
-    return random_share, loader.stats.dropped_tokens / sum(own.tokens for own in loader.progress().values())
+    blocks = joined(loader)
+    is_random, second = blocks["next_sentence_label"], blocks["token_type_ids"].sum(1)
+    kept = (blocks["attention_mask"].sum(1) - 3 - (second - 1) * is_random).sum().item()
+    return is_random.double().mean().item(), loader.stats.dropped_tokens / (kept + loader.stats.dropped_tokens)
 
 
 @pytest.mark.parametrize("kind", ["Wikipedia", "WikiText", "WikiText as rows", "Chinese"])
@@ -107,7 +112,7 @@ def test_bookcorpus_without_documents_gets_a_remedy_that_works(tmp_path, bert, k
         other = Source(layout("Wikipedia", tmp_path), weight=1)
         return [replace(source, weight=1), other] if in_a_mixture else source
 
-    if kind == "one file" and in_a_mixture:  # the other source gives its random segments
+    if kind == "one file" and in_a_mixture:  # its random segments come from other places in it
         assert figures(mixed(given), bert)[0] < 0.6
         return
     with pytest.raises(DataError, match="join_rows=200"):
@@ -140,3 +145,105 @@ def test_skewed_or_padded_pairs_get_a_warning_and_inspect_shows_the_figures(tmp_
     assert (shown["random"], shown["dropped"]) == pytest.approx(figures(path, bert)) and 0 < shown["padding"] < 0.4
     main(command)
     assert f"Random       {shown['random']:.0%} of the pairs" in capsys.readouterr().out
+
+
+def books_and_articles(folder, books=12):
+    """Few long documents, and many short ones of which some are a lone sentence."""
+    rng = random.Random(0)
+    long = ["\n".join(rng.choices(sentences(), k=3000 // books)) for _ in range(books)]
+    short = [" ".join(rng.sample(sentences(), rng.choice([1, 2, 3, 9]))) for _ in range(1500)]
+    return [
+        Source(write_files(folder / "books", long, min(3, books)), name="books", weight=1),
+        Source(write_files(folder / "wiki", short, 4), name="wiki", weight=2),
+    ]
+
+
+@pytest.mark.parametrize(("buffer_bytes", "steps"), [(60_000, 250), (700_000, 100)])
+def test_a_mixture_of_pairs_has_its_shares_and_counts_and_no_label_shows_in_the_source(
+    tmp_path, bert, buffer_bytes, steps
+):
+    sources = books_and_articles(tmp_path, 120)
+    options = {"epochs": None, "buffer_bytes": buffer_bytes, "extras": ["source_ids", "document_ids"]}
+    loader = PackedLoader(PackedDataset(sources, bert, 128, objective="mlm-nsp", **options), 32)
+    blocks = joined(islice(loader, steps))
+    filled, is_random = blocks["attention_mask"].sum(1), blocks["next_sentence_label"] == 1
+    owners, ids = (
+        blocks[name][torch.arange(len(filled))[:, None], torch.stack([filled * 0 + 1, filled - 2], 1)]
+        for name in options["extras"]
+    )
+    assert owners[:, 0].equal(owners[:, 1]) and is_random.equal(ids[:, 0] != ids[:, 1])
+    for index, name in enumerate(("books", "wiki")):
+        tokens = filled[owners[:, 0] == index].sum().item()
+        assert tokens / filled.sum() == pytest.approx((index + 1) / 3, abs=0.015)
+        assert loader.stats.sources[name].tokens == tokens == pytest.approx(loader.progress()[name].tokens, rel=0.03)
+        assert is_random[owners[:, 0] == index].double().mean() == pytest.approx(0.55, abs=0.07)
+
+
+def test_the_counts_of_pairs_stay_exact_through_a_change_and_a_resume(tmp_path, bert):
+    sources = books_and_articles(tmp_path)
+
+    def loader(block_size=128):
+        options = {"objective": "mlm-nsp", "buffer_bytes": 90_000, "allow_changes": True, "lanes": 2}
+        return PackedLoader(PackedDataset(sources, bert, block_size, **options), 64)
+
+    digests(first := loader(), 30)
+    (second := loader(256)).load_state_dict(first.state_dict())
+    list(second)
+    for name, progress in second.progress().items():
+        assert progress.tokens == first.stats.sources[name].tokens + second.stats.sources[name].tokens
+    assert_resumes(loader, every=25, following=2, limit=60)
+
+
+def test_a_source_of_one_document_takes_its_partners_from_other_places_in_it(tmp_path, bert):
+    options = {"objective": "mlm-nsp", "extras": ["source_ids", "offsets"]}
+    blocks = joined(PackedLoader(PackedDataset(books_and_articles(tmp_path, 1), bert, 128, **options), 64))
+    rows = (blocks["source_ids"][:, 1] == 0).nonzero().flatten()
+    seconds, is_random = blocks["token_type_ids"][rows].argmax(1), blocks["next_sentence_label"][rows] == 1
+    steps = blocks["offsets"][rows, seconds, 0] - blocks["offsets"][rows, seconds - 2, 1]
+    assert not blocks["source_ids"][rows, seconds].any() and 0.45 < is_random.double().mean() < 0.6
+    assert (steps[~is_random] > 0).all() and (steps[is_random].abs() > 2000).double().mean() > 0.95
+    assert not (steps[is_random] == 1).any()
+
+
+@pytest.mark.parametrize("form", ["rows", "rows from Windows", "rows without blank lines", "files", "paragraphs"])
+def test_sentences_of_wrapped_books_end_at_their_stops(tmp_path, bert, form):
+    rng = random.Random(0)
+    pool = [each for each in sentences() if re.fullmatch(r"[A-Za-z, ]+\.", each) and len(each) < 200]
+    books = []
+    for width in (60, 72, 80):
+        texts = [" ".join(rng.sample(pool, rng.randint(2, 6))) for _ in range(330)]
+        lines = ["CHAPTER ONE", *(textwrap.fill(text, width, initial_indent="  ") for text in texts)]
+        books.append(
+            ("\n" if "without" in form else "\n\n").join(lines).replace("\n", "\r\n" if "Windows" in form else "\n")
+        )
+    if form.startswith("rows"):
+        source = write(tmp_path / "a.jsonl", books)
+    else:
+        paths = [put(tmp_path / f"{number}.txt", book) for number, book in enumerate(books)]
+        source = Source(paths, sample_by="document" if form == "files" else None)
+    objective = SentencePairs(short_probability=0, random_next_probability=0)
+    dataset = PackedDataset(source, bert, 512, objective=objective, shuffle=False, extras=["offsets"])
+    blocks = joined(PackedLoader(dataset, 64))
+    ids, filled = blocks["input_ids"].where(blocks["labels"] == -100, blocks["labels"]), blocks["attention_mask"].sum(1)
+    # A pair that was too long has lost tokens at the ends of its longer segment.
+    seconds = blocks["token_type_ids"].argmax(1)
+    is_intact = (filled < 512) | (2 * seconds < 470)
+    ends = ids[torch.arange(len(ids)), seconds - 2][is_intact].tolist()
+    assert len(ends) > 60 and set(ends) <= set(ids_of(bert, [". one"])[0])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a line without any stop, of forty letters\nanother line without a stop, just as long\nand a third",
+        "The Heading of an Article, Rather Long\n"
+        + "\n".join(["A sentence that is a good deal longer than that heading."] * 2),
+        "First a whole sentence of some fifty letters in all.\nThen another, of about the same length as that.\nEnd",
+    ],
+)
+def test_lines_that_only_look_wrapped_are_sentences(bert, text):
+    default, by_lines = (
+        digests(PackedDataset(lambda: [text] * 9, bert, 64, objective=SentencePairs(sentences=split)))
+        for split in (None, str.splitlines)
+    )
+    assert default == by_lines

@@ -25,7 +25,17 @@ from transformers import (
     TrainingArguments,
 )
 
-from streampack import CausalLM, Completion, PackedDataset, PackedLoader, Source, StateError, StreamPackError, evaluate
+from streampack import (
+    CausalLM,
+    Completion,
+    Function,
+    PackedDataset,
+    PackedLoader,
+    Source,
+    StateError,
+    StreamPackError,
+    evaluate,
+)
 from streampack.integrations.trainer import PackedTrainer, PackedTrainerMixin, last_complete_checkpoint
 
 FRAMEWORKS = ["plain", "with_accelerate", "with_trainer", "with_lightning"]
@@ -286,7 +296,7 @@ def one_step(model, dataset, folder, kind=PackedTrainer, accumulation=4):
 @pytest.mark.parametrize("wrap", [lambda model: model, Plain], ids=["takes the count", "gives means"])
 def test_the_loss_is_divided_by_the_true_number_of_targets(tmp_path, small, wrap):
     rows = [{"prompt": " a" * size, "completion": " is" * (1 + size % 40)} for size in (250, 30, 99, 15, 170, 200)]
-    dataset = PackedDataset(lambda: rows, small, 96, processor=Completion(), shuffle=False)
+    dataset = PackedDataset(lambda: rows, small, 96, processor=Completion(too_long="split"), shuffle=False)
     batch, model = next(iter(PackedLoader(dataset, 8))), tiny_model(small)
     counts = (batch["labels"][:, 1:] != -100).reshape(4, -1).sum(1)
     assert counts.min() == 0 < counts.sum()
@@ -298,7 +308,9 @@ def test_the_loss_is_divided_by_the_true_number_of_targets(tmp_path, small, wrap
 
 @pytest.mark.parametrize("wrap", [lambda model: model, Plain], ids=["takes the count", "gives means"])
 def test_a_step_with_no_target_changes_nothing(tmp_path, small, texts, wrap):
-    dataset = PackedDataset(lambda: texts, small, 32, processor=lambda text, seed: [(text, False)])
+    dataset = PackedDataset(
+        lambda: texts, small, 32, processor=Function(lambda text, seed: [(text, False)], too_long="split")
+    )
     loss, changes = one_step(wrap(tiny_model(small)), dataset, tmp_path)
     assert loss == 0 and not any(change.any() for change in changes)
 

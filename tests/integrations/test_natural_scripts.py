@@ -133,7 +133,7 @@ def test_the_mixin_works_with_trls_sft_trainer(texts, small_folder, tmp_path):
     def make(folder, **options):
         args = SFTConfig(tmp_path / folder, max_steps=4, save_steps=2, logging_steps=1, bf16=False, **QUIET, **options)
         data = {
-            name: PackedDataset(rows.copy, tokenizer, 32, processor=Completion())
+            name: PackedDataset(rows.copy, tokenizer, 32, processor=Completion(too_long="split"))
             for name in ("train_dataset", "eval_dataset")
         }
         return Trainer(model=tiny_model(tokenizer), args=args, processing_class=tokenizer, **data)

@@ -66,7 +66,10 @@ def test_full_count_is_exact(corpus, small, objective, packing):
     list(loader)
     stats = loader.stats
     assert (estimate.error, estimate.documents, estimate.bytes) == (0, stats.documents, stats.bytes)
-    assert (estimate.tokens, estimate.blocks) == (loader.progress()["source0"].tokens, stats.blocks)
+    assert estimate.blocks == stats.blocks
+    # Pairs repeat some of the corpus's tokens, and drop others.
+    assert loader.progress()["source0"].tokens == (stats.tokens if objective == "mlm-nsp" else estimate.tokens)
+    assert estimate.repeats(loader.progress()["source0"].tokens) == {"source0": pytest.approx(1)}
 
 
 def test_estimate_of_a_function_and_of_a_bad_file(tmp_path, texts, small):
@@ -124,7 +127,7 @@ def test_inspect_lists_what_is_left_out_and_finds_a_stray_that_no_sample_meets(r
 def test_inspect_peek_and_estimate_know_the_masks(run, tmp_path, small, texts, monkeypatch):
     rows = [{"prompt": text[:-9], "completion": f" {len(text)} letters"} for text in documents(2000)]
     path = write_rows(tmp_path / "a.jsonl", rows)
-    loader = PackedLoader(PackedDataset(path, small, 64, processor=Completion(), buffer_bytes=50_000), 4)
+    loader = PackedLoader(PackedDataset(path, small, 1024, processor=Completion(), buffer_bytes=50_000), 4)
     targets = sum(int((batch["labels"] != -100).sum()) for batch in loader)
     assert json.loads(run("inspect", path, "--processor", "completion", "--json").out)["targets"] == targets
     monkeypatch.setattr(survey, "_COUNTED_IN_FULL", 0)

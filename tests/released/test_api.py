@@ -15,6 +15,7 @@ from signatures import FIELDS, SIGNATURES
 import streampack
 
 CORPUS, TOKENIZER = str(GOLDEN / "a.jsonl"), str(GOLDEN / "tokenizer.json")
+NEW_DEFAULTS = {"too_long": None}  # each is in the changelog
 
 
 def find(name):
@@ -37,7 +38,7 @@ def test_signature_takes_the_released_calls(release, name):
         new = current[old.name]
         assert new.kind == old.kind, old.name
         assert old.kind == old.KEYWORD_ONLY or list(current)[position] == old.name
-        assert old.default is old.empty or new.default == old.default, old.name
+        assert old.default is old.empty or new.default == NEW_DEFAULTS.get(old.name, old.default), old.name
     for new in (new for new in current.values() if new.name not in released):
         assert new.default is not new.empty or new.kind in (new.VAR_POSITIONAL, new.VAR_KEYWORD), new.name
 

@@ -39,6 +39,13 @@ REMEDIES = {
 }
 # Today's rules would add these files, which 0.1 did not know, and one of them is no valid file.
 NEVER_OPENED = {"format1_deep: misread: strays": {"exclude": "more.*"}}
+# These have examples that 0.2 cut. Many do not fit the old blocks, so they need larger ones to lose nothing.
+LARGER_BLOCKS = ["0.2: chat", "0.2: chat, best-fit", "format2: processors", "format2: processors, one is paused"]
+
+
+def with_room_for_examples(job, facts):
+    facts = facts | {"is_exact": False, "same_steps": 0}
+    return job.with_options(block_size=512, allow_changes=True), facts
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +148,9 @@ def check_words(run, facts, continued, caplog, may_repeat):
 @pytest.mark.parametrize("name", COUNTED)
 def test_every_word_arrives_and_a_later_state_resumes_exactly(runs, caplog, name):
     run, facts = runs[name], COUNTED[name]
+    if name in LARGER_BLOCKS:
+        job, facts = with_room_for_examples(run.resumed, facts)
+        run = replace(run, resumed=job)
     # It saves straight after the load, in the window that the upgrade began, or in a later one.
     taken = [0, 1, 9][list(COUNTED).index(name) % 3]
     continued = go_on(run.resumed, facts, run.last, steps_before_saving=taken, steps_compared=4)
@@ -153,6 +163,8 @@ def test_every_document_that_is_owed_arrives(older_jobs, caplog, name):
     job, facts = older_jobs[name], OLDER[name]
     if options := (REMEDIES | NEVER_OPENED).get(name):
         job = replace(job, source=replace(job.source, **options))
+    if name in LARGER_BLOCKS:
+        job, facts = with_room_for_examples(job, facts)
     hidden = {"document_ids"} - set(job.settings.get("extras", ()))
     continued = go_on(oracle.with_document_ids(job), facts, hidden=hidden)
     arrived, owed = oracle.documents_of(job, continued.batches), oracle.unpack_documents(facts["owed"])
@@ -166,7 +178,7 @@ def test_every_document_that_is_owed_arrives(older_jobs, caplog, name):
     else:
         # The recipe for sentence pairs drops some tokens, and which those are depends on the windows.
         assert (owed - arrived).total() <= continued.dropped_tokens * oracle.makes_pairs(job)
-        if name == "format2: processors, one is paused":
+        if name in LARGER_BLOCKS:
             # The blocks grow at the load. Rows that 0.2 had read ahead, and dropped or cut as too long, now fit.
             cut = (id for id in arrived - owed if continued.dataset.locate(id).source in ("1", "2"))
             owed |= Counter({id: arrived[id] for id in cut})

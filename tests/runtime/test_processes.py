@@ -23,7 +23,7 @@ from chat_templates import TRAPS, stock
 from servers import Server
 from support import conversations, digest, digests, finish, put, start_ranks, write, write_rows
 
-from streampack import Chat, DataError, MaskedLM, PackedDataset, PackedLoader, Source, StreamPackError
+from streampack import Chat, DataError, Function, MaskedLM, PackedDataset, PackedLoader, Source, StreamPackError
 from streampack._util import threads
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="helper processes need Linux")]
@@ -70,8 +70,11 @@ def test_batches_states_and_stats_are_those_of_threads(tmp_path, texts, small, p
                 text=lambda row: row["text"] + ending * (7 // (int(row["id"]) % 9)),
                 on_error="skip-file",
             ),
-            Source(chats, processor=Chat(template=stock(TRAPS["ChatML"])), on_error="skip"),
-            Source(f"{server.url}/remote.jsonl", processor=lambda row, seed: [(row["text"], seed % 2 == 0)]),
+            Source(chats, processor=Chat(template=stock(TRAPS["ChatML"]), too_long="split"), on_error="skip"),
+            Source(
+                f"{server.url}/remote.jsonl",
+                processor=Function(lambda row, seed: [(row["text"], seed % 2 == 0)], too_long="split"),
+            ),
             Source(datasets.Dataset.from_dict({"text": texts[190:230]})),
             Source(lambda: texts[230:260]),
         ]

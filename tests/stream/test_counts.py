@@ -41,7 +41,7 @@ def test_tokens_and_targets_follow_the_batches_from_the_start_and_after_a_resume
     mixture = [
         Source(lambda: texts[:200], name="text", weight=3),
         Source(list, name="paused", weight=0),
-        Source(lambda: rows, name="chat", weight=1, processor=Completion()),
+        Source(lambda: rows, name="chat", weight=1, processor=Completion(too_long="split")),
     ]
     state = None
     for _ in range(2):

@@ -32,6 +32,11 @@ class SpecialTokens(NamedTuple):
         """The token that marks the end of a text, such as EOS or [SEP]."""
         return self.tail[0] if self.tail else self.after
 
+    @property
+    def marks(self) -> list[int]:
+        """Those that go around each document."""
+        return [id for id in (self.before, self.after) if id is not None]
+
     def around(self, documents: Documents) -> tuple[Array, Array]:
         """Whether each document gets a token before it, and whether it gets one after it."""
         takes_before, takes_after = (documents.added != ABSENT).T
@@ -63,8 +68,10 @@ class TokenBuffer:
 
     @property
     def starts(self) -> Array:
+        """Of the texts, and of the documents that a text holds."""
         starts: Array = self.edges[self.firsts]
-        return starts
+        inner = self.columns.get("document_starts")
+        return starts if inner is None else np.union1d(starts, np.flatnonzero(inner))
 
     @property
     def lengths(self) -> Array:
@@ -106,6 +113,8 @@ def line_up(
     low, high = documents.spans[order].T
     next_ids = np.where(high == TO_THE_END, documents.next_ids[order], -1)
     is_new = documents.opens[order] | (low > 0) | (ids != np.append(-1, next_ids)[:-1])
+    is_example = documents.is_example[order]
+    is_new |= is_example | np.roll(is_example, 1)
     reserve = [*special.head, *special.tail, *[special.pad] * width]
 
     # One gather copies a column. For all that is added it copies the column's start, which is then written over.
@@ -127,7 +136,8 @@ def line_up(
             return np.zeros(size + len(reserve), bool)
         return lined_up(tokens.word_ids() if name == "word_ids" else tokens.columns[name])
 
-    columns = {name: build(name) for name in ("ids", *sorted({*wanted, *tokens.columns.keys() & {"trained"}}))}
+    names = sorted({*wanted, *tokens.columns.keys() & {"trained", "document_starts"}})
+    columns = {name: build(name) for name in ("ids", *names)}
     for name, column in columns.items():
         column[size:] = _WHERE_ADDED.get(name, 0)
         # A BOS or EOS is part of its document; a separator inside a frame is not.
@@ -141,4 +151,5 @@ def line_up(
         columns["trained"][befores], columns["trained"][afters] = is_trained[has_before, 0], is_trained[has_after, 1]
     if "boundaries" in columns:
         columns["boundaries"][starts[is_new & (lengths > 0)]] = True
+        columns["boundaries"] |= columns.get("document_starts", False)
     return TokenBuffer(columns, size, special, documents, order, np.append(starts, size), np.flatnonzero(is_new))

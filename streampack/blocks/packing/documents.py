@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._util.arrays import Array
+from ..._util.arrays import Array, any_in
 from ...tokenization.encoded import Encoded
 
 ABSENT, UNTRAINED, TRAINED, STOP = range(4)  # STOP is trained too, and is the token that ends an answer
@@ -27,6 +27,8 @@ class Documents:
     added: Array  # for its BOS and for its EOS: ABSENT, UNTRAINED, TRAINED or STOP
     rows: Array  # the number that the lane gave to the row that it was made from
     spans: Array  # the start and the end of what it holds of that row, whose BOS is at 0 and whose first token is at 1
+    is_example: Array  # whether it must lie in one block; or each of its parts, if it has several
+    lost: Array  # the tokens that were cut off because it was longer than a block
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -43,7 +45,14 @@ class Documents:
             self.added,
             self.rows,
             self.spans,
+            self.is_example,
+            self.lost,
         )
+
+    @property
+    def is_in_parts(self) -> Array:
+        starts = self.tokens.columns.get("document_starts")
+        return np.zeros(len(self), bool) if starts is None else any_in(starts, self.tokens.lengths)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
@@ -65,6 +74,12 @@ class Documents:
         pieces.closes &= high == TO_THE_END
         pieces.spans[:] = spans
         return pieces
+
+    def trimmed(self, starts: Array, lengths: Array) -> "Documents":
+        """The same documents, with only `lengths` tokens each, from their tokens `starts` on."""
+        trimmed = self.excerpts(np.arange(len(self)), starts, lengths)
+        trimmed.tokens.tallies = self.tokens.tallies
+        return trimmed
 
     def excerpts(self, rows: Array, starts: Array, lengths: Array) -> "Documents":
         """A copy of `lengths[i]` tokens of document `rows[i]`, from its token `starts[i]` on, for each i."""

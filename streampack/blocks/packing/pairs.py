@@ -1,19 +1,20 @@
 """Blocks of two segments, paired as create_pretraining_data.py in google-research/bert defines it."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Array, run_sums
+from ..._util.arrays import Array
 from ..._util.randomness import below, hashes, key_of, uniform
 from ...errors import DataError, warn_once
 from ...formats.joining import JOINING_ROWS
-from ...tokenization.processors.sentences import INSIDE_A_LINE
+from ...tokenization.processors.sentences import INSIDE_A_LINE, WRAPPED
 from .buffer import SpecialTokens, TokenBuffer
 from .documents import TO_THE_END, Documents
 from .packers import Packed, Packer
-from .plan import PackingPlan, Runs
+from .plan import PackingPlan, Runs, interleaved
 
 REMEDIES = (
     "A document must be several sentences. If each text file is a book or an article, pass Source(..., "
@@ -25,8 +26,24 @@ _MOST_LONE = 0.85
 _STRETCH_SENTENCES = 64
 
 
+class _Pairs(NamedTuple):
+    """Those of one source in one window."""
+
+    source: int
+    read: int  # its tokens
+    starts: Array  # these two have a column for each segment
+    lengths: Array
+    is_random: Array
+
+
+_NO_PAIRS = _Pairs(0, 0, np.zeros((0, 2), np.int64), np.zeros((0, 2), np.int64), np.zeros(0, bool))
+
+
 class PairPacker(Packer):
-    """Gives each block some sentences, and then either those that follow them or some from another document."""
+    """Gives each block some sentences, and then either those that follow them or some from another document.
+
+    Each source is paired by itself, or a model could tell a random segment by its style.
+    """
 
     sample_by = "paragraph"
     columns = ("sentence_starts",)
@@ -40,7 +57,9 @@ class PairPacker(Packer):
             raise ValueError(f"block_size={block_size} leaves no room for two segments")
 
     def is_enough(self, documents: Documents, could_be_more: bool) -> bool:
-        return not could_be_more or _lack(documents) is None
+        present = np.unique(documents.sources)
+        lacks = (_lack(documents, documents.sources == source) for source in present)
+        return not (could_be_more and any(lacks))
 
     def check_first(self, documents: Documents, names: Mapping[int, str]) -> None:
         if lack := _lack(documents):
@@ -48,8 +67,8 @@ class PairPacker(Packer):
                 f"Sentence pairs cannot be made: the text read has {lack}. {REMEDIES} Each rank needs several "
                 "documents of its own, so a tiny corpus needs fewer ranks, and a validation set a larger share."
             )
+        sentences = _sentences(documents)
         for index, name in names.items():
-            sentences = run_sums(documents.tokens.columns["sentence_starts"] > 0, documents.tokens.lengths)
             own = sentences[(documents.sources == index) & (sentences > 0)]
             if len(own) >= _ENOUGH_TO_TELL and (share := float(np.mean(own == 1))) > _MOST_LONE:
                 raise DataError(
@@ -57,31 +76,57 @@ class PairPacker(Packer):
                     f"sentence, so nearly every pair would be a random one. {REMEDIES}"
                 )
 
+    def likely_gains(self, parts: Sequence[Documents]) -> Counter[int]:
+        documents, gains = Documents.concatenate(parts), Counter[int]()
+        buffer = self.line_up(documents, np.arange(len(documents)), ())
+        for pairs in self._pairs_by_source(buffer, key_of(*documents.ids[:1].tolist())):
+            frames = len(pairs.lengths) * (self.block_size - self.room)
+            gains[pairs.source] = int(pairs.lengths.sum()) + frames - pairs.read
+        return gains
+
+    def line_up(self, documents: Documents, order: Array, columns: Collection[str]) -> TokenBuffer:
+        return super().line_up(documents, order[np.argsort(documents.sources[order], kind="stable")], columns)
+
     def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
-        if not is_last and (lack := _lack(buffer.documents)):
-            warn_once(f"a window of sentence pairs has {lack}; its labels are one-sided. Raise buffer_bytes.")
-        filled = buffer.lengths > 0
-        starts, rows = buffer.starts[filled], buffer.order[buffer.firsts[filled]]
-        # A backlog holds scattered pieces, each too short for a longer block, so those of one document are joined.
-        # No sentence starts at a gap. A true second segment therefore still begins right where the first one ends.
-        ids, has_gap = buffer.documents.ids[rows], buffer.documents.spans[rows, 1] != TO_THE_END
-        is_first = np.ones(len(rows), bool)
-        is_first[1:] = (ids[1:] != ids[:-1]) | ~has_gap[:-1]
-        buffer.columns["sentence_starts"][starts] = is_first
-        edges = np.append(np.flatnonzero(buffer.columns["sentence_starts"][: buffer.size]), buffer.size)
-        firsts = np.searchsorted(edges, np.append(starts[is_first], buffer.size))
-        origins = buffer.documents.origins[rows[is_first]]
-        is_prose = 10 * int(np.count_nonzero(buffer.columns["sentence_starts"] == INSIDE_A_LINE)) > len(edges)
-        starts, lengths, is_random, dropped = make_pairs(
-            edges, firsts, origins, self.room, key, *self._chances, is_prose
+        is_wrapped = bool((buffer.columns["sentence_starts"] == WRAPPED).any())
+        found = list(self._pairs_by_source(buffer, key)) or [_NO_PAIRS]
+        counts = [len(pairs.is_random) for pairs in found]
+        order = np.argsort(interleaved(counts))
+        starts, lengths, is_random = (
+            np.concatenate([getattr(pairs, name) for pairs in found])[order]
+            for name in ("starts", "lengths", "is_random")
         )
         runs = Runs(np.repeat(np.arange(len(starts)), 2), starts.ravel(), lengths.ravel(), np.zeros(starts.size, bool))
         plan = PackingPlan.of(buffer, runs, self.block_size)
         plan.per_block |= {"second": len(self.special.head) + lengths[:, 0] + 1, "is_random": is_random}
+        true = runs.where(np.column_stack([np.ones_like(is_random), ~is_random]).ravel())  # the others are copies
+        dropped = buffer.size - int(true.lengths.sum())
         if len(plan) >= _ENOUGH_TO_TELL:
             self._warn_of(PairFigures.of(plan, dropped, buffer.size))
-        is_true = np.column_stack([np.ones_like(is_random), ~is_random]).ravel()  # a random segment is a mere copy
-        return Packed(plan, Runs(*(values[is_true] for values in runs)), dropped_tokens=dropped, keeps_last=is_last)
+        is_constrained = is_wrapped or len(found) > 1 or len(np.unique(buffer.documents.origins)) == 1
+        owners = np.repeat([pairs.source for pairs in found], counts)[order]
+        return Packed(plan, true, 0, dropped, is_last, is_constrained, owners)
+
+    def _pairs_by_source(self, buffer: TokenBuffer, key: int) -> Iterator[_Pairs]:
+        filled, kinds = buffer.lengths > 0, buffer.columns["sentence_starts"]
+        all_starts, all_rows = buffer.starts[filled], buffer.order[buffer.firsts[filled]]
+        sources, ends = buffer.documents.sources[all_rows], all_starts + buffer.lengths[filled]
+        for number, source in enumerate(np.unique(sources).tolist()):
+            starts, rows, end = (values[sources == source] for values in (all_starts, all_rows, ends))
+            low, high = int(starts[0]), int(end[-1])
+            # A backlog holds scattered pieces, each too short for a longer block, so those of one document are joined.
+            # No sentence starts at a gap. A true second segment therefore still begins right where the first one ends.
+            ids, has_gap = buffer.documents.ids[rows], buffer.documents.spans[rows, 1] != TO_THE_END
+            is_first = np.ones(len(rows), bool)
+            is_first[1:] = (ids[1:] != ids[:-1]) | ~has_gap[:-1]
+            kinds[starts] = is_first
+            edges = np.append(low + np.flatnonzero(kinds[low:high]), high)
+            firsts = np.searchsorted(edges, np.append(starts[is_first], high))
+            origins, own_key = buffer.documents.origins[rows[is_first]], key_of(key, number) if number else key
+            is_prose = 10 * int(np.count_nonzero(kinds[low:high] >= INSIDE_A_LINE)) > len(edges)
+            yield _Pairs(
+                source, high - low, *make_pairs(edges, firsts, origins, self.room, own_key, *self._chances, is_prose)
+            )
 
     def _warn_of(self, figures: "PairFigures") -> None:
         if figures.random > self._chances[1] + 0.2 or figures.dropped > 0.35:
@@ -111,11 +156,17 @@ class PairFigures(NamedTuple):
         return cls(float(plan.per_block["is_random"].mean()), dropped / tokens, padding)
 
 
-def _lack(documents: Documents) -> str | None:
-    filled = documents.tokens.lengths > 0
+def _sentences(documents: Documents) -> Array:
+    """How many each has."""
+    starts = np.flatnonzero(documents.tokens.columns["sentence_starts"])
+    return np.diff(np.searchsorted(starts, np.cumsum(documents.tokens.lengths)), prepend=0)
+
+
+def _lack(documents: Documents, is_meant: Array | bool = True) -> str | None:
+    filled = (documents.tokens.lengths > 0) & is_meant
     if len(np.unique(documents.origins[filled])) < 2:
         return "fewer than two documents, so no random segment can come from another"
-    if np.count_nonzero(documents.tokens.columns["sentence_starts"]) <= np.count_nonzero(filled):
+    if _sentences(documents)[filled].sum() <= np.count_nonzero(filled):
         return "no document with two sentences, so no segment has a true next one"
     return None
 
@@ -129,14 +180,15 @@ def make_pairs(
     short: float,
     random_next: float,
     is_prose: bool,
-) -> tuple[Array, Array, Array, int]:
-    """The starts and lengths of segments A and B, whether B is random, and how many tokens were dropped.
+) -> tuple[Array, Array, Array]:
+    """The starts and lengths of segments A and B, and whether B is random.
 
     `edges` are the sentences' token starts, and `firsts` the documents' first sentences; both end with a total.
     The recipe walks through a document. Here the pair that would start at each sentence is worked out for all
     at once, and the walk only picks among them.
 
     A lone sentence always gets a random B. If that makes too many, as in prose, the chance for the others is lowered.
+    Where there is no other document, a random B comes from another place in the same one.
     """
     documents, sentences = np.arange(len(identities)), np.arange(len(edges) - 1)
     document = np.repeat(documents, np.diff(firsts))
@@ -148,7 +200,9 @@ def make_pairs(
     is_alone = end - sentences == 1
     middle = sentences + 1 + below(key_of(key, "split"), sentences, np.maximum(end - sentences - 1, 1))
     has_other = len(np.unique(identities)) > 1
-    draws, chance = uniform(key_of(key, "random"), sentences), random_next * has_other
+    elsewhere = len(sentences) - (np.minimum(end + 1, len(sentences)) - sentences)  # neither in the pair nor next
+    has_partner = has_other | (elsewhere > 0)
+    draws, chance = np.where(has_partner, uniform(key_of(key, "random"), sentences), 1), random_next
     for _ in range(3 if is_prose else 1):
         is_random = is_alone | (draws < chance)
         first = _walk(np.where(is_random, middle, end).tolist())
@@ -156,14 +210,19 @@ def make_pairs(
         if drawn_random == 0 or (room_left := random_next * len(first) - forced) >= drawn_random:
             break
         chance *= max(0.0, room_left) / drawn_random
-    if not has_other:  # the end of a pass can leave one document; its pairs are true ones, or none
-        first = first[~is_alone[first]]
+    first = first[(has_partner | ~is_alone)[first]]
     middle, end, is_random, target = middle[first], end[first], is_random[first], target[first]
 
     a_length = edges[middle] - edges[first]
-    other = _other_documents(identities, document[first], key) if has_other else document[first]
-    drawn = firsts[other] + below(key_of(key, "sentence"), first, np.diff(firsts)[other])
-    drawn_end = np.clip(np.searchsorted(edges, edges[drawn] + target - a_length), drawn + 1, firsts[other + 1])
+    if has_other:
+        other = _other_documents(identities, document[first], key)
+        drawn = firsts[other] + below(key_of(key, "sentence"), first, np.diff(firsts)[other])
+        limit = firsts[other + 1]
+    else:
+        drawn = below(key_of(key, "sentence"), first, np.maximum(elsewhere[first], 1))
+        drawn = np.minimum(np.where(drawn < first, drawn, drawn - first + end + 1), len(sentences) - 1)
+        limit = np.minimum(firsts[document[drawn] + 1], np.where(drawn < first, first, len(sentences)))
+    drawn_end = np.clip(np.searchsorted(edges, edges[drawn] + target - a_length), drawn + 1, limit)
     starts = np.column_stack([edges[first], edges[np.where(is_random, drawn, middle)]])
     lengths = np.column_stack([a_length, edges[np.where(is_random, drawn_end, end)] - starts[:, 1]])
 
@@ -171,7 +230,7 @@ def make_pairs(
     kept_a = np.minimum(a_length, np.maximum(room - lengths[:, 1], (room + 1) // 2))
     kept = np.column_stack([kept_a, np.minimum(lengths[:, 1], room - kept_a)])
     starts += _heads_among(lengths - kept, key_of(key, "front"))
-    return starts, kept, is_random, int(edges[-1] - kept_a.sum() - kept[~is_random, 1].sum())
+    return starts, kept, is_random
 
 
 def _walk(following: list[int]) -> Array:

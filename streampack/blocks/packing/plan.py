@@ -1,6 +1,7 @@
 """Which runs of a token buffer go into which block. A block stays such a list, with no padding, until it is used."""
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ class Runs(NamedTuple):
     starts: Array
     lengths: Array
     goes_on: Array  # whether the token after the run continues its text
+
+    def where(self, is_kept: Array) -> "Runs":
+        return Runs(*(values[is_kept] for values in self))
 
 
 def concat(size: int, room: int, unneeded: int, is_last: bool) -> tuple[Runs, int]:
@@ -68,6 +72,21 @@ def best_fit(starts: Array, lengths: Array, room: int, gap: int) -> Runs:
             blocks_with.setdefault(space - size, []).append(block)
     blocks[longest_first] = chosen
     return runs._replace(blocks=np.unique(blocks, return_inverse=True)[1])
+
+
+def next_fit(starts: Array, lengths: Array, room: int, gap: int) -> Runs:
+    """As `best_fit`, but the runs keep their order: one that does not fit its block begins the next."""
+    runs, is_first, space = one_a_block(starts, lengths, room), [], 0
+    for size in (runs.lengths + gap).tolist():
+        is_first.append(size > space)
+        space = (room + gap if size > space else space) - size
+    return runs._replace(blocks=np.cumsum(is_first, dtype=np.int64) - 1)
+
+
+def interleaved(counts: Sequence[int]) -> Array:
+    """New numbers for groups of so many blocks, which spread each group evenly. The last block stays the last."""
+    shares = np.concatenate([np.arange(1, count + 1) / max(1, count) for count in counts])
+    return np.argsort(np.argsort(shares, kind="stable"))
 
 
 @dataclass

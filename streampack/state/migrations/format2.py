@@ -47,6 +47,8 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
     specs = tuple(_spec(phase, plans, rotation) for phase in run["phases"])
     is_foreign = run["rules"] == 1 or len(specs) > 1 or len(specs[0].thresholds) > 1
     is_foreign |= specs[-1].settings.side is not None  # copies of held-out rows are now left out
+    # Examples and sentence pairs get other blocks today.
+    is_foreign |= specs[0].settings.objective == "mlm-nsp" or any(source.processor for source in specs[0].sources)
     marks = sorted(
         (_bookmark(integers, specs) for entry in state["bookmarks"] for integers in _unpack(entry[0])),
         key=lambda pair: (pair[1].lane, pair[0], pair[1].window),
@@ -77,6 +79,8 @@ def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> S
         processor, facts = options.pop("processor", None), options.pop("facts", {})
         if processor and processor["name"] == "chat":
             processor = {**processor, "may_drop": None}
+        if processor and processor.get("too_long") == "split":  # the default then, so it may not be the user's choice
+            del processor["too_long"]
         quoting = {} if row["quoted"] else {"quoting": csv.QUOTE_NONE}
         options["csv_options"] = saved_csv_options(quoting | options.get("csv_options", {}))
         options |= {name: row[name] for name in ("text", "sample_by", "encoding", "sequential", "open_files")}

@@ -13,7 +13,7 @@ from .token_ids import TokenIds
 
 BY_NAME: dict[str, type[ProcessorOptions]] = {kind.name: kind for kind in (Chat, Completion, FillInMiddle, TokenIds)}
 
-__all__ = ["BY_NAME", "Chat", "Completion", "FillInMiddle", "ProcessorOptions", "TokenIds", "options_of"]
+__all__ = ["BY_NAME", "Chat", "Completion", "FillInMiddle", "Function", "ProcessorOptions", "TokenIds", "options_of"]
 
 
 def options_of(given: Any) -> ProcessorOptions | None:

@@ -1,7 +1,7 @@
 """What every processor does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from ..._util.arrays import Array
@@ -12,7 +12,7 @@ from ..encoder import Encoder
 
 Prepared = TypeVar("Prepared")
 
-TOO_LONG = ("split", "drop", "truncate")
+TOO_LONG = (None, "split", "drop", "truncate")
 
 
 class Processed(NamedTuple):
@@ -21,6 +21,7 @@ class Processed(NamedTuple):
     tokens: Encoded  # with one length for each document
     mistaken: int | None  # the index of a document on which a fast engine was caught giving wrong ids
     is_framed: Array | bool = True  # whether each gets a BOS and an EOS
+    is_example: Array | bool = False  # whether each must stay whole, as one with untrained tokens must in any case
 
 
 class Processor(ABC, Generic[Prepared]):
@@ -33,12 +34,17 @@ class Processor(ABC, Generic[Prepared]):
     needs_detail = False  # whether the encoder must also give offsets and words
     convert: Convert | None = None
     is_exact = False  # whether a line end after a document's own EOS has to stay
-    too_long = "split"  # what becomes of a document that is longer than a block
+    too_long: str | None = "split"  # what becomes of a document that is longer than a block; None if nobody chose
+    markers: Sequence[int] = ()  # the tokens that it puts between the parts of a text
     facts: Mapping[str, str] = {}  # what its tokens depend on, beside its options
 
     def prepare(self, texts: list[Any]) -> Prepared:
         """`texts` are strings, or what `convert` has made."""
         return cast(Prepared, texts)
+
+    def for_blocks(self, room: int, before: int | None, after: int | None) -> "Processor[Prepared]":
+        """The one to `encode` with for blocks of `room` tokens, where a document gets `before` and `after`."""
+        return self
 
     @abstractmethod
     def encode(self, encoder: Encoder, prepared: Prepared, seeds: Array) -> Processed:

@@ -31,7 +31,8 @@ class Chat(ProcessorOptions):
         train: What the loss is on: "assistant" for each of its turns, "last" for its last turn, or "all".
         template: A chat template, or the name of one of the tokenizer's. By default, the tokenizer's own.
         template_kwargs: Variables for the template, such as {"enable_thinking": False}. A row's own come first.
-        too_long: What becomes of a conversation that is longer than a block: "split", "drop" or "truncate".
+        too_long: What becomes of a conversation that is longer than a block: "truncate", "drop" or "split". By
+            default it is truncated, but the run does not start if most are too long.
         may_drop: What the template may leave out of a conversation, which is otherwise an error: a list of some of
             "reasoning", "answers", "calls", "messages", "tools" and "documents".
     """
@@ -40,7 +41,7 @@ class Chat(ProcessorOptions):
     train: str = "assistant"
     template: str | None = None
     template_kwargs: Mapping[str, Any] | None = None
-    too_long: str = "split"
+    too_long: str | None = None
     may_drop: Collection[str] | None = None
     name: ClassVar[str] = "chat"
 
@@ -83,7 +84,7 @@ class Chat(ProcessorOptions):
         except BadConversationError as error:
             raise ValueError(f"On a plain conversation, {error}.") from error.__cause__
         processor = MaskedText(tokenizer, partial(_convert, ways, self.train, setting.takes_masks), self.too_long)
-        processor.facts = facts
+        processor.facts, processor.is_example = facts, True
         return processor
 
     def _sources(self, own: str | dict[str, str] | None) -> tuple[str, str]:

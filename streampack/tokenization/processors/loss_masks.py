@@ -31,11 +31,11 @@ class Completion(ProcessorOptions):
     """Rows with the strings `prompt` and `completion`. The loss is on the completion and the EOS after it.
 
     Args:
-        too_long: What becomes of a row that is longer than a block: "split", "drop" or "truncate".
+        too_long: What becomes of a row that is longer than a block, as for `Chat`.
     """
 
     _: KW_ONLY
-    too_long: str = "split"
+    too_long: str | None = None
     name: ClassVar[str] = "completion"
 
     def __post_init__(self) -> None:
@@ -48,14 +48,26 @@ class Completion(ProcessorOptions):
 
 @dataclass(frozen=True)
 class Function(ProcessorOptions):
-    """A user's function from a row and a seed to the parts of a document."""
+    """A user's function from a row and a seed to the parts of a document. Given by itself, it gets the defaults.
+
+    Args:
+        function: It returns pairs of a text and whether to train on it, or None to drop the row.
+        too_long: What becomes of a row that is longer than a block, as for `Chat`.
+    """
 
     function: Callable[[Any, int], Iterable[tuple[str, bool]] | None]
+    _: KW_ONLY
+    too_long: str | None = None
     name: ClassVar[str] = "function"
+
+    def __post_init__(self) -> None:
+        check_choice("too_long", self.too_long, TOO_LONG)
 
     def processor(self, setting: Setting) -> Processor[Any]:
         self.check_takes_masks(setting)
-        return MaskedText(setting.tokenizer, partial(_by_function, self.function, setting.tokenizer.control_pattern))
+        return MaskedText(
+            setting.tokenizer, partial(_by_function, self.function, setting.tokenizer.control_pattern), self.too_long
+        )
 
 
 def _completion(row: Row, seed: int) -> Sample | BadRow | None:
@@ -121,7 +133,9 @@ class MaskedText(Processor[list[Sample]]):
     offset is a sum. A text whose tokens do not add up to it goes through `tokenizers`.
     """
 
-    def __init__(self, tokenizer: TokenizerAdapter, convert: Convert, too_long: str = "split") -> None:
+    is_example = False  # whether even a sample that is all targets must stay whole
+
+    def __init__(self, tokenizer: TokenizerAdapter, convert: Convert, too_long: str | None) -> None:
         if not isinstance(tokenizer.reference, Tokenizers):
             raise ValueError("A loss mask needs a tokenizer with a `tokenizers` backend, and this one has none.")
         self._tokenizer, self.convert, self.too_long = tokenizer, convert, too_long
@@ -141,7 +155,7 @@ class MaskedText(Processor[list[Sample]]):
         else:
             tokens = self._by_bytes(encoder, texts, edges, self._token_bytes)
         is_framed = np.array([sample.is_framed for sample in prepared], bool)
-        return Processed(tokens, encoder.spot_check(texts, tokens), is_framed)
+        return Processed(tokens, encoder.spot_check(texts, tokens), is_framed, self.is_example)
 
     def _by_bytes(self, encoder: Encoder, texts: list[str], edges: list[Sequence[int]], token_bytes: Array) -> Encoded:
         tokens = encoder.encode(texts)

@@ -1,30 +1,40 @@
 """Rows that are tokenized already."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..._util.arrays import Array
+from ..._util.checks import check_choice
 from ...formats.fields import missing_column
 from ...formats.reader import BadRow
 from ...formats.rows import Row, Sample
 from ..encoded import IGNORED, Encoded
 from ..encoder import Encoder
-from .base import Processed, Processor, ProcessorOptions, Setting
+from .base import TOO_LONG, Processed, Processor, ProcessorOptions, Setting
 
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask")
 
 
 @dataclass(frozen=True)
 class TokenIds(ProcessorOptions):
-    """Rows with `input_ids`, and perhaps `labels` or a mask such as `loss_mask`, that this very tokenizer made."""
+    """Rows with `input_ids`, and perhaps `labels` or a mask such as `loss_mask`, that this very tokenizer made.
 
+    Args:
+        too_long: What becomes of a row that is longer than a block, as for `Chat`.
+    """
+
+    _: KW_ONLY
+    too_long: str | None = None
     name: ClassVar[str] = "token-ids"
 
+    def __post_init__(self) -> None:
+        check_choice("too_long", self.too_long, TOO_LONG)
+
     def processor(self, setting: Setting) -> Processor[Any]:
-        return _Ready(setting)
+        return _Ready(setting, self.too_long)
 
 
 class _Ready(Processor[list[Sample]]):
@@ -32,9 +42,9 @@ class _Ready(Processor[list[Sample]]):
 
     is_exact = True
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, too_long: str | None) -> None:
         self._vocabulary, self._takes_masks = len(setting.tokenizer.tokens), setting.takes_masks
-        self.convert = self._convert
+        self.convert, self.too_long = self._convert, too_long
 
     def _convert(self, row: Row, seed: int) -> Sample | BadRow | None:
         fields = row.value if isinstance(row.value, Mapping) else {"input_ids": row.value}
