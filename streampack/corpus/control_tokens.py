@@ -11,6 +11,7 @@ from .._util.threads import cached, map_concurrently, watched
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import Segment
+from ..formats.rows import Sample
 from ..formats.texts import texts_of
 from ..storage.sharing import once_a_job
 from .corpus import Corpus
@@ -71,5 +72,16 @@ class ControlSample:
                     texts = texts_of(first, corpus.limits, corpus.options.convert).texts
         except DataError as error:
             raise corpus.with_way_on(segment.part, error) from error.__cause__
-        # The text of a conversation is its template's, which is meant to write control tokens.
-        return [text if isinstance(text, str) else text.text for text in texts if getattr(text, "is_framed", True)]
+        # A conversation's messages have their roles beside them, so they need no control tokens.
+        return [
+            text if isinstance(text, str) else self._from_row(text)
+            for text in texts
+            if getattr(text, "is_framed", True)
+        ]
+
+    def _from_row(self, sample: Sample) -> str:
+        """Its text without the control tokens that a function has written, which are real in any case."""
+        if sample.quotes is None:
+            return sample.text
+        quoted = {start for start, _ in sample.quotes}
+        return self._names.sub(lambda name: name[0] if name.start() in quoted else "_", sample.text)

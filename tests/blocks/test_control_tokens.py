@@ -198,6 +198,15 @@ def test_a_source_that_joins_later_is_asked_about_before_the_first_batch(
     assert main(["peek", path, "--tokenizer", small_file, "--special-tokens", "parse"]) == 0
 
 
+def test_only_the_control_tokens_in_a_functions_rows_count(texts, small):
+    def with_mask(row, seed):
+        return [(row["text"], False), ("<mask>", True)]
+
+    assert stream_of(lambda: [{"text": "a"}] * 9, small, processor=with_mask).count(small.mask_token_id) == 9
+    with pytest.raises(DataError, match="special_tokens"):
+        stream_of(lambda: [{"text": "<mask>a"}] * 9, small, processor=with_mask)
+
+
 def test_a_few_mentions_and_a_file_of_stories_do_not_stop_it(tmp_path, texts, small):
     rows = [
         f"Models end with <|endoftext|> or <mask>. {text}" if at % 7 == 0 else text for at, text in enumerate(texts)
