@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from operator import is_
 from typing import Any
 
 from .blocks.objectives.base import BlockConfig, Objective
@@ -212,6 +213,17 @@ class Request:
         if (kept := replace(side, rule=saved.rule, left_out=left_out)) == side and portions == own:
             return self
         return self.on_side(kept, portions)
+
+    def at_revisions(self, revisions: Mapping[str, str | None]) -> "Request":
+        """For the held-out side of a split: with its Hub datasets at these commits, by the sources' names."""
+
+        def moved(listed: ListedSource) -> ListedSource:
+            if not listed.found or (revision := revisions.get(listed.name)) in (None, listed.found.revision):
+                return listed
+            return replace(listed, found=open_corpus(listed.source, listed.options, self.order.buffer_bytes, revision))
+
+        sources = list(map(moved, self.sources))
+        return self if all(map(is_, sources, self.sources)) else self.with_sources(sources).evenly()
 
     def check_measured_sources(self) -> None:
         """Those with the weight 0 have so far been allowed to be missing."""

@@ -163,7 +163,7 @@ def _digests_of(texts: list[Any]) -> Iterator[int]:
 def _content(text: str | Sample) -> bytes:
     if not isinstance(text, Sample):
         return text[lead_of(text) :].encode()
-    return text.text.encode() if text.ids is None else text.ids.astype("<i8").tobytes()
+    return (text.unseeded or text.text).encode() if text.ids is None else text.ids.astype("<i8").tobytes()
 
 
 def segments_of(corpus: Corpus) -> Iterator[Segment]:

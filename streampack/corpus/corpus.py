@@ -76,7 +76,7 @@ class Corpus(ABC):
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
         self.source, self.options = source, options
         self._all_counts = counts  # whichever side the rows are on
-        self.limits = Limits(source.max_row_bytes, source.max_characters)
+        self.limits = Limits(source.max_row_bytes, source.max_characters, options.side is not None)
         if options.side and options.side.is_held_out:
             parts = [self._held_out(part, options.side) for part in range(len(counts))]
             sizes = [[max(1, int((end - start) * held.size)) for start, end in held.stripes] for held in parts]
@@ -100,7 +100,7 @@ class Corpus(ABC):
         assert self.options.side is not None
         return self._held_out(part, self.options.side)
 
-    def stripe_scale(self, share: float, side: Side) -> float:
+    def stripe_scale(self, share: float, side: Side, tolerance: float) -> float:
         """As in `Portion`."""
         return 1
 
@@ -248,6 +248,7 @@ class Corpus(ABC):
             if self.is_held_out:
                 return warn_once(f"no row of {self.label} that is held out has any text.")
             damaged = " or lost to damage" * (self.source.on_error == "skip-file")
+            damaged += " or held out" * bool(self.options.side and not self.options.side.portion)
             raise DataError(
                 f"{self.label} holds no text: it has no rows, or all are null or blank{damaged}. Check text=. "
                 + self._how_to_leave_out()

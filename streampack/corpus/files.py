@@ -237,14 +237,15 @@ class FileCorpus(Corpus):
         label = unquote(file.label) if file.label.startswith(("http://", "https://")) else file.label
         return HeldOut.of(label.rpartition("/")[2], file.size, side, self._stripes(part, side.rule))
 
-    def stripe_scale(self, share: float, side: Side) -> float:
+    def stripe_scale(self, share: float, side: Side, tolerance: float) -> float:
         parts = [part for part, file in enumerate(self.files) if file.size > 0]
 
         def files(scale: float) -> list[HeldOut]:
             scaled = replace(side, portion=Portion(share, scale))
             return [self._held_out(part, scaled) for part in parts]
 
-        return stripe_scale(files, share, max((self._stripes(part, side.rule).least for part in parts), default=1))
+        least = max((self._stripes(part, side.rule).least for part in parts), default=1)
+        return stripe_scale(files, share, least, tolerance)
 
     def _stripes(self, part: int, rule: SplitRule) -> Stripes:
         format = self.formats[part]

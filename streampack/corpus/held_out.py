@@ -26,7 +26,7 @@ from ..formats.options import Portion, Side, Stripes
 from ..formats.reader import RawRows, Reader, Segment, Stretch
 
 _GOLDEN = (5**0.5 - 1) / 2
-_TOLERANCE, _FEW_FILES, _MOST_STRIPES = 1.5, 64, 1024
+_FEW_FILES, _MOST_STRIPES = 64, 1024
 
 
 class HeldOut(NamedTuple):
@@ -79,15 +79,15 @@ def portion_of(side: Side) -> Portion:
     return Portion(side.share)
 
 
-def stripe_scale(files: Callable[[float], list[HeldOut]], share: float, least: int) -> float:
+def stripe_scale(files: Callable[[float], list[HeldOut]], share: float, least: int, tolerance: float) -> float:
     """For a new split of files that hold out `files(scale)`, and whose least stripes have at most `least` bytes.
 
-    It is 1 unless their draws are far from the share, or are very many stripes. So added files seldom change it.
+    It is 1 unless their draws miss the share by more than the factor `tolerance`, or are very many stripes.
     """
     for scale in (1, 1 / 4, 1 / 16, 1 / 64, 0):
         parts = files(scale)
         wanted, drawn = share * sum(held.size for held in parts), sum(held.share * held.size for held in parts)
-        if wanted / _TOLERANCE <= drawn <= wanted * _TOLERANCE:
+        if wanted / tolerance <= drawn <= wanted * tolerance:
             break
     if len(parts) > _FEW_FILES and sum(len(held.stripes) for held in parts) > _MOST_STRIPES:
         return max(scale, 2.0 ** (math.frexp(wanted / _MOST_STRIPES / least)[1]))

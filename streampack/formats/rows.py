@@ -1,6 +1,7 @@
 """Whole rows, for a processor that needs more of a row than its text."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._util.arrays import Array
@@ -34,6 +35,11 @@ class Sample(NamedTuple):
     is_framed: bool = True  # whether it gets a BOS and an EOS
     # If a template made the text, its control tokens are real, but for those that overlap one of these spans.
     quotes: Sequence[tuple[int, int]] | None = None
+    unseeded: str | None = None  # what a `Seeded` makes of the row with the seed 0, by which its copies are known
 
 
 Convert = Callable[[Row, int], Any]  # from a row and its seed to a Sample, a BadRow or None
+
+
+class Seeded(partial[Any]):
+    """A `Convert` whose text may depend on the seed."""

@@ -2,7 +2,9 @@
 
 from codecs import readbuffer_encode
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +13,7 @@ import numpy as np
 from .._util.randomness import seeds
 from .pieces import Piece, lead_of, without_surrogates
 from .reader import NOT_A_ROW, BadRow, RawRows, Salvage, too_long
-from .rows import Convert, Row, Sample
+from .rows import Convert, Row, Sample, Seeded
 
 _BYTES_A_TOKEN = 4  # as in English text, so that a window of ready tokens is as large as one of text
 
@@ -47,12 +49,14 @@ class Limits(NamedTuple):
 
     max_row_bytes: int
     max_characters: int | None
+    is_split: bool = False  # whether copies of rows have to be recognised
 
 
 def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int = 0) -> Texts:
     """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place."""
-    values, (max_row_bytes, max_characters) = batch.decode(batch.items), limits
+    values, (max_row_bytes, max_characters, is_split) = batch.decode(batch.items), limits
     if convert:
+        convert = partial(_with_unseeded, convert) if is_split and isinstance(convert, Seeded) else convert
         row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()
         values = [_converted(value, convert, seed) for value, seed in zip(values, row_seeds, strict=True)]
     if set(map(type, values)) == {str} and not any(map(str.isspace, values)):
@@ -101,6 +105,12 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         places.append(place)
         ordinals.append(ordinal)
     return Texts(texts, sizes, places, ordinals, issues)
+
+
+def _with_unseeded(convert: Convert, row: Row, seed: int) -> Any:
+    unseeded, sample = convert(deepcopy(row), 0), convert(row, seed)  # a function may alter its row
+    are_samples = isinstance(sample, Sample) and isinstance(unseeded, Sample)
+    return sample._replace(unseeded=without_surrogates(unseeded.text)) if are_samples else sample
 
 
 def _converted(value: Any, convert: Convert, seed: int) -> Any:

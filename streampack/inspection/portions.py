@@ -1,5 +1,6 @@
 """Finding out, for a new split, how much of each source to hold out."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,10 +17,14 @@ from ..corpus.segments import RowChunk
 from ..errors import DataError, warn_once
 from ..formats.options import NEW_RULE, Portion, Side
 from ..formats.texts import Texts
+from ..state.snapshot import describe_settings, describe_source, root_of
+from ..storage.sharing import once_a_job
 
 _UNSIZED_ROWS, _LEAST_UNSIZED_ROWS = 1 << 18, 256  # among which a source, and each of its shards, holds out
 _TRIAL_BYTES, _TRIAL_ROWS, _TRIAL_TOKENS = 512 << 10, 512, 500_000
-_MOST_TRIALS, _TOLERANCE = 6, 0.03
+_MOST_TRIALS = 6
+# The factors by which a portion may be off. That of a share is wide, so that a few more files seldom change it.
+_SHARE_TOLERANCE, _TOKENS_TOLERANCE = 1.5, 1.03
 _MOST_SHARE = 0.5  # that a number of tokens may come to
 
 
@@ -29,7 +34,7 @@ def split(request: Request, validation: float | Mapping[str, float]) -> tuple[Re
     request, portions, sources = request.with_idle_sources(), {}, []
     for listed in request.sources:
         try:
-            portions[listed.index] = _Trials(request, listed, side).portion() if listed.found else None
+            portions[listed.index] = _shared_portion(request, listed, listed.found, side) if listed.found else None
         except DataError as error:
             if listed.corpus:
                 raise
@@ -43,6 +48,14 @@ def split(request: Request, validation: float | Mapping[str, float]) -> tuple[Re
             "Source(..., sample_by='paragraph') to have each paragraph count as a document."
         )
     return train, held_out
+
+
+def _shared_portion(request: Request, listed: ListedSource, corpus: Corpus, side: Side) -> Portion:
+    """One rank finds it for all, since the trials take requests."""
+    record = msgspec.structs.replace(describe_source(listed, corpus, (), root_of(corpus)), weights=())
+    key = json.dumps(msgspec.to_builtins([record, side, describe_settings(request)], order="deterministic"))
+    found = once_a_job(f"portion {key}", lambda: msgspec.to_builtins(_Trials(request, listed, corpus, side).portion()))
+    return msgspec.convert(found, Portion)
 
 
 def _checked(validation: float | Mapping[str, float], names: list[str]) -> float | dict[str, float]:
@@ -61,9 +74,8 @@ def _checked(validation: float | Mapping[str, float], names: list[str]) -> float
 class _Trials:
     """Tries portions of one source. What it finds depends on the source's rows alone."""
 
-    def __init__(self, request: Request, listed: ListedSource, side: Side) -> None:
-        assert listed.found is not None
-        self._request, self._listed, self._corpus, self._side = request, listed, listed.found, side
+    def __init__(self, request: Request, listed: ListedSource, corpus: Corpus, side: Side) -> None:
+        self._request, self._listed, self._corpus, self._side = request, listed, corpus, side
 
     def portion(self) -> Portion:
         size = self._side.share
@@ -73,9 +85,9 @@ class _Trials:
             return self._with_one_row(portion)
         return portion if self._has_text(portion, is_held_out=False) else self._with_one_row(self._of_share(0))
 
-    def _of_share(self, share: float) -> Portion:
+    def _of_share(self, share: float, tolerance: float = _SHARE_TOLERANCE) -> Portion:
         rows = max(_LEAST_UNSIZED_ROWS, _UNSIZED_ROWS // len(self._corpus.counts))
-        return Portion(share, self._corpus.stripe_scale(share, self._side) if share else 1, rows)
+        return Portion(share, self._corpus.stripe_scale(share, self._side, tolerance) if share else 1, rows)
 
     def _of_tokens(self, wanted: float) -> Portion:
         """A small portion is tokenized whole, and corrected. A large one is worked out from a small one."""
@@ -83,20 +95,20 @@ class _Trials:
         share = min(_MOST_SHARE, trial / self._corpus.total_weight) if self._corpus.is_sized else 0.01
         errors: dict[float, float] = {}
         for _ in range(_MOST_TRIALS):
-            corpus = self._on_side(self._of_share(share), is_held_out=True)
+            corpus = self._on_side(self._of_share(share, _TOKENS_TOLERANCE), is_held_out=True)
             tokens = self._tokens_in(corpus)
-            errors[share] = abs(math.log(tokens / wanted)) if tokens else math.inf
-            if errors[share] < _TOLERANCE or (share == _MOST_SHARE and not tokens):
+            errors[share] = max(tokens / wanted, wanted / tokens) if tokens else math.inf
+            if errors[share] < _TOKENS_TOLERANCE or (share == _MOST_SHARE and not tokens):
                 break
             needed = share * wanted / tokens if tokens else 4 * share
             if needed > _MOST_SHARE and (share == _MOST_SHARE or tokens > _TRIAL_TOKENS / 2):
                 raise self._too_small(wanted, tokens / share)
             if tokens > _TRIAL_TOKENS / 2 and wanted > 2 * _TRIAL_TOKENS:
                 drawn = corpus.total_weight / self._corpus.total_weight if corpus.is_sized else share
-                errors = {drawn * wanted / tokens: 0}
+                errors = {drawn * wanted / tokens: 1}
                 break
             share = min(needed, _MOST_SHARE, share * 2 * _TRIAL_TOKENS / max(1, tokens))
-        portion = self._of_share(min(errors, key=errors.__getitem__))
+        portion = self._of_share(min(errors, key=errors.__getitem__), _TOKENS_TOLERANCE)
         # Files that join later hold out nothing, or the number of tokens would grow with them.
         corpus = self._on_side(portion, is_held_out=True)
         keys = {corpus.held_out(part).key for part, count in enumerate(corpus.counts.tolist()) if count}

@@ -54,8 +54,8 @@ class DatasetRuntime:
         """As the state that was loaded last has it. The held-out side of a split follows its training side's."""
         if self._link and self._given.is_held_out and self._followed != (mark := self._link.mark):
             self._followed = mark
-            if self._link.follow(self._run.request) is not self._run.request:
-                self._run = Run(self._link.follow(self._given))
+            if (request := self._link.follow(self._run.request)) is not self._run.request:
+                self._run = Run(request)
                 self.registry.load(Position(self._run, self._given_lanes))
         return self._run
 
@@ -86,7 +86,7 @@ class DatasetRuntime:
         position = self.position_in(state)
         self._run = position.run
         if self._link and not self._given.is_held_out:
-            self._link.post(position.run.request)
+            self._link.post(position.run)
         return position
 
     def state(self) -> dict[str, Any]:

@@ -27,7 +27,8 @@ class _Choice(NamedTuple):
     """All that a state decides about the held-out rows: which they are, and how they are tokenized."""
 
     side: Side
-    portions: dict[str, Portion | None]  # by the sources' names
+    portions: dict[str, Portion | None]  # these three go by the sources' names
+    revisions: dict[str, str | None]  # a run stays at the commit that it began with
     parsed: list[str]
 
 
@@ -38,7 +39,7 @@ class SplitLink:
     """
 
     def __init__(self, request: Request) -> None:
-        self._shared = shared_zeros(_SPARE_BYTES + 2 * len(_packed(request)), torch.uint8)
+        self._shared = shared_zeros(_SPARE_BYTES + 2 * len(_packed(request, {})), torch.uint8)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -49,25 +50,25 @@ class SplitLink:
         """It changes with what is posted, and is `NOTHING_POSTED` at first."""
         return self._shared.numpy()[: len(NOTHING_POSTED)].tobytes()
 
-    def post(self, request: Request) -> None:
-        data, memory, start = _packed(request) + b"\0", self._shared.numpy(), len(NOTHING_POSTED)
+    def post(self, run: Run) -> None:
+        revisions = {source.name: source.revision for source in run.record.specs[-1].sources}
+        data, memory, start = _packed(run.request, revisions) + b"\0", self._shared.numpy(), len(NOTHING_POSTED)
         memory[start : start + len(data)] = np.frombuffer(data, np.uint8)
         memory[:start] = np.frombuffer(xxh3_64_digest(data), np.uint8)
 
     def follow(self, request: Request) -> Request:
         """The very same request, if it has the rows that were posted."""
-        side, by_name, parsed = unpack(
-            self._shared.numpy()[len(NOTHING_POSTED) :].tobytes().partition(b"\0")[0], _Choice
-        )
-        request = request.with_parsed(parsed)
-        return request.with_held_out_rows_of(side, {each.index: by_name[each.name] for each in request.sources})
+        data = self._shared.numpy()[len(NOTHING_POSTED) :].tobytes().partition(b"\0")[0]
+        side, by_name, revisions, parsed = unpack(data, _Choice)
+        portions = {listed.index: by_name[listed.name] for listed in request.sources}
+        return request.with_parsed(parsed).with_held_out_rows_of(side, portions).at_revisions(revisions)
 
 
-def _packed(request: Request) -> bytes:
+def _packed(request: Request, revisions: dict[str, str | None]) -> bytes:
     assert request.side is not None
     portions = {listed.name: listed.portion for listed in (*request.sources, *request.others)}
     parsed = [listed.name for listed in request.sources if listed.special_tokens == "parse"]
-    return pack(_Choice(request.side, portions, parsed)).encode()
+    return pack(_Choice(request.side, portions, revisions, parsed)).encode()
 
 
 def read_held_out_early(run: Run) -> None:

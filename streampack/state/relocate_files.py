@@ -157,7 +157,7 @@ class SourceFinder:
     def _whole(self) -> Corpus | None:
         if not self.listed:
             return None
-        corpus, data, revision = self.listed.corpus, self.source.data, self._record.revision
+        corpus, data, revision = self.listed.found, self.source.data, self._record.revision
         # A Hub dataset returns to the commit that the run has, unless the user chose one.
         if corpus and not (
             isinstance(data, HubDataset) and not data.revision and revision not in (None, corpus.revision)

@@ -170,7 +170,8 @@ def _without_copies(spec: StreamSpec, record: SpecRecord, request: Request) -> S
         if (corpus := group.find()) and not source.removed.issuperset(group.parts)
     ]
     for listed in (*(each for each in request.sources if each.name in record.idle_digests), *request.others):
-        if corpus := listed.measured:
+        paused = (source.find() for source in spec.sources if source.index == listed.index)  # at the run's commit
+        if corpus := listed.measured and (next(paused, None) or listed.measured):
             found.append(_held_out_rows(corpus, listed.processor, describe_source(listed, corpus, (), None), set()))
     found.sort(key=lambda rows: rows.key)
     known = request.held_out_texts.setdefault(tuple(rows.key for rows in found), HeldOutTexts(found))
@@ -187,7 +188,8 @@ def _held_out_rows(
     files = corpus.listing.files if corpus.listing else []
     removed = {part for part, file in enumerate(files) if part in removed or isinstance(file.storage, Missing)}
     facts = corpus.label, corpus.identity, side.rule, portion_of(side), record.options, record.processor, record.facts
-    key = json.dumps(msgspec.to_builtins([*facts, removed], order="deterministic"))
+    plan = corpus.plan("")
+    key = json.dumps(msgspec.to_builtins([*facts, removed, plan and plan.text], order="deterministic"))
     return HeldOutRows(corpus, processor.convert if processor else None, frozenset(removed), key)
 
 

@@ -186,6 +186,30 @@ def test_the_held_out_rows_are_those_of_the_release_whatever_the_size_of_reads(t
     assert train + held == words_in(text.split()[0] for text in repetitive_texts())
 
 
+@pytest.mark.parametrize("name", [*RELEASED, "a.arrow", "a.parquet.zip"])
+def test_a_new_run_holds_out_the_same_rows_whatever_the_size_of_batches_and_reads(tmp_path, monkeypatch, name):
+    def split():
+        return dataset(source, 512, buffer_bytes=1 << 20).split(validation=0.3)
+
+    path = put(tmp_path / name, stored(tmp_path, name, texts := repetitive_texts()[:600]))
+    source = Source(path, sample_by="line" if ".txt" in name else None)
+    held = words_of(split()[1])
+    assert 140 < len(held) < 230
+    for constant, size in {
+        "storage.compression._CHUNK_BYTES": 7000,
+        "storage.compression._BZIP2_BLOCK_BYTES": 9000,
+        "storage.content.STREAM_BYTES": 20_000,
+        "storage.content._LEAST_CHUNK_BYTES": 1,
+        "storage.content._LEAST_STEP": 999,
+        "formats.csv_rows._BATCH_BYTES": 5000,
+        "formats.json_rows._MOST_BATCH_ROWS": 3,
+        "formats.warc._BATCH_BYTES": 5000,
+        "formats.arrow.BATCH_BYTES": 3000,
+    }.items():
+        monkeypatch.setattr(f"streampack.{constant}", size)
+    assert list(map(words_of, split())) == [words_in(text.split()[0] for text in texts) - held, held]
+
+
 def test_a_rule_that_went_through_json_decides_the_rows(tmp_path):
     def held(name, **changes):
         rule = msgspec.json.decode(msgspec.json.encode(SplitRule(**changes)), type=SplitRule)

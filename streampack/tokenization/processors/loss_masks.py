@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
@@ -15,7 +14,7 @@ from ..._util.checks import check_choice
 from ..._util.threads import cached
 from ...formats.fields import missing_column
 from ...formats.reader import BadRow
-from ...formats.rows import Convert, Row, Sample
+from ...formats.rows import Convert, Row, Sample, Seeded
 from ..adapter import TokenizerAdapter
 from ..encoded import Encoded
 from ..encoder import Encoder
@@ -66,7 +65,7 @@ class Function(ProcessorOptions):
     def processor(self, setting: Setting) -> Processor[Any]:
         self.check_takes_masks(setting)
         return MaskedText(
-            setting.tokenizer, partial(_by_function, self.function, setting.tokenizer.control_pattern), self.too_long
+            setting.tokenizer, Seeded(_by_function, self.function, setting.tokenizer.control_pattern), self.too_long
         )
 
 
