@@ -1,5 +1,6 @@
 """A web server on loopback that misbehaves on demand, and can stand in for the Hub."""
 
+import hashlib
 import json
 import re
 import socket
@@ -145,5 +146,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, each in every[start:end]:
             each = server.root / each
             page.append({"type": "file" if each.is_file() else "directory", "path": name, "size": each.stat().st_size})
+            content = each.read_bytes() if each.is_file() and name not in server.copies else name.encode()
+            page[-1]["oid"] = hashlib.sha1(content).hexdigest()
         following = f"{server.url}{urlsplit(self.path).path}?recursive={is_recursive}&cursor={end}"
         self.answer(200, json.dumps(page).encode(), {"Link": f'<{following}>; rel="next"'} if end < len(every) else {})

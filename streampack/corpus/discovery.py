@@ -11,6 +11,7 @@ from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_na
 from ..source import HubDataset, Source
 from ..storage.base import File
 from ..storage.disk import Disk
+from ..storage.fingerprints import Fingerprints, fingerprints_of
 from ..storage.retries import redact
 from .cards import Card, files_by_split, folder_of, look_up, paths_by_split
 from .exclusion import EXCLUDED, excluded_files
@@ -30,6 +31,7 @@ class Listing(NamedTuple):
     formats: list[str]
     revision: str | None = None  # the commit, if they are a Hub dataset's
     left_out: Mapping[File, str] = {}  # with the reasons. A changed run may have to look at them once more.
+    fingerprints: Fingerprints = ()
 
 
 def discover(source: Source, revision: str | None) -> Listing:
@@ -41,7 +43,7 @@ def discover(source: Source, revision: str | None) -> Listing:
         if reason != EXCLUDED:
             warn_once(f"left out as {reason}: {_some(labels)}")
     _warn_of_mixed_files(listing)
-    return listing
+    return listing._replace(fingerprints=fingerprints_of(listing.files, source.sequential))
 
 
 class _Discovery:

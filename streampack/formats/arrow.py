@@ -48,7 +48,7 @@ class ArrowReader(FileReader):
                     held = head.count(repeat((unpacked - passed) / len(data), len(places)))
                     yield RawRows(data.slice(start, step), column.decode, places, so_far, stretch=stretch, head=held)
                     if mapped is not None:
-                        self.file.read(0, 1)  # this has the file checked for changes
+                        self.file.read(int(so_far) // 2, int(so_far) // 2 + 4096)  # this has it checked for edits
                         if hasattr(mmap, "MADV_DONTNEED"):
                             mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
                 row, stored, passed = row + len(data), reached, unpacked

@@ -13,7 +13,7 @@ That library may also take each key from another rank, which is why each lane ha
 
 import json
 from collections.abc import Iterable, Mapping
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -26,7 +26,7 @@ from ..errors import StateError
 from ..order.bookmarks import Bookmark
 from ..storage import compression
 from . import migrations
-from .records import History, RunRecord, SavedState, SpecRecord
+from .records import GroupRecord, History, RunRecord, SavedState, SpecRecord
 from .run import Position
 
 VERSION = 3
@@ -136,11 +136,11 @@ def read_bookmarks(text: str) -> list[Bookmark]:
 
 
 def with_plans(spec: SpecRecord, later: SpecRecord | None) -> SpecRecord:
-    """With the plans that its groups have in a later spec, or with none."""
+    """With the plans and fingerprints that its groups have in a later spec, or with none."""
     sources = []
     for number, source in enumerate(spec.sources):
-        plans = [group.plan for group in later.sources[number].groups] if later else [None] * len(source.groups)
-        groups = tuple(replace(group, plan=plan) for group, plan in zip(source.groups, plans, strict=False))
+        pairs = zip(source.groups, later.sources[number].groups if later else repeat(GroupRecord(0, 0)), strict=False)
+        groups = tuple(replace(group, plan=other.plan, fingerprints=other.fingerprints) for group, other in pairs)
         sources.append(replace(source, groups=groups))
     return replace(spec, sources=tuple(sources))
 

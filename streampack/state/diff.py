@@ -17,6 +17,7 @@ from ..corpus.names import label_in, name_in
 from ..errors import StateError
 from ..formats.options import Side
 from ..storage.base import File
+from ..storage.fingerprints import fingerprints_of
 from ..tokenization.processors import FillInMiddle
 from .records import FUNCTION, GroupRecord, SavedState, Settings, SourceRecord, SpecRecord, plain
 from .relocate_files import SourceFinder
@@ -260,6 +261,7 @@ class SourceDiff:
         if not (listed and listed.corpus and (whole := finder.whole())):
             weights = (0.0,) * len(self._request.thresholds)
             return replace(old, name=listed.name if listed else old.name, weights=weights, groups=groups)
+        groups = tuple(replace(group, fingerprints=finder.fingerprints(group)) for group in groups)
         of = f" of {listed.name}" if len(self._request.sources) > 1 else ""
         new = replace(describe_source(listed, whole, groups, finder.root), removed=old.removed)
         new = with_date_of(old, new)
@@ -291,7 +293,7 @@ class SourceDiff:
         sizes = {(entry.size, entry.format) for entry in found.removed}
         renamed = {name_in(root, file.label) for file, format in found.added if (file.size, format) in sizes}
         facts += listed_names("as large as a removed file, so rows repeat if it was only renamed:", renamed)
-        facts += listed_names("read again from the start, so that rows may repeat:", again)
+        facts += listed_names("edited or put back, and so read again from the start, which may repeat rows:", again)
         if new.name not in self._excused:
             self.changes.append(Change(f"files{of} ({'; '.join(facts)})", ("files",)))
         old_names = {entry.name.rpartition("/")[2] for entry in found.removed}
@@ -320,6 +322,7 @@ class SourceDiff:
 
     def _corpus_of(self, whole: Corpus, files: Sequence[tuple[File, str]]) -> Corpus:
         listing = Listing([file for file, _ in files], [format for _, format in files])
+        listing = listing._replace(fingerprints=fingerprints_of(listing.files, whole.source.sequential))
         return FileCorpus(whole.source, whole.options, listing, self._request.order.buffer_bytes)
 
     def _join(self, finder: SourceFinder, corpus: Corpus, root: str | None) -> GroupRecord:

@@ -40,6 +40,7 @@ class GroupRecord(Struct, frozen=True):
     count: EpochCount = NO_EPOCHS  # these three are as in `Group`
     repeats: tuple[int, int] = (0, 0)
     rotation: int | None = None
+    fingerprints: tuple[str, ...] = ()  # of its files' content, as in storage/fingerprints.py
 
     @property
     def parts(self) -> range:

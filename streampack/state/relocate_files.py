@@ -18,6 +18,7 @@ from ..formats.options import ReadOptions, TextPlan
 from ..source import HubDataset, Source
 from ..storage.base import File, Missing
 from ..storage.disk import Disk
+from ..storage.fingerprints import Fingerprints, edited, fingerprints_of, updated
 from ..tokenization.processors import Function
 from ..tokenization.processors.base import Processor
 from .records import GroupRecord, SourceRecord
@@ -46,7 +47,8 @@ class SourceFinder:
     """Gives the corpora of one source of a run. It looks nothing up until it is asked.
 
     A file that has left the source is still needed once, to see which of the other files' text has been handed out.
-    It is found if it is merely excluded, or if it still lies on the local disk with its old size.
+    It is found if it is merely excluded, or if it still lies on the local disk with its old size. A file
+    whose content has changed counts as gone, and as replaced by another.
     """
 
     def __init__(self, request: Request, listed: ListedSource | None, record: SourceRecord) -> None:
@@ -95,7 +97,15 @@ class SourceFinder:
         whole, record = self._whole, self._record
         if not whole or len(record.groups) != 1 or record.removed or whole.identity != (record.digest, record.files):
             return False
-        return record.groups[0].plan is None or whole.plan(root_of(whole) or "") == self._plan(record.groups[0])
+        (group,) = record.groups
+        if whole.listing and edited(group.fingerprints, whole.listing.fingerprints, group.part_count):
+            return False
+        return group.plan is None or whole.plan(root_of(whole) or "") == self._plan(group)
+
+    def fingerprints(self, group: GroupRecord) -> Fingerprints:
+        """For the next state. An edited file keeps its old one, so that it stays apart from its successor."""
+        corpus = self.corpus(group)
+        return updated(group.fingerprints, corpus.listing.fingerprints if corpus and corpus.listing else ())
 
     @cached
     def root(self) -> str | None:
@@ -116,10 +126,10 @@ class SourceFinder:
                 f"The files of {self._record.name} have changed, and some of its URLs differ only after their '?', so "
                 "old files cannot be told from new ones. Restore the list, and add new URLs as another Source."
             )
-        removed = []
+        removed, gone = [], self.gone(self._record.groups)
         for entry in (entry for entry in entries if entry.part not in self._record.removed and entry.size):
             label = label_in(self.root, entry.name)
-            if label in new and (new[label][0].size, new[label][1]) == (entry.size, entry.format):
+            if label in new and entry.part not in gone and new[label][1] == entry.format:
                 del new[label]
             else:
                 removed.append(entry)
@@ -199,7 +209,12 @@ class SourceFinder:
         if not self.listed and self._record.needs_function:
             return None
         files = [self._find(label_in(self.root or "", name), size) for name, size in zip(*plan[:2], strict=True)]
-        return FileCorpus(self.source, self.options, Listing(files, plan.formats), plan)
+        # A file that has left the source may have done so because it cannot be read.
+        listed = {file for file, format in self._at_hand.values() if format}
+        fingerprints = fingerprints_of(files, self.source.sequential, listed.__contains__)
+        for part in edited(group.fingerprints, fingerprints, len(files)):
+            files[part] = File(Missing(), files[part].label, files[part].size)
+        return FileCorpus(self.source, self.options, Listing(files, plan.formats, fingerprints=fingerprints), plan)
 
     def _find(self, label: str, size: int) -> File:
         if label in self._at_hand and self._at_hand[label][0].size == size:

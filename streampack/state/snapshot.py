@@ -156,7 +156,8 @@ def root_of(corpus: Corpus) -> str | None:
 
 def describe_group(corpus: Corpus, root: str | None, first_part: int) -> GroupRecord:
     plan = corpus.plan(root or "")
-    return GroupRecord(first_part, len(corpus.counts), pack_plan(plan) if plan else None)
+    fingerprints = corpus.listing.fingerprints if corpus.listing else ()
+    return GroupRecord(first_part, len(corpus.counts), pack_plan(plan) if plan else None, fingerprints=fingerprints)
 
 
 def pack_plan(plan: FilePlan) -> str:

@@ -3,14 +3,20 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, Literal, NamedTuple
+
+import xxhash
 
 from ..errors import DataError
 
 Origin = Literal["file", "glob", "folder"]
+Span = tuple[int, int]  # the start and the end of some bytes
 
 UNKNOWN_SIZE = -1
 STREAM_BYTES = 128 << 10
+LONGEST_SPAN, MOST_SPANS = 256 << 10, 32  # of one file, that stand for its content
+_MOST_LOGGED_FILES, _MOST_VERSIONS = 8192, 8
 _TAIL_BYTES = 16
 
 
@@ -45,7 +51,9 @@ class Storage(ABC):
     """Where some files lie. It holds no open handle, so it can be pickled and forked."""
 
     remote = False
-    is_pinned = False  # whether a path always means the same bytes, in every process
+    is_pinned = False  # whether a path always means the same bytes, in every process, and a version is their hash
+    has_ranges = True  # whether a file can be read from any byte on
+    read_log: "ReadLog"  # where files can be listed
     overshoot = 8 << 10
     largest_read = STREAM_BYTES
 
@@ -70,6 +78,41 @@ class Storage(ABC):
     def is_matched_itself(self, file: File) -> bool:
         """False for a remote file that was found only because a glob matched one of its folders."""
         return True
+
+
+class ReadLog:
+    """Digests of some of the bytes that have been read. They tell an edit from a `touch` or from a mirror's ETag."""
+
+    def __init__(self) -> None:
+        # By path: the later versions that have passed, and the digests. Threads share an entry, so it is never altered.
+        self._files: dict[str, tuple[tuple[Any, ...], dict[Span, int]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_files": self._files.copy()}
+
+    def note(self, file: File, start: int, data: bytes) -> None:
+        first = memoryview(data)[:LONGEST_SPAN]
+        self.add(file, (start, start + len(first)), xxhash.xxh3_64_intdigest(first))
+
+    def add(self, file: File, span: Span, digest: int) -> None:
+        """It keeps a file's first spans, and its latest."""
+        versions, digests = self._files.get(file.path, ((), {}))
+        if span not in digests:
+            if len(self._files) > _MOST_LOGGED_FILES:
+                self._files = dict(list(self._files.items())[_MOST_LOGGED_FILES // 2 :])
+            self._files[file.path] = versions, dict(islice(digests.items(), MOST_SPANS)) | {span: digest}
+        elif digests[span] != digest:
+            raise _edited(file)
+
+    def check(self, file: File, size: int, version: Any, read: Callable[[int, int], bytes]) -> None:
+        """Raise if a file that now has this size and version holds other bytes. `read` gives them, unchecked."""
+        if UNKNOWN_SIZE not in (size, file.size) and size != file.size:
+            raise changed_size(file)
+        versions, digests = self._files.get(file.path, ((), {}))
+        if file.version is not None and version not in (None, file.version, *versions):
+            if any(xxhash.xxh3_64_intdigest(read(*span)) != digest for span, digest in digests.items()):
+                raise _edited(file)
+            self._files[file.path] = (version, *versions[:_MOST_VERSIONS]), digests
 
 
 class Missing(Storage):
@@ -146,9 +189,8 @@ def changed_size(file: File) -> DataError:
     )
 
 
-def rewritten(file: File) -> DataError:
+def _edited(file: File) -> DataError:
     return DataError(
-        f"{file.label} was written again while this job was reading it, so rows could be lost or repeated. If its "
-        "bytes are still the same, just resume from the last checkpoint. If they are not, give it another name, and "
-        "resume with PackedDataset(..., allow_changes='files')."
+        f"{file.label} was edited while this job was reading it, so rows could be lost or repeated. Restore it, or "
+        "resume from the last checkpoint with PackedDataset(..., allow_changes='files')."
     )

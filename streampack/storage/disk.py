@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from .._util.threads import pause, report
 from ..errors import DataError, warn_once
-from .base import File, Origin, Storage, changed_size, rewritten
+from .base import File, Origin, ReadLog, Storage, changed_size
 from .globs import Child, Glob
 from .retries import RETRY_SECONDS, Retries
 
@@ -59,15 +59,13 @@ class _KeptOpen(threading.local):
             raise
 
     def _close(self, file: File) -> None:
-        assert isinstance(file.storage, Disk)
+        disk = file.storage
+        assert isinstance(disk, Disk)
         try:
-            status = file.storage.patiently(file.path, partial(self.use, file, os.fstat))
+            status = disk.patiently(file.path, partial(self.use, file, os.fstat))
+            disk.read_log.check(file, status.st_size, _version(status), partial(disk.read_unchecked, file))
         finally:
             self._forget(file)
-        if status.st_size != file.size:
-            raise changed_size(file)
-        if file.version not in (None, status.st_mtime_ns):
-            raise rewritten(file)
 
     def _forget(self, file: File) -> None:
         with suppress(KeyError, OSError):
@@ -82,6 +80,7 @@ class Disk(Storage):
 
     def __init__(self, pattern: str, retry_seconds: float = RETRY_SECONDS) -> None:
         self._pattern, self._retry_seconds = os.path.abspath(os.path.expanduser(pattern)), retry_seconds
+        self.read_log = ReadLog()
 
     def find(self) -> tuple[Origin, list[File]]:
         report(f"listing {self._pattern}")
@@ -101,10 +100,14 @@ class Disk(Storage):
 
     def read(self, file: File, start: int, end: int) -> bytes:
         with kept_open:
-            data = self.patiently(file.path, partial(kept_open.use, file, partial(_read_range, start, end)))
+            data = self.read_unchecked(file, start, end)
         if len(data) < end - start:
             raise changed_size(file)
+        self.read_log.note(file, start, data)
         return data
+
+    def read_unchecked(self, file: File, start: int, end: int) -> bytes:
+        return self.patiently(file.path, partial(kept_open.use, file, partial(_read_range, start, end)))
 
     def patiently(self, path: str, action: Callable[[], T]) -> T:
         """Try a system call again after those errors that a network file system recovers from."""
@@ -161,8 +164,13 @@ class Disk(Storage):
             first_name = first_names.setdefault((status.st_dev, status.st_ino), path)
             if first_name != path and status.st_ino and status.st_size:
                 warn_once(f"{path} and {first_name} are one file, so its text is repeated", f"links in {self._pattern}")
-            files.append(File(self, path, status.st_size, status.st_mtime_ns))
+            files.append(File(self, path, status.st_size, _version(status)))
         return files
+
+
+def _version(status: os.stat_result) -> int:
+    """A program can set the first of these times back after an edit, but not the second."""
+    return status.st_mtime_ns + status.st_ctime_ns
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

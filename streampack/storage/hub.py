@@ -24,6 +24,11 @@ _PATH = re.compile(
 _COMMIT = re.compile("[0-9a-f]{40}")
 _MOST_FOLDERS = 16  # that are listed one by one; for more, the folder above them is listed
 _MANY_PAGES = 5
+_HASH_DIGITS = 16
+
+Entries = dict[
+    str, tuple[int, str] | None
+]  # a file's size and the hash of its content, by its path. A folder has None.
 
 
 class Repository(NamedTuple):
@@ -64,23 +69,25 @@ class HubApi:
 
         return dict(self._once(url, ask))
 
-    def entries(self, repository: Repository, folder: str, is_deep: bool) -> dict[str, int | None]:
-        """The sizes by path, with a slash before each name. A folder has None. There may be more than was asked for."""
+    def entries(self, repository: Repository, folder: str, is_deep: bool) -> Entries:
+        """Each path has a slash before it. There may be more than was asked for."""
         if repository.name in self._wide:
             folder, is_deep = self._wide[repository.name], True
         url = f"{self.endpoint}/api/{repository.kind}/{repository.name}/tree/{repository.revision}"
         url += f"/{quote(folder[1:], safe='')}" * bool(folder) + f"?recursive={is_deep}"
-        entries: dict[str, int | None] = self._once(
+        entries: Entries = self._once(
             url, partial(self._list, url, f"hf://{repository.kind}/{repository.name}{folder}")
         )
         return entries
 
-    def _list(self, url: str | None, label: str) -> dict[str, int | None]:
-        entries, pages = dict[str, int | None](), 0
+    def _list(self, url: str | None, label: str) -> Entries:
+        entries, pages = Entries(), 0
         while url:
             report(f"listing {label}")
             (page, url), pages = self._get(url, label), pages + 1
-            entries |= {f"/{entry['path']}": entry["size"] if entry["type"] == "file" else None for entry in page}
+            for entry in page:
+                is_file, content = entry["type"] == "file", entry.get("oid", "")[:_HASH_DIGITS]
+                entries[f"/{entry['path']}"] = (entry["size"], content) if is_file else None
             if (
                 pages == _MANY_PAGES
                 and not is_shared()
@@ -145,25 +152,25 @@ class Hub(Web):
         kind, name, revision = self._repository
         commit = revision if revision and _COMMIT.fullmatch(revision) else api.describe(kind, name, revision)["sha"]
         self._resolve = f"{api.endpoint}/{f'{kind}/' * (kind != 'models')}{name}/resolve/{commit}"
-        origin, sizes = self._sizes(partial(api.entries, Repository(kind, name, commit)))
+        origin, found = self._matches(partial(api.entries, Repository(kind, name, commit)))
         return origin, [
-            File(self, self._resolve + quote(path), size) for path, size in sorted(sizes.items()) if size is not None
+            File(self, self._resolve + quote(path), *entry) for path, entry in sorted(found.items()) if entry
         ]
 
-    def _sizes(self, entries: Any) -> tuple[Origin, dict[str, int | None]]:
+    def _matches(self, entries: Any) -> tuple[Origin, Entries]:
         path = self._path.rstrip("/")
         is_folder = not glob.has_magic(path) and (not path or self._path.endswith("/"))
         if "*" not in path and not is_folder:
-            if (size := entries(split_glob(path)[0], False).get(path, -1)) is not None and size >= 0:
-                return "file", {path: size}
-            is_folder = size is None
+            if (beside := entries(split_glob(path)[0], False)).get(path):
+                return "file", {path: beside[path]}
+            is_folder = path in beside
         root, rest = (path, "**") if is_folder else split_glob(path)
         self._glob, pattern = None if is_folder else (root, Glob(rest)), Glob(to_all_depths(rest))
         found = entries(root, len(pattern.parts) > 1).items()
-        sizes = {
-            name: size for name, size in found if name.startswith(f"{root}/") and pattern.matches(name[len(root) :])
+        matches = {
+            name: entry for name, entry in found if name.startswith(f"{root}/") and pattern.matches(name[len(root) :])
         }
-        return "folder" if is_folder else "glob", sizes
+        return "folder" if is_folder else "glob", matches
 
     def _token(self) -> dict[str, str]:
         return _headers(self._given_token)

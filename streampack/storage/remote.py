@@ -3,10 +3,11 @@
 import glob
 import os
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, cast
 
-from .base import UNKNOWN_SIZE, File, Origin, Storage, changed_size, rewritten
+from .base import UNKNOWN_SIZE, File, Origin, ReadLog, Storage, changed_size
 from .globs import Child, Glob, split_glob, to_all_depths
 from .retries import Retries, redact
 
@@ -27,6 +28,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_event_loop)
 
 
+class Answer(NamedTuple):
+    """Some bytes, with what the storage then said of their file."""
+
+    data: bytes
+    size: int
+    version: Any
+
+
 class Remote(Storage):
     """The files under one URL, read through fsspec with our own retries and deadlines."""
 
@@ -39,6 +48,7 @@ class Remote(Storage):
         self._scheme = url.partition("://")[0]
         self._opened: dict[int, tuple[Any, str]] = {}
         self._glob: tuple[str, Glob] | None = None  # the folder before the first wildcard, and the rest as written
+        self.read_log = ReadLog()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": {}}
@@ -107,27 +117,38 @@ class Remote(Storage):
         return [Child(entry["name"], entry["type"] == "directory", entry) for entry in found]
 
     def _file(self, path: str, entry: Mapping[str, Any]) -> File:
-        return File(
-            self, path, entry["size"], next(((key, entry[key]) for key in _VERSION_KEYS if entry.get(key)), None)
-        )
+        return File(self, path, entry["size"], _version(entry))
 
     def read(self, file: File, start: int, end: int) -> bytes:
-        fetch = self._fetch_from_s3 if self._scheme in _S3 and file.version else self._fetch
-        data: bytes = self._retries(file.label).attempt_in_time(lambda: fetch(file, start, end), "reading")
-        if len(data) != end - start:
-            raise changed_size(file)
+        data = b"".join(self._checked(file, start, end))
+        self.read_log.note(file, start, data)
         return data
 
-    def _fetch(self, file: File, start: int, end: int) -> Any:
+    def _checked(self, file: File, start: int, end: int | None) -> Iterator[bytes]:
+        def read_unchecked(start: int, end: int) -> bytes:
+            return b"".join(answer.data for answer in self._answers(file, start, end))
+
+        for data, size, version in self._answers(file, start, end):
+            self.read_log.check(file, size, None if self.is_pinned else version, read_unchecked)
+            start += len(data)
+            yield data
+        if file.size != UNKNOWN_SIZE and start != end:
+            raise changed_size(file)
+
+    def _answers(self, file: File, start: int, end: int | None) -> Iterator[Answer]:
+        """Without an `end`, up to that of the file."""
+        fetch = self._fetch_from_s3 if self._scheme in _S3 and file.version else self._fetch
+        yield self._retries(file.label).attempt_in_time(partial(fetch, file, start, end or file.size), "reading")
+
+    def _fetch(self, file: File, start: int, end: int) -> Answer:
         filesystem = self._open()[0]
         data = filesystem.cat_file(file.path, start=start, end=end)
-        if file.version:  # fsspec cannot ask for one version, so look afterwards
-            key, version = file.version
-            filesystem.invalidate_cache()
-            check_unchanged(file, (entry := filesystem.info(file.path))["size"], entry.get(key, version) == version)
-        return data
+        if not file.version:
+            return Answer(data, file.size, None)
+        filesystem.invalidate_cache()  # fsspec cannot ask for one version, so look afterwards
+        return Answer(data, (entry := filesystem.info(file.path))["size"], _version(entry))
 
-    def _fetch_from_s3(self, file: File, start: int, end: int) -> Any:
+    def _fetch_from_s3(self, file: File, start: int, end: int) -> Answer:
         """The answer tells the version, so this needs no second request."""
         from fsspec.asyn import sync
 
@@ -142,18 +163,12 @@ class Remote(Storage):
             answer = await filesystem._call_s3("get_object", **filesystem.req_kw, **options)  # noqa: SLF001
             try:
                 size = int(answer.get("ContentRange", f"/{file.size}").rpartition("/")[2])
-                check_unchanged(
-                    file, size, answer.get("ETag", file.version[1]).strip('"') == file.version[1].strip('"')
-                )
-                return await answer["Body"].read()
+                return Answer(await answer["Body"].read(), size, _version(answer))
             finally:
                 answer["Body"].close()
 
-        return sync(filesystem.loop, fetch)
+        return cast(Answer, sync(filesystem.loop, fetch))
 
 
-def check_unchanged(file: File, size: int, is_same_version: bool) -> None:
-    if UNKNOWN_SIZE not in (size, file.size) and size != file.size:
-        raise changed_size(file)
-    if not is_same_version:
-        raise rewritten(file)
+def _version(entry: Mapping[str, Any]) -> str | None:
+    return next((str(entry[key]).strip('"') for key in _VERSION_KEYS if entry.get(key)), None)

@@ -18,9 +18,9 @@ from yarl import URL
 
 from .._util.threads import map_concurrently, report
 from ..errors import DataError, warn_once
-from .base import UNKNOWN_SIZE, File, Origin, changed_size
+from .base import UNKNOWN_SIZE, File, Origin
 from .globs import Glob, split_glob, to_all_depths
-from .remote import LISTING_THREADS, Remote, check_unchanged
+from .remote import LISTING_THREADS, Answer, Remote
 from .retries import PassingError, redact
 
 _MOST_ADDRESSES = 4096
@@ -55,7 +55,6 @@ class Web(Remote):
         if proxy := self._proxy_for(URL(url)):
             options = {"proxy": proxy, **options}
         super().__init__(url, {"get_client": _new_session, **options, "client_kwargs": client}, retry_seconds)
-        self._has_ranges = True
         self._addresses: dict[tuple[int, str], _Address] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,30 +87,22 @@ class Web(Remote):
             self._retries(redact(url)).attempt(transfer.receive)
         finally:
             transfer.close()
-        self._has_ranges &= transfer.is_partial
+        self.has_ranges &= transfer.is_partial
         return File(self, url, transfer.file_size, transfer.version)
 
-    def read(self, file: File, start: int, end: int) -> bytes:
-        return b"".join(self._body(file, start, end))
-
     def stream(self, file: File) -> Iterator[bytes]:
-        if self._has_ranges and file.size != UNKNOWN_SIZE:
+        if self.has_ranges and file.size != UNKNOWN_SIZE:
             return super().stream(file)
-        return self._body(file, 0, None if file.size == UNKNOWN_SIZE else file.size)
+        return self._checked(file, 0, None if file.size == UNKNOWN_SIZE else file.size)
 
-    def _body(self, file: File, start: int, end: int | None) -> Iterator[bytes]:
+    def _answers(self, file: File, start: int, end: int | None) -> Iterator[Answer]:
         transfer, retries = self._transfer(file.path, start, end), self._retries(file.label)
         try:
             while transfer.position != end and (data := retries.attempt(transfer.receive)):
-                check_unchanged(
-                    file, transfer.file_size, file.version is None or transfer.version in (None, file.version)
-                )
                 retries.progressed()
-                yield data
+                yield Answer(data, transfer.file_size, transfer.version)
         finally:
             transfer.close()
-        if file.size != UNKNOWN_SIZE and transfer.position != end:
-            raise changed_size(file)
 
     def _transfer(self, url: str, start: int, end: int | None) -> "_Transfer":
         if len(self._addresses) >= _MOST_ADDRESSES:

@@ -133,20 +133,28 @@ def test_a_file_rewritten_at_the_same_size_stops_the_job(tmp_path, s3, small, te
         with path.open("r+b") as file:
             file.write(other)
         s3[0].put_object(Bucket="faults", Key="a.jsonl", Body=other)
-        with pytest.raises(DataError, match=r"a\.\w+ was written again"):
+        with pytest.raises(DataError, match=r"a\.\w+ was edited"):
             list(batches)
 
 
-def test_after_a_file_was_only_touched_a_resume_goes_on(tmp_path, small, texts):
-    path = write(tmp_path / "a.jsonl", texts)
-    whole, stopped = (PackedLoader(PackedDataset(path, small, 64, buffer_bytes=3000), 8) for _ in range(2))
-    expected, found = digests(whole), []
-    os.utime(path, (1, 1))
-    with pytest.raises(DataError, match="just resume"):
-        found.extend(digests(stopped))
-    resumed = PackedLoader(PackedDataset(path, small, 64, buffer_bytes=3000), 8)
-    resumed.load_state_dict(stopped.state_dict())
-    assert found + digests(resumed) == expected
+@pytest.mark.parametrize("place", ["disk", "disk, mapped", "web", "S3", "fsspec"])
+def test_a_new_date_or_etag_does_not_stop_the_job(tmp_path, s3, small, texts, monkeypatch, place):
+    path = Path(write(tmp_path / ("a.arrow" if "mapped" in place else "a.jsonl"), texts[:90]))
+    s3[0].put_object(Bucket="faults", Key="a.jsonl", Body=path.read_bytes())
+    with Server(tmp_path) as server:
+        remote = {"web": f"{server.url}/a.jsonl", "S3": on_s3(s3, "a.jsonl"), "fsspec": f"local://{path}"}
+        expected, loader = (
+            PackedLoader(PackedDataset(source, small, 64, buffer_bytes=16_000, epochs=3), 8)
+            for source in (path, remote.get(place, path))
+        )
+        expected, found = digests(expected), digests(loader, 1)
+        os.utime(path, (1, 1))
+        # An upload in parts gives the same bytes another ETag.
+        key = {"Bucket": "faults", "Key": "a.jsonl"}
+        key["UploadId"] = s3[0].create_multipart_upload(**key)["UploadId"]
+        part = {"ETag": s3[0].upload_part(**key, PartNumber=1, Body=path.read_bytes())["ETag"], "PartNumber": 1}
+        assert s3[0].complete_multipart_upload(**key, MultipartUpload={"Parts": [part]})["ETag"] != part["ETag"]
+        assert found + digests(loader) == expected
 
 
 def test_expired_credentials_are_renewed_once_and_then_named(s3, small, monkeypatch):

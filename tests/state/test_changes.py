@@ -298,8 +298,8 @@ def test_a_file_rewritten_at_its_size_is_an_error_whose_remedy_works(files):
     before, state = begun(files.folder / "a", 30)
     path = files.folder / "a" / "0.jsonl"
     path.write_bytes(path.read_bytes().replace(b"1", b"2"))
-    with pytest.raises(StateError, match="exclude="):
-        next(iter(loader(files.folder / "a", state)))
+    with pytest.raises(StateError, match=r"edited.*0\.jsonl"):
+        loader(files.folder / "a", state)
     after = words_of(loader(Source(files.folder / "a", exclude="0.jsonl"), state, allow_changes="files"))
     assert not files.words("a") - files.words("a/0") - before - after
 

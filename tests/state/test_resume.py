@@ -288,10 +288,8 @@ def test_edit_that_keeps_the_size_is_caught(make, corpus, tmp_path):
     state, edited = state_after(make(), 12), shutil.copytree(corpus, tmp_path / "edited")
     for path in edited.iterdir():
         path.write_bytes(path.read_bytes().replace(b" the ", b" THE "))
-    loader = make(edited)
-    loader.load_state_dict(state)
-    with pytest.raises(StateError, match="data changed"):
-        next(iter(loader))
+    with pytest.raises(StateError, match="edited"):
+        make(edited).load_state_dict(state)
 
 
 def test_skipping_can_be_turned_on_to_get_past_a_bad_row(make, corpus):
