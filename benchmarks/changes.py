@@ -47,7 +47,9 @@ def saving(folder):
     """Before and after a change of the files, which adds a second plan and a second phase to the state."""
     tokenizer, found, state = tokenizers.Tokenizer.from_pretrained(GPT2), {}, None
     for name, left_out in (("plain", "000000.jsonl"), ("changed", "000001.jsonl")):
-        dataset = PackedDataset(Source(folder, exclude=left_out), tokenizer, BLOCK, allow_changes=True)
+        dataset = PackedDataset(
+            Source(folder, exclude=left_out, allow_copies=True), tokenizer, BLOCK, allow_changes=True
+        )
         with PackedLoader(dataset, BATCH) as loader:
             if state:
                 loader.load_state_dict(state)

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import tokenizers
 from harness import BATCH, BLOCK, GPT2, Meter, medians, print_table, run_case
 
-from streampack import PackedDataset, PackedLoader
+from streampack import PackedDataset, PackedLoader, Source
 from streampack.storage.compression import zstd
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
@@ -26,7 +26,7 @@ from servers import Server
 def epoch(source, options, block_size=BLOCK):
     tokenizer, files = tokenizers.Tokenizer.from_pretrained(GPT2), 0
     meter = Meter()
-    loader = PackedLoader(PackedDataset(source, tokenizer, block_size, **options), BATCH)
+    loader = PackedLoader(PackedDataset(Source(source, allow_copies=True), tokenizer, block_size, **options), BATCH)
     for step, _ in enumerate(loader):
         if step % 200 == 0:
             files = max(files, len(os.listdir("/dev/fd")))

@@ -15,7 +15,7 @@ def peak():
 
 def read(sources, text_bytes, options):
     """The peak after the first 50 MB of text, and after `text_bytes`."""
-    source = [Source(data, weight=1) for data in sources] if len(sources) > 1 else Source(sources[0])
+    source = [Source(data, weight=1, allow_copies=True) for data in sources]
     early = None
     with PackedLoader(PackedDataset(source, GPT2, BLOCK, epochs=None, **options), BATCH) as loader:
         for step, _ in enumerate(loader):

@@ -10,12 +10,13 @@ import harness
 import tokenizers
 from harness import BATCH, BLOCK, GPT2, Meter, print_table, run_case
 
-from streampack import PackedDataset, PackedLoader
+from streampack import PackedDataset, PackedLoader, Source
 from streampack.state.codec import save
 from streampack.storage.disk import Disk
 
 
 def loader(source, tokenizer, rank, world_size, **options):
+    source = Source(source, allow_copies=True)  # the files are links to one
     dataset = PackedDataset(source, tokenizer, BLOCK, epochs=None, rank=rank, world_size=world_size, **options)
     return PackedLoader(dataset, BATCH)
 

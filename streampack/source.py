@@ -45,6 +45,8 @@ class Source:
         exclude: Globs of files or folders to leave out, such as "*-0017.*". They match the end of a path.
         split: Which files to read where names or a dataset card show splits: "train", "validation", "test" or "all".
             By default, those for training.
+        allow_copies: Read all the files, though some of them hold the same text.
+        allow_missing_shards: Read a set of numbered files, such as train-00000-of-00008, though some are not there.
         text: A column (dots reach nested fields), or a function from a row to its text or None.
             By default, the dataset's `text`.
         processor: How rows become tokens: `Chat()`, `Completion()`, `FillInMiddle()`, `TokenIds()`, "text", or a
@@ -81,6 +83,8 @@ class Source:
     name: str | None = None
     exclude: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
     split: str | None = None
+    allow_copies: bool = False
+    allow_missing_shards: bool = False
     text: Text | None = None
     processor: Any = None
     special_tokens: str | None = None

@@ -28,7 +28,7 @@ _OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "se
 _OF_SOURCE = (
     *("text", "format", "sample_by", "delimiter", "join_rows", "field", "csv_options", "encoding"),  # what a row is
     *("processor", "special_tokens"),  # how it becomes tokens
-    *("split", "exclude", "sequential"),  # which files are read, and how
+    *("split", "exclude", "allow_copies", "allow_missing_shards", "sequential"),  # which files are read, and how
     *("on_error", "max_row_bytes", "max_characters"),  # bad and long rows
 )
 
@@ -86,6 +86,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--encoding", metavar="NAME", help="default: UTF-8")
     add("--on-error", choices=ON_ERROR, help="what to do with a bad row or a damaged file (default: raise)")
     add("--exclude", action="append", metavar="GLOB", help="files to leave out; can be given several times")
+    add("--allow-copies", action="store_true", default=None, help="read files that hold the same text")
+    add("--allow-missing-shards", action="store_true", default=None, help="read an incomplete set of shards")
     add("--sequential", action="store_true", default=None, help="read each file from its start only")
     add("--max-row-bytes", type=_count, metavar="N", help="a longer row is a bad row (default: 256 MiB)")
     add("--max-characters", type=_count, metavar="N", help="keep only the start of a longer document")
@@ -176,7 +178,7 @@ def in_flags(message: str) -> str:
 
 def _flag(found: re.Match[str]) -> str:
     name, value = found[1].replace("_", "-"), found[2] or "..."
-    if value in ("True", "False") and name in ("sequential", "shuffle", "delimiter", "join-rows"):
+    if value in ("True", "False") and name.startswith(("sequential", "shuffle", "delimiter", "join-rows", "allow-")):
         return f"--{'no-' * (value == 'False')}{name}"
     if value[0] in "{[":
         value = value.replace("'", '"').replace("None", "null") if value[0] == "{" else value[1:-1]

@@ -28,6 +28,7 @@ from .corpus import MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size
 from .discovery import Listing
 from .exclusion import EXCLUDED
 from .held_out import HeldOut, stripe_scale
+from .members import Neighbours
 from .names import common_folder, name_in
 from .readers import TEXT_FORMATS, Readers, no_rows_for_function
 
@@ -61,6 +62,7 @@ class FileCorpus(Corpus):
         self.may_hold_text_files = not {*TEXT_FORMATS, *ARCHIVES}.isdisjoint(self.formats)
         self.left_out_members: dict[str, dict[str, None]] = {}  # the first few, by the reason
         self._readers: dict[int, FileReader] = {}
+        self.neighbours = Neighbours(source, self.files, self.formats)
         self._check(labels, is_new=not isinstance(plan, FilePlan))
 
         formats = np.array(self._plain_formats())
@@ -124,7 +126,7 @@ class FileCorpus(Corpus):
             ways.append("If the cause passes, just resume from the last checkpoint.")
         ways.append(
             "A run that has begun can also go on once the file is replaced or removed, with "
-            "PackedDataset(..., allow_changes='files'). If a good copy has the same size, give it another name."
+            "PackedDataset(..., allow_changes='files'). If that logs no change, give the new file another name."
         )
         if len(self.files) > 1:
             name = name_in(common_folder([file.label for file in self.files]), self.files[part].label)
@@ -274,7 +276,7 @@ class FileCorpus(Corpus):
                 self._readers = {}
             plan, side = self._text_plan, self.options.side
             plan = plan._replace(by_stories=plan.by_stories and (side is None or side.rule.by_stories))
-            readers = Readers(self.source, replace(self.options, text_plan=plan), self._note_left_out)
+            readers = Readers(self.source, replace(self.options, text_plan=plan), self.neighbours, self._note_left_out)
             reader = readers.open(
                 measured(self.files[part], self._measure(part)),
                 self.formats[part],

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from ..storage.base import File
 
 _MOST_VOTES, _MOST_CANDIDATES = 2000, 4
+_MOST_NAMED = 5
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
@@ -65,3 +66,9 @@ def find_root(old: list[tuple[str, int]], new: Mapping[str, int], last_root: str
 def shape_of(name: str) -> str:
     """With every digit as 0. Numbered files then look alike, so what a name means is worked out once for all."""
     return name.encode("utf-8", "surrogatepass").translate(_ZEROS).decode("utf-8", "surrogatepass")
+
+
+def some(labels: list[str]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(labels) - _MOST_NAMED:,} more" if len(labels) > _MOST_NAMED else ""
+    return ", ".join(labels[:_MOST_NAMED]) + more

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,14 @@ from .._util.threads import watched
 from ..errors import DataError
 from ..formats.kinds import format_by_name
 from ..formats.options import ReadOptions
+from ..formats.rows import WholeRow
 from ..source import HubDataset, Source
 from .corpus import Corpus
 from .discovery import discover
+from .duplicate_files import refuse_same_rows
 from .files import FileCorpus
 from .objects import IterableCorpus, TableCorpus, is_from_datasets
+from .readers import Readers
 
 _LONGEST_PATH = 8192  # a signed URL can be long
 _IN_MEMORY = "For a list of texts, pass a function that returns it: PackedDataset(lambda: texts, ...)."
@@ -80,4 +84,11 @@ def _hint(path: Any) -> str:
 
 
 def _open_files(source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None) -> FileCorpus:
-    return FileCorpus(source, options, discover(source, revision), buffer_bytes)
+    corpus = FileCorpus(source, options, listing := discover(source, revision), buffer_bytes)
+    if not (source.allow_copies or listing.is_code):
+        # The user's function may count its calls or remember rows, so it is not called for this.
+        own = replace(options, text=WholeRow(None)) if callable(options.given_text) else options
+        readers = Readers(source, own, corpus.neighbours, lambda label, reason: None)
+        settings = repr([value for value in (own.given_text, *vars(own).values()) if isinstance(value, str)])
+        refuse_same_rows(dict(zip(listing.files, listing.formats, strict=True)), readers.open, settings)
+    return corpus

@@ -12,7 +12,7 @@ from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_na
 from ..formats.lines import LineReader
 from ..formats.options import ReadOptions
 from ..formats.paragraphs import DelimitedTextReader, ParagraphReader, StoryReader, WikiExtractorReader
-from ..formats.reader import BadRow, RawRows, Reader, Segment, Stretch
+from ..formats.reader import NOT_A_ROW, BadRow, RawRows, Reader, Segment, Stretch
 from ..formats.running_text import RunningTextReader
 from ..formats.stories import STORY_HEAD_BYTES, Stories
 from ..formats.warc import WarcReader
@@ -20,7 +20,7 @@ from ..source import Source
 from ..storage.archives import held_in_memory
 from ..storage.base import File
 from ..storage.content import HEAD_BYTES, Content, Head, loosely_decoded, measure_of
-from .members import MemberChooser, OnLeftOut
+from .members import MemberChooser, Neighbours, OnLeftOut
 
 TEXT_FORMATS = ("text", PRESUMED_TEXT)
 
@@ -46,6 +46,7 @@ class Readers:
 
     source: Source
     options: ReadOptions
+    neighbours: Neighbours
     on_left_out: OnLeftOut
     depth: int = 0  # of the archives that the files lie in
 
@@ -153,7 +154,9 @@ class _ArchiveReader(FileReader):
     def __init__(self, readers: Readers, file: File, format: str, segments: int) -> None:
         super().__init__(file, format, readers.options, segments, 0)
         self._readers = replace(readers, depth=readers.depth + 1)
-        self._chooser = MemberChooser(file, readers.source, readers.on_left_out, format == SPLIT_ARCHIVE)
+        self._chooser = MemberChooser(
+            file, readers.source, readers.neighbours, readers.on_left_out, format == SPLIT_ARCHIVE
+        )
 
     def from_start(self, content: Content) -> Iterator[RawRows]:
         last = None
@@ -168,17 +171,21 @@ class _ArchiveReader(FileReader):
             raise DamagedFileError(f"{self.label} lies inside {_DEEPEST} other archives. Unpack the outer ones first.")
         first = 0
         for member, format in self._chooser.chosen():
-            reader = self._readers.open(member.file, format)
+            reader, is_wanted = self._readers.open(member.file, format), self._chooser.is_wanted(member.file)
             share = head.share if isinstance(head := measure_of(member.file), Head) else 0
             try:
                 spans = reader.spans([(0, share)]) if share else None  # Parquet has them even here
                 for batch in reader.batches(0):
                     if spans:
                         batch.head = sum(place in spans[0] for place in batch.places)
+                    if not is_wanted:
+                        batch.items, batch.decode = [NOT_A_ROW] * len(batch.places), list
                     yield first, reader, batch, member.stored(batch.stored)
                     first += len(batch.places)
             except WrongKindError as error:  # one odd page among millions must not cost the rest of the archive
-                refused = RawRows([BadRow(str(error).rstrip("."))], list, [0], 0, head=bool(share))
+                refused = RawRows(
+                    [BadRow(str(error).rstrip(".")) if is_wanted else NOT_A_ROW], list, [0], 0, head=bool(share)
+                )
                 yield first, member.file, refused, member.stored(0)
                 first += 1
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import warn_once
 from ..formats.kinds import CODE, kind_by_name, stem_of
-from ..storage.base import File
+from ..storage.base import File, Missing
 from .names import common_folder, shape_of
 
 _HELD_OUT = "held out for evaluation (Source(split='all') includes every split)"
@@ -70,6 +70,21 @@ def choose_split(
     )
 
 
+def also_held_out(names: dict[File, str], beside: Collection[str] = ()) -> dict[File, str]:
+    """Of the files that `choose_split` has kept for training, those that are held out after all, with the reason.
+
+    A whole name such as val.jsonl needs no file called "train", if there is any other. And the rest of the corpus,
+    whose names are `beside`, may show what a name means. A folder called dev/ is too often about software.
+    """
+    names = {file: name.replace("/dev/", "/_/") for file, name in names.items()}
+    shapes = {shape_of(stem_of(name)) for name in (*names.values(), *beside)}
+    if len({any(mark.split != "train" for mark in _marks(shape)) for shape in shapes}) < 2:
+        return {}
+    others = {File(Missing(), name, 0): name for name in beside}
+    shown, _ = _shown_splits(names | others, "train", is_part=False)
+    return {file: _HELD_OUT for file in names if shown.get(file, "train") != "train"}
+
+
 def splits_named(splits: Collection[str], asked: str) -> list[str]:
     """A split with the very name wins, since a card may have both "dev" and "validation", or one called "all"."""
     if asked in splits:
@@ -98,6 +113,10 @@ def has_split_word(name: str) -> bool:
     return bool(_WORD.search(_HUMP.sub(" ", name).lower()))
 
 
+def has_held_out_word(name: str) -> bool:
+    return any(mark.split != "train" for mark in _marks(name))
+
+
 class _Mark(NamedTuple):
     """A split's word in the name of a file or folder."""
 
@@ -115,7 +134,7 @@ def _shown_splits(names: dict[File, str], asked: str | None, is_part: bool) -> t
     marks = {file: found for file, shape in shapes.items() if (found := _marks(shape))}
     trains = {mark.rest for found in marks.values() for mark in found if mark.split == "train"}
     last_names = {shape.rpartition("/")[2] for shape in shapes.values()} if marks else set()
-    twins = trains | {_words(name) for name in last_names if not _marks(name) and _words(name)}
+    twins = trains | {words_of(name) for name in last_names if not _marks(name) and words_of(name)}
     is_all_asked = all(any(mark.split == asked for mark in marks.get(file, ())) for file in names)
     may_train_elsewhere = is_part and len(marks) == len(names)
     splits, doubtful = {}, set()
@@ -147,10 +166,11 @@ def _marks(stem: str) -> list[_Mark]:
     marks = []
     for part in stem.split("/"):
         if found := [str(match.lastgroup) for match in _WORD.finditer(_HUMP.sub(" ", part).lower())]:
-            marks.append(_Mark(_BOTH if "train" in found and set(found) != {"train"} else found[0], _words(part)))
+            marks.append(_Mark(_BOTH if "train" in found and set(found) != {"train"} else found[0], words_of(part)))
     return marks
 
 
-def _words(name: str) -> tuple[str, ...]:
+def words_of(name: str) -> tuple[str, ...]:
+    """Those that tell it from other names: without numbers, hashes, splits and words such as "part"."""
     words = re.findall(r"[^\W\d_]+", _HASH.sub(" ", _WORD.sub(" ", _HUMP.sub(" ", name).lower())))
     return tuple(word for word in words if word not in _FILLER)

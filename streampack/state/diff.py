@@ -12,15 +12,16 @@ from ..blocks.spec import EpochCount
 from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus
 from ..corpus.discovery import Listing
+from ..corpus.exclusion import EXCLUDED
 from ..corpus.files import FileCorpus
 from ..corpus.names import label_in, name_in
-from ..errors import StateError
+from ..errors import StateError, warn_once
 from ..formats.options import Side
 from ..storage.base import File
 from ..storage.fingerprints import fingerprints_of
 from ..tokenization.processors import FillInMiddle
 from .records import FUNCTION, GroupRecord, SavedState, Settings, SourceRecord, SpecRecord, plain
-from .relocate_files import SourceFinder
+from .relocate_files import FileChanges, SourceFinder
 from .run import stages_for
 from .snapshot import (
     describe_group,
@@ -235,9 +236,9 @@ def _is_in_place(record: SourceRecord, source: ListedSource) -> bool:
 class SourceDiff:
     """Makes a record and a finder for each source, and notes how they differ from those of the state's last spec."""
 
-    def __init__(self, request: Request, saved: SavedState, excused: Collection[str]) -> None:
+    def __init__(self, request: Request, saved: SavedState, excused: Collection[str], is_upgrade: bool) -> None:
         """The files of the sources named in `excused` may differ without that being a change by the user."""
-        self._request, self._saved, self._excused = request, saved, excused
+        self._request, self._saved, self._excused, self._is_upgrade = request, saved, excused, is_upgrade
         self._old = old = saved.run.specs[-1]
         self._joining: set[FileKey] = set()
         self.parts = max(group.parts.stop for source in old.sources for group in source.groups)
@@ -294,7 +295,9 @@ class SourceDiff:
         renamed = {name_in(root, file.label) for file, format in found.added if (file.size, format) in sizes}
         facts += listed_names("as large as a removed file, so rows repeat if it was only renamed:", renamed)
         facts += listed_names("edited or put back, and so read again from the start, which may repeat rows:", again)
-        if new.name not in self._excused:
+        if self._is_by_new_rules(found, whole.listing, old, new, root):
+            warn_once(f"this release chooses other files{of} than the one that saved the state: {'; '.join(facts)}.")
+        elif new.name not in self._excused:
             self.changes.append(Change(f"files{of} ({'; '.join(facts)})", ("files",)))
         old_names = {entry.name.rpartition("/")[2] for entry in found.removed}
         if whole.options.side and (
@@ -313,6 +316,17 @@ class SourceDiff:
             count = min((one.count for one in new.groups), key=lambda count: count.epochs)
             groups.append(replace(group, count=count, repeats=self._epochs_under_way(number, new.most_epochs)))
         return replace(new, groups=tuple(groups), removed=old.removed | {entry.part for entry in found.removed})
+
+    def _is_by_new_rules(
+        self, found: FileChanges, now: Listing, old: SourceRecord, new: SourceRecord, root: str
+    ) -> bool:
+        """Whether the files are as they were, and only another release makes another choice among them."""
+        if not self._is_upgrade or found.replacing or old.options.split != new.options.split:
+            return False
+        left_out = {(file.label, file.size) for file, reason in now.left_out.items() if reason != EXCLUDED}
+        return all(file in now.unsplit for file, _ in found.added) and all(
+            (label_in(root, entry.name), entry.size) in left_out for entry in found.removed
+        )
 
     def _add(self, listed: ListedSource) -> SourceRecord:
         assert listed.corpus is not None
@@ -352,7 +366,7 @@ class SourceDiff:
     def _refuse_moves(self) -> None:
         """Each source keeps its own place, so a file that moves to another would be read again from its start."""
         for old, new in zip(self._old.sources, self.sources, strict=False):
-            if moved := {label for label, _, _ in _files_left(old, new) & self._joining}:
+            if moved := {label for label, _, _ in (_files_left(old, new) & self._joining) - _files_read(new)}:
                 remedy = (
                     "Keep those files in their source. If you accept that their rows repeat, remove them at one "
                     "resume, save, and add them at the next."
@@ -373,6 +387,11 @@ def _files_left(before: SourceRecord | None, now: SourceRecord) -> set[FileKey]:
         return set()
     earlier = before.removed if before else frozenset()
     return known_files(before or now, lambda part: part not in earlier and (part in now.removed or not now.is_active))
+
+
+def _files_read(record: SourceRecord) -> set[FileKey]:
+    """An edited file is among these, and also among those that have left."""
+    return known_files(record, lambda part: part not in record.removed) if record.is_active else set()
 
 
 def _lacks_plan(record: SourceRecord) -> bool:

@@ -95,7 +95,8 @@ def _upgraded(saved: SavedState) -> SavedState:
 def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
     """Raises StateError if the dataset differs from the state's in a way that is not allowed."""
     saved, excused = migrations.leave_first_release(saved, request) if saved.release == "0.1" else (saved, set())
-    old, found = saved.run.specs[-1], SourceDiff(request, saved, excused)
+    is_upgrade = saved.release not in (this_release(), "0.1")  # the migration has seen to that one's files
+    old, found = saved.run.specs[-1], SourceDiff(request, saved, excused, is_upgrade)
     sources, idle = tuple(_named_apart(found.sources)), describe_idle(request)
     new = SpecRecord(describe_settings(request), sources, request.thresholds, saved.slot, **idle)
     changes = [*changed_settings(request, old.settings), *found.changes, *changed_mixture(old, new)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .._util.threads import pause, report
-from ..errors import DataError, warn_once
+from ..errors import DataError
 from .base import File, Origin, ReadLog, Storage, changed_size
 from .globs import Child, Glob
 from .retries import RETRY_SECONDS, Retries
@@ -156,14 +156,11 @@ class Disk(Storage):
         ]
 
     def _files(self, paths: list[str]) -> list[File]:
-        files, first_names = [], dict[tuple[int, int], str]()
+        files = []
         for path in sorted(paths):
             status = self._stat(path)
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{path} is not a regular file, so it could not be read again on a resume.")
-            first_name = first_names.setdefault((status.st_dev, status.st_ino), path)
-            if first_name != path and status.st_ino and status.st_size:
-                warn_once(f"{path} and {first_name} are one file, so its text is repeated", f"links in {self._pattern}")
             files.append(File(self, path, status.st_size, _version(status)))
         return files
 

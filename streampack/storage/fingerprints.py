@@ -1,6 +1,6 @@
 """Telling files apart by a sample of their bytes. Which bytes those are is part of the state's format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ _MOST_FILES, _MOST_REMOTE_FILES = 2048, 256
 _SAMPLE_BYTES = LONGEST_SPAN * MOST_SPANS  # which the files share by their sizes
 _LEAST_BYTES, _LEAST_SPANS = 6 << 10, 3
 _THREADS, _LOCAL_SPANS_A_TASK = 16, 256
-_SAVED_LENGTH = 7
+_SAVED_LENGTH = 5  # so one edited file in 65,536 keeps its fingerprint
 
 
 def fingerprints_of(
@@ -54,8 +54,7 @@ def digests_of(files: Sequence[File], is_sequential: bool, total_size: int) -> d
         file: _spans(file, total_size, is_sequential) for file in files if file.size and not file.storage.is_pinned
     }
     reads = [(file, span) for file in spans for span in spans[file]]
-    facts = repr([(file.label, file.size, file.version, span) for file, span in reads])
-    key = xxhash.xxh3_128_hexdigest(facts.encode("utf-8", "surrogatepass"))
+    key = key_for(spans, repr(list(spans.values())))
     digests = iter(once_a_job(f"samples {key}", lambda: _read_all(reads)) if reads else ())
     for file, own in spans.items():
         sample = [(span, next(digests)) for span in own]
@@ -64,6 +63,12 @@ def digests_of(files: Sequence[File], is_sequential: bool, total_size: int) -> d
         way = "s" if own[-1][1] == file.size else "b"  # spread over the file, or only its beginning
         found[file] = way + xxhash.xxh3_64_hexdigest(" ".join(str(digest) for _, digest in sample).encode())
     return found
+
+
+def key_for(files: Iterable[File], options: str) -> str:
+    """Equal on the ranks that see the very same files, so that one can look into them for all."""
+    facts = repr([(file.label, file.size, file.version) for file in files]) + options
+    return xxhash.xxh3_128_hexdigest(facts.encode("utf-8", "surrogatepass"))
 
 
 def evenly(items: Sequence[T], most: int) -> list[T]:

@@ -109,12 +109,35 @@ def test_archives_in_the_folder_of_a_split(tmp_path, small):
         stream_of(Source(tmp_path / "train", split="test"), small)
 
 
+@pytest.mark.parametrize("other", ["part0.tar", "part0.zip", "loose"])
 @pytest.mark.parametrize("name", ["test/a.txt", "c4-validation.0.txt", "c4-test.0.txt"])
-def test_a_held_out_member_whose_training_split_is_in_another_archive_is_pointed_out(tmp_path, small, caplog, name):
-    put(tmp_path / "part0.tar", packed({name.replace("test", "train").replace("validation", "train"): "a"}))
-    put(tmp_path / "part1.tar", packed({name: "b"}))
-    stream_of(tmp_path, small)
-    assert f"part1.tar/{name} are trained on, although" in caplog.text
+def test_a_held_out_member_whose_training_split_lies_elsewhere_is_left_out(tmp_path, small, caplog, name, other):
+    twin = name.replace("test", "train").replace("validation", "train")
+    first = put(tmp_path / twin, "a") if other == "loose" else put(tmp_path / other, packed({twin: "a"}, other[-3:]))
+    alone = put(tmp_path / "part1.tar", packed({name: "held out"}))
+    mixed = put(tmp_path / "part2.tar", packed({"web_dev_blogs.txt": "b", name: "held out", "z.txt": "c"}))
+    assert trained_texts([first, alone, mixed], small) == ["a", "b", "c"]
+    assert f"part1.tar/{name}, and any like it" in caplog.text
+    assert trained_texts(alone, small) == ["held out"]
+    assert trained_texts(Source([first, alone], split="all"), small) == ["a", "held out"]
+
+
+def test_what_was_set_aside_in_an_archive_is_left_out(tmp_path, small, texts):
+    folders = {"good": texts[:40], "rejected": texts[40:80], "more": texts[80:90], "more/cache": texts[90:99]}
+    members = {f"tmp/{folder}/{name}": text for folder, own in folders.items() for name, text in pages(own).items()}
+    assert trained_texts(put(tmp_path / "a.tar", packed(members)), small) == texts[:40] + texts[80:90]
+
+
+def test_two_exports_or_a_delta_table_in_an_archive(tmp_path, small):
+    names = ["d/a-00000-of-00001.jsonl", "d/a-00000-of-00002.jsonl"]
+    path = put(tmp_path / "a.zip", packed({name: jsonl([name]) for name in names}, "zip"))
+    with pytest.raises(DataError, match=r"several exports.*exclude=\['a.zip/\*\*/a-\*-of-00002.jsonl'\]"):
+        stream_of(path, small)
+    assert trained_texts(Source(path, exclude="a.zip/**/a-*-of-00002.jsonl"), small) == names[:1]
+    path = put(tmp_path / "b.tar", packed({"_delta_log/0.json": "{}", "a.jsonl": jsonl(["a"])}))
+    with pytest.raises(DataError, match=r"Delta Lake table.*allow_copies=True"):
+        stream_of(path, small)
+    assert trained_texts(Source(path, allow_copies=True), small) == ["a"]
 
 
 @pytest.mark.parametrize("suffix", ["tar", "zip"])

@@ -296,14 +296,6 @@ def test_joined_arrow_files_are_refused(tmp_path, small, suffix):
     fails(path, small, "goes on after its end marker")
 
 
-def test_copies_of_a_file_are_pointed_out(tmp_path, small, caplog):
-    (tmp_path / "latest.jsonl").symlink_to(write(tmp_path / "a.jsonl", ROWS))
-    write(tmp_path / "a.jsonl.gz", ROWS)
-    PackedDataset(tmp_path, small)
-    PackedDataset([tmp_path / "a.jsonl", tmp_path / "a.jsonl.gz"], small)
-    assert "are one file" in caplog.text and "a.jsonl.gz are all read. If they are copies" in caplog.text
-
-
 @pytest.mark.parametrize("packing", ["best-fit", "none"])
 def test_text_that_gives_no_tokens_never_spins(bert, packing):
     dataset = PackedDataset(lambda: ["\u200b\x01"], bert, objective="mlm", packing=packing, epochs=None)

@@ -1,5 +1,7 @@
 """Repositories give the files that `datasets` gives, from the Hub and from a clone."""
 
+import ast
+import re
 from pathlib import Path
 
 import datasets
@@ -27,7 +29,6 @@ REPOSITORIES = {  # the files, and the configs of the card
         "training_data/train.jsonl training_data/test.jsonl other/a.jsonl",
         [{"config_name": "default", "data_dir": "training_data"}],
     ),
-    "a word inside a name": ("boat_stories.jsonl bus_stories.jsonl train_stories.jsonl", []),
     "no split": ("a.jsonl b/c.jsonl.gz notes.txt .hidden/d.jsonl __pycache__/e.jsonl", []),
     "folders win over files": ("train/a.jsonl train/test-1.jsonl dev/b.jsonl test.jsonl", []),
     "numbered shards": ("data/train-00000-of-00001.parquet data/extra-00000-of-00001.parquet train.parquet", []),
@@ -106,11 +107,30 @@ def test_a_split_that_is_missing_names_the_files_outside_all(server, small):
         ("data/a.jsonl b.jsonl", [config(train="data")], "train", ["data/a.jsonl"]),
         ("corpus.txt vocab.txt LICENSE.txt", [], "train", ["corpus.txt"]),
         ("a.jsonl manifest.json", [], "train", ["a.jsonl"]),
+        ("boat_tales.csv rejected.csv train_tales.csv", [], "train", ["boat_tales.csv", "train_tales.csv"]),
+        ("a.jsonl holdout.jsonl rejected/a.jsonl", [], "train", ["a.jsonl"]),
     ],
 )
 def test_repositories_that_need_more_than_datasets_gives(server, small, names, configs, split, expected):
     publish(server, names, configs)
     assert trained_texts(from_hub(server, None, split), small) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "loaded", "missed"),
+    [
+        ("train.jsonl test.jsonl extra.jsonl", ["train.jsonl"], ["extra.jsonl"]),
+        ("a/train/0.jsonl a/more/0.jsonl", ["a/train/0.jsonl"], ["a/more/0.jsonl"]),
+        ("a.jsonl b.jsonl c.csv", ["a.jsonl", "b.jsonl"], ["c.csv"]),
+    ],
+)
+def test_without_a_card_no_data_file_is_passed_over_unasked(server, small, names, loaded, missed):
+    publish(server, names, [])
+    with pytest.raises(DataError, match=f"No dataset card.*and not {missed[0]}") as refusal:
+        PackedDataset(from_hub(server), small)
+    exclude, path = re.search(r"exclude=(\[.*\]).*Source\('(.*)'\)", str(refusal.value)).groups()
+    assert trained_texts(from_hub(server, exclude=ast.literal_eval(exclude)), small) == loaded
+    assert trained_texts(Source(path, storage_options={"endpoint": server.url}), small) == sorted(loaded + missed)
 
 
 @pytest.mark.parametrize("configs", [[], [config(train="a-en-0.jsonl")]])

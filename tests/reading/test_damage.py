@@ -196,15 +196,15 @@ def test_a_function_that_fails_can_be_paused(files):
 @pytest.mark.parametrize(
     ("globs", "left"),
     [
-        ("*-1.*", ["en/x-0", "en/old/x-2", "fr/x-0"]),
-        (["old", "fr/*"], ["en/x-0", "en/x-1"]),
+        ("*-1.*", ["en/x-0", "en/early/x-2", "fr/x-0"]),
+        (["early", "fr/*"], ["en/x-0", "en/x-1"]),
         (["en/**/x-2.jsonl", "./fr/"], ["en/x-0", "en/x-1"]),
-        (["*data*", "0.jsonl"], ["en/x-0", "en/x-1", "en/old/x-2", "fr/x-0"]),
+        (["*data*", "0.jsonl"], ["en/x-0", "en/x-1", "en/early/x-2", "fr/x-0"]),
     ],
 )
 def test_exclude(tmp_path, caplog, globs, left):
     files = unique.Corpus(tmp_path / "data")
-    for name in ("en/x-0", "en/x-1", "en/old/x-2", "fr/x-0"):
+    for name in ("en/x-0", "en/x-1", "en/early/x-2", "fr/x-0"):
         files.add(f"{name}.jsonl", 30)
     assert words_of(loader(Source(files.folder, exclude=globs))) == files.words(*left)
     assert ("matches no file" in caplog.text) == (len(left) == 4)

@@ -169,17 +169,17 @@ def count_reads(monkeypatch):
 def test_one_archive_is_unpacked_once_an_epoch(tmp_path, small, monkeypatch):
     path = tmp_path / "a.jsonl.gz"
     write(path, documents(4000))
-    sizes = count_reads(monkeypatch)
     source = Source(path, special_tokens="text", join_rows=False)  # so that no sample is read
-    list(PackedLoader(PackedDataset(source, small, buffer_bytes=50_000, epochs=2), 8, threads=2))
+    dataset, sizes = PackedDataset(source, small, buffer_bytes=50_000, epochs=2), count_reads(monkeypatch)
+    list(PackedLoader(dataset, 8, threads=2))
     assert sum(sizes) == 2 * path.stat().st_size
 
 
 def test_parquet_reads_only_the_text_column(tmp_path, texts, small, monkeypatch):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"image": [os.urandom(30_000) for _ in texts], "text": texts}), path)
-    sizes = count_reads(monkeypatch)
-    assert stream_of(path, small) == expected_stream(small, texts)
+    dataset, sizes = PackedDataset(path, small, 64, shuffle=False), count_reads(monkeypatch)
+    assert real_tokens(PackedLoader(dataset, 16)) == expected_stream(small, texts)
     assert sum(sizes) < path.stat().st_size / 20
 
 

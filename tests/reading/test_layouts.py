@@ -48,6 +48,14 @@ LAYOUTS = {
     "-logs/stats.json -logs/logs/task_00000.log -logs/completions/00000 -logs/ranks_to_run.json",
     "two formats": "+a.parquet -a.jsonl +b.jsonl -b.jsonl.gz +c.csv -c.txt +d.jsonl.zst",
     "a folder for each format": "+parquet/a.parquet -jsonl/a.jsonl +jsonl/b.jsonl",
+    "the Pile without its folder": "+00.jsonl.zst +01.jsonl.zst vval.jsonl.zst ttest.jsonl.zst",
+    "set aside": "+en/0.jsonl +en/1.jsonl -en/rejected/0.jsonl -Duplicates/0.jsonl -filtered_out_docs/0.csv "
+    "-dropped_by_length/0.jsonl",
+    "set aside in files": "+web.jsonl -web_rejected.jsonl +code_kept.jsonl -code_removed.jsonl -discarded-01.jsonl",
+    "caches and backups": "+a.txt +b.txt -a.txt.bak -b.txt~ -cache/c.txt -out/checkpoint-500/trainer_state.json",
+    "words that set nothing aside": "+pii_removed/a.jsonl +no_duplicates.jsonl +old_english.jsonl +cache_papers/a.csv "
+    "+wiki_sample.jsonl +all_the_news.jsonl +small_talk.jsonl",
+    "only what was set aside": "+rejected/a.jsonl +duplicates/b.jsonl",
     "a description beside each text": "+1.txt -1.json +2.txt -2.json",
     "the same names in two languages": "+en/a.parquet +fr/a.jsonl",
 }
@@ -109,21 +117,9 @@ def test_a_folder_that_is_itself_the_split(tmp_path, small):
     assert trained_texts(Source(tmp_path / "validation", split="validation"), small) == ["held out"]
 
 
-def test_a_doubtful_name_is_pointed_out(tmp_path, small, caplog):
-    marks = lay_out(tmp_path, "+00.jsonl +01.jsonl vval.jsonl")
-    assert trained_texts(tmp_path, small) == list(marks)
-    assert "val.jsonl are trained on, although" in caplog.text
-    assert trained_texts(Source(tmp_path, split="train"), small) == ["00.jsonl", "01.jsonl"]
-
-
-@pytest.mark.parametrize(
-    "layout", ["+train.jsonl +train_val.jsonl", "+train/a.jsonl +train/my_test_rows.jsonl +b.jsonl"]
-)
-def test_other_doubtful_names(tmp_path, small, caplog, layout):
-    assert (
-        len(lay_out(tmp_path, layout)) == len(trained_texts(tmp_path, small))
-        and "may mean that they are held out" in caplog.text
-    )
+def test_a_name_that_may_be_an_ordinary_one_is_pointed_out(tmp_path, small, caplog):
+    marks = lay_out(tmp_path, "+train/a.jsonl +train/my_test_rows.jsonl +b.jsonl")
+    assert trained_texts(tmp_path, small) == sorted(marks) and "may mean that they are held out" in caplog.text
 
 
 def test_what_a_glob_names_on_purpose_is_read(tmp_path, small):
@@ -197,7 +193,7 @@ def test_braces(tmp_path, small):
 
 def test_another_split_or_delimiter_is_a_change_of_the_run(tmp_path, small, texts):
     put(tmp_path / "train.txt", "\n=\n".join(texts))
-    put(tmp_path / "test.jsonl", jsonl(texts[:9]))
+    put(tmp_path / "test.jsonl", jsonl(["held out"]))
     state = PackedLoader(PackedDataset(Source(tmp_path, delimiter="\n=\n"), small), 1).state_dict()
     with pytest.raises(StateError, match=r"added test\.jsonl"):
         PackedDataset(Source(tmp_path, delimiter="\n=\n", split="all"), small).load_state_dict(state)

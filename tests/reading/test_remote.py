@@ -70,11 +70,11 @@ def test_passing_faults_change_nothing(server, make, texts, suffix):
 
 def test_dropped_connection_goes_on_from_the_same_byte(server, small, texts):
     size = Path(write(server.root / "a.jsonl.gz", texts)).stat().st_size
-    server.fault = lambda number: "drop" if number in (2, 3) else None
-    assert stream_of(Source(urls(server), special_tokens="text", join_rows=False), small) == expected_stream(
-        small, texts
-    )
-    starts = [int(headers["Range"][6:].split("-")[0]) for _, _, headers in server.requests[1:]]
+    dataset = PackedDataset(Source(urls(server), special_tokens="text", join_rows=False), small, 64, shuffle=False)
+    server.requests.clear()
+    server.fault = lambda number: "drop" if number in (1, 2) else None
+    assert real_tokens(PackedLoader(dataset, 16)) == expected_stream(small, texts)
+    starts = [int(headers["Range"][6:].split("-")[0]) for _, _, headers in server.requests]
     assert starts == [0, size // 2, size // 2 + (size - size // 2) // 2]
 
 
@@ -121,7 +121,7 @@ def test_over_a_hundred_open_files_on_a_server_without_ranges(server, small, mon
     write(server.root / "0.jsonl", ["a few words " * 40] * 5000)
     for number in range(1, 130):
         (server.root / f"{number}.jsonl").symlink_to(server.root / "0.jsonl")
-    source = Source(urls(server), sequential=True, open_files=130, retry_seconds=20)
+    source = Source(urls(server), sequential=True, allow_copies=True, open_files=130, retry_seconds=20)
     assert next(iter(PackedLoader(PackedDataset(source, small, buffer_bytes=200_000), 1)))
 
 

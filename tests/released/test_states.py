@@ -39,6 +39,8 @@ REMEDIES = {
 }
 # Today's rules would add these files, which 0.1 did not know, and one of them is no valid file.
 NEVER_OPENED = {"format1_deep: misread: strays": {"exclude": "more.*"}}
+# These corpora hold the same rows several times on purpose.
+WITH_COPIES = ("several files", "Parquet files", "every format", "fewer tracks than strata", "whole lanes", ": strides")
 # These have examples that 0.2 cut. Many do not fit the old blocks, so they need larger ones to lose nothing.
 LARGER_BLOCKS = ["0.2: chat", "0.2: chat, best-fit", "format2: processors", "format2: processors, one is paused"]
 
@@ -56,6 +58,8 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def older_jobs(tmp_path_factory):
     jobs = oracle.older_jobs(corpora.write(tmp_path_factory.mktemp("corpus")))
+    for name in (name for name in jobs if name.endswith(WITH_COPIES)):
+        jobs[name] = replace(jobs[name], source=replace(jobs[name].sources["source0"], allow_copies=True))
     return {name: job.with_options(allow_changes=OLDER[name]["changes"]) for name, job in jobs.items()}
 
 

@@ -463,7 +463,8 @@ def test_a_state_of_format_1_takes_every_change_and_files_after_one_save(tmp_pat
     )
     mixture = [Source(new, name="new", weight=2), Source(old, name="old", weight=1)]
     assert rest and tokens(resumed(mixture, state, block_size=50, packing="best-fit")) == rest + whole
-    for changed in ([old, new], Source([old, new], name="named at last")):
+    both = Source([old, new], allow_copies=True)
+    for changed in (both, replace(both, name="named at last")):
         with pytest.raises(StateError, match="Resume once with the files as they were"):
             resumed(changed, state)
-    assert tokens(resumed([old, new], resumed(old, state).state_dict())) == rest + whole
+    assert tokens(resumed(both, resumed(old, state).state_dict())) == rest + whole

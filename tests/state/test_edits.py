@@ -78,7 +78,8 @@ def test_a_corpus_moves_between_storages_and_is_still_checked(files, tmp_path_fa
         server.commits = [COMMIT]
         hub = Source("hf://datasets/org/data", storage_options={"endpoint": server.url})
         for step, source in enumerate([copy, hub, f"{server.url}/{COMMIT}/"], start=3):
-            assert digests(resumed := loader(source, state), 1) == [expected[step]]
+            resumed = loader(source, state)
+            assert digests(resumed, 1) == [expected[step]]
             state = resumed.state_dict()
     edit(files, f"{COMMIT}/3.csv", 9)
     with pytest.raises(StateError, match=r"edited[^;]*3\.csv"):

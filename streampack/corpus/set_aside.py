@@ -1,0 +1,138 @@
+"""Files and folders whose names say that they are no part of the training text, or that they repeat some of it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from ..formats.kinds import PRESUMED_TEXT, format_by_name, stem_of
+from ..storage.base import File
+from .names import shape_of
+from .splits import words_of
+
+
+class _Marker(NamedTuple):
+    """Words that mark a name. They count beside the same name without them, and some count alone too."""
+
+    reason: str
+    verdict: Literal["sure", "doubtful", "copy"]  # about the last two, the user is asked
+    alone: Literal["always", "in a folder's name", "never"]
+    words: str
+
+
+_REMOVED = "removed rejected rejects discarded discards dropped deleted excluded filtered-out duplicates dups dupes"
+_REFINED = "an earlier version of the data beside it"  # this is said of the name that lacks the word
+_MARKERS = (  # a later one counts only if something is left after the earlier ones
+    _Marker(
+        "set aside by whoever made the corpus",
+        "sure",
+        "always",
+        f"{_REMOVED} quarantine quarantined trash contaminated do-not-use",
+    ),
+    _Marker(
+        "a cache, a checkpoint or a backup",
+        "sure",
+        "in a folder's name",
+        "cache caches hf-cache checkpoint checkpoints ckpt wandb mlruns lightning-logs tmp temp backup backups bak",
+    ),
+    _Marker(
+        "text that was set aside",
+        "doubtful",
+        "in a folder's name",
+        "old deprecated obsolete unused bad junk invalid corrupt corrupted failed blocked spam toxic low-quality",
+    ),
+    _Marker("a sample of the data beside it", "copy", "always", "sample samples preview"),
+    _Marker("a sample of the data beside it", "copy", "never", "subset small tiny mini toy demo debug head"),
+    _Marker("the data beside it in one piece", "copy", "always", "all full merged combined trainval"),
+    _Marker(_REFINED, "copy", "never", "clean cleaned filtered dedup deduped deduplicated processed shuffled"),
+)
+_BY_WORDS = {words.replace("-", " "): marker for marker in _MARKERS for words in marker.words.split()}
+_WORDS = re.compile(rf"\b({'|'.join(sorted(_BY_WORDS, key=len, reverse=True))})\b(?: by .*)?")
+_KEPT = re.compile(r"\b(kept|keep|accepted|good|docs|documents|rows|records|exact|near)\b")
+_UNIT = re.compile(r"(?i)\d+(k|m|b|bt|mb|gb)(?![a-z])")  # as in sample-10BT
+_BOTH_SPLITS = re.compile(r"(?i)train(ing)?[-_+ ](and[-_ ])?(val|valid|validation|dev|test)$")
+_LEFTOVER = re.compile(r"(?i)(~|\.(bak|backup|old|orig|tmp|partial|crdownload|swp)|\.\w+\.part)$")
+_LEFTOVERS = _Marker("a backup or an unfinished download", "sure", "always", "")
+_MOST_NAMED_TEXTS = 100  # among more text files, "Trash.txt" is the title of a document
+_LEAST_REST = 10  # if all else is smaller by this factor, the marked files may well be the data
+
+
+class Aside(NamedTuple):
+    """A file or a folder with such a name."""
+
+    name: str  # with a slash before it
+    files: list[File]
+    reason: str
+    is_clear: bool  # whether the name leaves no doubt
+    is_sure: bool  # whether there is enough other data, too
+    is_copy: bool
+
+
+def set_aside(names: dict[File, str]) -> Iterator[Aside]:
+    """The names are those below a folder. What is all that the folder holds is what the user asks for."""
+    is_text = {file: format_by_name(name) in (None, PRESUMED_TEXT) for file, name in names.items()}
+    are_titles = sum(is_text.values()) > _MOST_NAMED_TEXTS
+    folders: dict[str, list[File]] = defaultdict(list)
+    entries: dict[str, list[File]] = defaultdict(list)  # a folder's name ends in a slash
+    for file, name in names.items():
+        folders[name.rpartition("/")[0]].append(file)
+        if not (is_text[file] and are_titles) or _LEFTOVER.search(name):
+            entries[name].append(file)
+    for folder, files in folders.items():
+        while folder:
+            entries[f"{folder}/"] += files
+            folder = folder.rpartition("/")[0]
+    marked, rest = _marked(list(entries)), set(names)
+    for marker in (_LEFTOVERS, *_MARKERS) if marked else ():
+        files = [file for name in marked[marker] for file in entries[name] if file in rest]
+        if files and (others := rest.difference(files)):
+            is_sure = marker.verdict == "sure" and _LEAST_REST * _size(others) >= _size(set(files))
+            for name in sorted(marked[marker]):
+                if own := [file for file in entries[name] if file in rest]:
+                    rest.difference_update(own)
+                    yield Aside(
+                        name.rstrip("/"),
+                        own,
+                        marker.reason,
+                        marker.verdict == "sure",
+                        is_sure,
+                        marker.verdict == "copy",
+                    )
+
+
+def may_be_set_aside(name: str) -> bool:
+    """Whether a path has one of the words that leave no doubt."""
+    return any((marker := _parse(shape_of(part))[0]) and marker.verdict == "sure" for part in name.split("/"))
+
+
+def _marked(entries: list[str]) -> dict[_Marker, set[str]]:
+    plain: dict[tuple[str, str], list[str]] = defaultdict(list)  # by their folder and their words
+    suspects, marked = [], defaultdict(set)
+    for name in entries:
+        folder, _, last = name.rstrip("/").rpartition("/")
+        marker, rest = _parse(shape_of(last))
+        if marker:
+            suspects.append((name, marker, (folder, rest)))
+        else:
+            plain[folder, rest].append(name)
+    for name, marker, key in suspects:
+        counts_alone = marker.alone == "always" or (marker.alone != "never" and name.endswith("/"))
+        if key in plain or (counts_alone and not key[1]):
+            marked[marker].update(plain[key] if marker.reason == _REFINED else [name])
+    return marked
+
+
+@lru_cache(4096)
+def _parse(name: str) -> tuple[_Marker | None, str]:
+    """The marker in the name of a file or folder, and its other words."""
+    if _LEFTOVER.search(name):
+        return _LEFTOVERS, ""
+    words = " ".join(words_of(_BOTH_SPLITS.sub("trainval", _UNIT.sub("", stem_of(name)))))
+    match = _WORDS.search(words)
+    rest = _KEPT.sub("", words.replace(match[0], "") if match else words)
+    return _BY_WORDS[match[1]] if match else None, " ".join(rest.split())
+
+
+def _size(files: set[File]) -> int:
+    return sum(abs(file.size) for file in files)
