@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util.arrays import any_in, run_indices, starts_of
+from .._util.arrays import any_in, gather, run_indices, starts_of
 from .._util.randomness import hashes
 from .._util.threads import report
 from ..corpus.resources import Resources
 from ..corpus.segments import RowChunk
 from ..errors import StreamPackError
 from ..formats.pieces import Piece
+from ..tokenization.encoded import Encoded
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
 from .backlog import ReturnedChunk
 from .examples import as_text_if_too_long, within_a_block
+from .packing.buffer import line_up
 from .packing.documents import ABSENT, STOP, TRAINED, UNTRAINED, WHOLE_ROW, Documents
 from .spec import StreamSpec
 
@@ -151,8 +153,39 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     spans = np.tile(np.array(WHOLE_ROW, np.int32), (len(texts), 1))
     fates = np.full(len(texts), is_example), np.zeros(len(texts), np.int64)
     documents = Documents(tokens, ids, next_ids, origins, sources, opens, closes, added, rows, spans, *fates)
-    documents = without_own_markers(spec, documents, processor)
-    return within_a_block(packer, documents, processor.too_long)
+    if processor.is_exact and "document_starts" in tokens.columns:
+        return _framed_apart(spec, documents, processor)
+    return _framed(spec, documents, processor)
+
+
+def _framed(spec: StreamSpec, documents: Documents, processor: Processor[Any]) -> Documents:
+    return within_a_block(spec.stages.packer, without_own_markers(spec, documents, processor), processor.too_long)
+
+
+def _framed_apart(spec: StreamSpec, rows: Documents, processor: Processor[Any]) -> Documents:
+    """Treat each document of a packed row like a row of its own, and join them again, as a cursor counts rows."""
+    special, row_starts = spec.stages.packer.special, starts_of(rows.tokens.lengths)
+    starts = np.union1d(row_starts, np.flatnonzero(rows.tokens.columns.pop("document_starts")))
+    owners = np.searchsorted(row_starts, starts, side="right") - 1
+    parts = rows.excerpts(owners, starts - row_starts[owners], np.diff(starts, append=len(rows.tokens.ids)))
+    parts = _framed(spec, parts, processor)
+
+    buffer, (has_before, has_after) = line_up(parts, np.arange(len(parts)), special, (), 0), special.around(parts)
+    firsts = np.searchsorted(starts, row_starts)
+    lasts = np.append(firsts[1:], len(parts)) - 1
+    buffer.columns["document_starts"] = is_start = np.zeros(buffer.size + 1, bool)
+    is_start[buffer.edges] = True
+    is_start[buffer.edges[firsts]] = False
+    # A row's outer BOS and EOS are left to the packer, as for any row.
+    low, high = buffer.edges[firsts] + has_before[firsts], buffer.edges[lasts + 1] - has_after[lasts]
+    columns = {name: gather(column, low, high - low) for name, column in buffer.columns.items()}
+    return replace(
+        rows,
+        tokens=Encoded(columns, high - low, parts.tokens.tallies),
+        added=np.column_stack([parts.added[firsts, 0], parts.added[lasts, 1]]),
+        is_example=np.logical_or.reduceat(parts.is_example, firsts),
+        lost=np.add.reduceat(parts.lost, firsts),
+    )
 
 
 def without_own_markers(spec: StreamSpec, documents: Documents, processor: Processor[Any]) -> Documents:

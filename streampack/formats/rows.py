@@ -36,6 +36,7 @@ class Sample(NamedTuple):
     # If a template made the text, its control tokens are real, but for those that overlap one of these spans.
     quotes: Sequence[tuple[int, int]] | None = None
     unseeded: str | None = None  # what a `Seeded` makes of the row with the seed 0, by which its copies are known
+    document_starts: Array | None = None  # for each of the ids, whether a later document of the row begins with it
 
 
 Convert = Callable[[Row, int], Any]  # from a row and its seed to a Sample, a BadRow or None

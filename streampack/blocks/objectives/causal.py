@@ -28,18 +28,30 @@ class CausalLM(Objective):
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
         packer = PACKERS[config.packing](config.block_size, around_documents(tokenizer), look_ahead=int(self.shift))
-        return Stages(PlainText(), packer, _NextTokenLabeler(config, self.shift))
+        return Stages(PlainText(), packer, _NextTokenLabeler(config, self.shift, tokenizer))
 
 
 class _NextTokenLabeler(Labeler):
-    """Makes every token a target, except padding, those outside a loss mask, and when isolating a document's first."""
+    """Makes every token a target, except padding, those outside a loss mask, and when isolating a document's first.
+
+    Without a separator, only the next document's start token tells the model that a document is over. It is the same
+    whichever document follows, so it stays a target when isolating.
+    """
 
     is_causal = predicts_next = True
     target_share = 1.0
 
-    def __init__(self, config: BlockConfig, shifts: bool) -> None:
+    def __init__(self, config: BlockConfig, shifts: bool, tokenizer: TokenizerAdapter) -> None:
         super().__init__(config)
-        self._shifts = shifts
+        self._shifts, self._bos = shifts, None if tokenizer.has_separator else tokenizer.bos
+        self._own_starts: list[int] = []  # tokens with which the rows themselves may begin
+        if self._bos is not None:
+            self.columns.add("stops")
+        elif not tokenizer.has_separator:
+            names = tokenizer.token_names.get("bos_token"), tokenizer.token_names.get("eos_token")
+            self._own_starts = [
+                id for id, name in tokenizer.control_tokens.items() if name in names or id == tokenizer.end_of_text
+            ]
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
         ids, filled = columns["ids"].astype(np.int64), columns["filled"]
@@ -47,15 +59,24 @@ class _NextTokenLabeler(Labeler):
         if (filled < self.config.block_size).any():
             labels[self.is_padding(columns)] = IGNORED
         if self.config.isolate:
-            np.copyto(labels, IGNORED, where=columns["boundaries"])
-            targets = np.maximum(filled - np.count_nonzero(columns["boundaries"], axis=1), 0)
+            is_hidden = columns["boundaries"].copy()
+            if self._own_starts:
+                is_hidden[:, 1:] &= ~np.isin(ids[:, 1:], self._own_starts)
+            np.copyto(labels, IGNORED, where=is_hidden)
+            targets = np.maximum(filled - np.count_nonzero(is_hidden, axis=1), 0)
         else:
             targets = np.maximum(filled - 1, 0)
         if "trained" in columns:
             np.copyto(labels, IGNORED, where=~columns["trained"])
             targets = np.count_nonzero(labels[:, 1:] != IGNORED, axis=1)
+        next_ids = columns.get("next_id", IGNORED)  # only a full block's text goes on
+        # In plain running text, the next document's BOS is that target already.
+        if self._bos is not None and (self.config.isolate or self.config.packing != "concat" or "trained" in columns):
+            labels[:, 1:][columns["stops"][:, :-1]] = self._bos
+            next_ids = np.where(columns["stops"][:, -1], self._bos, next_ids)
+            targets = np.count_nonzero(labels[:, 1:] != IGNORED, axis=1)
         if not self._shifts:
             return {"input_ids": ids, "labels": labels}, targets
         labels[:, :-1] = labels[:, 1:]
-        labels[:, -1] = next_ids = columns.get("next_id", IGNORED)  # only a full block's text goes on
+        labels[:, -1] = next_ids
         return {"input_ids": ids, "shift_labels": labels}, targets + (next_ids != IGNORED)

@@ -132,7 +132,7 @@ def line_up(
         if name in ("document_ids", "source_ids"):
             values = ids if name == "document_ids" else documents.sources[order]
             return np.repeat(np.append(values, 0).astype(values.dtype), np.append(lengths, len(reserve)))
-        if name in ("boundaries", "special_tokens_mask"):
+        if name in ("boundaries", "special_tokens_mask", "stops"):
             return np.zeros(size + len(reserve), bool)
         return lined_up(tokens.word_ids() if name == "word_ids" else tokens.columns[name])
 
@@ -152,4 +152,9 @@ def line_up(
     if "boundaries" in columns:
         columns["boundaries"][starts[is_new & (lengths > 0)]] = True
         columns["boundaries"] |= columns.get("document_starts", False)
+    if "stops" in columns:  # the last token of each document whose end is trained on
+        is_stop = documents.closes[order] & (documents.added[order, 1] >= TRAINED) & (lengths > 0)
+        columns["stops"][(starts + lengths - 1)[is_stop]] = True
+        inner = np.flatnonzero(columns.get("document_starts", np.zeros(1))[1:])
+        columns["stops"][inner] |= columns["trained"][inner] if "trained" in columns else True
     return TokenBuffer(columns, size, special, documents, order, np.append(starts, size), np.flatnonzero(is_new))

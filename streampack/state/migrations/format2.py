@@ -45,17 +45,13 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
     # them holds until the pass ends.
     rotation = max(16, 32 // lanes) if run["rules"] == 1 and slot else None
     specs = tuple(_spec(phase, plans, rotation) for phase in run["phases"])
-    is_foreign = run["rules"] == 1 or len(specs) > 1 or len(specs[0].thresholds) > 1
-    is_foreign |= specs[-1].settings.side is not None  # copies of held-out rows are now left out
-    # Examples and sentence pairs get other blocks today.
-    is_foreign |= specs[0].settings.objective == "mlm-nsp" or any(source.processor for source in specs[0].sources)
     marks = sorted(
         (_bookmark(integers, specs) for entry in state["bookmarks"] for integers in _unpack(entry[0])),
         key=lambda pair: (pair[1].lane, pair[0], pair[1].window),
     )
     by_lane = (list(pairs) for _, pairs in groupby(marks, lambda pair: pair[1].lane))
     return SavedState(
-        RunRecord(run["first_parts"], specs, foreign_slots=slot * is_foreign),
+        RunRecord(run["first_parts"], specs, foreign_slots=slot),  # any window that names a control token differs
         lanes,
         state["pass"],
         tokens_before,

@@ -24,7 +24,7 @@ def with_todays_tokens(saved: SavedState, request: Request) -> SavedState:
         )
         for spec in saved.run.specs
     )
-    return replace(saved, run=replace(saved.run, specs=specs, foreign_slots=saved.slot))
+    return replace(saved, run=replace(saved.run, specs=specs))
 
 
 def _with_separators(settings: Settings, request: Request, release: str) -> Settings:

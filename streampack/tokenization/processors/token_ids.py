@@ -16,6 +16,7 @@ from ..encoder import Encoder
 from .base import TOO_LONG, Processed, Processor, ProcessorOptions, Setting
 
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask")
+_EDGES = ("seq_lengths", "cu_seqlens", "cu_seq_lens_q")  # of the documents in a packed row
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class _Ready(Processor[list[Sample]]):
             for name in (*_MASKS, "labels", "attention_mask")
             if fields.get(name) is not None
         }
-        is_real = given.pop("attention_mask", np.ones(len(ids))) != 0  # padding is no part of the document
+        numbers = _document_numbers(fields, ids, given.pop("attention_mask", np.ones(len(ids))))
+        is_real = numbers > 0  # padding is no part of a document
         if "labels" in given:
             if ((given["labels"] != IGNORED) & (given["labels"] != ids) & is_real).any():
                 raise ValueError(f"each of the `labels` must be its own token's id or {IGNORED}, and not a shifted one")
@@ -77,22 +79,51 @@ class _Ready(Processor[list[Sample]]):
             raise ValueError(
                 "the row has a loss mask, which only objective='clm' can heed. Pass text='input_ids' to ignore it"
             )
-        return (
-            Sample("", ids=ids[is_real].astype(np.int32), trained=trained if self._takes_masks else None)
-            if is_real.any()
-            else None
+        if not is_real.any():
+            return None
+        starts = np.diff(numbers[is_real], prepend=numbers[is_real][0]) != 0
+        return Sample(
+            "",
+            ids=ids[is_real].astype(np.int32),
+            trained=trained if self._takes_masks else None,
+            document_starts=starts if starts.any() else None,
         )
 
     def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
         rows: list[Any] = [sample.ids for sample in prepared]
         columns = {"ids": np.concatenate([np.zeros(0, np.int32), *rows])}
-        if any(sample.trained is not None for sample in prepared):
-            masks = [
-                np.ones(len(ids), bool) if s.trained is None else s.trained
-                for ids, s in zip(rows, prepared, strict=True)
-            ]
-            columns["trained"] = np.concatenate(masks)
+        for name, otherwise in (("trained", True), ("document_starts", False)):
+            masks = [getattr(sample, name) for sample in prepared]
+            if any(mask is not None for mask in masks):
+                pairs = zip(rows, masks, strict=True)
+                columns[name] = np.concatenate(
+                    [np.full(len(ids), otherwise) if mask is None else mask for ids, mask in pairs]
+                )
         return Processed(Encoded(columns, np.array(list(map(len, rows)), np.int64)), None)
+
+
+def _document_numbers(fields: Mapping[str, Any], ids: Array, attention_mask: Array) -> Array:
+    """For each token, a number that changes where a document begins, and is 0 on padding."""
+    is_real = attention_mask != 0
+    is_start = np.diff(attention_mask, prepend=0) != 0  # some packers number the documents there
+    if name := next((name for name in _EDGES if fields.get(name) is not None), None):
+        edges = _numbers(fields, name).astype(np.int64)
+        edges = np.append(0, np.cumsum(edges) if name == "seq_lengths" else edges)
+        places = np.arange(len(ids)) if edges[-1] == len(ids) else np.flatnonzero(is_real)
+        if (np.diff(edges) < 0).any() or edges[-1] > len(places) or len(set(ids[places[edges[-1] :]].tolist())) > 1:
+            raise ValueError(
+                f"`{name}` must cover the {len(places):,} tokens of `input_ids`, but for padding at the end"
+            )
+        is_start[places[edges[edges < len(places)]]] = True
+        is_real[places[edges[-1] :]] = False
+    elif fields.get("position_ids") is not None and len(ids):
+        positions = _numbers(fields, "position_ids", len(ids))
+        is_start[1:] |= positions[1:] <= positions[:-1]
+        # Padding at the end is one token at one position, again and again.
+        same = int(np.logical_and.accumulate(((ids == ids[-1]) & (positions == positions[-1]))[::-1]).sum())
+        is_real[len(ids) - same :] &= same == 1
+    numbers: Array = np.cumsum(is_start) * is_real
+    return numbers
 
 
 def _numbers(fields: Mapping[str, Any], name: str, count: int | None = None) -> Array:
