@@ -23,7 +23,7 @@ from .source import Source
 from .tokenization.adapter import TokenizerAdapter
 from .tokenization.cutting import Cutter
 from .tokenization.encoder import Encoder
-from .tokenization.processors import ProcessorOptions, TokenIds, options_of
+from .tokenization.processors import FillInMiddle, ProcessorOptions, TokenIds, options_of
 from .tokenization.processors.base import Processor, Setting
 from .tokenization.processors.text import PlainText
 
@@ -87,6 +87,9 @@ class Request:
         allow_fast: bool,
     ) -> None:
         self.tokenizer, self.objective, self.blocks, self.order = tokenizer, objective, blocks, order
+        chosen = [options_of(processor if source.processor is None else source.processor) for source in sources]
+        if sentinels := [name for one in chosen if isinstance(one, FillInMiddle) for name in one.sentinels or ()]:
+            tokenizer.add_control_tokens({tokenizer.id_of(name, "Each sentinel") for name in sentinels})
         self.stages, self.cutter = objective.stages(tokenizer, blocks), Cutter(tokenizer)
         in_detail = self.stages.processor.needs_detail or bool({"offsets", "word_ids"} & set(blocks.extras))
         self.encoder = Encoder(tokenizer, self.cutter, allow_fast, in_detail)
@@ -97,15 +100,14 @@ class Request:
         self.sources: list[ListedSource] = []
         self.others: list[ListedSource] = []  # of the mixture that its one source was taken from
         self.held_out_texts: dict[tuple[str, ...], HeldOutTexts] = {}  # those of one split, so that each is read once
-        for index, (name, source, weights) in enumerate(zip(names, sources, shares, strict=True)):
-            given = options_of(processor if source.processor is None else source.processor)
+        for index, (name, source, weights, given) in enumerate(zip(names, sources, shares, chosen, strict=True)):
             bound = self.processor_for(given)
             # The dataset's column is that of its plain sources, unless the dataset's processor is meant to read it.
             is_for_others = bound and bound.convert and (source.processor is not None or text == "text")
             options = self.options_for(source, source.text or ("" if is_for_others else text), bound)
             corpus = open_corpus(source, options, order.buffer_bytes) if any(weights) else None
             meaning = source.special_tokens or ("text" if tokenizer.splits_special_tokens else None)
-            has_text = corpus and tokenizer.control_tokens and not isinstance(given, TokenIds)
+            has_text = tokenizer.control_tokens and not isinstance(given, TokenIds)
             sample = ControlSample(corpus, tokenizer.control_pattern) if corpus and has_text else None
             self.sources.append(
                 ListedSource(name, index, source, options, weights, corpus, given, bound, meaning, sample, corpus)

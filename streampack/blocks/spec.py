@@ -131,6 +131,9 @@ class StreamSpec:
         """Whether a pass ever ends."""
         return self.order.epochs is not None or all(source.most_epochs for source in self.sources if source.weights[-1])
 
+    def encoder_of(self, source: SourceSpec) -> Encoder:
+        return self.encoder.parsing if source.parses else self.encoder
+
     def epochs_before(self, source: SourceSpec, group: Group, pass_number: int) -> int:
         """How often the passes before this one have read a group of an active source."""
         return group.count.before(pass_number, self.order.epochs, source.most_epochs).epochs

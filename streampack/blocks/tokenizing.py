@@ -86,9 +86,9 @@ def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
     by_way: dict[tuple[Processor[Any], Encoder], list[int]] = (
         {} if chunks else {(spec.stages.processor, spec.encoder): []}
     )
-    encoders = {source.index: spec.encoder.parsing for source in spec.sources if source.parses}
+    encoders = {source.index: spec.encoder_of(source) for source in spec.sources}
     for place, chunk in enumerate(chunks):
-        way = chunk.processor or spec.stages.processor, encoders.get(chunk.source, spec.encoder)
+        way = chunk.processor or spec.stages.processor, encoders[chunk.source]
         by_way.setdefault(way, []).append(place)
     groups = []
     for (processor, encoder), places in by_way.items():

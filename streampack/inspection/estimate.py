@@ -16,6 +16,7 @@ from ..blocks.phases import build_window
 from ..blocks.spec import StreamSpec
 from ..errors import DataError, warn_once
 from ..order.bookmarks import LaneId
+from ..tokenization.encoder import Encoder
 from .predictions import Mixture
 from .survey import OnProgress, Sample, Stratum, survey
 
@@ -101,7 +102,7 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
     samples: list[tuple[int, Sample]] = []
     for index, source in enumerate(spec.sources):
         for stratum in survey(spec, index, full, lambda share: on_progress(share / len(spec.sources))):
-            by_source[index] += np.append(*_extrapolate(spec, stratum))
+            by_source[index] += np.append(*_extrapolate(spec, spec.encoder_of(source), stratum))
             samples += [(index, sample) for sample in stratum.samples]
         if not any(sample.sizes for owner, sample in samples if owner == index):
             _raise_for_faults(spec, samples)
@@ -144,11 +145,11 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
     )
 
 
-def _extrapolate(spec: StreamSpec, stratum: Stratum) -> tuple[Array, float]:
+def _extrapolate(spec: StreamSpec, encoder: Encoder, stratum: Stratum) -> tuple[Array, float]:
     """Tokens, documents, bytes and untrained tokens, as a ratio to the stored size; and the variance of the tokens."""
     marks = (spec.stages.packer.special.before is not None) + (spec.stages.packer.special.after is not None)
     rows, density_variance = [], 0.0
-    densities = [_densities(spec, sample) for sample in stratum.samples]
+    densities = [_densities(spec, encoder, sample) for sample in stratum.samples]
     for sample, density in zip(stratum.samples, densities, strict=True):
         size, scale = sum(sample.sizes), 1.0 if sample.is_complete else sample.weight / max(sample.stored, 1e-9)
         if len(density):
@@ -168,12 +169,12 @@ def _extrapolate(spec: StreamSpec, stratum: Stratum) -> tuple[Array, float]:
     return totals, (totals[0] / max(sums[0], 1)) ** 2 * (between + density_variance) + unseen
 
 
-def _densities(spec: StreamSpec, sample: Sample) -> Array:
+def _densities(spec: StreamSpec, encoder: Encoder, sample: Sample) -> Array:
     """Tokens a byte, in each excerpt."""
     sizes = np.array([len(excerpt.encode()) for excerpt in sample.excerpts])
     processor = spec.stages.processor
     return (
-        processor.encode(spec.encoder, processor.prepare(sample.excerpts), sizes).tokens.lengths / sizes
+        processor.encode(encoder, processor.prepare(sample.excerpts), sizes).tokens.lengths / sizes
         if len(sizes)
         else sizes
     )

@@ -85,25 +85,26 @@ class TokenizerAdapter:
         named = {f"{role}_token": added[id].content for role, id in {**roles, "bos": self.bos}.items() if id in added}
         self.token_names = named if is_bare else dict(tokenizer.special_tokens_map)
         self.special_ids |= {*self.prefix, *self.suffix, self.separator} - {None}
-        self.control_tokens = {  # by id
-            id: token
-            for id, token in self.added_tokens_by_id.items()
-            if (id in self.special_ids and token.strip()) or _LOOKS_LIKE_CONTROL.fullmatch(token)
-        }
+        self.control_tokens: dict[int, str] = {}  # by id
+        looking_so = (id for id, token in self.added_tokens_by_id.items() if _LOOKS_LIKE_CONTROL.fullmatch(token))
+        self.add_control_tokens({*self.special_ids, *looking_so})
         self.end_of_text = self._end_of_text()
+
+    def add_control_tokens(self, ids: set[int]) -> None:
+        """Before any text is tokenized. An ordinary token or a space cannot be one, since text needs those."""
+        wanted = ids | self.control_tokens.keys()
+        self.control_tokens = {
+            id: token for id, token in self.added_tokens_by_id.items() if id in wanted and token.strip()
+        }
         if isinstance(self.reference, Tokenizers):
             self.reference.blueprint.set_control_tokens(self.control_tokens)
             self.reference = Tokenizers(self.reference.blueprint)
 
     def _end_of_text(self) -> int | None:
-        name, ids = self.control_tokens.get(self.eos), {token: id for id, token in self.control_tokens.items()}
-        if (
-            not name
-            or name in _ENDS_OF_TEXT
-            or not (_ENDS_A_TURN.search(name) or name in str(self.chat_template or ""))
-        ):
-            return self.eos
-        return next((ids[usual] for usual in _ENDS_OF_TEXT if usual in ids), self.eos)
+        ids = {token: id for id, token in self.control_tokens.items()}
+        eos = next((token for token, id in ids.items() if id == self.eos and token not in _ENDS_OF_TEXT), None)
+        ends_a_turn = eos and (_ENDS_A_TURN.search(eos) or eos in str(self.chat_template or ""))
+        return next((ids[usual] for usual in _ENDS_OF_TEXT if ends_a_turn and usual in ids), self.eos)
 
     @cached
     def control_pattern(self) -> re.Pattern[str]:

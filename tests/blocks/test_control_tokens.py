@@ -109,6 +109,14 @@ def test_added_tokens_stay_unless_they_are_control_tokens(small):
     assert tokenizer.decode(found[:-1]) == rows[0]
     found = stream_of(as_text(rows), tokenizer, 512, processor=FillInMiddle(rate=1))
     assert [found.count(id) for id in (*controls, small.eos_token_id, small.mask_token_id)] == [0, 30, 30, 30, 30, 0]
+    assert len(tokenizer.decode(found)) == 30 * len(f"{rows[0]}<fim_prefix><fim_suffix><fim_middle><|endoftext|>")
+    own = FillInMiddle(rate=1, sentinels=["<code>", "<fim_suffix>", "<fim_middle>"])
+    assert stream_of(as_text(rows), tokenizer, 512, processor=own).count(code) == 30
+
+
+def test_an_estimate_counts_parsed_tokens(tmp_path, small):
+    source = Source(write(tmp_path / "a.jsonl", ["<|endoftext|>a" * 100] * 1600), special_tokens="parse")
+    assert PackedDataset(source, small).estimate().tokens == pytest.approx(1600 * 200, rel=0.1)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

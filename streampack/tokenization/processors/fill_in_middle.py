@@ -114,7 +114,7 @@ class _Rearranger(Processor[list[str]]):
             re.compile("|".join(map(re.escape, special)) or "(?!)"),
             max(map(len, special), default=0),
         )
-        last = tokenizer.eos if tokenizer.separator is None else tokenizer.separator
+        last = tokenizer.end_of_text if tokenizer.separator is None else tokenizer.separator
         self._first, self._last = ("" if id is None else tokenizer.tokens[id] for id in (tokenizer.bos, last))
 
     def for_blocks(self, room: int, before: int | None, after: int | None) -> "_Rearranger":
@@ -122,8 +122,10 @@ class _Rearranger(Processor[list[str]]):
         other.blocks = _Blocks(room - len(self.markers) - (before is not None) - (after is not None), before, after)
         return other
 
-    def _body(self, text: str) -> tuple[int, int]:
+    def _body(self, text: str, parses: bool) -> tuple[int, int]:
         """Where the text is without a BOS and an EOS of its own, which would end up among the parts."""
+        if not parses:
+            return lead_of(text), len(text)
         low = lead_of(text) or (len(self._first) if text.startswith(self._first) else 0)
         has_last = self._last and self._last in text[-256:] and text.rstrip().endswith(self._last)
         return low, max(low, text.rindex(self._last)) if has_last else len(text)
@@ -137,7 +139,10 @@ class _Rearranger(Processor[list[str]]):
 
     def encode(self, encoder: Encoder, prepared: list[str], seeds: Array) -> Processed:
         is_cut = uniform(key_of("cut"), seeds) < self._options.rate
-        waiting = [_Excerpt(row, *(self._body(text) if is_cut[row] else (0, 0))) for row, text in enumerate(prepared)]
+        waiting = [
+            _Excerpt(row, *(self._body(text, encoder.parses) if is_cut[row] else (0, 0)))
+            for row, text in enumerate(prepared)
+        ]
         is_cut &= np.array([low < high for _, low, high in waiting], bool)
         excerpts: list[_Excerpt] = []
         rounds, divided = list[_Tokenized](), []
