@@ -1,6 +1,7 @@
 """Telling a corpus that holds control tokens on purpose from one in which some pages mention them."""
 
 import re
+from bisect import bisect_right
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
@@ -72,16 +73,13 @@ class ControlSample:
                     texts = texts_of(first, corpus.limits, corpus.options.convert).texts
         except DataError as error:
             raise corpus.with_way_on(segment.part, error) from error.__cause__
-        # A conversation's messages have their roles beside them, so they need no control tokens.
-        return [
-            text if isinstance(text, str) else self._from_row(text)
-            for text in texts
-            if getattr(text, "is_framed", True)
-        ]
+        return [text if isinstance(text, str) else self._own_names(text) for text in texts]
 
-    def _from_row(self, sample: Sample) -> str:
-        """Its text without the control tokens that a function has written, which are real in any case."""
+    def _own_names(self, sample: Sample) -> str:
+        """Its text without the names that a template wrote. In a conversation, only those in the answers count."""
         if sample.quotes is None:
             return sample.text
-        quoted = {start for start, _ in sample.quotes}
-        return self._names.sub(lambda name: name[0] if name.start() in quoted else "_", sample.text)
+        edges = (0, len(sample.text)) if sample.is_framed or sample.edges is None else sample.edges
+        own = {start for start, _ in sample.quotes if bisect_right(edges, start) % 2}
+        blank = "_" if sample.is_framed else " "  # so that a name at the end of the last answer ends the text
+        return self._names.sub(lambda name: name[0] if name.start() in own else blank, sample.text)

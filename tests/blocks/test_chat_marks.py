@@ -5,9 +5,9 @@ import random
 from collections import Counter
 
 import pytest
-from chat_support import CHATML, TOOLS, expected, of_rows, trained_text, with_calls
+from chat_support import CHATML, CHATS, TOOLS, expected, of_rows, trained_text, with_calls
 from chat_templates import TRAPS, WITH_TOOLS, stock, twin
-from support import SMOL3, assert_resumes, masked_documents, pretrained, prose, write
+from support import SMOL3, assert_resumes, masked_documents, pretrained, prose, write, write_rows
 from transformers import PreTrainedTokenizerFast
 
 from streampack import Chat, Completion, DataError, PackedDataset, PackedLoader, Source
@@ -203,3 +203,16 @@ def test_a_function_writes_real_tokens_and_its_row_does_not(chatty, clean, real)
     assert chatty.decode([id for id, _ in found[:-1]]) == "".join(text for text, _ in function(rows[-1], 0))
     plain, found = ([id for id, _ in each[:-1] if id in chatty.all_special_ids] for each in (plain, found))
     assert len(plain) == 2 and (len(found) == 5 if real else found == plain)
+
+
+def test_answers_that_hold_control_tokens_on_purpose_raise_the_question(chatty, tmp_path):
+    def count(role, **options):
+        ending = [[m | {"content": m["content"] + "<|endoftext|>" * (m["role"] == role)} for m in c] for c in CHATS]
+        path = write_rows(tmp_path / f"{role}.jsonl", [{"messages": chat} for chat in ending])
+        found = masked_documents(Source(path, processor=Chat(), **options), chatty, 1024, engine="tokenizers")
+        return sum(id == chatty.convert_tokens_to_ids("<|endoftext|>") for each in found for id, _ in each)
+
+    with pytest.raises(DataError, match="special_tokens='parse'"):
+        count("assistant")
+    assert count("assistant", special_tokens="parse") > len(CHATS)
+    assert count("assistant", special_tokens="text") == count("user") == 0

@@ -29,8 +29,9 @@ _PAIRS = (
     ("human", "assistant"),
     ("user", "assistant"),
 )
+_PLAIN_ROLES = ("user", "assistant", "system", "tool", "developer", "ipython")
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **{role: role for role in _PLAIN_ROLES},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "model", "ai"), "assistant"),
     **dict.fromkeys(("function", "function_response", "tool_response", "tool_result", "observation"), "tool"),
@@ -67,7 +68,7 @@ def conversation_of(row: Row) -> Conversation | None:
         messages = with_listed_flags(messages, fields)
         if isinstance(masked := fields.get("mask"), str):  # NeMo names the role that is not trained on
             messages = [each | {"weight": 0} if each["role"] == masked.lower() else each for each in messages]
-    if "tool_calls" in {key for message in messages for key in message}:
+    if any("joins" in message for message in messages):
         messages = _with_calls_joined(messages)
     if (system := _first_text(fields, _SYSTEM_COLUMNS)) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system.removeprefix("SYSTEM: " * ("chat" in fields))})
@@ -180,7 +181,7 @@ def _messages(given: Any) -> list[Message]:
             raise BadConversationError(f"a message must have a `role` and a `content`, and one is {message!r:.60}")
         # As transformers does, since many templates would write "None".
         message = {key: value for key, value in message.items() if value is not None}
-        if len(message) == 2 and type(message.get("content")) is str and message.get("role") in ("user", "assistant"):
+        if len(message) == 2 and type(message.get("content")) is str and message.get("role") in _PLAIN_ROLES:
             messages.append(message)
         elif "role" not in message and "from" not in message and (pair := _pair(message)):  # a round, as in XTuner
             system = _turns(text, "system") if (text := _first_text(message, _SYSTEM_COLUMNS)) else []

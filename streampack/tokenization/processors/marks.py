@@ -23,8 +23,11 @@ def replaced(value: Any, names: re.Pattern[str], write: Callable[[re.Match[str]]
     """A row, or any part of one, with these names written another way in all its strings."""
     if isinstance(value, str):
         return names.sub(write, value)
-    if isinstance(value, Mapping):
-        return {replaced(key, names, write): replaced(item, names, write) for key, item in value.items()}
+    if isinstance(value, dict | Mapping):  # the first is quicker to tell
+        return {
+            replaced(key, names, write) if names.search(str(key)) else key: replaced(item, names, write)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [replaced(item, names, write) for item in value]
     return replaced(value.tolist(), names, write) if getattr(value, "dtype", None) in (object, str) else value

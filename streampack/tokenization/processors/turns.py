@@ -47,6 +47,7 @@ class TurnFinder:
 
     def __init__(self, template: Template, tokens: Collection[str], eos: str | None) -> None:
         self.template, self._markup, self._eos = template, Markup(template, tokens), eos
+        self._may_think = "think" in template.source
 
     @property
     def lacks_stop(self) -> bool:
@@ -97,6 +98,10 @@ class TurnFinder:
         """Start each turn after what the generation prompt supplies. The model never has to write that."""
         text, frame, openings = rendering.text, self._markup.frame, dict[bool, str]()
         header, has_results = frame.header, any(message["role"] in _RESULTS for message in rendering.messages)
+        # The prompt takes another rendering, so it is only asked for where it may hold more than the header.
+        may_open = frame.has_opening or bool(rendering.variables.keys() - {"tools", "documents"})
+        if not (may_open or self._may_think or self.template.is_tagged):
+            return
         for at in range(0, len(edges), 2):
             start = edges[at]
             if at and start <= edges[at - 1] and self.template.is_tagged:  # a turn may have several pairs of tags
@@ -104,7 +109,7 @@ class TurnFinder:
             found = text.find(header, max(0, start - len(header)), start + len(header))
             if follows_header := found >= 0:
                 start = found + len(header) if header else start
-            if (frame.has_opening or _THOUGHT.match(text, start)) if follows_header else has_results:
+            if (may_open or _THOUGHT.match(text, start)) if follows_header else has_results:
                 if follows_header not in openings:
                     openings[follows_header] = self._opening(rendering, follows_header)
                 start += self._markup.supplied(text, start, openings[follows_header], is_exact=not follows_header)
