@@ -93,7 +93,7 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         processor: How rows become tokens, for the sources that name none; see `Source`. By default, as plain text.
         objective: "clm", "mlm", "mlm-nsp", "t5", or a `CausalLM`, `MaskedLM`, `SentencePairs` or `SpanCorruption`;
             "tokens" for no labels; or a function `(token_ids, seed) -> dict` that makes one block's inputs.
-        packing: "concat", "best-fit" or "none".
+        packing: "concat", "best-fit" or "none". Each keeps an example, such as a conversation, in one block.
         isolate: Keep a block's documents apart, with "positions", "flash" or "mask".
         first_position: The position id of a document's first token, when isolating. By default 0, or 2 with
             RoBERTa's tokenizer unless the objective is "clm".

@@ -4,12 +4,13 @@ An *example* is a document whose targets only make sense beside the rest of it, 
 keeps one whole if it fits a block, so this is the only place where one is cut.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from .._util.arrays import any_in, starts_of
+from .._util.arrays import run_indices, run_sums, starts_of
 from ..errors import DataError, warn_once
+from ..tokenization.processors.base import Processor
 from .packing.documents import ABSENT, Documents
 from .packing.packers import Packer
 from .spec import SourceSpec
@@ -17,14 +18,18 @@ from .spec import SourceSpec
 _ENOUGH_TO_TELL = 10  # examples that are too long
 
 
-def within_a_block(packer: Packer, documents: Documents, too_long: str | None) -> Documents:
+def within_a_block(packer: Packer, documents: Documents, processor: Processor[Any]) -> Documents:
     """Drop or truncate the documents that are longer than a block, and count that. A dropped one stays, as empty.
 
     By default, one with a prompt is truncated. One that has only targets loses nothing by being cut like plain text.
     """
-    tokens, special = documents.tokens, packer.special
+    tokens, special, too_long = documents.tokens, packer.special, processor.too_long
+    has_prompt = np.zeros(len(documents), bool)
+    if "trained" in tokens.columns:
+        has_prompt = run_sums(~tokens.trained, tokens.lengths) >= processor.least_prompt
+    elif too_long in (None, "split") and not documents.is_example.any():
+        return documents
     sizes = special.sizes(documents)
-    has_prompt = any_in(~tokens.trained, tokens.lengths) if "trained" in tokens.columns else np.zeros(len(sizes), bool)
     is_long = (sizes > packer.room) & ~documents.is_in_parts
     is_shortened = is_long & (has_prompt if too_long is None else too_long != "split")
     documents.is_example = (documents.is_example | has_prompt) & (is_shortened | ~is_long) & (not special.tail)
@@ -48,22 +53,29 @@ def within_a_block(packer: Packer, documents: Documents, too_long: str | None) -
     return documents
 
 
-def as_text_if_too_long(packer: Packer, documents: Documents, room: int, markers: Sequence[int]) -> Documents:
+def within_smaller_blocks(packer: Packer, documents: Documents, room: int, processor: Processor[Any]) -> Documents:
     """The rest of a row that came in parts keeps its tokens, so its parts can be too long once the blocks shrink.
 
-    Without the tokens that marked them up, they are pieces of plain text, which may be cut anywhere.
+    A part with a prompt is truncated. Rearranged text loses its markers, and is then plain text that may be cut.
     """
     if not documents.is_example.any():
         return documents
     buffer = packer.line_up(documents, np.arange(len(documents)), ())
-    rows = documents.rows[buffer.order]
-    long_rows = rows[np.searchsorted(buffer.edges, buffer.starts[buffer.lengths > room], side="right") - 1]
-    if not len(long_rows):
+    starts, lengths, sizes = buffer.starts, buffer.lengths, np.diff(buffer.edges)
+    if not (is_long := lengths > room).any():
         return documents
-    is_marker = np.isin(buffer.columns["ids"][: buffer.size], [*markers, *packer.special.marks])
-    is_marker &= np.repeat(np.isin(rows, long_rows), np.diff(buffer.edges))
-    pieces = buffer.pieces(*np.flatnonzero(np.diff(is_marker, prepend=True, append=True)).reshape(-1, 2).T)
-    pieces.is_example &= ~np.isin(pieces.rows, long_rows)
+    is_left_out, text_rows = np.zeros(buffer.size, bool), np.arange(0)
+    if processor.markers:
+        rows = documents.rows[buffer.order]
+        text_rows = rows[np.searchsorted(buffer.edges, starts[is_long], side="right") - 1]
+        is_left_out = np.isin(buffer.columns["ids"][: buffer.size], [*processor.markers, *packer.special.marks])
+        is_left_out &= np.repeat(np.isin(rows, text_rows), sizes)
+    elif processor.too_long != "split" and "trained" in buffer.columns:
+        is_long &= run_sums(~buffer.columns["trained"], lengths) >= processor.least_prompt
+        is_left_out[run_indices(starts[is_long] + room, lengths[is_long] - room)] = True
+        documents.tokens.tallies.update(truncated_documents=int(is_long.sum()), dropped_tokens=int(is_left_out.sum()))
+    pieces = buffer.pieces(*np.flatnonzero(np.diff(is_left_out, prepend=True, append=True)).reshape(-1, 2).T)
+    pieces.is_example &= ~np.isin(pieces.rows, text_rows)
     pieces.tokens.tallies = documents.tokens.tallies
     return pieces
 

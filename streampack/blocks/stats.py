@@ -33,13 +33,13 @@ class Stats:
     bad_rows: int = 0  # skipped under on_error="skip"
     repaired_rows: int = 0  # had a lone surrogate
     inexact_cuts: int = 0  # of long documents, where the tokens may differ from those of the whole
-    dropped_tokens: int = 0  # by the recipe for sentence pairs, or by a processor's `too_long`
+    dropped_tokens: int = 0  # by the recipe for sentence pairs, or of examples that are longer than a block
     wait_seconds: float = 0.0  # that the training loop spent getting its batches
     sources: dict[str, SourceStats] = field(default_factory=dict)
     repeated_tokens: int = 0  # at most so many came a second time, because a file was removed or replaced
     damaged_files: list[str] = field(default_factory=list)  # given up on under on_error="skip-file"
-    dropped_documents: int = 0  # by a processor's `too_long`
-    truncated_documents: int = 0  # by that, or by a source's `max_characters`
+    dropped_documents: int = 0  # examples that are longer than a block
+    truncated_documents: int = 0  # the same, and rows beyond a source's `max_characters`
     blocks_without_targets: int = 0  # causal ones that hold text, mostly because a loss mask leaves all of it out
     repetitive_blocks: int = 0  # that lost their labels under skip_repetition=True
     skipped_blocks: int = 0  # that `skip` has moved past

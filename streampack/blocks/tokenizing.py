@@ -18,7 +18,7 @@ from ..tokenization.encoded import Encoded
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
 from .backlog import ReturnedChunk
-from .examples import as_text_if_too_long, within_a_block
+from .examples import within_a_block, within_smaller_blocks
 from .packing.buffer import line_up
 from .packing.documents import ABSENT, STOP, TRAINED, UNTRAINED, WHOLE_ROW, Documents
 from .spec import StreamSpec
@@ -117,8 +117,8 @@ def _returned(chunk: ReturnedChunk, documents: Documents) -> Documents:
         as_read: Chunks = [replace(chunk, processor=processor)]
         counted = _encode_group(earlier, as_read, *_prepare(earlier, as_read))
         unused.tokens.tallies = documents.tokens.tallies - counted.tokens.tallies
-    markers = chunk.processor.markers if chunk.processor else ()
-    return as_text_if_too_long(chunk.spec.stages.packer, unused, chunk.room, markers)
+    stages = chunk.spec.stages
+    return within_smaller_blocks(stages.packer, unused, chunk.room, chunk.processor or stages.processor)
 
 
 def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documents:
@@ -159,7 +159,7 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
 
 
 def _framed(spec: StreamSpec, documents: Documents, processor: Processor[Any]) -> Documents:
-    return within_a_block(spec.stages.packer, without_own_markers(spec, documents, processor), processor.too_long)
+    return within_a_block(spec.stages.packer, without_own_markers(spec, documents, processor), processor)
 
 
 def _framed_apart(spec: StreamSpec, rows: Documents, processor: Processor[Any]) -> Documents:

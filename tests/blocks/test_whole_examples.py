@@ -76,7 +76,7 @@ class Words:
         rng, ids = random.Random(0), iter(range(len(unique.SPECIAL), unique.LETTERS))
 
         def take(most):
-            return list(islice(ids, rng.randint(1, most)))
+            return list(islice(ids, rng.randint(2, most)))
 
         self.examples = [(take(most), take(most)) for _ in range(examples)]
         self.code, self.text = ([take(120) for _ in range(18)] for _ in range(2))
@@ -238,10 +238,32 @@ def test_unshuffled_examples_and_text_keep_their_order(tmp_path):
     assert words.check(batches) == 90
 
 
-def test_rows_that_are_all_targets_are_plain_text(small, texts):
-    rows = [{"input_ids": ids, "labels": ids} for ids in ids_of(small, texts)]
-    wanted = digests(PackedDataset(texts.copy, small, 64, shuffle=False))
-    assert digests(PackedDataset(rows.copy, small, 64, shuffle=False, processor=TokenIds())) == wanted
+def test_ready_rows_without_a_prompt_are_plain_text(small, texts):
+    rows = [{"input_ids": ids, "labels": ids if len(ids) % 2 else [-100, *ids[1:]]} for ids in ids_of(small, texts)]
+    plain, ready = (
+        joined(PackedLoader(PackedDataset(data.copy, small, 64, shuffle=False, processor=kind), 64))["input_ids"]
+        for data, kind in ((texts, None), (rows, TokenIds()))
+    )
+    assert ready.equal(plain)
+
+
+def test_the_rest_of_a_packed_row_keeps_its_prompts_in_smaller_blocks(tmp_path):
+    words = Words(tmp_path, 90, most=14)
+    rows = [
+        {name: [id for each in own for id in each[name]] for name in ("input_ids", "labels")}
+        | {"seq_lengths": [len(each["input_ids"]) for each in own]}
+        for own in ([row_of(*each) for each in words.examples[at::3]] for at in range(3))
+    ]
+    batches, state, dropped = [], None, 0
+    for size, steps in ((32, 6), (20, None)):
+        dataset = PackedDataset(rows.copy, unique.letter_tokenizer(), size, processor=TokenIds(), allow_changes=True)
+        loader = PackedLoader(dataset, 2)
+        if state:
+            loader.load_state_dict(state)
+        batches += islice(loader, steps)
+        state, dropped = loader.state_dict(), dropped + loader.stats.dropped_tokens
+    assert words.check(batches) == 90
+    assert 0 < sum(len(row["input_ids"]) for row in rows) - words_of(batches).total() < dropped
 
 
 @pytest.mark.parametrize(("packing", "isolate"), [("concat", None), ("concat", "positions"), ("none", None)])

@@ -35,6 +35,7 @@ class Processor(ABC, Generic[Prepared]):
     convert: Convert | None = None
     is_exact = False  # whether a line end after a document's own EOS has to stay
     too_long: str | None = "split"  # what becomes of a document that is longer than a block; None if nobody chose
+    least_prompt = 1  # the untrained tokens from which a document counts as an example
     markers: Sequence[int] = ()  # the tokens that it puts between the parts of a text
     facts: Mapping[str, str] = {}  # what its tokens depend on, beside its options
 

@@ -42,6 +42,7 @@ class _Ready(Processor[list[Sample]]):
     """Checks the ids of each row, and joins them."""
 
     is_exact = True
+    least_prompt = 2  # many tools take the label off the first token of plain text
 
     def __init__(self, setting: Setting, too_long: str | None) -> None:
         self._vocabulary, self._takes_masks = len(setting.tokenizer.tokens), setting.takes_masks
