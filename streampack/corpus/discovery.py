@@ -22,7 +22,7 @@ from .expand_paths import Found, find_all
 from .names import common_folder, names_below, some
 from .selection import Selection, namesakes, outdated_files
 from .set_aside import Aside, set_aside
-from .shards import check_complete, refuse_two_exports, superseded
+from .shards import Shards, superseded
 from .splits import (
     Splits,
     also_held_out,
@@ -90,9 +90,10 @@ class _Discovery:
         self._leave_out(self._excluded, EXCLUDED)
         if not self._kept:
             raise DataError(f"exclude={source.exclude!r} leaves out every file of its source. Narrow it.")
-        self._leave_out_repeats()
-        if not source.allow_missing_shards:
-            check_complete(source, self._finds, self._kept)
+        shards = Shards(file for found in self._finds for file in found.files)
+        self._leave_out_repeats(shards)
+        if not (source.allow_missing_shards or self._has_code):
+            shards.check_complete(source, self._finds, self._kept)
         paths = {file.path for file in self._kept}
         left_out = {file: reason for file, reason in self._left_out.items() if file.path not in paths}
         listing = Listing(list(self._kept), list(self._kept.values()), revision, left_out)
@@ -103,7 +104,7 @@ class _Discovery:
             self._kept.pop(file, None)
             self._left_out[file] = reason
 
-    def _leave_out_repeats(self) -> None:
+    def _leave_out_repeats(self, shards: Shards) -> None:
         """What was set aside, and what is there twice. A file that is also named by itself is meant."""
         source, counts = self._source, Counter(file.path for file in self._kept)
         doubts: dict[File, tuple[str, Aside]] = {}
@@ -124,7 +125,7 @@ class _Discovery:
         if not (source.allow_copies or self._has_code):
             copies = identical(self._kept, source.sequential, doubts)
             self._leave_out(copies, "copies of other files (Source(allow_copies=True) includes them)")
-            refuse_two_exports(self._kept)
+            shards.refuse_two_exports(self._kept)
         for root, aside in (doubts[file] for file in doubts if file in self._kept):
             raise DataError(
                 f"Going by its name, {root}{aside.name} is {aside.reason}, and it would be trained on. To leave it "

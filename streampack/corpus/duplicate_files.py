@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import chain, combinations, islice
 
 from .._util.threads import map_concurrently, report
@@ -16,7 +17,7 @@ from ..formats.reader import Reader
 from ..storage.base import File
 from ..storage.fingerprints import digests_of, evenly, key_for
 from ..storage.sharing import once_a_job
-from .names import common_folder, name_in
+from .names import common_folder, name_in, shape_of
 
 WHILE_RUNNING = "A run that has begun needs PackedDataset(..., allow_changes='files') with that."
 
@@ -91,7 +92,12 @@ def _size_of_series(file: File, files: Iterable[File]) -> int:
 def _series_of(file: File) -> tuple[str, str]:
     """Its folder, and its name without numbers."""
     folder, _, name = file.label.rpartition("/")
-    return folder, _NUMBER.sub("0", name)
+    return folder, _without_numbers(shape_of(name))
+
+
+@lru_cache(4096)
+def _without_numbers(shape: str) -> str:
+    return _NUMBER.sub("0", shape)
 
 
 def _worth_opening(files: list[File]) -> list[File]:
@@ -100,7 +106,7 @@ def _worth_opening(files: list[File]) -> list[File]:
     for file in files:
         by_series[_series_of(file)].append(file)
     for (folder, name), own in by_series.items():
-        by_shape[_NUMBER.sub("0", folder), name].append(own)
+        by_shape[_without_numbers(folder), name].append(own)
     for folders in by_shape.values():
         alike = list(chain.from_iterable(folders))
         firsts = [own[0] for own in folders]

@@ -15,7 +15,7 @@ from .exclusion import EXCLUDED, member_matcher
 from .names import common_folder, names_below
 from .selection import Selection, is_suspect
 from .set_aside import may_be_set_aside, set_aside
-from .shards import refuse_two_exports
+from .shards import Shards
 from .splits import Choice, also_held_out, canonical, choose_split, has_held_out_word, has_split_word, warn_of_doubt
 
 _FIRST_MEMBERS, _FIRST_BYTES = 32, 16 << 20
@@ -152,7 +152,7 @@ class MemberChooser:
         names = {file: selection.names[file] for file in selection.kept}
         choice = choose_split(names, self._source.split, default=self._default, is_code=selection.is_code, is_part=True)
         if not self._source.allow_copies:
-            refuse_two_exports(choice.kept, label)
+            Shards(choice.kept).refuse_two_exports(names, label)
             if any("/_delta_log/" in file.path for file in files):
                 raise DataError(
                     f"{label} holds a Delta Lake table, whose old versions would be trained on too. Unpack it, and "

@@ -55,6 +55,7 @@ _BOTH_SPLITS = re.compile(r"(?i)train(ing)?[-_+ ](and[-_ ])?(val|valid|validatio
 _LEFTOVER = re.compile(r"(?i)(~|\.(bak|backup|old|orig|tmp|partial|crdownload|swp)|\.\w+\.part)$")
 _LEFTOVERS = _Marker("a backup or an unfinished download", "sure", "always", "")
 _MOST_NAMED_TEXTS = 100  # among more text files, "Trash.txt" is the title of a document
+_FEW_SHAPES = 4096
 _LEAST_REST = 10  # if all else is smaller by this factor, the marked files may well be the data
 
 
@@ -71,6 +72,9 @@ class Aside(NamedTuple):
 
 def set_aside(names: dict[File, str]) -> Iterator[Aside]:
     """The names are those below a folder. What is all that the folder holds is what the user asks for."""
+    shapes = set(map(shape_of, names.values()))
+    if len(shapes) < _FEW_SHAPES and not any(_parse(part)[0] for shape in shapes for part in shape.split("/")):
+        return  # so that numbered shards cost little
     is_text = {file: format_by_name(name) in (None, PRESUMED_TEXT) for file, name in names.items()}
     are_titles = sum(is_text.values()) > _MOST_NAMED_TEXTS
     folders: dict[str, list[File]] = defaultdict(list)
@@ -123,7 +127,7 @@ def _marked(entries: list[str]) -> dict[_Marker, set[str]]:
     return marked
 
 
-@lru_cache(4096)
+@lru_cache(_FEW_SHAPES)
 def _parse(name: str) -> tuple[_Marker | None, str]:
     """The marker in the name of a file or folder, and its other words."""
     if _LEFTOVER.search(name):

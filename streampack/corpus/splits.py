@@ -76,10 +76,10 @@ def also_held_out(names: dict[File, str], beside: Collection[str] = ()) -> dict[
     A whole name such as val.jsonl needs no file called "train", if there is any other. And the rest of the corpus,
     whose names are `beside`, may show what a name means. A folder called dev/ is too often about software.
     """
-    names = {file: name.replace("/dev/", "/_/") for file, name in names.items()}
-    shapes = {shape_of(stem_of(name)) for name in (*names.values(), *beside)}
-    if len({any(mark.split != "train" for mark in _marks(shape)) for shape in shapes}) < 2:
+    shapes = {*map(shape_of, names.values()), *map(shape_of, beside)}
+    if len({has_held_out_word(stem_of(shape)) for shape in shapes}) < 2:
         return {}
+    names = {file: name.replace("/dev/", "/_/") for file, name in names.items()}
     others = {File(Missing(), name, 0): name for name in beside}
     shown, _ = _shown_splits(names | others, "train", is_part=False)
     return {file: _HELD_OUT for file in names if shown.get(file, "train") != "train"}

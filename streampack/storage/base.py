@@ -15,8 +15,8 @@ Span = tuple[int, int]  # the start and the end of some bytes
 
 UNKNOWN_SIZE = -1
 STREAM_BYTES = 128 << 10
-LONGEST_SPAN, MOST_SPANS = 256 << 10, 32  # of one file, that stand for its content
-_MOST_LOGGED_FILES, _MOST_VERSIONS = 8192, 8
+LONGEST_SPAN = 256 << 10  # that a digest is made of
+_MOST_LOGGED_FILES, _MOST_READS, _MOST_VERSIONS = 8192, 6, 8
 _TAIL_BYTES = 16
 
 
@@ -80,39 +80,44 @@ class Storage(ABC):
         return True
 
 
+class _Known(NamedTuple):
+    """Of one file. Threads share it, so it is never altered."""
+
+    sample: dict[Span, int]  # the digests that its fingerprint was made of
+    read: dict[Span, int]  # those of the first few reads since, and of the latest
+    versions: tuple[Any, ...] = ()  # the later ones that have passed
+
+
 class ReadLog:
     """Digests of some of the bytes that have been read. They tell an edit from a `touch` or from a mirror's ETag."""
 
     def __init__(self) -> None:
-        # By path: the later versions that have passed, and the digests. Threads share an entry, so it is never altered.
-        self._files: dict[str, tuple[tuple[Any, ...], dict[Span, int]]] = {}
+        self._files: dict[str, _Known] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_files": self._files.copy()}
 
-    def note(self, file: File, start: int, data: bytes) -> None:
-        first = memoryview(data)[:LONGEST_SPAN]
-        self.add(file, (start, start + len(first)), xxhash.xxh3_64_intdigest(first))
+    def keep_sample(self, file: File, sample: dict[Span, int]) -> None:
+        self._files[file.path] = _Known(sample, {})
 
-    def add(self, file: File, span: Span, digest: int) -> None:
-        """It keeps a file's first spans, and its latest."""
-        versions, digests = self._files.get(file.path, ((), {}))
-        if span not in digests:
-            if len(self._files) > _MOST_LOGGED_FILES:
-                self._files = dict(list(self._files.items())[_MOST_LOGGED_FILES // 2 :])
-            self._files[file.path] = versions, dict(islice(digests.items(), MOST_SPANS)) | {span: digest}
-        elif digests[span] != digest:
+    def note(self, file: File, start: int, data: bytes) -> None:
+        first, known = memoryview(data)[:LONGEST_SPAN], self._files.get(file.path) or _Known({}, {})
+        span, digest = (start, start + len(first)), xxhash.xxh3_64_intdigest(first)
+        if known.read.get(span, digest) != digest:
             raise _edited(file)
+        if len(self._files) > _MOST_LOGGED_FILES:
+            self._files = dict(list(self._files.items())[_MOST_LOGGED_FILES // 2 :])
+        self._files[file.path] = known._replace(read=dict(islice(known.read.items(), _MOST_READS)) | {span: digest})
 
     def check(self, file: File, size: int, version: Any, read: Callable[[int, int], bytes]) -> None:
         """Raise if a file that now has this size and version holds other bytes. `read` gives them, unchecked."""
         if UNKNOWN_SIZE not in (size, file.size) and size != file.size:
             raise changed_size(file)
-        versions, digests = self._files.get(file.path, ((), {}))
-        if file.version is not None and version not in (None, file.version, *versions):
-            if any(xxhash.xxh3_64_intdigest(read(*span)) != digest for span, digest in digests.items()):
+        known = self._files.get(file.path) or _Known({}, {})
+        if file.version is not None and version not in (None, file.version, *known.versions):
+            if any(xxhash.xxh3_64_intdigest(read(*span)) != old for span, old in (known.read | known.sample).items()):
                 raise _edited(file)
-            self._files[file.path] = (version, *versions[:_MOST_VERSIONS]), digests
+            self._files[file.path] = known._replace(versions=(version, *known.versions[:_MOST_VERSIONS]))
 
 
 class Missing(Storage):

@@ -7,7 +7,7 @@ from typing import TypeVar
 import xxhash
 
 from .._util.threads import map_concurrently, report
-from .base import LONGEST_SPAN, MOST_SPANS, UNKNOWN_SIZE, File, Span
+from .base import LONGEST_SPAN, UNKNOWN_SIZE, File, Span
 from .disk import kept_open
 from .sharing import once_a_job
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 Fingerprints = tuple[str, ...]  # of the files that `_chosen` picks from a list, with "" for one that was not looked at
 
 _MOST_FILES, _MOST_REMOTE_FILES = 2048, 256
-_SAMPLE_BYTES = LONGEST_SPAN * MOST_SPANS  # which the files share by their sizes
+_SAMPLE_BYTES = 8 << 20  # which the files share by their sizes
 _LEAST_BYTES, _LEAST_SPANS = 6 << 10, 3
 _THREADS, _LOCAL_SPANS_A_TASK = 16, 256
 _SAVED_LENGTH = 5  # so one edited file in 65,536 keeps its fingerprint
@@ -57,11 +57,10 @@ def digests_of(files: Sequence[File], is_sequential: bool, total_size: int) -> d
     key = key_for(spans, repr(list(spans.values())))
     digests = iter(once_a_job(f"samples {key}", lambda: _read_all(reads)) if reads else ())
     for file, own in spans.items():
-        sample = [(span, next(digests)) for span in own]
-        for span, digest in sample if file.size != UNKNOWN_SIZE else ():
-            file.storage.read_log.add(file, span, digest)  # another rank may have done the reading
+        sample = {span: next(digests) for span in own}
+        file.storage.read_log.keep_sample(file, sample)  # another rank may have done the reading
         way = "s" if own[-1][1] == file.size else "b"  # spread over the file, or only its beginning
-        found[file] = way + xxhash.xxh3_64_hexdigest(" ".join(str(digest) for _, digest in sample).encode())
+        found[file] = way + xxhash.xxh3_64_hexdigest(" ".join(map(str, sample.values())).encode())
     return found
 
 

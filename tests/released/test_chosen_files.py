@@ -1,7 +1,9 @@
 """A run that release 0.2 began on other files than today's rules choose goes on, and loses no training text."""
 
 from collections import Counter
+from dataclasses import replace
 
+import counted_cases
 import oracle
 import pytest
 from chosen_files import COMMIT, STATES, job, write
@@ -68,3 +70,14 @@ def test_edits_are_noticed_from_the_first_new_state_on(server):
     path.write_bytes(path.read_bytes().replace(b"1", b"2", 1))
     with pytest.raises(StateError, match="edited"):
         resumed.loader(state)
+
+
+def test_a_state_of_format_1_takes_an_exclude_at_once(tmp_path):
+    name = "0.1: one source"
+    run, facts = counted_cases.runs(counted_cases.write(tmp_path))[name], oracle.read(counted_cases.STATES)[name]
+    changed = replace(run.resumed, source=replace(run.resumed.source, exclude="3.csv"))
+    with pytest.raises(StateError, match=r"removed 3\.csv.*allow_changes"):
+        changed.loader(facts["state"])
+    arrived = oracle.words_of(changed, changed.with_options(allow_changes="files").loader(facts["state"]))
+    left_out = Counter(counted_cases.words_in("web/3.csv"))
+    assert arrived >= oracle.owed_words(run, facts) - left_out and not arrived & left_out

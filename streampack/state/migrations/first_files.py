@@ -1,6 +1,8 @@
 """Fitting a run that began with release 0.1 to today's choice of files, and to today's readers."""
 
+import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -70,9 +72,17 @@ class _OldSource:
 
     def _with_plan(self, record: SourceRecord, finder: SourceFinder, today: Listing, buffer_bytes: int) -> SourceRecord:
         """Format 1 has only a digest of the files. If they have changed, there can be no plan."""
-        for listing in (self.then, today) if record.groups[0].plan is None else ():
+        if record.groups[0].plan is not None:
+            return record
+        unfiltered = None  # 0.1 had no exclude=, so what that leaves out now is a change of the files
+        with suppress(DataError):
+            unfiltered = self._source.exclude and old_listing(
+                dataclasses.replace(self._source, exclude=()), record.revision
+            )
+        for listing in (self.then, today, unfiltered):
             if listing and old_identity(listing) == (record.digest, record.files):
-                self.then, root = listing, common_folder([file.label for file in listing.files])
+                self.then = self.then if listing is unfiltered else listing
+                root = common_folder([file.label for file in listing.files])
                 plan = old_plan(finder.source, finder.options, listing, buffer_bytes, root)
                 return replace(record, root=root, groups=(replace(record.groups[0], plan=pack_plan(plan)),))
         return record
