@@ -177,7 +177,8 @@ class JsonReader(LineReader):
                     if isinstance(error, json.JSONDecodeError)
                     else error
                 )
-                is_cut = not line.endswith(b"\n") and text.lstrip()[0] in '{["' and _breaks_off(text, error)
+                is_row = text.lstrip().startswith(("{", "[", '"'))
+                is_cut = is_row and not line.endswith(b"\n") and _breaks_off(text, error)
                 remedy = f"The file may be {TRUNCATED}" if is_cut else "Each line must hold one whole row"
                 return BadRow(f"not valid JSON ({where}). {remedy}", is_cut=is_cut)
             except RecursionError:
