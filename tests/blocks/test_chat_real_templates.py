@@ -200,6 +200,12 @@ def test_other_things_that_templates_pass_over(name, row, what):
         of_rows([row], tokenizer_for(name), 2048, engine="tokenizers")
 
 
+def test_a_result_that_is_an_object_becomes_json_for_a_template_that_would_drop_it():
+    tokenizer, (calls, result) = tokenizer_for("qwen3"), calling(1)
+    one, other = ([user("a"), calls, result | {"content": each}, answer("b")] for each in ({"c": 1}, '{"c": 1}'))
+    assert len(set(of_rows([one, other], tokenizer, 2048, engine="tokenizers"))) == 1
+
+
 def test_the_command_line_names_its_flag(tmp_path, capsys):
     tokenizer_for("deepseek_r1_distill").save_pretrained(tmp_path / "tokenizer")
     path = write_rows(tmp_path / "a.jsonl", [{"messages": ROWS[2]}])

@@ -95,6 +95,7 @@ def test_the_shapes_of_rows(chatty):
         ({"messages": [{"role": "user", "content": "a"}]}, "no assistant turn"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": []}, "no messages"),
+        ({"instruction": "a", "output": "b", "history": [1, 2]}, "the wrong type"),
         ({"messages": ["a", "b"]}, "must have a `role`"),
         ({"messages": [{"role": "user"}, {"role": "assistant", "content": "b"}]}, "no `content`"),
         (
@@ -203,6 +204,8 @@ def test_the_rows_of_popular_instruction_sets(chatty):
         ({"instruction": "Q", "context": "C", "response": "A", "category": "c"}, turns("Q\n\nC", "A")),  # Dolly
         ({"system_prompt": "S", "question": "Q", "response": "A"}, system + turns("Q", "A")),  # OpenOrca
         ({"question": "Q", "answer": "A"}, turns("Q", "A")),  # GSM8K
+        ({"Question": "Q", "Response": 1.5, "history": float("nan")}, turns("Q", "1.5")),
+        ({"prompt": "Q", "completion": "A", "dialogue": "D", "context": "C"}, turns("Q", "A")),
         ({"query": "Q", "response": "A", "original_question": "O"}, turns("Q", "A")),  # MetaMathQA
         ({"problem": "Q", "answer": "4", "solution": "A"}, turns("Q", "A")),  # MATH
         ({"inputs": "Q", "targets": "A"}, turns("Q", "A")),  # FLAN
@@ -220,6 +223,8 @@ def test_the_rows_of_popular_instruction_sets(chatty):
     assert of_rows([*rows, {"instruction": "Q", "output": ""}], chatty, chat=Chat(template=CHATML)) == expected(
         chatty, chats, twin(TRAPS["ChatML"])
     )
+    with pytest.raises(DataError, match="leaves out the reasoning"):
+        of_rows([{"question": "Q", "reasoning": "R", "answer": "A"}], chatty)
     with pytest.raises(DataError, match="choices lie in a column"):
         of_rows([{"question": "Q", "choices": ["a", "b"], "answer": 1}], chatty)
 

@@ -132,6 +132,8 @@ def _convert(ways: list[_Way], train: str, takes_masks: bool, row: Row, seed: in
         return without_marks(*finder.find(rendering, None if len(wanted) == len(answers) else set(wanted)))
     except BadConversationError as error:
         return BadRow(str(error), error.__cause__)
+    except (TypeError, AttributeError) as error:  # any field of a row can hold anything
+        return BadRow(f"a field of the conversation has the wrong type ({error})", error)
 
 
 def _whole(way: _Way, conversation: Conversation, answers: list[int], takes_masks: bool) -> Sample:

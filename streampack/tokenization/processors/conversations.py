@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +13,8 @@ from .loss_flags import FLAGS, BadConversationError, Message, flag_of, with_list
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+_COLUMNS = ("messages", "conversations", "conversation")
+_VAGUE_COLUMNS = ("chat", "dialog", "dialogue", "data")  # which count only in a row that has nothing clearer
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _VARIABLES = {"tools": list, "documents": list, "enable_thinking": bool}
 _BESIDE_MESSAGES = (*_VARIABLES, "functions", "chat_template_kwargs", "input_ids", *_SYSTEM_COLUMNS, *FLAGS)
@@ -59,6 +61,8 @@ def conversation_of(row: Row) -> Conversation | None:
         whole = row.whole if isinstance(row.whole, Mapping) else {}
         beside = {name: whole[name] for name in _BESIDE_MESSAGES if name in whole}
         fields = {**(_without_nulls(beside) if row.is_from_table else beside), "messages": fields}
+    elif "messages" not in fields:  # a spreadsheet may say "Instruction", and pandas has NaN for an empty cell
+        fields = {str(name).strip().lower(): each for name, each in fields.items() if not _is_nan(each)}
     if flag_of(fields) is False:
         return None
     messages, answers = _messages_of(fields)
@@ -81,11 +85,12 @@ def _messages_of(fields: Mapping[str, Any]) -> tuple[list[Message], int | None]:
     if column is None and (pair := _pair(fields)):
         prompt, completion = map(_messages, pair)
         history = _messages(past) if (past := _history(fields)) else []
-        answers = sum(message["role"] == "assistant" for message in history + completion)
+        answers = sum(message["role"] == "assistant" for message in history * (len(prompt) == 1) + completion)
         return history + prompt + completion, answers
     if column is None and "query" in fields and "answers" in fields and "tools" in fields:  # xLAM
         return _messages(_turns(fields["query"], "user") + _turns(fields["answers"], "function_call")), None
-    given = fields[column] if column else fields.get("data")
+    column = column or next((name for name in _VAGUE_COLUMNS if isinstance(fields.get(name), list | str)), None)
+    given = fields[column] if column else None
     if isinstance(given, str) and _SPEAKER.match(given):
         return _messages(list(_transcript(given))), None
     if column != "messages" and isinstance(given, list) and all(isinstance(each, str) for each in given):
@@ -114,7 +119,14 @@ def _pair(fields: Mapping[str, Any]) -> tuple[Any, Any] | None:
             )
         rest = (fields.get(name) for name in ("context", "input", "question") if name != names[0])
         prompt = "\n\n".join(dict.fromkeys(text for text in (prompt, *rest) if isinstance(text, str) and text.strip()))
-    return _turns(prompt, "user"), _turns(str(answer) if type(answer) is int else answer, "assistant")
+        reasoning = _first_text(fields, (*REASONING_KEYS, "complex_cot"))
+        if isinstance(answer, str) and reasoning not in ("", "on", "off"):  # Nemotron's column is a switch
+            answer = [{"role": "assistant", "content": answer, "reasoning_content": reasoning}]
+    return _turns(prompt, "user"), _turns(str(answer) if type(answer) in (int, float) else answer, "assistant")
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _turns(given: Any, role: str) -> Any:

@@ -256,14 +256,17 @@ def _object_arguments(message: Message) -> Message:
 
 
 def _json_arguments(message: Message) -> Message:
-    def as_json(arguments: Any) -> Any:
-        return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+    return with_arguments(message, _as_json)
 
-    return with_arguments(message, as_json)
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _some_content(message: Message) -> Message:
-    return {"content": "", **message}
+    """A string in place of no content, or of a tool's result that is an object."""
+    content = message.get("content", "")
+    return {**message, "content": _as_json(content) if isinstance(content, Mapping) else content}
 
 
 def _parts_joined(message: Message) -> Message:
