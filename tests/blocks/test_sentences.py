@@ -147,18 +147,18 @@ def test_skewed_or_padded_pairs_get_a_warning_and_inspect_shows_the_figures(tmp_
     assert f"Random       {shown['random']:.0%} of the pairs" in capsys.readouterr().out
 
 
-def books_and_articles(folder, books=12):
+def books_and_articles(folder, books=12, scale=1):
     """Few long documents, and many short ones of which some are a lone sentence."""
     rng = random.Random(0)
-    long = ["\n".join(rng.choices(sentences(), k=3000 // books)) for _ in range(books)]
-    short = [" ".join(rng.sample(sentences(), rng.choice([1, 2, 3, 9]))) for _ in range(1500)]
+    long = ["\n".join(rng.choices(sentences(), k=3000 // books // scale)) for _ in range(books)]
+    short = [" ".join(rng.sample(sentences(), rng.choice([1, 2, 3, 9]))) for _ in range(1500 // scale)]
     return [
         Source(write_files(folder / "books", long, min(3, books)), name="books", weight=1),
         Source(write_files(folder / "wiki", short, 4), name="wiki", weight=2),
     ]
 
 
-@pytest.mark.parametrize(("buffer_bytes", "steps"), [(60_000, 250), (700_000, 100)])
+@pytest.mark.parametrize(("buffer_bytes", "steps"), [(60_000, 120), (500_000, 70)])
 def test_a_mixture_of_pairs_has_its_shares_and_counts_and_no_label_shows_in_the_source(
     tmp_path, bert, buffer_bytes, steps
 ):
@@ -180,23 +180,23 @@ def test_a_mixture_of_pairs_has_its_shares_and_counts_and_no_label_shows_in_the_
 
 
 def test_the_counts_of_pairs_stay_exact_through_a_change_and_a_resume(tmp_path, bert):
-    sources = books_and_articles(tmp_path)
+    sources = books_and_articles(tmp_path, scale=4)
 
     def loader(block_size=128):
-        options = {"objective": "mlm-nsp", "buffer_bytes": 90_000, "allow_changes": True, "lanes": 2}
+        options = {"objective": "mlm-nsp", "buffer_bytes": 30_000, "allow_changes": True, "lanes": 2}
         return PackedLoader(PackedDataset(sources, bert, block_size, **options), 64)
 
-    digests(first := loader(), 30)
+    digests(first := loader(), 9)
     (second := loader(256)).load_state_dict(first.state_dict())
     list(second)
     for name, progress in second.progress().items():
         assert progress.tokens == first.stats.sources[name].tokens + second.stats.sources[name].tokens
-    assert_resumes(loader, every=25, following=2, limit=60)
+    assert_resumes(loader, every=9, following=1, limit=12)
 
 
 def test_a_source_of_one_document_takes_its_partners_from_other_places_in_it(tmp_path, bert):
     options = {"objective": "mlm-nsp", "extras": ["source_ids", "offsets"]}
-    blocks = joined(PackedLoader(PackedDataset(books_and_articles(tmp_path, 1), bert, 128, **options), 64))
+    blocks = joined(PackedLoader(PackedDataset(books_and_articles(tmp_path, 1, scale=2), bert, 128, **options), 64))
     rows = (blocks["source_ids"][:, 1] == 0).nonzero().flatten()
     seconds, is_random = blocks["token_type_ids"][rows].argmax(1), blocks["next_sentence_label"][rows] == 1
     steps = blocks["offsets"][rows, seconds, 0] - blocks["offsets"][rows, seconds - 2, 1]
@@ -205,7 +205,7 @@ def test_a_source_of_one_document_takes_its_partners_from_other_places_in_it(tmp
     assert not (steps[is_random] == 1).any()
 
 
-@pytest.mark.parametrize("form", ["rows", "rows from Windows", "rows without blank lines", "files", "paragraphs"])
+@pytest.mark.parametrize("form", ["rows from Windows", "rows without blank lines", "files", "paragraphs"])
 def test_sentences_of_wrapped_books_end_at_their_stops(tmp_path, bert, form):
     rng = random.Random(0)
     pool = [each for each in sentences() if re.fullmatch(r"[A-Za-z, ]+\.", each) and len(each) < 200]

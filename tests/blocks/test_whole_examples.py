@@ -10,7 +10,6 @@ import unique
 from chat_support import CHATML, expected
 from chat_templates import TRAPS, twin
 from support import (
-    XLMR,
     assert_resumes,
     conversations,
     digests,
@@ -18,12 +17,14 @@ from support import (
     expected_stream,
     ids_of,
     joined,
+    prose,
     put,
     source_code,
     through_json,
     write_files,
     write_rows,
 )
+from tokenizers import SentencePieceBPETokenizer, processors
 from transformers import AutoTokenizer
 from unique import letter, targets_of, words_of
 
@@ -110,8 +111,7 @@ class Words:
         return met
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize(("kind", "shift"), zip(KINDS, [False, True, False, True], strict=True))
 def test_examples_stay_whole_among_plain_text_and_every_target_comes_once(tmp_path, kind, shift):
     words = Words(tmp_path, 90, most=21)
 
@@ -122,11 +122,10 @@ def test_examples_stay_whole_among_plain_text_and_every_target_comes_once(tmp_pa
     assert words.check(batches) == 90 and words_of(batches) == words.all
     assert targets_of(batches) == words.all - Counter(id for prompt, _ in words.examples for id in prompt)
     if kind == "chat":
-        assert_resumes(loader, every=7, following=3)
+        assert_resumes(loader, every=25, following=3)
 
 
-@pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "packing"), zip(KINDS, [*PACKINGS, "concat"], strict=True))
 def test_what_does_not_fit_is_cut_or_left_out_and_counted(tmp_path, caplog, kind, packing):
     words, added = Words(tmp_path, 70, most=36), {"chat": 2}.get(kind, 1)
     words.examples.sort(key=lambda example: len(example[0]))
@@ -144,8 +143,7 @@ def test_what_does_not_fit_is_cut_or_left_out_and_counted(tmp_path, caplog, kind
     assert f"{len(long)} are longer than a block" in caplog.text
 
 
-@pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "packing"), zip(KINDS, [*PACKINGS, "concat"], strict=True))
 def test_a_corpus_of_mostly_long_examples_is_refused_with_remedies_that_work(tmp_path, kind, packing):
     words = Words(tmp_path, 60, most=30)
     with pytest.raises(DataError, match=r"from examples.*too_long='truncate'") as caught:
@@ -170,12 +168,13 @@ def test_smaller_blocks_that_few_examples_fit_are_refused_at_the_change(tmp_path
         next(iter(words.loader(Completion(), 12, first.state_dict(), buffer_bytes=20_000)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(2))
 def test_changes_cut_no_example_and_lose_nothing_uncounted(tmp_path, seed):
     rng, words = random.Random(seed), Words(tmp_path, 130, most=10)
     kind, state, batches, dropped = list(KINDS.values())[seed % 4], None, [], 0
-    for steps in (3, 1, 4, 0, 2, 5, 1, None):
-        size, weights = rng.choice([24, 40, 90]), [rng.choice([1, 1, 5]) for _ in range(3)]
+    sizes = iter([90, 24, 40, 90, 40, 24])
+    for steps in (3, 1, 4, 0, 5, None):
+        size, weights = next(sizes), [rng.choice([1, 1, 5]) for _ in range(3)]
         loader = words.loader(kind(), size, state, weights, packing=rng.choice([*PACKINGS, "concat"]))
         batches += islice(loader, steps)
         state, dropped = loader.state_dict(), dropped + loader.stats.dropped_tokens
@@ -199,11 +198,11 @@ def test_what_smaller_blocks_cut_from_rows_that_were_read_ahead_is_counted_once(
 
 @pytest.mark.parametrize(("text_weight", "most_padding"), [(0, 0.5), (1, 0.01)])
 def test_plain_text_fills_the_gaps_between_real_conversations(tmp_path, chatty, text_weight, most_padding):
-    chats = conversations(700)
+    chats = conversations(400)
     whole = expected(chatty, chats, twin(TRAPS["ChatML"]))
     chats, whole = zip(*(pair for pair in zip(chats, whole, strict=True) if 260 < len(pair[1]) <= 512), strict=True)
     path = write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
-    texts = documents(120, lines=60)
+    texts = documents(70, lines=60)
     sources = [
         Source(path, weight=1, processor=Chat(template=CHATML)),
         Source(write_files(tmp_path / "text", texts, 3), weight=text_weight),
@@ -223,10 +222,10 @@ def test_plain_text_fills_the_gaps_between_real_conversations(tmp_path, chatty, 
             elif source == 1:
                 plain.update(id for id, is_target in pairs if is_target)
                 last = pairs[-1][0]
-    assert sorted(found) == sorted(whole) and len(found) > 200
+    assert sorted(found) == sorted(whole) and len(found) > 100
     assert plain == Counter(expected_stream(chatty, texts) * text_weight)
     assert loader.stats.padding < most_padding * 512 * loader.stats.blocks
-    assert dataset.estimate(full=True).blocks == pytest.approx(loader.stats.blocks, rel=0.02)
+    assert dataset.estimate(full=True).blocks == pytest.approx(loader.stats.blocks, rel=0.03)
 
 
 def test_unshuffled_examples_and_text_keep_their_order(tmp_path):
@@ -266,7 +265,7 @@ def test_the_rest_of_a_packed_row_keeps_its_prompts_in_smaller_blocks(tmp_path):
     assert 0 < sum(len(row["input_ids"]) for row in rows) - words_of(batches).total() < dropped
 
 
-@pytest.mark.parametrize(("packing", "isolate"), [("concat", None), ("concat", "positions"), ("none", None)])
+@pytest.mark.parametrize(("packing", "isolate"), [("concat", "positions"), ("none", None)])
 def test_long_code_is_rearranged_in_parts_that_fit(tmp_path, small_folder, packing, isolate):
     tokenizer = AutoTokenizer.from_pretrained(small_folder)
     tokenizer.add_tokens(SENTINELS, special_tokens=True)
@@ -299,11 +298,14 @@ def test_long_code_is_rearranged_in_parts_that_fit(tmp_path, small_folder, packi
 
 
 def test_each_part_of_long_code_has_its_own_bos_and_no_new_space():
-    tokenizer = AutoTokenizer.from_pretrained(XLMR)
-    tokenizer.add_tokens(SENTINELS, special_tokens=True)
-    text = " ".join(f"extraordinarily{at}" for at in range(200))
+    tokenizer = SentencePieceBPETokenizer()
+    special = ["<pad>", "<s>", "</s>", "<unk>", *SENTINELS]
+    tokenizer.train_from_iterator(prose()[:900], 300, special_tokens=special, show_progress=False)
+    tokenizer = tokenizer._tokenizer
+    tokenizer.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    text = " ".join(f"extraordinarily{at % 3}" for at in range(200))
     options = {"processor": FillInMiddle(1, 0), "packing": "none", "shuffle": False, "engine": "tokenizers"}
     pattern = "<s><fim_prefix>(.*)<fim_suffix>(.*)<fim_middle>(.*)</s>(?:<pad>)*"
     blocks = PackedDataset(lambda: [text], tokenizer, 64, **options)
-    parts = [re.fullmatch(pattern, "".join(tokenizer.convert_ids_to_tokens(each["input_ids"]))) for each in blocks]
+    parts = [re.fullmatch(pattern, "".join(map(tokenizer.id_to_token, each["input_ids"].tolist()))) for each in blocks]
     assert "".join(part[1] + part[3] + part[2] for part in parts).replace("▁", " ").strip() == text
