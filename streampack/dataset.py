@@ -47,7 +47,7 @@ class Location:
     source: str
     file: str
     row: int  # from 0: the line in a JSONL, CSV or text file, and the row in anything else
-    start: int  # the characters before it in its file, for a piece of a long text file; otherwise 0
+    start: int  # the characters before it in its file, for a passage of a long text file; otherwise 0
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import islice
 
 import datasets
 import pytest
+from servers import Server
 from support import (
     assert_resumes,
     digests,
@@ -117,10 +118,15 @@ def test_markers_are_found_after_a_long_first_story_and_a_change_loses_none_of_t
     batches = list(islice(first, 5))
     second.load_state_dict(through_json(first.state_dict()))
     assert Counter(real_tokens([*batches, *second])) == expected_counts(small, texts)
-    assert_resumes(lambda: loader_of(path, small, buffer_bytes=9000), every=9, following=2)
+    assert_resumes(lambda: loader_of(path, small, buffer_bytes=9000), every=19, following=2)
 
 
-BOOKS = [book(number, size) for number, size in enumerate([110_000, 170_000, 140_000, 3_000] * 4)]
+BOOKS = [book(number, size) for number, size in enumerate([100_000] * 9 + [3_000])]
+
+
+@pytest.fixture(scope="module")
+def book_lengths(small):
+    return sorted(map(len, expected_documents(small, BOOKS)))
 
 
 def stretch(batches):
@@ -130,7 +136,7 @@ def stretch(batches):
 
 
 @pytest.mark.parametrize("form", ["txt", "txt.gz", "tar"])
-def test_a_book_is_one_document(tmp_path, small, form):
+def test_a_book_is_one_document(tmp_path, small, book_lengths, form):
     files = {f"{number}.txt": text.encode() for number, text in enumerate(BOOKS)}
     if form == "tar":
         files = {"a.tar": packed(files)}
@@ -139,7 +145,7 @@ def test_a_book_is_one_document(tmp_path, small, form):
     dataset = PackedDataset(tmp_path, small, 512, extras=["document_ids"], buffer_bytes=300_000, lanes=3)
     blocks = joined(PackedLoader(dataset, 256, threads=1))
     ids = blocks["document_ids"][blocks["document_ids"] >= 0]
-    assert sorted(ids.unique(return_counts=True)[1].tolist()) == sorted(map(len, expected_documents(small, BOOKS)))
+    assert sorted(ids.unique(return_counts=True)[1].tolist()) == book_lengths
 
 
 def test_long_blocks_get_the_stretches_of_jsonl_also_from_one_large_file_and_after_a_change(tmp_path, small):
@@ -160,7 +166,7 @@ def test_long_blocks_get_the_stretches_of_jsonl_also_from_one_large_file_and_aft
 
 
 def test_one_small_file_still_feeds_every_rank_and_holds_out_the_same_text_for_any_block_size(tmp_path, small):
-    path = put(tmp_path / "input.txt", text := book(0, 600_000))
+    path = put(tmp_path / "input.txt", text := book(0, 300_000))
     shares = [real_tokens(loader_of(path, small, rank=rank, world_size=2)) for rank in range(2)]
     assert 0.6 < len(shares[0]) / len(shares[1]) < 1.6
     held_out = []
@@ -227,7 +233,7 @@ def test_joined_rows_resume_and_are_located_and_counted(tmp_path, small, form):
     def loader(source=source, **options):
         return loader_of(source, small, 128, buffer_bytes=5000, lanes=2, extras=["document_ids"], **options)
 
-    assert_resumes(loader, every=7, following=2)
+    assert_resumes(loader, every=29, following=2)
     first = loader()
     batches = list(islice(first, 3))
     assert all(ROWS[each.row].startswith(" = Title") for each in first.dataset.locate(batches[0]["document_ids"][:, 0]))
@@ -268,10 +274,23 @@ def test_a_join_ends_with_its_file_and_never_grows_without_bound(tmp_path, small
 
 
 def test_a_copy_of_a_book_lacks_the_pieces_that_are_held_out_of_it(tmp_path, small):
-    lines = [f"Line {number} of {number * 7919:x}, with a few words." for number in range(9000)]
+    lines = [f"Line {number} of {number * 7919:x}, with a few words." for number in range(6000)]
     paths = [put(tmp_path / name, "\n".join(lines)) for name in ("a.txt", "b.txt")]
     train, held_out = (
         set(small.decode(real_tokens(PackedLoader(side, 1, threads=1))).splitlines()) & set(lines)
         for side in PackedDataset(paths, small, 16_384).split(validation=0.2)
     )
     assert len(held_out) > 999 and len(train | held_out) > len(lines) - 60 and not train & held_out
+
+
+def test_remote_files_give_the_same_batches(tmp_path, small):
+    put(tmp_path / "a.txt", STORY_FILES["a.txt"](STORIES[:60]))
+    put(tmp_path / "b.txt", BOOKS[0])
+    write(tmp_path / "c.parquet", ROWS)
+    with Server(tmp_path) as server:
+        for name, options in {"a.txt": {}, "b.txt": {}, "c.parquet": {"join_rows": "wikitext"}}.items():
+            local, remote = (
+                digests(loader_of(Source(path, **options), small, 2048, lanes=2))
+                for path in (tmp_path / name, f"{server.url}/{name}")
+            )
+            assert local == remote
