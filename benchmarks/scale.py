@@ -35,8 +35,9 @@ def first_batch(source, rank, world_size, state_path=None):
         read[file.path] = read.get(file.path, 0) + end - start
         return original(self, file, start, end)
 
-    Disk.read, meter = counted, Meter()
+    meter = Meter()
     batches = loader(source, tokenizer, rank, world_size)
+    Disk.read = counted
     if state_path:
         batches.load_state_dict(json.loads(Path(state_path).read_text()))
     next(iter(batches))

@@ -21,40 +21,46 @@ class _Marker(NamedTuple):
     words: str
 
 
-_REMOVED = "removed rejected rejects discarded discards dropped deleted excluded filtered-out duplicates dups dupes"
-_REFINED = "an earlier version of the data beside it"  # this is said of the name that lacks the word
-_MARKERS = (  # a later one counts only if something is left after the earlier ones
-    _Marker(
-        "set aside by whoever made the corpus",
-        "sure",
-        "always",
-        f"{_REMOVED} quarantine quarantined trash contaminated do-not-use",
-    ),
-    _Marker(
-        "a cache, a checkpoint or a backup",
-        "sure",
-        "in a folder's name",
-        "cache caches hf-cache checkpoint checkpoints ckpt wandb mlruns lightning-logs tmp temp backup backups bak",
-    ),
-    _Marker(
-        "text that was set aside",
-        "doubtful",
-        "in a folder's name",
-        "old deprecated obsolete unused bad junk invalid corrupt corrupted failed blocked spam toxic low-quality",
-    ),
-    _Marker("a sample of the data beside it", "copy", "always", "sample samples preview"),
-    _Marker("a sample of the data beside it", "copy", "never", "subset small tiny mini toy demo debug head"),
-    _Marker("the data beside it in one piece", "copy", "always", "all full merged combined trainval"),
-    _Marker(_REFINED, "copy", "never", "clean cleaned filtered dedup deduped deduplicated processed shuffled"),
+_LEFTOVERS = _Marker("a backup or an unfinished download", "sure", "always", "")
+_REMOVED = _Marker(
+    "set aside by whoever made the corpus",
+    "sure",
+    "always",
+    "removed rejected reject rejects discarded discard discards dropped deleted excluded filtered-out duplicate "
+    "duplicates dups dupes quarantine quarantined trash contaminated do-not-use do-not",  # `words_of` drops "train"
 )
+_CACHED = _Marker(
+    "a cache, a checkpoint or a backup",
+    "sure",
+    "in a folder's name",
+    "cache caches hf-cache checkpoint checkpoints ckpt wandb mlruns lightning-logs tmp temp backup backups bak",
+)
+_UNWANTED = _Marker(
+    "text that was set aside",
+    "doubtful",
+    "in a folder's name",
+    "old deprecated obsolete unused bad junk invalid corrupt corrupted failed blocked spam toxic low-quality",
+)
+_SAMPLE = _Marker("a sample of the data beside it", "copy", "always", "sample samples preview")
+_SMALLER = _SAMPLE._replace(alone="never", words="subset small tiny mini toy demo debug head copy")
+_WHOLE = _Marker("the data beside it in one piece", "copy", "always", "all full merged combined trainval")
+_REFINED = _Marker(
+    "an earlier version of the data beside it",  # this is said of the name that lacks the word
+    "copy",
+    "never",
+    "clean cleaned filtered dedup deduped deduplicated processed shuffled",
+)
+# A later one counts only if something is left after the earlier ones.
+_MARKERS = (_LEFTOVERS, _REMOVED, _CACHED, _UNWANTED, _SAMPLE, _SMALLER, _WHOLE, _REFINED)
 _BY_WORDS = {words.replace("-", " "): marker for marker in _MARKERS for words in marker.words.split()}
 _WORDS = re.compile(rf"\b({'|'.join(sorted(_BY_WORDS, key=len, reverse=True))})\b(?: by .*)?")
-_KEPT = re.compile(r"\b(kept|keep|accepted|good|docs|documents|rows|records|exact|near)\b")
-_UNIT = re.compile(r"(?i)\d+(k|m|b|bt|mb|gb)(?![a-z])")  # as in sample-10BT
+_IDLE = re.compile(r"\b(kept|keep|accepted|good|original|unfiltered|docs|documents|rows|records|dir|exact|near)\b")
+_WITH_CAUSE = re.compile(r"(?i)^_?(rejected|removed|discarded|dropped|excluded)[-_ ]|[-_ ](rejected|discarded)\b")
+_SIZE = re.compile(r"(?i)(?<![a-z\d])(\d\d+(k|m)|\d+(bt|mb|gb))(?![a-z\d])")  # as in train_10M or sample-10BT
 _BOTH_SPLITS = re.compile(r"(?i)train(ing)?[-_+ ](and[-_ ])?(val|valid|validation|dev|test)$")
 _LEFTOVER = re.compile(r"(?i)(~|\.(bak|backup|old|orig|tmp|partial|crdownload|swp)|\.\w+\.part)$")
-_LEFTOVERS = _Marker("a backup or an unfinished download", "sure", "always", "")
 _MOST_NAMED_TEXTS = 100  # among more text files, "Trash.txt" is the title of a document
+_MOST_SIZES = 3  # more names with sizes in them are shards
 _FEW_SHAPES = 4096
 _LEAST_REST = 10  # if all else is smaller by this factor, the marked files may well be the data
 
@@ -88,7 +94,7 @@ def set_aside(names: dict[File, str]) -> Iterator[Aside]:
             entries[f"{folder}/"] += files
             folder = folder.rpartition("/")[0]
     marked, rest = _marked(list(entries)), set(names)
-    for marker in (_LEFTOVERS, *_MARKERS) if marked else ():
+    for marker in _MARKERS if marked else ():
         files = [file for name in marked[marker] for file in entries[name] if file in rest]
         if files and (others := rest.difference(files)):
             is_sure = marker.verdict == "sure" and _LEAST_REST * _size(others) >= _size(set(files))
@@ -112,18 +118,24 @@ def may_be_set_aside(name: str) -> bool:
 
 def _marked(entries: list[str]) -> dict[_Marker, set[str]]:
     plain: dict[tuple[str, str], list[str]] = defaultdict(list)  # by their folder and their words
-    suspects, marked = [], defaultdict(set)
+    suspects, marked, sizes = [], defaultdict(set), defaultdict(list)
     for name in entries:
         folder, _, last = name.rstrip("/").rpartition("/")
         marker, rest = _parse(shape_of(last))
         if marker:
-            suspects.append((name, marker, (folder, rest)))
+            suspects.append((name, last, marker, (folder, rest)))
         else:
             plain[folder, rest].append(name)
-    for name, marker, key in suspects:
+    for name, last, marker, key in suspects:
         counts_alone = marker.alone == "always" or (marker.alone != "never" and name.endswith("/"))
         if key in plain or (counts_alone and not key[1]):
-            marked[marker].update(plain[key] if marker.reason == _REFINED else [name])
+            marked[marker].update(plain[key] if marker is _REFINED else [name])
+        elif _WITH_CAUSE.search(last):  # as in rejected_toxic/, but perhaps also in rejected_papers/
+            marked[_UNWANTED].add(name)
+        elif marker is _SMALLER and _SIZE.search(last) and name.endswith("/"):
+            sizes[key].append(name)
+    for names in (names for names in sizes.values() if len(names) <= _MOST_SIZES):
+        marked[_SMALLER].update(sorted(names, key=len)[:-1])
     return marked
 
 
@@ -132,10 +144,10 @@ def _parse(name: str) -> tuple[_Marker | None, str]:
     """The marker in the name of a file or folder, and its other words."""
     if _LEFTOVER.search(name):
         return _LEFTOVERS, ""
-    words = " ".join(words_of(_BOTH_SPLITS.sub("trainval", _UNIT.sub("", stem_of(name)))))
+    words = " ".join(words_of(_BOTH_SPLITS.sub("trainval", _SIZE.sub("", stem_of(name)))))
     match = _WORDS.search(words)
-    rest = _KEPT.sub("", words.replace(match[0], "") if match else words)
-    return _BY_WORDS[match[1]] if match else None, " ".join(rest.split())
+    rest = _IDLE.sub("", words.replace(match[0], "") if match else words)
+    return _BY_WORDS[match[1]] if match else _SMALLER if _SIZE.search(name) else None, " ".join(rest.split())
 
 
 def _size(files: set[File]) -> int:

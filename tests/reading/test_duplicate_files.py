@@ -47,6 +47,7 @@ TWICE = {  # each export's names, its number of files and its texts; and what th
     "a filtered version": ([("web.jsonl", 1), ("english.parquet", 1, TEXTS[::2])], "same documents"),
     "a sample folder": ([("data/{}.jsonl", 3), ("sample/10BT/{}.jsonl", 1, TEXTS[50::7])], "a sample of the data"),
     "a sample file": ([("train.jsonl", 1), ("train_small.jsonl", 1, TEXTS[:-4:-1])], "a sample of the data"),
+    "two sizes": ([("train_100M/{}.csv", 2), ("train_10M/{}.csv", 1, TEXTS[50::7])], "train_10M is a sample"),
     "all in one": ([("{}.jsonl", 7), ("all.jsonl", 1, TEXTS[::-1])], "in one piece"),
     "both splits": ([("train.jsonl", 1), ("train_val.jsonl", 1, ["held out", *TEXTS[::-1]])], "in one piece"),
     "before cleaning": ([("clean/a.jsonl", 1), ("raw/a.jsonl", 1, [f"<p>{t}" for t in TEXTS])], "earlier version"),
@@ -117,7 +118,7 @@ def test_save_to_disk_twice_gives_the_later_export(tmp_path, small):
     assert len(list(tmp_path.glob("*.arrow"))) == 5 and trained_texts(tmp_path, small) == TEXTS
 
 
-@pytest.mark.parametrize(("name", "count"), [("old", 9), ("low_quality", 9), ("cache", 118)])
+@pytest.mark.parametrize(("name", "count"), [("old", 9), ("rejected_toxic", 9), ("cache", 118)])
 def test_a_folder_that_may_have_been_set_aside_is_asked_about(tmp_path, small, name, count):
     write(tmp_path / "a.jsonl", TEXTS[count:]), write(tmp_path / name / "a.jsonl", TEXTS[:count])
     message = refusal(tmp_path, small, f"Going by its name, {tmp_path}/{name} is .*add its path")
