@@ -69,24 +69,24 @@ def training(corpora, options):
     )
 
 
-def filler(label, source, tokenizer, limits, seeds):
-    shares = {ranks: mean(fairness.filler(source, tokenizer, ranks, seed) for seed in seeds) for ranks in limits}
+def shortfall(label, source, tokenizer, limits, seeds):
+    shares = {ranks: mean(fairness.shortfall(source, tokenizer, ranks, seed) for seed in seeds) for ranks in limits}
     return (
-        f"Filler in a finite pass: {label}",
+        f"How much shorter the mean lane is than the longest: {label}",
         ", ".join(f"{share:.1%} on {ranks} ranks" for ranks, share in shares.items()),
         "under " + " and ".join(f"{limit:.0%}" for limit in limits.values()),
         all(shares[ranks] < limit for ranks, limit in limits.items()),
     )
 
 
-def filler_zstd(corpora, options):
+def shortfall_zstd(corpora, options):
     label = "1,100 zstd shards sorted by topic"
-    return filler(label, corpora.by_topic(), corpora.small_tokenizer(), {8: 0.02, 64: 0.08}, options.seeds)
+    return shortfall(label, corpora.by_topic(), corpora.small_tokenizer(), {8: 0.02, 64: 0.08}, options.seeds)
 
 
-def filler_parquet(corpora, options):
+def shortfall_parquet(corpora, options):
     label = "100 Parquet files, half with an embedding column"
-    return filler(label, corpora.embeddings(), corpora.small_tokenizer(), {8: 0.04}, options.seeds)
+    return shortfall(label, corpora.embeddings(), corpora.small_tokenizer(), {8: 0.04}, options.seeds)
 
 
 def rare_source(corpora, options):
@@ -159,8 +159,8 @@ ROWS = {
     "uneven": uneven,
     "sorted-parquet": sorted_parquet,
     "training": training,
-    "filler-zstd": filler_zstd,
-    "filler-parquet": filler_parquet,
+    "shortfall-zstd": shortfall_zstd,
+    "shortfall-parquet": shortfall_parquet,
     "rare-source": rare_source,
     "unpacking": unpacking,
     "many-sources": many_sources,
@@ -170,7 +170,7 @@ ROWS = {
 
 
 def main():
-    parser = harness.parser(__doc__, runs="how many seeds the tenths, the filler and the training are of")
+    parser = harness.parser(__doc__, runs="how many seeds the tenths, the shortfall and the training are of")
     parser.add_argument("--only", choices=ROWS, action="append", help="one row; may be repeated")
     parser.add_argument("--scratch", type=Path, help="keep the corpora in this folder, and reuse those that are there")
     parser.add_argument("--plot", type=Path, help="draw the loss curves into this file")

@@ -43,8 +43,8 @@ def tenths(source, is_code, lanes, seed):
     return code / total, code.sum() / total.sum()
 
 
-def filler(source, tokenizer, ranks, seed):
-    """The share of a pass that is filler, as every rank goes on until the longest has ended."""
+def shortfall(source, tokenizer, ranks, seed):
+    """How much shorter the mean lane is than the longest. The end of a pass comes from the long lanes alone."""
     blocks = []
     for rank in range(ranks):
         dataset = scaled_down(source, tokenizer, ranks, seed=seed, rank=rank, world_size=ranks)

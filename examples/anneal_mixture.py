@@ -11,7 +11,7 @@ import common
 from transformers import AutoTokenizer
 
 from streampack import PackedDataset, Source
-from streampack.integrations.trainer import PackedTrainer, last_complete_checkpoint
+from streampack.integrations.trainer import PackedTrainer
 
 
 def reference():
@@ -51,7 +51,7 @@ trainer = CountingTrainer(
     train_dataset=dataset,
     time_limit=options.time_limit,
 )
-trainer.train(resume_from_checkpoint=last_complete_checkpoint(options.output))
+trainer.train(resume_from_checkpoint=True)
 for name, steps in (("before", range(switch)), ("from", range(switch, options.steps))):
     if found := [shares[step] for step in steps if step in shares]:
         print(f"{name} step {switch}, the final source had {sum(found) / len(found):.0%} of the tokens")

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from streampack import PackedLoader, Preemption, StreamPackError, guard_loss
+from streampack import PackedLoader, Preemption, StreamPackError
 
 
 def train(options, preemption: Preemption) -> bool:
@@ -40,7 +40,7 @@ def train(options, preemption: Preemption) -> bool:
 
     with tqdm(total=options.steps, initial=len(history), unit="step", disable=rank > 0) as bar:
         for batch in islice(loader, max(0, options.steps - len(history))):
-            loss = guard_loss(wrapped(**batch).loss, batch)
+            loss = wrapped(**batch).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -14,7 +14,7 @@ import common
 from transformers import AutoTokenizer
 
 from streampack import Chat, FillInMiddle, PackedDataset, Source
-from streampack.integrations.trainer import PackedTrainer, last_complete_checkpoint
+from streampack.integrations.trainer import PackedTrainer
 
 TEMPLATE = (
     "{% for message in messages %}{{ '<|' + message.role + '|>' + message.content + eos_token }}{% endfor %}"
@@ -55,7 +55,7 @@ trainer = PackedTrainer(
     train_dataset=dataset,
     time_limit=options.time_limit,
 )
-trainer.train(resume_from_checkpoint=last_complete_checkpoint(options.output))
+trainer.train(resume_from_checkpoint=True)
 losses, stats = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry], trainer.train_loader.stats
 print(f"loss {fmean(losses[:5]):.2f} -> {fmean(losses[-5:]):.2f}, on {stats.targets:,} of {stats.tokens:,} tokens")
 sys.exit(common.REQUEUE if trainer.preempted else 0)

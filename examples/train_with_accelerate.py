@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from transformers import AutoTokenizer
 
-from streampack import PackedLoader, Preemption, guard_loss
+from streampack import PackedLoader, Preemption
 
 options = common.parser(__doc__).parse_args()
 accelerator = Accelerator(cpu=not torch.cuda.is_available())
@@ -24,7 +24,7 @@ if step:
 
 with Preemption(options.time_limit) as preemption:
     for batch in islice(loader, max(0, options.steps - step)):
-        loss = guard_loss(model(**batch).loss, batch)
+        loss = model(**batch).loss
         accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()

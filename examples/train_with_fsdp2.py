@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoTokenizer
 
-from streampack import PackedLoader, Preemption, guard_loss
+from streampack import PackedLoader, Preemption
 
 options = common.parser(__doc__).parse_args()
 rank, world_size, device = common.join_ranks()
@@ -45,7 +45,7 @@ if step:
 
 with Preemption(options.time_limit) as preemption:
     for batch in islice(loader, max(0, options.steps - step)):
-        loss = guard_loss(model(**batch).loss, batch)
+        loss = model(**batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from transformers import AutoTokenizer
 
-from streampack import PackedLoader, guard_loss
+from streampack import PackedLoader
 from streampack.integrations.lightning import SaveOnPreemption
 
 
@@ -20,7 +20,7 @@ class LanguageModel(lightning.LightningModule):
         self.model = model
 
     def training_step(self, batch):
-        loss = guard_loss(self.model(**batch).loss, batch)
+        loss = self.model(**batch).loss
         self.log("loss", loss, prog_bar=True)
         return loss
 

@@ -5,7 +5,7 @@ import sys
 import common
 from transformers import AutoTokenizer
 
-from streampack.integrations.trainer import PackedTrainer, last_complete_checkpoint
+from streampack.integrations.trainer import PackedTrainer
 
 options = common.parser(__doc__).parse_args()
 tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
@@ -15,6 +15,6 @@ trainer = PackedTrainer(
     train_dataset=common.causal_dataset(options, tokenizer),
     time_limit=options.time_limit,
 )
-trainer.train(resume_from_checkpoint=last_complete_checkpoint(options.output))
+trainer.train(resume_from_checkpoint=True)
 trainer.accelerator.wait_for_everyone()
 sys.exit(common.REQUEUE if trainer.preempted else 0)

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ._util.checks import check_choice, check_count, check_text
-from ._util.hints import NoLength
+from ._util.hints import FixedSettings, NoLength
 from ._util.threads import watched
 from .blocks import objectives
 from .blocks.objectives.base import EXTRAS, ISOLATIONS, BlockConfig, Objective
@@ -81,7 +81,7 @@ def _locate(spec: StreamSpec, document_id: int) -> Location:
     )
 
 
-class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
+class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
     """Streams raw text as blocks of `block_size` tokens. An item is one block: a dict of int64 tensors.
 
     Args:
@@ -113,6 +113,8 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
         rank: The data-parallel rank. By default, from torch.distributed or the launcher.
         world_size: The number of data-parallel ranks, given together with `rank`.
     """
+
+    _settable = ("runtime",)
 
     def __init__(
         self,
@@ -211,9 +213,8 @@ class PackedDataset(IterableDataset[dict[str, torch.Tensor]]):
                 "isolate='flash' describes a whole batch, which a DataLoader cannot. Use PackedLoader."
             )
         if get_worker_info():
-            runtime.begin_in_worker()
-        else:
-            runtime.begin(own, runtime.is_evaluation)
+            return Batches(own, runtime.begin_in_worker())
+        runtime.begin(own, runtime.is_evaluation)
         return Batches(own, partial(own.take, 1))
 
     def set_epoch(self, epoch: int) -> None:

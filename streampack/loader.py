@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from ._util.checks import check_count
-from ._util.hints import NoLength, refuse_loader_options
+from ._util.hints import FixedSettings, NoLength, refuse_loader_options
 from .blocks.stats import SourceProgress, SourceStats, Stats
 from .dataset import PackedDataset
 from .errors import warn_once
@@ -16,17 +16,16 @@ from .runtime.frameworks import Prepared, preparing_accelerator
 from .runtime.helpers import Helpers
 from .runtime.iterator import Batches
 from .runtime.store import PEER_TIMEOUT
-from .state import epochs
 from .state.resume import State
 
 
-class PackedLoader:
+class PackedLoader(FixedSettings):
     """Batches of a `PackedDataset`, built on background threads, with a state that fits any number of ranks.
 
     It is no DataLoader, because Accelerate rebuilds those and splits their data a second time.
 
     Args:
-        dataset: What to batch. Each loader has its own position in it.
+        dataset: What to batch. A new loader goes on where the last one that trained on it has stopped.
         batch_size: Blocks in this rank's batch.
         threads: How many tokenize. By default, this rank's share of the CPUs. It never changes the data.
         processes: So many helper processes read and tokenize, in place of this one. It never changes the data.
@@ -36,6 +35,8 @@ class PackedLoader:
         evaluation: Start each loop at the beginning of pass 0, with the same blocks and masks.
         peer_timeout: Seconds of silence after which a rank that is waited for counts as dead.
     """
+
+    _settable, _made_from = ("batch_size",), (PackedDataset,)
 
     def __init__(
         self,
@@ -54,19 +55,19 @@ class PackedLoader:
         refuse_loader_options(_others)
         if not isinstance(dataset, PackedDataset):
             raise TypeError(f"PackedLoader takes a PackedDataset, not {type(dataset).__name__}")
-        check_count("batch_size", batch_size)
         check_count("threads", threads, optional=True)
         check_count("processes", processes, least=0)
         check_count("steps", steps, optional=True)
         if pin_memory and not torch.accelerator.is_available():
             warn_once("pin_memory=True has no effect, as there is no accelerator")
             pin_memory = False
-        self.dataset, self.batch_size, self._runtime = dataset, batch_size, dataset.runtime
+        self._dataset, self._runtime, self._guards_loss = dataset, dataset.runtime, False
         self._threads, self._processes, self._steps, self._peer_timeout = threads, processes, steps, peer_timeout
         self._device, self._pin_memory = None if device is None else torch.device(device), pin_memory
-        self.is_evaluation = bool(evaluation) or self._runtime.is_evaluation
+        self._is_evaluation = bool(evaluation) or self._runtime.is_evaluation
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
         self._position = self._runtime.new_iterator(counts_steps=steps is not None)
+        self.batch_size = batch_size
         self._reset_surroundings()
         if self._helpers:
             self._helpers.start(dataset.spec)
@@ -76,10 +77,25 @@ class PackedLoader:
     def _reset_surroundings(self) -> None:
         """The parts that a copy of the loader does not take along."""
         self._prepared: Prepared | None = None
+        self._batches: Iterator[dict[str, Any]] | None = None  # the loop that `next` is in
         self._looks_ahead: Callable[[], bool] = lambda: False
         self._helpers = Helpers(self._processes) if self._processes else None
         if self._helpers:
             weakref.finalize(self, self._helpers.close)  # the dataset may remember the position for longer
+
+    @property
+    def dataset(self) -> PackedDataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """You can set it between steps, on every rank."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        check_count("batch_size", size)
+        self._batch_size = size
 
     __len__ = NoLength()
 
@@ -109,7 +125,7 @@ class PackedLoader:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_prepared": None, "_looks_ahead": None, "_helpers": None}
+        return {**vars(self), "_prepared": None, "_batches": None, "_looks_ahead": None, "_helpers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -120,6 +136,17 @@ class PackedLoader:
         self._begin(self.is_evaluation)
         batches = Batches(self._position, self._take, self._steps)
         return self._prepared.follow(batches, self._position.standing.is_just_loaded) if self._prepared else batches
+
+    def __next__(self) -> dict[str, Any]:
+        """The next batch, for a loop that counts steps. Where a `for` loop would end, it raises StopIteration, once."""
+        self._batches = self._batches or iter(self)
+        if (batch := next(self._batches, None)) is None:
+            self._batches = None
+            raise StopIteration(
+                "The loader has come to the end of its pass, or of its steps=. To read the corpus again and again for "
+                "as many steps as you take, pass epochs=None to the PackedDataset."
+            )
+        return batch
 
     def estimate_batches(self) -> int | None:
         """About how many batches a whole loop gives on this rank, such as for a progress bar. None if it never ends."""
@@ -172,11 +199,13 @@ class PackedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, in plain JSON types. One rank's serves all."""
+        if not self.is_evaluation:
+            self._runtime.registry.place(self._position)
         return self._position.state()
 
     def load_state_dict(self, state: State) -> None:
         """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
-        self._position.move(epochs.load(self._position.standing, self._runtime.restore(state)))
+        self._position.load(self._runtime.restore(state))
 
     def close(self) -> None:
         """End the threads and helpers, and free their memory. Iterating again starts new ones at the same position."""
@@ -193,8 +222,18 @@ class PackedLoader:
     # The rest is for the package's own use, and no part of the public API.
 
     @property
+    def is_evaluation(self) -> bool:
+        return self._is_evaluation
+
+    @property
     def pass_number(self) -> int:
         return self._position.standing.position.pass_number
+
+    def epochs_read(self) -> float:
+        """Of the source that is furthest behind, among those that have been begun. It goes by this rank's lanes."""
+        progress = self._position.progress(asks_others=False)
+        begun = (progress[source.name].epochs for source in self._runtime.spec.active)
+        return min(filter(None, begun), default=0.0)
 
     def is_at_end(self) -> bool:
         """Within a loop: whether the pass has no further batch."""
@@ -204,18 +243,27 @@ class PackedLoader:
         """While that is true, the caller holds a batch that the model has not seen, so the state stands before it."""
         self._looks_ahead = looks_ahead
 
+    def with_guarded_loss(self) -> "PackedLoader":
+        """For a caller that weighs each batch by its targets. A batch with none then needs no stand-in."""
+        self._guards_loss = True
+        return self
+
+    def begin_new_run(self) -> None:
+        """Start where the dataset was put, whatever earlier loaders have read."""
+        self._position.stay()
+
     def for_evaluation(self) -> "PackedLoader":
         """The same loader with `evaluation=True`, and with a position of its own."""
         other = copy.copy(self)
-        other.is_evaluation, other._position = True, self._runtime.new_iterator(self._steps is not None)  # noqa: SLF001
+        vars(other).update(_is_evaluation=True, _position=self._runtime.new_iterator(self._steps is not None))
         return other
 
     def _begin(self, evaluates: bool) -> None:
-        threads, timeout = self._threads, self._peer_timeout
-        self._runtime.begin(self._position, evaluates, threads, timeout, self._looks_ahead, self._helpers)
+        circumstances = self._threads, self._peer_timeout, self._looks_ahead, self._helpers, self._guards_loss
+        self._runtime.begin(self._position, evaluates, *circumstances)
 
     def _take(self) -> Any:
-        batch = self._position.take(self.batch_size)
+        batch = self._position.take(self._batch_size)
         if batch is None or (self._device is None and not self._pin_memory):
             return batch
         return {name: self._place(value) for name, value in batch.items()}

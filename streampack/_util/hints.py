@@ -1,6 +1,7 @@
 """Answers to what people try first, because other datasets and loaders allow it."""
 
-from typing import Any
+import inspect
+from typing import Any, ClassVar
 
 _LOADER_OPTIONS = {
     "shuffle": "The PackedDataset shuffles by itself. To switch that off, pass it shuffle=False.",
@@ -25,6 +26,30 @@ class NoLength:
             f"A {owner.__name__} has no len(), because the text is only tokenized while you train. dataset.estimate() "
             "gives about the number of blocks. For a progress bar, use tqdm(loader, total=loader.estimate_batches())."
         )
+
+
+class FixedSettings:
+    """Refuses an assignment that nothing would read, such as `loader.block_size = 512`.
+
+    A user's subclass, or a framework, may keep other values of its own on an object that is not `_is_closed`.
+    """
+
+    _settable: ClassVar[tuple[str, ...]] = ()
+    _is_closed: ClassVar[bool] = True
+    _made_from: ClassVar[tuple[type, ...]] = ()  # further classes whose arguments count as its settings
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name.startswith("_") or name in self._settable or callable(getattr(type(self), name, None))):
+            ours = [kind for kind in type(self).__mro__ if FixedSettings in kind.__bases__]
+            for kind in (*ours, *self._made_from):
+                if name in inspect.signature(kind).parameters:
+                    raise AttributeError(
+                        f"Setting {name} on a {type(self).__name__} would have no effect. Make a new {kind.__name__} "
+                        f"with {name}=, and load the old state into it if a run is to go on."
+                    )
+            if self._is_closed and type(self) in ours:
+                raise AttributeError(f"A {type(self).__name__} has no setting {name!r} that you can change.")
+        super().__setattr__(name, value)
 
 
 def refuse_loader_options(options: dict[str, Any]) -> None:

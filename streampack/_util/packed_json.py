@@ -1,13 +1,17 @@
-"""JSON values as short strings, and their checksums."""
+"""JSON values and arrays as short strings, and their checksums."""
 
 import base64
 import json
 import sys
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import msgspec
+import numpy as np
 import xxhash
+
+from .arrays import Array
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -23,6 +27,16 @@ def pack(value: Any, primer: bytes = b"") -> str:
 
 def unpack(text: str | bytes, kind: Any = Any, primer: bytes = b"") -> Any:
     return msgspec.convert(json.loads(zstd.decompress(base64.b64decode(text), _dictionary(primer))), kind)
+
+
+def pack_arrays(arrays: Mapping[str, Array]) -> str:
+    parts = {name: (values.dtype.str, values.shape, values.tobytes()) for name, values in arrays.items()}
+    return base64.b64encode(zstd.compress(msgspec.msgpack.encode(parts), 1)).decode()
+
+
+def unpack_arrays(text: str) -> dict[str, Array]:
+    parts = msgspec.msgpack.decode(zstd.decompress(base64.b64decode(text)))
+    return {name: np.frombuffer(data, kind).reshape(shape).copy() for name, (kind, shape, data) in parts.items()}
 
 
 @cache

@@ -212,14 +212,17 @@ def _has_text(where: LanePhase, cursors: tuple[Cursor, ...]) -> bool:
     return not all(SourceIterator(where, number, cursors[number], ReadCache()).is_done for number in weighted)
 
 
-def start_of(spec: StreamSpec, lane: LaneId, slot: int, bookmarks: Bookmarks, resources: Resources) -> Bookmark | None:
+def start_of(
+    spec: StreamSpec, lane: LaneId, slot: int, bookmarks: Bookmarks, resources: Resources, warns: bool = True
+) -> Bookmark | None:
     """The bookmark from which a lane gets to the slot. None stands for the start of the pass."""
     if (start := bookmarks.before(slot, lane.number, lane.lanes)) or not next_block(slot, lane.number, lane.lanes):
         return start
-    warn_once(
-        "the state has no bookmark for some lanes, so they are replayed from the start of the pass. That loses "
-        "nothing, but is slow. Without a process group, give load_state_dict all the ranks' states."
-    )
+    if warns:
+        warn_once(
+            "the state has no bookmark for some lanes, so they are replayed from the start of the pass. That loses "
+            "nothing, but is slow. Without a process group, give load_state_dict all the ranks' states."
+        )
     if not (block := next_block(spec.foreign_slots, lane.number, lane.lanes)):
         return None
     # Another release made these blocks. A replay must arrive at that release's bookmark of another lane, and even then

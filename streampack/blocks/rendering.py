@@ -21,6 +21,10 @@ class Blocks(NamedTuple):
     fields: Columns
     counts: Array  # for each: the columns above, where BY_SOURCE begins the tokens and targets of each active source
 
+    def row(self, index: int) -> "Blocks":
+        rows = slice(index, index + 1)
+        return Blocks({name: values[rows] for name, values in self.fields.items()}, self.counts[rows])
+
 
 def mask_key(spec: StreamSpec, pass_number: int, lane: int) -> int:
     return key_of(spec.order.seed, "masks", pass_number, lane)

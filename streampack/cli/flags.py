@@ -105,7 +105,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         metavar="N",
         help="the run's length, such as 1e10, to see how often each source repeats",
     )
-    add("--ranks", type=_count, default=1, metavar="N", help="predict memory and filler for so many (default: 1)")
+    add("--ranks", type=_count, default=1, metavar="N", help="predict the memory for so many (default: 1)")
     add("--full", action="store_true", help="read everything: exact counts and every bad row")
     add("--json", action="store_true", help="print one JSON object")
 

@@ -18,7 +18,7 @@ from ..corpus.corpus import Corpus
 from ..corpus.files import FileCorpus
 from ..errors import DataError, warn_once
 from ..inspection.estimate import Findings, examine
-from ..inspection.predictions import filler_share, memory_bytes
+from ..inspection.predictions import memory_bytes
 from ..inspection.survey import Sample, faulty_starts
 from ..storage.retries import redact
 from .flags import in_flags, make_dataset
@@ -85,7 +85,6 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
         },
         "ranks": options.ranks,
         "memory_bytes": memory_bytes(spec, estimate.tokens, estimate.bytes, options.ranks),
-        "filler": filler_share(spec, findings.samples, options.ranks),
         "tokens": estimate.tokens,
         "error": estimate.error,
         "targets": estimate.targets,
@@ -192,7 +191,6 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
         f"On {report['ranks']:,} rank(s)",
         [
             f"Memory       about {in_units(report['memory_bytes'])} for the loader on each",
-            f"Filler       about {report['filler']:.1%} of the blocks with epochs=1, and none with epochs=None",
         ],
     )
     if pairs := report["pairs"]:

@@ -1,18 +1,13 @@
-"""What a run would be like, going by an estimate: how often its sources repeat, its filler and its memory."""
+"""What a run would be like, going by an estimate: how often its sources repeat, and its memory."""
 
 import math
-from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from .._util.randomness import key_of
 from ..blocks.spec import StreamSpec
-from ..corpus.corpus import Corpus
-from ..order.schedule import Strides, open_files
-from ..order.tracks import deal
-from .survey import Sample
+from ..order.schedule import open_files
 
 # These are fitted to benchmarks/predictions.py.
 _LEAST_ENGINE_BYTES, _ENGINE_BYTES_A_WORD = 170e6, 3000  # of a fast engine, for each entry of the vocabulary
@@ -45,32 +40,6 @@ class Mixture(NamedTuple):
                 read += rates * min(left, until_a_limit)
                 read, left = np.where(read > limits - 1e-9, limits, read), left - min(left, until_a_limit)
         return list(read.tolist())
-
-
-def filler_share(spec: StreamSpec, samples: list[tuple[int, Sample]], ranks: int) -> float:
-    """Of the blocks in a pass of one epoch. The files are dealt to the ranks as training deals them."""
-    tokens = np.zeros(ranks)
-    for number, source in enumerate(spec.sources):
-        corpus, own = source.corpus, [sample for owner, sample in samples if owner == number and sample.stored]
-        densities = _densities(corpus, own)
-        key = key_of(key_of(spec.order.seed, "segments", 0, number), 0)
-        for lane in range(ranks) if corpus.strata else ():
-            for pieces in deal(corpus, key, lane, ranks, Strides.of(corpus, ranks)):
-                tokens[lane] += (pieces[:, 3] * densities[corpus.find(pieces[:, 0])[0]]).sum()
-        tokens += 0 if corpus.strata else corpus.total_weight * densities.mean() / ranks
-    blocks = np.ceil(tokens / spec.stages.packer.room)
-    return float(1 - blocks.mean() / max(1, blocks.max()))
-
-
-def _densities(corpus: Corpus, samples: list[Sample]) -> np.ndarray:
-    """The tokens for each unit of weight, in each part. One that was not sampled is like the nearest that was."""
-    totals: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for sample in samples:
-        totals[sample.part][0] += sum(int(lengths.sum()) for lengths in sample.lengths)
-        totals[sample.part][1] += sample.weight if sample.is_complete else sample.stored
-    parts = sorted(totals)
-    known = np.array([totals[part][0] / totals[part][1] for part in parts])
-    return np.asarray(known[np.minimum(np.searchsorted(parts, np.arange(len(corpus.counts))), len(parts) - 1)])
 
 
 def memory_bytes(spec: StreamSpec, tokens: int, text_bytes: int, ranks: int) -> int:

@@ -31,7 +31,7 @@ def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int 
         for module in modes:
             module.training = False
         with torch.no_grad(), PackedLoader(meter.dataset, batch_size, device=device, evaluation=True) as loader:
-            for batch in loader:
+            for batch in loader.with_guarded_loss():
                 # An encoder-decoder model makes its decoder's inputs from the labels.
                 unwanted = {*EXTRAS, *(("labels", "shift_labels") if meter.labeler.keeps_places else ())}
                 inputs = {name: value for name, value in batch.items() if name not in unwanted}

@@ -8,6 +8,7 @@ import weakref
 from functools import partial
 from typing import Any
 
+from .._util.hints import FixedSettings
 from ..dataset import PackedDataset
 from ..errors import StreamPackError
 from ..loader import PackedLoader
@@ -120,7 +121,7 @@ class LogData(Callback):  # type: ignore[misc]
                 logger.log_metrics(loader.metrics(), step=step - 1)  # Lightning's own log counts from 0
 
 
-class SaveOnPreemption(LogData):
+class SaveOnPreemption(FixedSettings, LogData):
     """On SIGTERM or SIGUSR1, or ahead of `time_limit`, all ranks save to `path` after one optimizer step and stop.
 
     It also logs what `LogData` does.
@@ -129,6 +130,8 @@ class SaveOnPreemption(LogData):
         path: The checkpoint's file.
         time_limit: Seconds from now; see `Preemption`.
     """
+
+    _is_closed = False
 
     def __init__(self, path: str | os.PathLike[str], time_limit: float | None = None) -> None:
         self._path, self._preemption = path, Preemption(time_limit)

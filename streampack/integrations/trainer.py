@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, default_da
 from transformers.data.data_collator import DataCollatorWithPadding
 from transformers.trainer_utils import EvalLoopOutput
 
+from .._util.hints import FixedSettings
 from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
 from ..errors import StreamPackError, warn_once
@@ -25,7 +26,7 @@ from ..state.codec import STATE_FILE
 from ..tokenization.encoded import IGNORED
 from .evaluation import LossMeter, nothing_to_measure
 from .model_checks import check_model
-from .trainer_steps import Passes, StepRecord, last_complete_checkpoint, read_state, steps_for
+from .trainer_steps import Passes, StepRecord, checkpoint_to_resume, last_complete_checkpoint, read_state, steps_for
 
 __all__ = ["PackedTrainer", "PackedTrainerMixin", "last_complete_checkpoint"]
 
@@ -46,7 +47,7 @@ else:
     _Base = object
 
 
-class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
+class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
     """Put it before Trainer, or your subclass of it: `class MyTrainer(PackedTrainerMixin, TheirTrainer)`.
 
     On SIGTERM or SIGUSR1, or ahead of `time_limit`, `train()` saves a checkpoint and returns with `preempted` set.
@@ -57,6 +58,8 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             At the first of each such run of steps, the data moves on by as many steps, and training goes on.
         processes: The helper processes of the training data's `PackedLoader`.
     """
+
+    _is_closed = False
 
     def __init__(
         self,
@@ -131,11 +134,9 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *rest: Any, **options: Any
     ) -> Any:
-        """As Trainer's. True resumes from the newest complete checkpoint."""
+        """As Trainer's. True resumes from the newest complete checkpoint, and begins the run if there is none yet."""
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
-            if resume_from_checkpoint is None:
-                raise ValueError(f"No complete checkpoint found in the output directory ({self.args.output_dir})")
+            resume_from_checkpoint = checkpoint_to_resume(self.args.output_dir)
         self._resumed_state = None
         if resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
@@ -162,6 +163,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if not isinstance(self.train_dataset, PackedDataset):
             raise TypeError(f"train_dataset must be a PackedDataset, not {type(self.train_dataset).__name__}")
         self.train_loader = self._loader(self.train_dataset, self._train_batch_size, evaluation=False)
+        self.train_loader.begin_new_run()
         if self._resumed_state:
             self.train_loader.load_state_dict(self._resumed_state)
         self._passes = Passes(self.train_loader, self._prepared, self._before_batch, self._whole_passes)
@@ -199,7 +201,7 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         pins = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
         return PackedLoader(
             dataset, batch_size, processes=0 if evaluation else self._processes, pin_memory=pins, evaluation=evaluation
-        )
+        ).with_guarded_loss()
 
     def prepare_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Override this to change a batch, such as to set some labels to -100, before its targets are counted.
@@ -258,8 +260,11 @@ class PackedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         refuse_leaks(self.model, spec.stages.labeler, self._train_batch_size)
 
     def _should_stop(self) -> bool:
-        if self._whole_passes:  # Trainer's own figure takes the whole run for one epoch
+        # Trainer's own figure takes the whole run for one epoch, and begins again in each job.
+        if self._whole_passes:
             self.state.epoch = self._whole_passes * self.state.global_step / self.state.max_steps
+        elif self.train_loader:
+            self.state.epoch = self.train_loader.epochs_read()
         self.preempted = self._preemption.should_stop() and self.state.global_step < self.state.max_steps
         return self.preempted
 

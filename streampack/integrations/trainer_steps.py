@@ -108,13 +108,29 @@ class StepRecord:
 
 def last_complete_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """The newest checkpoint that was written to its end, or None. It suits `train(resume_from_checkpoint=...)`."""
-    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for folder in sorted(folders, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
+    for folder in _checkpoints(output_dir):
         with suppress(StateError):
             read_state(folder)
             return str(folder)
         logger.warning("streampack: passing over %s, which is incomplete", folder)
     return None
+
+
+def checkpoint_to_resume(output_dir: str) -> str | None:
+    """None if the run has yet to begin. A checkpoint that another Trainer wrote is not passed over in silence."""
+    found = last_complete_checkpoint(output_dir)
+    # Ours write the data's position before Trainer's own state, so one that was cut short has the latter only in part.
+    others = (folder for folder in _checkpoints(output_dir) if not (folder / STATE_FILE).exists())
+    found = found or next((str(folder) for folder in others if (folder / "trainer_state.json").exists()), None)
+    if found is None:
+        logger.warning("streampack: %s has no complete checkpoint, so the run begins at its first step", output_dir)
+    return found
+
+
+def _checkpoints(output_dir: str | os.PathLike[str]) -> list[Path]:
+    """The newest first."""
+    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name.partition("-")[2]), reverse=True)
 
 
 def read_state(folder: Path) -> dict[str, Any]:

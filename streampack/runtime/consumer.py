@@ -11,19 +11,25 @@ import numpy as np
 from .._util import threads
 from ..blocks.phases import LaneWindows, start_of
 from ..blocks.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
+from ..blocks.stand_ins import needed_count, stand_in
 from ..blocks.stats import SourceStats, Stats
 from ..blocks.windows import Window, filler
 from ..corpus.resources import Resources
 from ..errors import StreamPackError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
+from ..order.steps import real_slots, takers_of
 from ..state.run import Position
+from .coordinator import PassCoordinator
 from .helpers import HelperWindows
 from .lane import Lane
 from .loop import Loop
+from .other_lanes import OtherLanes
 
 _MOST_SHARING = 4
 _MOST_WINDOWS_AHEAD = 8
 _RENDERED_VALUES = 1 << 18  # of a batch's largest field, at a time
+
+_UNMADE = Blocks({}, np.zeros(1))  # a block that is skipped
 
 _Found = list[tuple[range, Blocks]]  # runs of blocks, each with its rows among those that were asked for
 
@@ -35,6 +41,9 @@ class _Batch(NamedTuple):
     next_slot: int
     blocks: int
     counts: list[int]  # as in `Blocks`
+    gaps: int = 0  # slots without a block that its step has passed over
+    repeated_tokens: int = 0  # these two if it has a stand-in
+    dropped_tokens: int = 0
 
 
 class Consumer:
@@ -46,7 +55,8 @@ class Consumer:
         block   a0  b0  c0  a1  b1  c1  a2
         rank    0   1   0   1   0   1   0
 
-    A step covers consecutive slots, so its blocks are the same however they are dealt to ranks.
+    A step covers consecutive slots, so its blocks are the same however they are dealt to ranks. Once a lane has
+    ended, a step passes over its slots, and the ranks share the other lanes' blocks, as `order.steps` shows.
     """
 
     def __init__(self, position: Position, loop: Loop, bookmarks: Bookmarks, stats: Stats) -> None:
@@ -58,6 +68,8 @@ class Consumer:
                 "its Source(epochs=...) allows. End the training, or raise that limit and pass allow_changes='epochs'."
             )
         self.slot = self._first_slot = position.slot
+        self.gaps = position.history.gaps
+        self._position, self._guards_loss = position, loop.guards_loss
         self.coordinator = loop.join(position)
         self._consumer = consumer = loop.consumer
         self._spec, self._lane_count, self._bookmarks, self._stats = spec, lanes, bookmarks, stats
@@ -66,7 +78,10 @@ class Consumer:
             for at, each in enumerate(spec.active)
         ]
         pass_number *= not spec.order.is_evaluation
-        self._present = loop.present
+        self._present, self._pass_number = loop.present, pass_number
+        any_lane = LaneId(pass_number, 0, lanes, position.tokens_before)
+        sharing = self.coordinator if spec.is_finite else None
+        self._others = OtherLanes(spec, any_lane, bookmarks, sharing) if sharing else None
         self._filler: Blocks | None = None
         self._ready: list[_Batch] = []  # the next one is last
         self._ready_size = 0
@@ -86,28 +101,31 @@ class Consumer:
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
         self.lanes: dict[int, Lane] = {}
         for lane in range(consumer.rank % common, lanes, common):
-            lane_id = LaneId(pass_number, lane, lanes, position.tokens_before)
+            lane_id = any_lane._replace(number=lane)
             start = start_of(spec, lane_id, self.slot, bookmarks, resources)
             self.lanes[lane] = Lane(
                 windows_of(spec, lane_id, start),
                 resources,
                 spec,
                 mask_key(spec, pass_number, lane),
+                partial(_publish_length, sharing if lane % consumer.size == consumer.rank else None),
                 lambda window: entered()(window),  # type: ignore[misc]
             )
         self._prefetch()
 
     @property
+    def keeps_gaps(self) -> bool:
+        """Whether the slots of a lane that has ended become filler, because the ranks cannot reach each other."""
+        return self._consumer.is_in_step and not self._others
+
+    @property
     def tokens_in_pass(self) -> int | None:
         """Once the pass has ended. None if other ranks hold some of the lanes, and cannot be asked."""
-        if len(self.lanes) == self._lane_count:
-            return self._spec.tokens_in(self._reach() + 1)
-        slots = self.coordinator.length if self.coordinator else None
-        return None if slots is None else self._spec.tokens_in(slots)
-
-    def _reach(self) -> int:
-        """The highest slot that our lanes are known to fill."""
-        return max((lane.known_blocks - 1) * self._lane_count + number for number, lane in self.lanes.items())
+        own = {number: lane.known_blocks for number, lane in self.lanes.items()}
+        lengths = dict(enumerate(self._others.lengths.tolist())) if self._others else own
+        if len(lengths) < self._lane_count:
+            return None
+        return self._spec.tokens_in(max((size - 1) * self._lane_count + lane + 1 for lane, size in lengths.items()))
 
     def take(self, size: int) -> Any:
         """The next batch, or None at the end of the pass.
@@ -120,7 +138,8 @@ class Consumer:
         if not self.has_batch(size):
             self._count_windows(before=inf)
             return None
-        batch, self.slot, blocks, counts = self._ready.pop()
+        batch, self.slot, blocks, counts, gaps, repeated, dropped = self._ready.pop()
+        self.gaps += gaps
         if self._uncounted:
             self._count_windows(before=self.slot)
         stats = self._stats
@@ -130,6 +149,8 @@ class Consumer:
         stats.padding += blocks * self._spec.blocks.block_size - counts[TOKENS]
         stats.blocks_without_targets += counts[WITHOUT_TARGETS]
         stats.repetitive_blocks += counts[REPETITIVE]
+        stats.repeated_tokens += repeated
+        stats.dropped_tokens += dropped
         for at, source in self._of_sources:
             source.tokens += counts[at + TOKENS]
             source.targets += counts[at + TARGETS]
@@ -144,43 +165,95 @@ class Consumer:
     def skip(self, size: int) -> bool:
         """Move past the next batch without making it. False at the end of the pass."""
         if self._ready and size == self._ready_size:
-            _, self.slot, blocks, _ = self._ready.pop()
+            _, self.slot, blocks, _, gaps, *_ = self._ready.pop()
         else:
             self._ready = []
-            found, end = (self._with_filler if self._consumer.keeps_filler else self._without_filler)(size, False)
+            found, end, gaps = self._next_blocks(size, renders=False)
             if not found:
                 return False
             self.slot, blocks = end, sum(len(rows) for rows, _ in found)
+        self.gaps += gaps
         self._stats.skipped_blocks += blocks
         return True
 
     def _make_batches(self, size: int) -> list[_Batch]:
         """Only the very next batch may move a lane to another window, or meet the end of one."""
         config, step = self._spec.blocks, size * self._consumer.size
-        at_hand = min(lane.known_blocks * self._lane_count + number for number, lane in self.lanes.items())
         values = size * config.block_size ** (2 if config.isolate == "mask" else 1)
-        count = max(1, min((at_hand - self.slot) // step, _RENDERED_VALUES // values))
-        found, end = (self._with_filler if self._consumer.keeps_filler else self._without_filler)(size * count)
+        count = max(1, min((self._at_hand() - self.slot) // step, _RENDERED_VALUES // values))
+        found, end, gaps = self._next_blocks(size * count, renders=True)
         if not found:
             return []
         fields, counts = _merge(found)
-        batches = []
+        batches, needed = [], needed_count(self._spec, fields)
         for index, sums in enumerate(np.add.reduceat(counts, np.arange(count) * size).tolist()):
             rows, next_slot = slice(index * size, (index + 1) * size), end - (count - 1 - index) * step
-            batch = self._present({name: field[rows] for name, field in fields.items()})
-            batches.append(_Batch(batch, next_slot, len(counts[rows]), sums))
+            own = Blocks({name: field[rows] for name, field in fields.items()}, counts[rows])
+            if sums[needed] or self._guards_loss:
+                batches.append(_Batch(self._present(own.fields), next_slot, len(own.counts), sums, gaps))
+            else:
+                batches.append(self._with_stand_in(own, size, next_slot)._replace(gaps=gaps))
         return batches
 
-    def _with_filler(self, size: int, renders: bool = True) -> tuple[_Found, int]:
-        """Our next `size` slots, and the slot after them."""
-        slot, found = self.slot, self._find(self.slot, size, renders)
-        if found or self._has_more(slot) or (self.coordinator and self.coordinator.has_block_from(slot)):
-            for row in set(range(size)).difference(*(rows for rows, _ in found)):
-                self._filler = self._filler or filler(self._spec)
-                found.append((range(row, row + 1), self._filler))
-        return found, slot + size * self._consumer.size
+    def _with_stand_in(self, own: Blocks, size: int, next_slot: int) -> _Batch:
+        """It joins a short batch, and takes the last place in a full one."""
+        position, key = self._position, next_slot * self._consumer.size + self._consumer.rank
+        tokens = (position.tokens_before or 0) + self._spec.tokens_in(next_slot)
+        find = partial(stand_in, position.run.in_another_pass().spec, self._pass_number, tokens, key)
+        block = threads.wait_for(self._resources.builder.submit(find), self._resources.pools, "no batch")
+        fields = {name: np.concatenate([values[: size - 1], block.fields[name]]) for name, values in own.fields.items()}
+        counts = np.concatenate([own.counts[: size - 1], block.counts])
+        sums, faults = counts.sum(axis=0), [WITHOUT_TARGETS, REPETITIVE]
+        sums[faults] = own.counts[:, faults].sum(axis=0)
+        repeated, dropped = int(block.counts[0, TOKENS]), int(own.counts[size - 1 :, TOKENS].sum())
+        return _Batch(self._present(fields), next_slot, len(counts), sums.tolist(), 0, repeated, dropped)
 
-    def _without_filler(self, size: int, renders: bool = True) -> tuple[_Found, int]:
+    def _at_hand(self) -> int:
+        """The first slot whose block may lie in another window, or may not exist."""
+        ours = min(lane.known_blocks * self._lane_count + number for number, lane in self.lanes.items())
+        return min(ours, self._others.at_hand) if self._others else ours
+
+    def _next_blocks(self, size: int, renders: bool) -> tuple[_Found, int, int]:
+        """Our blocks of the next step, the slot after it, and the gaps in it. There are none at the end of the pass."""
+        end = self.slot + size * self._consumer.size
+        if not self._consumer.is_in_step:
+            found, end = self._own_real_blocks(size, renders)
+            return found, end, (end - self.slot) // self._consumer.size - sum(len(rows) for rows, _ in found)
+        if self._others and self._at_hand() < end:
+            return self._shared_blocks(self._others, size, renders)
+        found = self._find(self.slot, size, renders)
+        return self._with_filler(found, size) if found or self._has_more(self.slot) else [], end, 0
+
+    def _with_filler(self, found: _Found, size: int) -> _Found:
+        for row in set(range(size)).difference(*(rows for rows, _ in found)):
+            self._filler = self._filler or filler(self._spec)
+            found.append((range(row, row + 1), self._filler))
+        return found
+
+    def _shared_blocks(self, others: OtherLanes, size: int, renders: bool) -> tuple[_Found, int, int]:
+        """The step has the next real blocks of all lanes, so it reaches further for each lane that is found to end."""
+        assert self.coordinator is not None
+        (rank, ranks, _), first, reached = self._consumer, self.slot, self.slot
+        made: dict[int, Blocks] = {}
+        while len(slots := real_slots(first, size * ranks, others.lengths)) and (end := int(slots[-1]) + 1) > reached:
+            ours = range(reached + (rank - reached) % ranks, end, ranks)
+            for rows, blocks in self._find(reached, len(ours), renders):
+                made |= {ours[row]: blocks.row(index) for index, row in enumerate(rows)}
+            for number, lane in self.lanes.items():
+                lane.has(next_block(end, number, self._lane_count) - 1)
+            others.learn(first, reached := end)
+        if not len(slots):
+            self.coordinator.finish(self._lane_count)
+            return [], first, 0
+        taken = slots[takers_of(slots, ranks) == rank].tolist()
+        if renders:
+            if spare := made.keys() - taken:
+                self.coordinator.offer({slot: made[slot] for slot in spare})
+            made |= others.blocks(first, [slot for slot in taken if slot not in made])
+        found = [(range(row, row + 1), made.get(slot, _UNMADE)) for row, slot in enumerate(taken)]
+        return self._with_filler(found, size), end, end - first - len(slots)
+
+    def _own_real_blocks(self, size: int, renders: bool) -> tuple[_Found, int]:
         """Our next `size` real blocks, and the slot after them."""
         found: _Found = []
         slot, passed, missing = self.slot, 0, size
@@ -233,13 +306,16 @@ class Consumer:
         first_slot = window.bookmark.first_block * lanes + lane
         if first_slot >= self._first_slot and first_slot % consumer.size == consumer.rank:
             self._uncounted.setdefault(first_slot, Stats()).add(window.stats)
-        if self.coordinator:
-            if lane % consumer.size == consumer.rank:
-                self.coordinator.publish_bookmarks(self._bookmarks.by_lane[lane])
-            slots = sum(ours.known_blocks for ours in self.lanes.values()) * lanes // len(self.lanes)
-            self.coordinator.publish_reach(
-                self._reach(), all(ours.is_known_in_full for ours in self.lanes.values()), slots
-            )
+        if self._others:
+            self._others.note(lane, window.end, window.is_last)
+        if self.coordinator and lane % consumer.size == consumer.rank:
+            self.coordinator.publish_bookmarks(self._bookmarks.by_lane[lane])
+
+
+def _publish_length(coordinator: PassCoordinator | None, window: Window) -> None:
+    """As soon as a window is built, so that the other ranks know of it before they need to."""
+    if coordinator:
+        coordinator.publish_length(window.bookmark.lane, window.end, window.is_last)
 
 
 def _close(resources: Resources, elsewhere: HelperWindows | None) -> None:

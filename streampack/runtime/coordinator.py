@@ -3,16 +3,17 @@
 import atexit
 import os
 import time
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 from weakref import WeakSet
 
+from .._util.packed_json import pack_arrays, unpack_arrays
 from .._util.threads import LONGEST_WAIT, STALL_SECONDS, Pool, pause
-from ..errors import StreamPackError, logger, warn_once
+from ..blocks.rendering import Blocks
+from ..errors import StreamPackError, logger
 from ..order.bookmarks import Bookmark
 from ..state.codec import read_bookmarks, write_bookmarks
 from .store import HEARTBEAT_SECONDS, Listener, Store
@@ -20,8 +21,8 @@ from .store import HEARTBEAT_SECONDS, Listener, Store
 _RECENT_OPENINGS = 64
 _PASSES_KEPT = 8  # after the slowest rank has gone past them
 _SWEEP_SECONDS = 5.0
-_MOST_FILLER = 0.05
-_LEAST_STEPS = 20  # in a shorter pass, the last step alone makes much filler
+_STEPS_OFFERED = 32  # spare blocks stay in the store for so many steps, and for as long as a rank would wait for them
+_COUNTS = ""  # the name of a block's counts among its fields
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Visit:
 
     ranks: int
     keys: set[str] = field(default_factory=set)
-    published: tuple[bool, int] = (False, -(1 << 62))
+    lengths: dict[int, tuple[int, bool]] = field(default_factory=dict)  # as it has published them, by lane
     number: int = 0  # of passes that this process had begun when it last joined this one
     users: WeakSet[Any] = field(default_factory=WeakSet)
 
@@ -110,7 +111,7 @@ def _heartbeat_key(rank: int, ranks: int) -> str:
 
 
 class PassCoordinator:
-    """Lets the ranks of one pass share their bookmarks, and agree on where the pass ends.
+    """Lets the ranks of one pass share their bookmarks, the lengths of their lanes, and their spare blocks.
 
     What they publish is a fact of the stream, so it never goes stale.
     """
@@ -118,10 +119,10 @@ class PassCoordinator:
     def __init__(self, peers: Peers, name: str, rank: int, ranks: int, timeout: float, slot: int | None) -> None:
         """`slot` is where all the ranks must begin, or None if they need not agree."""
         self._peers, self._store, self._name, self._rank, self._ranks = peers, peers.store, name, rank, ranks
-        self._timeout = self._store.timeout = timeout
+        self.timeout = self._store.timeout = timeout
         self._visit = peers.visit(name, rank, ranks, self)
-        self._reach = -1  # the highest slot known to be real
-        self._is_final = False
+        self._ended: set[int] = set()  # the lanes whose holders have said that they end
+        self._offered: deque[tuple[float, list[str]]] = deque()  # when, and under which keys
         self._opening = None if slot is None else f"{name}/{slot}"
         self._next_check = 0.0
         self._disagreeing_since: float | None = None
@@ -143,65 +144,78 @@ class PassCoordinator:
             return [(read_bookmarks(text)[0] for text in reversed(history)) for history in found.values()]
         return []
 
-    def publish_reach(self, slot: int, is_final: bool, real_slots: int) -> None:
-        """Tell the highest real slot that we know of, and whether our lanes have no later one.
+    def publish_length(self, lane: int, blocks: int, is_all: bool) -> None:
+        """Tell how many of a lane's blocks have been built, and whether it has no more."""
+        if (blocks, is_all) > self._visit.lengths.get(lane, (-1, False)):
+            self._visit.lengths[lane] = blocks, is_all
+            self._put(f"length/{lane}", [blocks, is_all])
 
-        `real_slots` is how many slots would be real if all lanes were as long as ours.
-        """
-        if (is_final, slot) > self._visit.published:
-            self._visit.published = is_final, slot
-            self._put(f"reach/{self._rank}", [is_final, slot, real_slots])
+    def lengths(self, lanes: Collection[int]) -> dict[int, tuple[int, bool]]:
+        """As they were published, for each of the lanes that has one."""
+        found = self._get("length", lanes)
+        self._ended.update(lane for lane, (_, is_all) in found.items() if is_all)
+        return found
 
-    def has_block_from(self, slot: int) -> bool:
-        """Whether any lane has a block at or after the slot. Waits until the other ranks have said."""
+    def offer(self, blocks: Mapping[int, Blocks]) -> None:
+        """Publish one step's spare blocks, by slot."""
+        values = {
+            f"{self._name}/block/{slot}": pack_arrays(fields | {_COUNTS: counts})
+            for slot, (fields, counts) in blocks.items()
+        }
+        self._offered.append((now := time.monotonic(), list(values)))
+        while len(self._offered) > _STEPS_OFFERED and self._offered[0][0] < now - self.timeout / 3:
+            self._visit.keys.difference_update(keys := self._offered.popleft()[1])
+            self._store.delete(keys)
+        self._visit.keys.update(values)
+        self._store.put_all(values)
+
+    def blocks(self, slots: Collection[int]) -> dict[int, Blocks]:
+        """Those of the slots that are on offer."""
+        found = {slot: unpack_arrays(text) for slot, text in self._get("block", slots).items()}
+        self._store.forget()
+        return {slot: Blocks(fields, fields.pop(_COUNTS)) for slot, fields in found.items()}
+
+    def _get(self, kind: str, numbers: Collection[int]) -> dict[int, Any]:
+        keys = {f"{self._name}/{kind}/{number}": number for number in numbers}
+        return {keys[key]: value for key, value in self._store.get(keys).items()}
+
+    def polls(self) -> Iterator[float]:
+        """The seconds waited so far, at growing intervals and without end. A long wait is logged."""
         began = logged = time.monotonic()
+        while True:
+            yield (now := time.monotonic()) - began
+            self.check_agreement()
+            if now - logged > STALL_SECONDS:
+                logged = now
+                logger.warning("streampack: waited %.0f s for the other ranks to reach this step", now - began)
+            time.sleep(min(0.5, 0.001 + (now - began) / 10))
+
+    def finish(self, lanes: int) -> None:
+        """Wait until every lane's holder has said that it ends. A rank that never does has not had its share."""
         listener = Listener(self._store)
-        while self._reach < slot and not self._is_final:
+        for _ in self.polls():
             try:
-                awaited = self._read_reach()
-                if self._reach >= slot or self._is_final:
+                self.lengths(set(range(lanes)) - self._ended)
+                if not (awaited := sorted({lane % self._ranks for lane in range(lanes) if lane not in self._ended})):
                     break
-                self.check_agreement()
                 self._check_alive(awaited, listener)
             except RuntimeError as error:
                 raise StreamPackError(f"Lost the other ranks while waiting for the end of the pass: {error}") from error
-            now = time.monotonic()
-            if now - logged > STALL_SECONDS:
-                logged = now
-                logger.warning("streampack: waited %.0f s for rank(s) %s to reach this step", now - began, awaited[:8])
-            time.sleep(min(0.5, 0.001 + (now - began) / 10))
-        if self._reach < slot:
-            self._put(f"done/{self._rank}", True)
-            self._peers.stay_for([f"{self._name}/done/{rank}" for rank in range(self._ranks)])
-        return self._reach >= slot
-
-    @property
-    def length(self) -> int | None:
-        """The slots in the pass, once all ranks have said where their lanes end."""
-        return self._reach + 1 if self._is_final else None
-
-    def _read_reach(self) -> list[int]:
-        keys = [f"{self._name}/reach/{rank}" for rank in range(self._ranks)]
-        found = self._store.get(keys)
-        self._reach = max([self._reach, *(reach for _, reach, _ in found.values())])
-        awaited = [rank for rank, key in enumerate(keys) if key not in found or not found[key][0]]
-        self._is_final = not awaited
-        if self._is_final and self._reach >= _LEAST_STEPS * self._ranks:
-            _warn_of_filler(1 - fmean(real_slots for _, _, real_slots in found.values()) / (self._reach + 1))
-        return awaited
+        self._put(f"done/{self._rank}", True)
+        self._peers.stay_for([f"{self._name}/done/{rank}" for rank in range(self._ranks)])
 
     def _check_alive(self, awaited: list[int], listener: Listener) -> None:
         heartbeats = listener.listen([_heartbeat_key(rank, self._ranks) for rank in awaited])
         for rank, heartbeat in zip(awaited, heartbeats, strict=True):
             # One that has not beaten since we began may still be starting, so it gets longer.
-            patience = self._timeout * (1 if heartbeat.sent_at > self._peers.began else 4)
+            patience = self.timeout * (1 if heartbeat.sent_at > self._peers.began else 4)
             if (silence := listener.silence(heartbeat)) > patience:
                 raise StreamPackError(
                     f"Rank {rank} has given no sign of life for {silence:.0f} s, while this rank waits "
                     "for it at the end of the pass. It has died, or it does not iterate this loader: for a loader "
                     "on one rank alone, make the dataset with rank=0, world_size=1."
                 )
-        if (waited := time.monotonic() - listener.began) > max(LONGEST_WAIT, self._timeout):
+        if (waited := time.monotonic() - listener.began) > max(LONGEST_WAIT, self.timeout):
             raise StreamPackError(f"Rank(s) {awaited[:8]} have not reached this step in {waited:.0f} s.")
 
     def check_agreement(self) -> None:
@@ -223,19 +237,9 @@ class PassCoordinator:
             self._disagreeing_since = None
         elif self._disagreeing_since is None:
             self._disagreeing_since = time.monotonic()
-        elif now - self._disagreeing_since > self._timeout and heartbeat.changed_at > self._disagreeing_since:
+        elif now - self._disagreeing_since > self.timeout and heartbeat.changed_at > self._disagreeing_since:
             raise StreamPackError(
                 f"Ranks {self._rank} and {neighbour} are not at the same place in the same stream, so data would be "
                 "lost and repeated. Give every rank the same files, tokenizer, seed and settings, and load the "
                 "same state on all of them."
             )
-
-
-def _warn_of_filler(share: float) -> None:
-    if share > _MOST_FILLER:
-        warn_once(
-            f"{share:.0%} of the blocks in this pass are filler, which is padding that teaches the model nothing. Some "
-            "ranks ran out of text before the others, as happens when each gets only a few files. To avoid that, pass "
-            "epochs=None and train for a fixed number of steps, or write the corpus as more and smaller files.",
-            topic="filler",
-        )

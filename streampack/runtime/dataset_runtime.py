@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 from .._util.arrays import Columns
 from ..blocks.spec import StreamSpec
 from ..config import Request
-from ..errors import StateError, warn_once
+from ..errors import StateError, StreamPackError
 from ..state import epochs
 from ..state.resume import State, restore
 from ..state.run import Position, Run
@@ -123,6 +123,7 @@ class DatasetRuntime:
         timeout: float = PEER_TIMEOUT,
         looks_ahead: Callable[[], bool] = lambda: False,
         helpers: Helpers | None = None,
+        guards_loss: bool = False,
     ) -> None:
         """Begin a loop on this rank. An evaluation starts from the beginning, and training goes on where it is."""
         refuse_accelerates_dataloader()
@@ -131,30 +132,42 @@ class DatasetRuntime:
         expect_model(self.request.stages.labeler)
         if evaluates:
             iterator.move(epochs.restart(iterator.standing, 0))
+        else:
+            self.registry.place(iterator)
         consumer = self.ranks.begin_loop(self.spec.is_finite)
         present = self._presenter(is_single=iterator is self.registry.own)  # the dataset's items are single blocks
         join = partial(self.ranks.join, consumer, timeout)
-        iterator.begin(Loop(consumer, threads or cluster.default_threads(), present, join, looks_ahead, helpers))
+        threads = threads or cluster.default_threads()
+        iterator.begin(Loop(consumer, threads, present, join, looks_ahead, helpers, guards_loss))
         if not evaluates or iterator is self.registry.own:
             self.registry.note_training(iterator)
 
-    def begin_in_worker(self) -> None:
+    def begin_in_worker(self) -> Callable[[], Any]:
+        """Gives the function that takes a block."""
         worker = get_worker_info()
         assert worker is not None
         refuse_accelerates_dataloader()  # a forked worker has its parent's stack
         rank, world_size = self.ranks.find(in_worker=True)
-        if world_size > 1 and self.spec.is_finite and worker.id == 0:
-            warn_once(
-                "with DataLoader workers, ranks can get different numbers of batches, and training then hangs at the "
-                "end of the pass. Use PackedLoader, or epochs=None and a fixed number of steps."
+        is_in_group = world_size > 1 and self.ranks.has_group() and not self.is_evaluation
+        if is_in_group and self.spec.is_finite:
+            raise StreamPackError(
+                "DataLoader workers cannot reach the other ranks, so the ranks would get different numbers of batches, "
+                "and training would hang at the end of the pass. Use PackedLoader in place of the DataLoader. Or pass "
+                "epochs=None and train for a fixed number of steps; a run that has begun needs allow_changes='epochs'."
             )
         hide_workers_from_sources()
         prepare_loop(self.run)
-        self.registry.begin_worker_loop(worker.id)
+        note = self.registry.begin_worker_loop(worker.id, is_in_group)
         self._guard.install()
         consumer = ConsumerRank(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)
         threads = cluster.default_threads(worker.num_workers)
         self.registry.own.begin(Loop(consumer, threads, self._presenter(is_single=True)))
+
+        def take() -> Any:
+            note((block := self.registry.own.take(1)) is None)
+            return block
+
+        return take
 
     def _presenter(self, is_single: bool) -> Callable[[Columns], dict[str, Any]]:
         # Not a method: a cycle through `self` would keep a dropped dataset's threads running.

@@ -15,7 +15,7 @@ from ..state import epochs
 from ..state.codec import save
 from ..state.epochs import Standing
 from ..state.records import Jump
-from ..state.run import progress_at
+from ..state.run import Position, progress_at
 from .consumer import Consumer
 from .coordinator import PassCoordinator
 from .loop import Loop
@@ -26,14 +26,19 @@ class StreamIterator:
 
     def __init__(self, standing: Standing, counts_steps: bool = False) -> None:
         self.stats, self._counts_steps = Stats(), counts_steps
-        self._standing = standing  # its slot and bookmarks lag behind the two below
-        self._slot = standing.position.slot  # after the last batch that was used
+        self._standing = standing  # its slot and bookmarks lag behind those below
+        self._slot, self._gaps = (
+            standing.position.slot,
+            standing.position.history.gaps,
+        )  # after the last batch that was used
         self._bookmarks = Bookmarks(standing.position.bookmarks)
         self._loop: Loop | None = None
         self._consumer: Consumer | None = None
         self._coordinator: PassCoordinator | None = None
         self._held_lanes: frozenset[int] = frozenset()  # by the latest consumer
         self._process = os.getpid()
+        self.batches = 0  # that it has handed out
+        self.has_ended_loop = self._is_placed = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loop": None, "_consumer": None, "_coordinator": None}
@@ -41,7 +46,8 @@ class StreamIterator:
     @property
     def standing(self) -> Standing:
         if self._slot != self._standing.position.slot:
-            self._update(slot=self._slot, bookmarks=tuple(self._bookmarks))
+            history = structs.replace(self._standing.position.history, gaps=self._gaps)
+            self._update(slot=self._slot, bookmarks=tuple(self._bookmarks), history=history)
         return self._standing
 
     @property
@@ -49,16 +55,29 @@ class StreamIterator:
         """Whether it knows the circumstances of a loop."""
         return self._loop is not None
 
+    @property
+    def is_new(self) -> bool:
+        """Whether nothing has yet said where it is to stand."""
+        return not (self._is_placed or self._standing.has_moved)
+
+    def stay(self) -> None:
+        self._is_placed = True
+
+    def load(self, position: Position) -> None:
+        self.move(epochs.load(self.standing, position))
+        self.stay()
+
     def move(self, standing: Standing) -> None:
         """Take on the result of an epoch rule."""
         if standing.position is not self._standing.position:
             self.close()
             self._slot, self._bookmarks = standing.position.slot, Bookmarks(standing.position.bookmarks)
-            self._coordinator, self._held_lanes = None, frozenset()
+            self._gaps, self._coordinator, self._held_lanes = standing.position.history.gaps, None, frozenset()
         self._standing = standing
 
     def set_epoch(self, epoch: int) -> None:
         self._leave_for(epochs.select(self.standing, epoch, self._counts_steps))
+        self.stay()
 
     def progress(self, asks_others: bool = True) -> dict[str, SourceProgress]:
         """Other ranks' bookmarks count only while they are up to date."""
@@ -75,25 +94,25 @@ class StreamIterator:
         self._standing = epochs.skip_batches(self._standing)
         try:
             consumer = self._consumer or self._open(self._loop)
-            first = consumer.slot
+            first = consumer.slot - consumer.gaps
             skipped = next((count for count in range(batches) if not consumer.skip(size)), batches)
         except BaseException:
             self.close()
             raise
         if skipped:
-            position, self._slot = self._standing.position, consumer.slot
-            self._update(
-                history=position.history.with_jump(Jump(position.pass_number, first, position.pass_number, self._slot))
-            )
+            position, self._slot, self._gaps = self._standing.position, consumer.slot, consumer.gaps
+            jump = Jump(position.pass_number, first, position.pass_number, self._slot - self._gaps)
+            self._update(history=position.history.with_jump(jump))
         return skipped
 
     def _leave_for(self, standing: Standing) -> None:
         """Take on a rule that may begin another pass, and note in the history what this one has had."""
         old, new = self._standing.position, standing.position
         if new is not old and not new.run.spec.order.is_evaluation:
-            history = old.history.with_jump(Jump(old.pass_number, self._slot, new.pass_number, new.slot))
+            history = old.history.with_jump(Jump(old.pass_number, self._slot - self._gaps, new.pass_number, new.slot))
             tokens = tuple(source.tokens for source in self.progress().values())[: len(old.run.spec.sources)]
-            standing = standing._replace(position=replace(new, history=structs.replace(history, tokens=tokens)))
+            history = structs.replace(history, tokens=tokens, gaps=0)
+            standing = standing._replace(position=replace(new, history=history))
         self.move(standing)
 
     def _fetch_bookmarks(self) -> None:
@@ -108,7 +127,8 @@ class StreamIterator:
         self._fetch_bookmarks()
         position = self._standing.position
         bookmarks = tuple(self._bookmarks.to_save(self._slot, position.lanes or 0))
-        return save(replace(position, slot=self._slot, bookmarks=bookmarks))
+        history = structs.replace(position.history, gaps=self._gaps)
+        return save(replace(position, slot=self._slot, bookmarks=bookmarks, history=history))
 
     def close(self) -> None:
         """Stop reading ahead. The position stays."""
@@ -129,7 +149,7 @@ class StreamIterator:
             self._process, self._consumer, self._coordinator = os.getpid(), None, None
         if self._consumer and self._loop and (self._loop.consumer != consumer or self._consumer.slot != self._slot):
             self.close()
-        self._loop = loop
+        self._loop, self.has_ended_loop = loop, False
         self._update(worker=worker)
 
     def take(self, size: int) -> Any:
@@ -140,12 +160,13 @@ class StreamIterator:
             self._standing = epochs.take_batch(self._standing)
         try:
             consumer = self._consumer or self._open(loop)
-            before = consumer.slot
+            before = consumer.slot, consumer.gaps
             batch = consumer.take(size)
         except BaseException:
             self.close()  # its lanes may be past the position; another try starts from the bookmarks
             raise
-        self._slot = before if batch is not None and loop.looks_ahead() else consumer.slot
+        self._slot, self._gaps = before if batch is not None and loop.looks_ahead() else (consumer.slot, consumer.gaps)
+        self.batches += batch is not None
         if batch is None:
             self._leave_for(epochs.end_pass(self.standing, consumer.tokens_in_pass))
         return batch
@@ -161,16 +182,17 @@ class StreamIterator:
 
     def end_loop(self) -> None:
         """The loop has been told that it is over, so it will use the batch that it holds."""
+        self.has_ended_loop = True
         if self._consumer:
-            self._slot = self._consumer.slot
+            self._slot, self._gaps = self._consumer.slot, self._consumer.gaps
 
     def _open(self, loop: Loop) -> Consumer:
         self._standing.position.run.check_sources()
-        lanes, history = self._standing.position.lanes or loop.consumer.size, self._standing.position.history
-        if lanes > 1 and not loop.consumer.keeps_filler:
-            history = structs.replace(history, closes_gaps=True)
-        self._update(lanes=lanes, history=history)
-        self._consumer = consumer = Consumer(self.standing.position, loop, self._bookmarks, self.stats)
+        self._update(lanes=(lanes := self._standing.position.lanes or loop.consumer.size))
+        self._consumer = consumer = Consumer(position := self.standing.position, loop, self._bookmarks, self.stats)
+        if lanes > 1 and position.run.spec.is_finite:
+            noted = {"keeps_gaps" if consumer.keeps_gaps else "closes_gaps": True}
+            self._update(history=structs.replace(position.history, **noted))
         self._coordinator, self._held_lanes = consumer.coordinator, frozenset(consumer.lanes)
         return consumer
 

@@ -21,18 +21,20 @@ class Lane:
         resources: Resources,
         spec: StreamSpec,
         key: int,
+        built: Callable[[Window], None],
         entered: Callable[[Window], None],
     ) -> None:
+        """`built` is called on the thread that builds the windows."""
         self._windows, self._resources = windows, resources
         self.coming: Future[Window] | None = None
-        self._spec, self._key, self._entered = spec, key, entered
+        self._spec, self._key, self._built, self._entered = spec, key, built, entered
         self._window: Window | None = None
         self.known_blocks = 0
         self.is_known_in_full = False
 
     def prefetch(self) -> Future[Window]:
         """Begin to build the next window, unless that has begun."""
-        self.coming = self.coming or self._resources.builder.submit(next, self._windows)
+        self.coming = self.coming or self._resources.builder.submit(_build, self._windows, self._built)
         return self.coming
 
     def has(self, block: int) -> bool:
@@ -54,3 +56,8 @@ class Lane:
         if not renders:
             return Blocks({}, numbers)
         return render(self._spec, window.plan, window.order[numbers - window.bookmark.first_block], self._key, numbers)
+
+
+def _build(windows: Iterator[Window], built: Callable[[Window], None]) -> Window:
+    built(window := next(windows))
+    return window

@@ -21,3 +21,4 @@ class Loop:
     join: Callable[[Position], PassCoordinator | None] = lambda position: None
     looks_ahead: Callable[[], bool] = lambda: False  # whether the caller holds a batch that the model has not seen
     helpers: Helpers | None = None
+    guards_loss: bool = False  # whether the caller copes with a batch that has no target

@@ -18,8 +18,8 @@ class ConsumerRank(NamedTuple):
     is_worker: bool = False
 
     @property
-    def keeps_filler(self) -> bool:
-        """Ranks move through the slots in step. A lone rank and a DataLoader's worker have nobody to match."""
+    def is_in_step(self) -> bool:
+        """Ranks move through the slots together. A lone rank and a DataLoader's worker have nobody to match."""
         return self.size > 1 and not self.is_worker
 
 
@@ -35,12 +35,16 @@ class Ranks:
         elif rank is not None or world_size is not None:
             raise ValueError("Give both rank and world_size, or neither.")
         self._of_parent: tuple[int, int] | None = None
-        self._began_alone = False
+        self._began_alone = self._parent_has_group = False
         self._names: dict[tuple[Peers, int], str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return {**vars(self), "_of_parent": cluster.find_rank(), "_names": {}}
+        return {**vars(self), "_of_parent": cluster.find_rank(), "_parent_has_group": cluster.has_group(), "_names": {}}
+
+    def has_group(self) -> bool:
+        """In a worker: whether its rank is one of a process group."""
+        return self._parent_has_group or cluster.has_group()
 
     def find(self, in_worker: bool = False) -> tuple[int, int]:
         inherited = self._of_parent if in_worker and not cluster.has_group() else None

@@ -1,14 +1,19 @@
 """The iterators of one dataset: its own, and one for each of its PackedLoaders."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from ..errors import StateError, warn_once
+from torch.utils.data import get_worker_info
+
+from ..errors import StateError, StreamPackError
 from ..state import epochs
 from ..state.epochs import Standing
 from ..state.run import Position
 from .iterator import StreamIterator
 from .workers import WorkerChannel
+
+_LOOK_BATCHES = 8  # a loader that stops within so many has only looked at the data
 
 
 class IteratorRegistry:
@@ -16,14 +21,13 @@ class IteratorRegistry:
 
     def __init__(self, position: Position) -> None:
         self.own = StreamIterator(Standing(position))
-        # Where a new loader starts. Only `set_epoch` and a state move it, so that `next(iter(dataset))` does not make
-        # a later loader skip that block.
-        self._start = Standing(position)
+        self._start = Standing(position)  # where `set_epoch` and a state have put the dataset
         self._channel = WorkerChannel()
+        self._forget_training()
         self._forget_loaders()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("own", "_start", "_channel")}
+        return {name: vars(self)[name] for name in ("own", "_start", "_channel", "_leader", "_reached", "_looks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -33,6 +37,11 @@ class IteratorRegistry:
         self._of_loaders: weakref.WeakSet[StreamIterator] = weakref.WeakSet()
         self._in_training: weakref.WeakSet[StreamIterator] = weakref.WeakSet()
         self._latest = self.own  # kept for `in_use`, even if its loader is dropped
+
+    def _forget_training(self) -> None:
+        self._leader: StreamIterator | None = None  # the latest to train since `_start` was chosen
+        self._reached: Standing | None = None  # by the loops before that one
+        self._looks = 0  # the batches that those took, since the last one that ran to its end
 
     @property
     def workers_have_run(self) -> bool:
@@ -54,27 +63,57 @@ class IteratorRegistry:
             self.own.move(epochs.follow_workers(self.own.standing, self._channel.resumed_pass))
             self._start = epochs.follow_workers(self._start, self._channel.resumed_pass)
         self._start = epochs.select(self._start, epoch)
+        self._forget_training()
         for iterator in (self.own, *self._of_loaders):
             iterator.set_epoch(epoch)
         self._channel.post(self.own.standing.position.pass_number)
 
     def load(self, position: Position) -> None:
         self._start = epochs.load(self._start, position)
+        self._forget_training()
         for iterator in (self.own, *self._of_loaders):
-            iterator.move(epochs.load(iterator.standing, position))
+            iterator.load(position)
         self._channel.post_load(position.pass_number)
+
+    def place(self, iterator: StreamIterator) -> None:
+        """Put a new loop's iterator where the last loop has stopped, or a loader made for each epoch would repeat it.
+
+        A look at the data does not count, so that it costs the training nothing, and one rank can take it alone.
+        """
+        leader = self._leader
+        if leader and (leader.has_ended_loop or self._looks + self._looks_of(leader) > _LOOK_BATCHES):
+            self._reached = leader.standing._replace(has_moved=False)
+        if not (iterator.is_new or (iterator is self.own and not iterator.standing.position.slot)):
+            return
+        standing = iterator.standing if leader is iterator else self._reached or iterator.standing
+        if not get_worker_info():  # workers ask for themselves, since their loop may be the latest
+            standing = epochs.after_pass(standing, self._channel.used_pass)
+        iterator.move(standing)
+
+    def _looks_of(self, iterator: StreamIterator) -> int:
+        """The dataset hands out single blocks, and does not know how many of them make a batch."""
+        return 0 if iterator is self.own else iterator.batches
 
     def note_training(self, iterator: StreamIterator) -> None:
         if iterator is self.own:
             self._channel.post(iterator.standing.position.pass_number)
+        if (leader := self._leader) and leader is not iterator:
+            self._looks = 0 if leader.has_ended_loop else self._looks + self._looks_of(leader)
         self._in_training.add(iterator)
-        self._latest, self._start = iterator, epochs.lend(self._start)
+        self._latest, self._leader, self._start = iterator, iterator, epochs.lend(self._start)
 
-    def begin_worker_loop(self, worker: int) -> None:
+    def begin_worker_loop(self, worker: int, has_other_ranks: bool) -> Callable[[bool], None]:
+        """Gives what the worker is to call after each block, with whether its pass has ended."""
         news = self._channel.check_in(worker)
+        if has_other_ranks and news.used_pass is not None and not news.is_finished:
+            raise StreamPackError(
+                "New DataLoader workers have begun, and the earlier ones had not finished their pass. They cannot ask "
+                "the other ranks which pass comes next. Call dataset.set_epoch(n) before each loop, on every rank."
+            )
+        if news.is_first_loop:
+            self.place(self.own)
         self.own.move(epochs.begin_worker_loop(self.own.standing, self._start, news))
-        if news.is_repeat and worker == 0 and not self._start.position.run.spec.order.is_evaluation:
-            warn_once("new DataLoader workers are repeating a pass in the same order. Call dataset.set_epoch(n).")
+        return self._channel.begin(worker, self.own.standing.position.pass_number)
 
     def in_use(self) -> StreamIterator:
         """The one that a state of the dataset must mean."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._util.hints import FixedSettings
 from .._util.threads import logging_stall
 from ..errors import StreamPackError, logger
 from .cluster import has_group
@@ -28,7 +29,7 @@ def shared_zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
 guarded_signals = shared_zeros(signal.NSIG, torch.bool)
 
 
-class Preemption:
+class Preemption(FixedSettings):
     """Turns a scheduler's signal, or a nearing time limit, into one step boundary that all ranks agree on.
 
         with Preemption(time_limit=23.5 * 3600) as preemption:
@@ -43,6 +44,8 @@ class Preemption:
             Leave time for saving.
         signals: Those that ask for a stop. Their earlier handlers return when the `with` block ends.
     """
+
+    _settable = ("stopped",)
 
     def __init__(self, time_limit: float | None = None, *, signals: Sequence[int] = _USUAL_SIGNALS) -> None:
         self._deadline = None if time_limit is None else time.monotonic() + time_limit

@@ -4,7 +4,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -37,7 +37,10 @@ class Store:
 
     def put(self, key: str, value: Any) -> None:
         """What cannot be sent now goes with the next call. Only a rank that has to wait needs to know."""
-        self._unsent[f"streampack/{key}"] = json.dumps(value)
+        self.put_all({key: value})
+
+    def put_all(self, values: Mapping[str, Any]) -> None:
+        self._unsent.update({f"streampack/{key}": json.dumps(value) for key, value in values.items()})
         with suppress(RuntimeError):
             self._call(lambda store: None)
 

@@ -73,8 +73,8 @@ def cast_mask(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def guard_loss(loss: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
     """The loss, or zero if the batch has no target.
 
-    At the end of a pass a rank can get filler alone, and a mean over no targets is NaN. Unlike `nan_to_num`, this
-    leaves a real NaN visible. It keeps the graph, so the rank still takes part in the backward pass.
+    The loader's batches always have one, so you need this only if you take labels off yourself. Unlike `nan_to_num`,
+    it leaves a real NaN visible. It keeps the graph, so the rank still takes part in the backward pass.
     """
     is_target = batch["shift_labels" if "shift_labels" in batch else "labels"].to(loss.device) != IGNORED
     # A label in position 0 alone is a target only if the model does not shift, and then the loss is a number.

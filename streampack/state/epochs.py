@@ -28,7 +28,8 @@ class WorkerNews(NamedTuple):
     """What a DataLoader's worker knows when one of its loops begins."""
 
     is_first_loop: bool
-    is_repeat: bool = False  # earlier workers have run since the parent last chose a position
+    used_pass: int | None = None  # that earlier workers have trained on, since the parent last chose a position
+    is_finished: bool = False  # whether they got to its end
     selected_pass: int | None = None  # by the parent, since this worker's last loop
     has_parent_loaded: bool = False  # a state, in that time
 
@@ -95,7 +96,14 @@ def begin_worker_loop(own: Standing, start: Standing, news: WorkerNews) -> Stand
         return restart(own, pass_number + 1 if news.selected_pass is None else news.selected_pass)
     if own.has_moved:  # what the parent took of this pass, by looking at a block say, is not the worker's to skip
         own = start
-    return restart(own, pass_number) if news.is_repeat or own.position.pass_number != pass_number else own
+    return after_pass(own if own.position.pass_number == pass_number else restart(own, pass_number), news.used_pass)
+
+
+def after_pass(standing: Standing, used_pass: int | None) -> Standing:
+    """Go on to the pass after one that DataLoader workers have trained on, unless we are further already."""
+    if used_pass is None or standing.position.pass_number > used_pass:
+        return standing
+    return restart(standing, used_pass + 1)
 
 
 def _lag(pass_number: int, epoch: int | None) -> int:

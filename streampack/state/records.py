@@ -117,7 +117,10 @@ class RunRecord(Struct, frozen=True, omit_defaults=True, eq=False, weakref=True)
 
 
 class Jump(Struct, frozen=True):
-    """A place at which a run did not go on with the next slot: the end of a pass, or a skip."""
+    """A place at which a run did not go on with the next slot: the end of a pass, or a skip.
+
+    Its slots are counted without the gaps that were passed over.
+    """
 
     pass_number: int
     slot: int
@@ -131,7 +134,10 @@ class History(Struct, frozen=True, omit_defaults=True):
     tokens: tuple[int, ...] = ()  # of each source, in earlier passes
     jumps: tuple[Jump, ...] = ()
     changed_in: int = -1  # the last pass in which the run was changed
-    closes_gaps: bool = False  # whether one rank has had several lanes, and so went without filler as they ended
+    # A gap is a slot of a lane that has ended. Steps pass over gaps, except on ranks that cannot reach each other.
+    gaps: int = 0  # that this pass has passed over
+    closes_gaps: bool = False  # these two say whether any job has done the one, and whether any has done the other
+    keeps_gaps: bool = False
 
     def with_jump(self, jump: Jump) -> "History":
         """Skips in a row are joined, and a run of very many passes forgets its first ones, so the state stays small."""

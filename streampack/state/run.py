@@ -227,7 +227,8 @@ class Position:
         tokens = self.tokens_before if pass_number == self.pass_number else None if pass_number else 0
         if tokens_in_pass is not None and self.tokens_before is not None:
             tokens = self.tokens_before + tokens_in_pass
-        return Position(self.run.in_another_pass(), self.lanes, pass_number, tokens_before=tokens, history=self.history)
+        history = replace(self.history, gaps=0)
+        return Position(self.run.in_another_pass(), self.lanes, pass_number, tokens_before=tokens, history=history)
 
 
 def progress_at(position: Position, slot: int, bookmarks: Iterable[Bookmark]) -> dict[str, SourceProgress]:

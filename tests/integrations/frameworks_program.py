@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError, evaluate, guard_loss
+from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError, evaluate
 from streampack.integrations.lightning import SaveOnPreemption
 from streampack.integrations.trainer import PackedTrainer
 
@@ -49,7 +49,7 @@ class Run:
     def loop(self, model, optimizer, loader, step, backward):
         with Preemption() as preemption:
             for batch in islice(chain.from_iterable(repeat(loader)), STEPS - step):
-                loss = guard_loss(model(**batch).loss, batch)
+                loss = model(**batch).loss
                 backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
@@ -102,7 +102,7 @@ def with_trainer(run):
 def with_lightning(run):
     class Module(lightning.LightningModule):
         def training_step(self, batch):
-            loss = guard_loss(self.model(**batch).loss, batch)
+            loss = self.model(**batch).loss
             run.losses.append(loss.item())
             return loss
 

@@ -152,6 +152,27 @@ def test_incomplete_checkpoints_are_passed_over(make, tmp_path):
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
+def test_one_script_serves_every_job_and_the_logged_epoch_goes_on(make, corpus, small, tmp_path):
+    for steps in (20, 40):
+        trainer = make(max_steps=steps, save_steps=20, logging_steps=10, per_device_train_batch_size=16)
+        trainer.train(resume_from_checkpoint=True)
+    blocks = len(list(PackedDataset(corpus, small, 32)))
+    logged = [entry["epoch"] for entry in trainer.state.log_history if "loss" in entry]
+    assert logged == pytest.approx([step * 16 / blocks for step in (10, 20, 30, 40)], abs=0.03) and logged[0] > 0.03
+    with pytest.raises(AttributeError, match="no effect"):
+        trainer.time_limit = 60
+
+
+def test_a_first_job_does_not_write_over_another_trainers_checkpoint(make, tmp_path):
+    make(max_steps=2).train()
+    (tmp_path / "checkpoint-2" / "streampack_state.json").unlink()
+    with pytest.raises(StateError, match="ignore_data_skip=True"):
+        make().train(resume_from_checkpoint=True)
+    trainer = make(ignore_data_skip=True)
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.train_loader.stats.blocks == 8
+
+
 def test_accumulation_does_not_change_the_gradient(make):
     options = {"data": {"packing": "none"}, "max_steps": 2, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
     trainers = [make(per_device_train_batch_size=n, gradient_accumulation_steps=8 // n, **options) for n in (1, 8)]

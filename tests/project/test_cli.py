@@ -201,18 +201,3 @@ def test_inspect_takes_a_mixture_and_warns_of_repeats(run, tmp_path, texts, smal
     assert [own["repeats"] for own in report["sources"].values()] == pytest.approx([15e4 / sizes[0], 5e4 / sizes[1]])
     assert re.findall(r"(\w+)\.\w+ is read \S+ times", caplog.text) == ["wiki"]
     assert "a weight for each" in run("inspect", *parts, "--weights", 1, code=1).err
-
-
-@pytest.mark.parametrize(("suffix", "ranks"), [("jsonl", 4), ("jsonl.gz", 7), ("parquet", 5)])
-def test_inspect_predicts_the_filler(run, tmp_path, small, suffix, ranks):
-    for number, own in enumerate([documents(900), ["中文很长。" * n for n in range(1, 150)], documents(90, 1)]):
-        write(tmp_path / f"{number}.{suffix}", own)
-    report = json.loads(run("inspect", tmp_path, "--ranks", ranks, "--block-size", 64, "--json").out)
-    blocks = [
-        sum(
-            bool((block["labels"] != -100).any())
-            for block in PackedDataset(tmp_path, small, 64, rank=rank, world_size=ranks)
-        )
-        for rank in range(ranks)
-    ]
-    assert report["filler"] == pytest.approx(1 - sum(blocks) / ranks / max(blocks), abs=0.05)

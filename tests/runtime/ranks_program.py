@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from itertools import islice
+from itertools import chain, islice, repeat
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -28,6 +28,11 @@ def dataset(name="corpus", **options):
     return PackedDataset(folder / name, tokenizer, 64, **{"buffer_bytes": 6000, **options})
 
 
+def repeated_by(loader):
+    stats = loader.stats if isinstance(loader, PackedLoader) else loader.dataset.runtime.registry.own.stats
+    return stats.repeated_tokens
+
+
 def finite_passes():
     results = {}
     cases = {name: PackedLoader(dataset(name), 4) for name in ("uneven", "one", "tiny")}
@@ -35,13 +40,14 @@ def finite_passes():
     cases["DataLoader"] = DataLoader(dataset("uneven"), 4)
     for name, loader in cases.items():
         for number in range(2):
-            batches = []
+            batches, before = [], repeated_by(loader)
             for batch in loader:
                 dist.barrier()
                 batches.append(batch)
             results[f"{name} {number}"] = {
                 "shapes": [len(batch["labels"]) for batch in batches],
                 "tokens": real_tokens(batches),
+                "repeated": repeated_by(loader) - before,
             }
     return results
 
@@ -84,14 +90,48 @@ def changing_run():
     return {"steps": len(batches), "words": list(unique.words_of(batches).elements())}
 
 
-def much_filler():
-    logger.addHandler(handler := BufferingHandler(99))
-    loader = PackedLoader(PackedDataset(folder / os.environ["CORPUS"], tokenizer, 16), 1)
-    labels = [batch["labels"] for batch in loader]
-    return {
-        "filler": [bool((row == -100).all()) for row in labels],
-        "log": [each.getMessage() for each in handler.buffer],
-    }
+def rows_of(batch):
+    return torch.cat([batch["input_ids"], batch["labels"]], 1).tolist()
+
+
+def end_of_a_pass():
+    """A job of some steps, or to the end of the second pass. Rank 0 alone looks at a block first, and alone saves."""
+    job, path = json.loads(os.environ["JOB"]), folder / "ending.json"
+    made = unique.dataset(folder / "lopsided", **job["options"])
+    loader = PackedLoader(made, job["global_batch"] // world_size, peer_timeout=3)
+    if job["resumes"]:
+        loader.load_state_dict(json.loads(path.read_text()))
+    elif rank == 0:
+        next(iter(made))
+    dist.barrier()
+    passes = chain.from_iterable(repeat(loader, 2 - loader.state_dict()["pass"]))
+    steps = [dist.barrier() or rows_of(batch) for batch in islice(passes, job["steps"])]
+    if rank == 0:
+        path.write_text(json.dumps(loader.state_dict()))
+    dist.barrier()
+    return {"steps": steps, "repeated": loader.stats.repeated_tokens}
+
+
+def lagging_rank():
+    """Rank 1 sets out when rank 0 has withdrawn most of the blocks that it could spare."""
+    coordinator._STEPS_OFFERED = 1
+    loader, rows = PackedLoader(unique.dataset(folder / "lopsided"), 6, peer_timeout=0.9), []
+    for step, batch in enumerate(loader):
+        rows += rows_of(batch)
+        time.sleep(0.02 * (rank == int(os.environ["SLOW"])) * (1 + 150 * (step == 2)) + 0.02)
+    return rows
+
+
+def workers_in_a_group():
+    def steps(dataset, count=None):
+        return len(list(islice(DataLoader(dataset, 100, num_workers=1), count)))
+
+    endless = dataset(epochs=None)
+    errors = {"finite": error_of(lambda: steps(dataset()))}
+    steps(endless, 4)
+    errors["unfinished"] = error_of(lambda: steps(endless, 1))
+    endless.set_epoch(1)
+    return errors | {"remedy": steps(endless, 2)}
 
 
 def tensor_parallel():
@@ -214,5 +254,13 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", rank=rank, world_size=world_size)
     results = {scenario: globals()[scenario]() for scenario in scenarios}
     (folder / f"rank{rank}.json").write_text(json.dumps(results))
-    if {"misuse", "signals", "store_host_freezes", "slow_rank", "shared_listing", "slow_look_up"} & set(scenarios):
+    if {
+        "misuse",
+        "signals",
+        "store_host_freezes",
+        "slow_rank",
+        "shared_listing",
+        "slow_look_up",
+        "workers_in_a_group",
+    } & set(scenarios):
         dist.barrier()

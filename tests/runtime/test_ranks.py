@@ -1,7 +1,6 @@
 """Many ranks: simulated in this process, and real ones on gloo."""
 
 import json
-import re
 import shutil
 import signal
 import sys
@@ -142,7 +141,9 @@ def test_finite_pass_gives_equal_batches_and_every_token(run, small, texts):
     for case in results[0]:
         assert results[0][case]["shapes"] == results[1][case]["shapes"] == results[2][case]["shapes"], case
         found = Counter(id for result in results for id in result[case]["tokens"])
-        assert found == expected_counts(small, texts[: 1 if "tiny" in case else 110]), case
+        expected = expected_counts(small, texts[: 1 if "tiny" in case else 110])
+        assert not expected - found, case
+        assert (found - expected).total() <= sum(result[case]["repeated"] for result in results) < 3 * 64, case
 
 
 @pytest.mark.slow
@@ -185,19 +186,60 @@ def test_a_run_changes_on_real_ranks_where_rank_zero_alone_saves(run, folder):
     assert found == files.words()
 
 
+@pytest.fixture(scope="module")
+def lopsided(folder):
+    """One row holds most of the text, so one lane is far longer than the others."""
+    files = unique.Corpus(folder / "lopsided")
+    files.fill("a", 3, 300)
+    files.texts["long"] = [" ".join(files.documents(2500))]
+    write(folder / "lopsided" / "a" / "long.jsonl", files.texts["long"])
+    return files
+
+
+def steps_of_one_rank(folder, global_batch, passes=2, **options):
+    loader = unique.loader(folder, batch_size=global_batch, **options)
+    batches = [batch for _ in range(passes) for batch in loader]
+    return [torch.cat([batch["input_ids"], batch["labels"]], 1).tolist() for batch in batches]
+
+
 @pytest.mark.slow
-def test_much_filler_is_pointed_out_with_its_share(run, folder, texts):
-    # These two are about equally large once they are packed, and one holds far more tokens.
-    write(folder / "lopsided" / "a.jsonl.gz", texts[:40])
-    write(folder / "lopsided" / "b.jsonl.gz", [text * 4 for text in texts[40:80]])
-    results = [result["much_filler"] for result in run(2, "much_filler", CORPUS="lopsided")]
-    filler = [is_filler for result in results for is_filler in result["filler"]]
-    for result in results:
-        (message,) = result["log"]
-        assert int(re.search(r"(\d+)% of the blocks", message)[1]) == pytest.approx(
-            100 * sum(filler) / len(filler), abs=1
-        )
-        assert "epochs=None" in message
+@pytest.mark.parametrize("options", [{"lanes": 3}, {"lanes": 4, "objective": "mlm"}])
+def test_ranks_share_the_last_blocks_and_get_the_steps_of_one_rank(run, folder, lopsided, options):
+    expected, steps, repeated = steps_of_one_rank(lopsided.folder, 6, **options), [], 0
+    first_pass = len(steps_of_one_rank(lopsided.folder, 6, 1, **options))
+    for world_size, count in ((3, first_pass - 7), (2, 4), (3, None)):
+        job = json.dumps({"options": options, "global_batch": 6, "resumes": bool(steps), "steps": count})
+        results = [result["end_of_a_pass"] for result in run(world_size, "end_of_a_pass", JOB=job)]
+        steps += zip(*(result["steps"] for result in results), strict=True)
+        repeated += sum(result["repeated"] for result in results)
+    stand_ins = 0
+    for step, rows in zip(steps, expected, strict=True):
+        assert all(any(label != -100 for row in batch for label in row[17:]) for batch in step), "a loss of NaN"
+        found = Counter(tuple(row) for batch in step for row in batch if any(row[:16]))
+        assert sum(map(len, step)) == 6 and not Counter(map(tuple, rows)) - found
+        stand_ins += sum(sum(map(bool, row[:16])) for row in (found - Counter(map(tuple, rows))).elements())
+    assert stand_ins == repeated < 2 * 6 * 16
+
+    state, dataset = json.loads((folder / "ending.json").read_text()), unique.dataset(lopsided.folder, **options)
+    for step in (2, first_pass - 5, first_pass, first_pass + 1, len(expected) - 1):
+        batch = dataset.peek(state, step, 6).batch
+        assert torch.cat([batch["input_ids"], batch["labels"]], 1).tolist() == expected[step - 1]
+
+
+@pytest.mark.slow
+def test_a_rank_makes_the_spare_blocks_that_it_has_come_too_late_for(run, lopsided):
+    lanes = [len(list(unique.dataset(lopsided.folder, rank=rank, world_size=2))) for rank in range(2)]
+    results = run(2, "lagging_rank", SLOW=lanes.index(min(lanes)))
+    ids = torch.tensor([row[:16] for result in results for row in result["lagging_rank"]])
+    assert max(lanes) > 3 * min(lanes) and len(ids) < sum(lanes) + 12
+    assert not lopsided.words() - unique.words_of([{"input_ids": ids}])
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_agree_with_the_other_ranks_are_refused(run):
+    for result in run(2, "workers_in_a_group"):
+        found = result["workers_in_a_group"]
+        assert "epochs=None" in found["finite"] and "set_epoch" in found["unfinished"] and found["remedy"] == 2
 
 
 @pytest.mark.slow

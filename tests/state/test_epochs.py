@@ -88,7 +88,7 @@ def test_loops_of_a_fixed_number_of_steps_go_on(events, expected):
         ("load:2", "load:2", WorkerNews(True), (2, MIDDLE)),
         ("load:2 batch", "load:2", WorkerNews(True), (2, MIDDLE)),
         ("load:2 batch end", "load:2", WorkerNews(True), (3, 0)),
-        ("load:2", "load:2", WorkerNews(True, is_repeat=True), (2, 0)),
+        ("load:2", "load:2", WorkerNews(True, used_pass=2), (3, 0)),
         ("batch", "", WorkerNews(False), (1, 0)),
         ("batch", "", WorkerNews(False, selected_pass=0), (0, 0)),
         ("batch", "", WorkerNews(False, selected_pass=5), (5, 0)),

@@ -34,7 +34,7 @@ def is_sealed(state: Mapping[str, Any]) -> bool:
 
 
 def migrate(state: Mapping[str, Any]) -> SavedState:
-    _, (tokens_before, tokens, jumps, *history), text, *packed_plans = state["seal"]
+    _, (tokens_before, tokens, jumps, changed_in, closes_gaps), text, *packed_plans = state["seal"]
     run, slot, lanes = json.loads(text), state["slot"], state["lanes"]
     run["phases"][-1] |= {"settings": state["settings"], "sources": state["sources"]}
     plans = [
@@ -58,7 +58,7 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
         slot,
         state["worker"] and tuple(state["worker"]),
         tuple(mark for pairs in by_lane for mark in _of_lane(pairs, specs, slot, lanes)),
-        History(tuple(tokens), tuple(Jump(*jump) for jump in jumps), *history),
+        History(tuple(tokens), tuple(Jump(*jump) for jump in jumps), changed_in, 0, closes_gaps, keeps_gaps=True),
         release=f"0.{run['rules']}",
     )
 
