@@ -9,7 +9,7 @@ import torch
 
 from ._util.checks import check_count
 from ._util.hints import FixedSettings, NoLength, refuse_loader_options
-from .blocks.stats import SourceProgress, SourceStats, Stats
+from .blocks.stats import SourceProgress, Stats
 from .dataset import PackedDataset
 from .errors import warn_once
 from .runtime.frameworks import Prepared, preparing_accelerator
@@ -158,10 +158,8 @@ class PackedLoader(FixedSettings):
     @property
     def stats(self) -> Stats:
         """A copy of this rank's counts so far."""
-        stats = copy.deepcopy(self._position.stats)
-        for name, progress in self._position.progress(asks_others=False).items():
-            stats.sources.setdefault(name, SourceStats()).passes = int(progress.epochs)
-        return stats
+        progress = self._position.progress(asks_others=False)
+        return self._position.stats.frozen({name: int(own.epochs) for name, own in progress.items()})
 
     def progress(self) -> dict[str, SourceProgress]:
         """Each source's tokens and epochs in the whole run so far. Any one rank can ask, as it is no collective."""

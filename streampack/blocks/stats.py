@@ -58,6 +58,34 @@ class Stats:
             ours.documents += theirs.documents
             ours.bytes += theirs.bytes
 
+    def frozen(self, passes: Mapping[str, int]) -> "Stats":
+        """A copy, with each source's passes."""
+        sources = {
+            name: FrozenSourceStats(**vars(self.sources.get(name, SourceStats())) | {"passes": passes.get(name, 0)})
+            for name in {**self.sources, **passes}
+        }
+        return FrozenStats(**vars(self) | {"sources": sources, "damaged_files": list(self.damaged_files)})
+
+
+class _Frozen:
+    """For a copy of a loader's counts, on which an assignment would change nothing that the loader reports."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self) or name not in Stats.__annotations__ | SourceStats.__annotations__:
+            raise AttributeError(
+                f"These counts are a copy, so setting {name} would have no effect. To count from here on, keep the "
+                "copy and subtract it from a later one."
+            )
+        super().__setattr__(name, value)
+
+
+class FrozenSourceStats(_Frozen, SourceStats):
+    """As users get them."""
+
+
+class FrozenStats(_Frozen, Stats):
+    """As users get them."""
+
 
 @dataclass(frozen=True)
 class SourceProgress:

@@ -21,7 +21,7 @@ from .exclusion import EXCLUDED, excluded_files
 from .expand_paths import Found, find_all
 from .names import common_folder, names_below, some
 from .selection import Selection, namesakes, outdated_files
-from .set_aside import Aside, set_aside
+from .set_aside import Aside, set_aside, titled_texts
 from .shards import Shards, superseded
 from .splits import (
     Splits,
@@ -310,12 +310,33 @@ class _Discovery:
         if split is None and not self._has_code:
             held_out = also_held_out({file: names[file] for file in choice.kept if file not in self._excluded})
         if len(choice.doubtful) < len(files):  # held-out files alone are what the user asks for
-            warn_of_doubt([file for file in choice.doubtful if file not in self._excluded and file not in held_out])
+            unsettled = [file for file in choice.doubtful if file not in self._excluded and file not in held_out]
+            self._settle_doubt(unsettled, root)
         for file in archives:
             self._kept[file] = SPLIT_ARCHIVE
             del choice.left_out[file]
         for file, reason in (choice.left_out | held_out).items():
             self._leave_out([file], reason)
+
+    def _settle_doubt(self, files: list[File], root: str) -> None:
+        """Stop for names that may mean a held-out split. A file is meant if it is named, alone or once more."""
+        named = {file for found in self._finds if found.origin == "file" for file in found.files}
+        by_path = defaultdict(list)
+        for file in files:
+            by_path[file.path].append(file)
+        for _, *others in by_path.values():
+            self._leave_out(others, "named twice")
+        doubtful = [file for file, *others in by_path.values() if not others and file not in named]
+        titles = titled_texts({file: file.label for file in self._kept}) if doubtful else set()
+        warn_of_doubt([file for file in doubtful if file in titles])
+        if labels := [file.label for file in doubtful if file not in titles]:
+            start = len(root.rpartition("/")[0]) + 1
+            globs = sorted({re.sub(r"\d+", "*", glob.escape(label[start:])) for label in labels})
+            raise DataError(
+                f"Going by the name, {some(labels)} may be held out for validation or testing, and would be trained "
+                f"on. To leave out such files, pass Source(..., exclude={globs!r}). {WHILE_RUNNING} To train on them, "
+                "add their paths, or a glob of them, to the source's list."
+            )
 
     def _no_split(self, dataset: str, present: list[str]) -> DataError:
         others = [file.label for file, reason in self._left_out.items() if reason == _IN_NO_SPLIT]

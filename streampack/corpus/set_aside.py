@@ -81,13 +81,12 @@ def set_aside(names: dict[File, str]) -> Iterator[Aside]:
     shapes = set(map(shape_of, names.values()))
     if len(shapes) < _FEW_SHAPES and not any(_parse(part)[0] for shape in shapes for part in shape.split("/")):
         return  # so that numbered shards cost little
-    is_text = {file: format_by_name(name) in (None, PRESUMED_TEXT) for file, name in names.items()}
-    are_titles = sum(is_text.values()) > _MOST_NAMED_TEXTS
+    titles = titled_texts(names)
     folders: dict[str, list[File]] = defaultdict(list)
     entries: dict[str, list[File]] = defaultdict(list)  # a folder's name ends in a slash
     for file, name in names.items():
         folders[name.rpartition("/")[0]].append(file)
-        if not (is_text[file] and are_titles) or _LEFTOVER.search(name):
+        if file not in titles or _LEFTOVER.search(name):
             entries[name].append(file)
     for folder, files in folders.items():
         while folder:
@@ -109,6 +108,12 @@ def set_aside(names: dict[File, str]) -> Iterator[Aside]:
                         is_sure,
                         marker.verdict == "copy",
                     )
+
+
+def titled_texts(names: dict[File, str]) -> set[File]:
+    """The text files, if there are so many that their names are the titles of documents."""
+    texts = {file for file, name in names.items() if format_by_name(name) in (None, PRESUMED_TEXT)}
+    return texts if len(texts) > _MOST_NAMED_TEXTS else set()
 
 
 def may_be_set_aside(name: str) -> bool:

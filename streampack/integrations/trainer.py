@@ -253,8 +253,9 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
     def _check_model(self) -> None:
         spec = self.train_dataset.spec
         if self.args.data_seed not in (None, spec.order.seed):
-            warn_once(
-                f"data_seed is ignored. To change the order, pass seed={self.args.data_seed} to the PackedDataset."
+            raise ValueError(
+                f"data_seed would have no effect. Leave it out, and in a new run pass seed={self.args.data_seed} to "
+                "the PackedDataset."
             )
         check_model(self.model, spec)
         refuse_leaks(self.model, spec.stages.labeler, self._train_batch_size)

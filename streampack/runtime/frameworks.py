@@ -66,7 +66,10 @@ class Prepared:
             if not has_chosen_ranks:
                 warn_once("with tensor or context parallelism, give the PackedDataset the data rank and world_size.")
         elif accelerator.split_batches and accelerator.num_processes > 1:
-            warn_once("split_batches=True has no effect on a PackedLoader, whose batch_size is always one rank's.")
+            raise ValueError(
+                "split_batches=True would have no effect, since a PackedLoader's batch_size is always one rank's. "
+                "Leave it out, and in a new run divide the batch size by the number of ranks."
+            )
         self.accelerator, self._loader = accelerator, loader
         self.lacks_position: Path | None = None  # the checkpoint that was loaded last, if it has none
         if saves:

@@ -76,8 +76,9 @@ def test_a_part_of_a_pass_several_epochs_a_pass_and_an_endless_one(dataset, smal
 def test_a_finished_run_trains_no_further_step_and_data_seed_is_not_ignored_in_silence(
     dataset, small, tmp_path, caplog
 ):
-    train(dataset(), tiny_model(small), tmp_path, max_steps=3, data_seed=7)
-    assert "seed=7 to the PackedDataset" in caplog.text
+    with pytest.raises(ValueError, match="seed=7 to the PackedDataset"):
+        train(dataset(), tiny_model(small), tmp_path, max_steps=3, data_seed=7)
+    train(dataset(), tiny_model(small), tmp_path, max_steps=3)
     trainer, seen = train(dataset(), tiny_model(small), tmp_path, True, max_steps=3)
     assert not seen and trainer.state.global_step == 3 and "raise max_steps" in caplog.text
     assert train(dataset(), tiny_model(small), tmp_path, True, max_steps=4)[1] == blocks_of(dataset(), 1)[9:12]

@@ -1,5 +1,6 @@
 """Folders as corpora are published in: splits, strays and copies."""
 
+import ast
 import json
 import re
 import shutil
@@ -117,9 +118,19 @@ def test_a_folder_that_is_itself_the_split(tmp_path, small):
     assert trained_texts(Source(tmp_path / "validation", split="validation"), small) == ["held out"]
 
 
-def test_a_name_that_may_be_an_ordinary_one_is_pointed_out(tmp_path, small, caplog):
-    marks = lay_out(tmp_path, "+train/a.jsonl +train/my_test_rows.jsonl +b.jsonl")
-    assert trained_texts(tmp_path, small) == sorted(marks) and "may mean that they are held out" in caplog.text
+def test_a_name_that_may_mean_a_held_out_split_is_asked_about(tmp_path, small):
+    marks = lay_out(tmp_path, "+train/a.jsonl +train/my_test_rows_1.jsonl +train/my_test_rows_2.jsonl +b.jsonl")
+    with pytest.raises(DataError, match=r"my_test_rows_1.jsonl.* may be held out") as refusal:
+        PackedDataset(tmp_path, small)
+    offered = ast.literal_eval(re.search(r"exclude=(\[.*?\])\)", str(refusal.value))[1])
+    assert trained_texts(Source(tmp_path, exclude=offered), small) == ["b.jsonl", "train/a.jsonl"]
+    assert trained_texts([tmp_path, f"{tmp_path}/train/my_*"], small) == sorted(marks)
+    assert trained_texts([tmp_path / name for name in marks], small) == sorted(marks)
+
+
+def test_among_many_text_files_a_name_is_a_title(tmp_path, small):
+    marks = lay_out(tmp_path, " ".join(f"+{name}.txt" for name in ["Train", "Turing_test", *range(100)]))
+    assert trained_texts(tmp_path, small) == sorted(marks)
 
 
 def test_what_a_glob_names_on_purpose_is_read(tmp_path, small):

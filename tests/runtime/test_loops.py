@@ -116,6 +116,9 @@ def test_no_assignment_is_ignored(make):
         loader.block_size = 512
     with pytest.raises(ValueError, match="batch_size"):
         loader.batch_size = 0
+    for counts in (loader.stats, *loader.stats.sources.values()):
+        with pytest.raises(AttributeError, match="are a copy"):
+            counts.tokens = 0
     loader.batch_size = 3
     assert len(next(loader)["labels"]) == 3
 
