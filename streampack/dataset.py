@@ -28,6 +28,7 @@ from .runtime.cluster import share_lookups
 from .runtime.dataset_runtime import DatasetRuntime
 from .runtime.frameworks import refuse_accelerates_dataloader
 from .runtime.iterator import Batches
+from .runtime.loop import Caller
 from .runtime.ranks import Ranks
 from .runtime.splits import SplitLink, read_held_out_early
 from .runtime.tensors import Constant, on_tensor, to_batch
@@ -94,7 +95,9 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         objective: "clm", "mlm", "mlm-nsp", "t5", or a `CausalLM`, `MaskedLM`, `SentencePairs` or `SpanCorruption`;
             "tokens" for no labels; or a function `(token_ids, seed) -> dict` that makes one block's inputs.
         packing: "concat", "best-fit" or "none". Each keeps an example, such as a conversation, in one block.
-        isolate: Keep a block's documents apart, with "positions", "flash" or "mask".
+        isolate: Keep a block's documents apart, with "positions", "flash", "flex" or "mask".
+        max_documents: With isolate="flash": the documents for each block that a batch's boundaries have room for. By
+            default 8, and one more for every 64 tokens. A batch with more gets longer boundaries, and a warning.
         first_position: The position id of a document's first token, when isolating. By default 0, or 2 with
             RoBERTa's tokenizer unless the objective is "clm".
         mask_dtype: The type of the mask that isolate="mask" gives; float32 by default. A transformers model gets it
@@ -110,7 +113,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         allow_changes: What may differ from the dataset of a loaded state. True, or any of "weights", "sources",
             "files", "block_size", "packing", "epochs" and "objective". The run then goes on with the change.
         lanes: How many sequences of blocks are interleaved. By default, one a consumer at the first start.
-        rank: The data-parallel rank. By default, from torch.distributed or the launcher.
+        rank: The data-parallel rank. By default, from the loader's mesh, torch.distributed or the launcher.
         world_size: The number of data-parallel ranks, given together with `rank`.
     """
 
@@ -127,6 +130,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         objective: str | Objective | Callable[[torch.Tensor, int], Mapping[str, Any]] = "clm",
         packing: str = "concat",
         isolate: str | None = None,
+        max_documents: int | None = None,
         first_position: int = _UNSAID,
         mask_dtype: torch.dtype | None = None,
         separator: str | int | None = None,
@@ -160,6 +164,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         check_choice("mask_dtype", mask_dtype, _MASK_DTYPES)
         check_choice("engine", engine, ("auto", "tokenizers"))
         check_count("block_size", block_size)
+        check_count("max_documents", max_documents, optional=True)
         check_count("first_position", first_position, least=0)
         check_count("seed", seed, least=0)
         check_count("buffer_bytes", buffer_bytes)
@@ -179,7 +184,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
             processor,
             adapter,
             objective,
-            BlockConfig(block_size, packing, isolate, first_position, extras, bool(skip_repetition)),
+            BlockConfig(block_size, packing, isolate, first_position, extras, bool(skip_repetition), max_documents),
             OrderConfig(bool(shuffle), seed, epochs, buffer_bytes),
             allow_fast=engine == "auto",
         )
@@ -208,13 +213,13 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         runtime, own = self.runtime, self.runtime.registry.own
-        if runtime.spec.blocks.isolate == "flash":
+        if (isolate := runtime.spec.blocks.isolate) in ("flash", "flex"):
             raise StreamPackError(
-                "isolate='flash' describes a whole batch, which a DataLoader cannot. Use PackedLoader."
+                f"isolate={isolate!r} describes a whole batch, which a DataLoader cannot. Use PackedLoader."
             )
         if get_worker_info():
             return Batches(own, runtime.begin_in_worker())
-        runtime.begin(own, runtime.is_evaluation)
+        runtime.begin(own, runtime.is_evaluation, Caller(runtime.ranks))
         return Batches(own, partial(own.take, 1))
 
     def set_epoch(self, epoch: int) -> None:
@@ -294,9 +299,9 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         """It then loads while the program makes its model."""
         self.runtime.request.encoder.start_loading()
 
-    def estimate_steps(self, passes: Iterable[int], batch_size: int) -> tuple[list[int], float]:
-        """The steps in each of these passes if one rank takes `batch_size` blocks a step, and their relative error."""
-        found, size = self.estimate(), batch_size * self.ranks.world_size
+    def estimate_steps(self, passes: Iterable[int], size: int) -> tuple[list[int], float]:
+        """The steps in each of these passes, with `size` blocks a step over all ranks, and their relative error."""
+        found = self.estimate()
         return [steps_in_pass(self.runtime.run.as_new, found, number, size) for number in passes], found.error
 
     def with_extra(self, extra: str) -> "PackedDataset":

@@ -3,20 +3,30 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from math import inf
 from typing import Any, NoReturn
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ._util.checks import check_count
 from ._util.hints import FixedSettings, NoLength, refuse_loader_options
 from .blocks.stats import SourceProgress, Stats
 from .dataset import PackedDataset
-from .errors import warn_once
+from .errors import StreamPackError, warn_once
+from .runtime.context_parallel import ContextPart
+from .runtime.device import Copier, Copy
 from .runtime.frameworks import Prepared, preparing_accelerator
 from .runtime.helpers import Helpers
 from .runtime.iterator import Batches
+from .runtime.loop import Caller
+from .runtime.replicas import Replicas, is_whole_in_evaluation, replicas_in, replicas_under
 from .runtime.store import PEER_TIMEOUT
 from .state.resume import State
+
+_BATCHES_BEFORE_A_STEP = 16  # that a loop may look at, or gather for accumulation
 
 
 class PackedLoader(FixedSettings):
@@ -27,10 +37,12 @@ class PackedLoader(FixedSettings):
     Args:
         dataset: What to batch. A new loader goes on where the last one that trained on it has stopped.
         batch_size: Blocks in this rank's batch.
+        mesh: The job's `DeviceMesh`, if a model is split over several ranks. Those then get the same batches, and
+            along a dimension called "cp" each gets its part of every block. Trainer, Accelerate and Lightning say it.
         threads: How many tokenize. By default, this rank's share of the CPUs. It never changes the data.
         processes: So many helper processes read and tokenize, in place of this one. It never changes the data.
-        device: Where to move the batches.
-        pin_memory: Put batches in pinned memory, so that they move to a GPU without blocking.
+        device: Where to move the batches. To a CUDA device they are copied ahead, from pinned memory.
+        pin_memory: Put batches in pinned memory, so that your own copy to a GPU need not block.
         steps: End each `for` loop after this many batches. The next one goes on from there.
         evaluation: Start each loop at the beginning of pass 0, with the same blocks and masks.
         peer_timeout: Seconds of silence after which a rank that is waited for counts as dead.
@@ -43,6 +55,7 @@ class PackedLoader(FixedSettings):
         dataset: PackedDataset,
         batch_size: int,
         *,
+        mesh: DeviceMesh | None = None,
         threads: int | None = None,
         processes: int = 0,
         device: torch.device | str | int | None = None,
@@ -63,7 +76,11 @@ class PackedLoader(FixedSettings):
             pin_memory = False
         self._dataset, self._runtime, self._guards_loss = dataset, dataset.runtime, False
         self._threads, self._processes, self._steps, self._peer_timeout = threads, processes, steps, peer_timeout
-        self._device, self._pin_memory = None if device is None else torch.device(device), pin_memory
+        self._copier = Copier(None if device is None else torch.device(device), pin_memory)
+        self._ranks = dataset.ranks
+        self._context: ContextPart | None = None
+        self._batches_until_attention = inf
+        self.use_replicas(None if mesh is None else replicas_in(mesh))
         self._is_evaluation = bool(evaluation) or self._runtime.is_evaluation
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
         self._position = self._runtime.new_iterator(counts_steps=steps is not None)
@@ -110,9 +127,11 @@ class PackedLoader(FixedSettings):
         """`Accelerator.prepare` asks for our class and then passes over us, so this is the one sign that it gives."""
         accelerator = preparing_accelerator()
         if accelerator and not (self._prepared and self._prepared.accelerator is accelerator):
-            self._prepared = Prepared(accelerator, self, not self.is_evaluation, bool(self.dataset.ranks.chosen))
-            if self._device is None and accelerator.device_placement:
-                self._device = accelerator.device
+            self._prepared = Prepared(accelerator, self, not self.is_evaluation)
+            self.use_replicas(replicas_under(accelerator), self.is_evaluation and is_whole_in_evaluation(accelerator))
+            if self._copier.device is None and accelerator.device_placement:
+                self._copier = Copier(accelerator.device, False)
+                self._position.close()  # it may hold batches that are ready
         return type(self)
 
     @property
@@ -152,7 +171,8 @@ class PackedLoader(FixedSettings):
         """About how many batches a whole loop gives on this rank, such as for a progress bar. None if it never ends."""
         if not self.dataset.spec.is_finite:
             return self._steps
-        (batches,), _ = self.dataset.estimate_steps([0 if self.is_evaluation else self.pass_number], self.batch_size)
+        number, size = 0 if self.is_evaluation else self.pass_number, self.batch_size * self.world_size
+        (batches,), _ = self.dataset.estimate_steps([number], size)
         return min(batches, self._steps or batches)
 
     @property
@@ -189,6 +209,16 @@ class PackedLoader(FixedSettings):
         if not self._position.has_begun:
             self._begin(evaluates=False)
         return self._position.skip(self.batch_size, batches)
+
+    def context_parallel(self, own_attention: bool = False) -> AbstractContextManager[None]:
+        """Put the forward and backward pass in a `with` block of this, if the mesh has a dimension called "cp".
+
+        Inside it, torch's `scaled_dot_product_attention` also attends over the other ranks' parts of each block. If
+        your model exchanges keys and values by itself, pass `own_attention=True`, or use isolate="flex".
+        """
+        self._batches_until_attention = inf
+        context = None if own_attention or self.dataset.spec.blocks.isolate else self.context
+        return context.ring_attention() if context else nullcontext()
 
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
@@ -227,6 +257,26 @@ class PackedLoader(FixedSettings):
     def pass_number(self) -> int:
         return self._position.standing.position.pass_number
 
+    @property
+    def world_size(self) -> int:
+        """How many ranks get different batches."""
+        return self._ranks.world_size
+
+    @property
+    def context(self) -> ContextPart | None:
+        return self._ranks.replicas.context if self._ranks.replicas else None
+
+    def use_replicas(self, replicas: Replicas | None, gives_whole_blocks: bool = False) -> "PackedLoader":
+        """For a framework. A mesh that the user has given goes first."""
+        if replicas and not self._ranks.replicas:
+            if replicas.context:
+                replicas.context.check(self.dataset.spec)
+            self._position.close()  # it may hold batches that are ready
+            self._ranks, self._context = self._ranks.among(replicas), None if gives_whole_blocks else replicas.context
+            if self._context and self._context.mesh is not None and not self.dataset.spec.blocks.isolate:
+                self._batches_until_attention = _BATCHES_BEFORE_A_STEP
+        return self
+
     def epochs_read(self) -> float:
         """Of the source that is furthest behind, among those that have been begun. It goes by this rank's lanes."""
         progress = self._position.progress(asks_others=False)
@@ -257,17 +307,24 @@ class PackedLoader(FixedSettings):
         return other
 
     def _begin(self, evaluates: bool) -> None:
-        circumstances = self._threads, self._peer_timeout, self._looks_ahead, self._helpers, self._guards_loss
-        self._runtime.begin(self._position, evaluates, *circumstances)
+        finish = partial(_finish, self._context, self._copier)
+        circumstances = self._threads, self._peer_timeout, self._looks_ahead, self._helpers, self._guards_loss, finish
+        self._runtime.begin(self._position, evaluates, Caller(self._ranks, *circumstances))
 
     def _take(self) -> Any:
-        batch = self._position.take(self._batch_size)
-        if batch is None or (self._device is None and not self._pin_memory):
-            return batch
-        return {name: self._place(value) for name, value in batch.items()}
+        self._batches_until_attention -= 1
+        if self._batches_until_attention < 0:
+            raise StreamPackError(
+                "The mesh has context ranks, so each batch holds only this rank's part of the blocks, and attention "
+                "has to reach the other parts. Put the forward and backward pass inside `with "
+                "loader.context_parallel():`, in place of torch's context_parallel, which would cut them once more."
+            )
+        if (made := self._position.take(self._batch_size)) is None:
+            return None
+        if self._copier.works_ahead:
+            self._position.work_ahead(self._batch_size)
+        return self._copier.finish(made)
 
-    def _place(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        value = value.pin_memory() if self._pin_memory else value
-        return value if self._device is None else value.to(self._device, non_blocking=self._pin_memory)
+
+def _finish(context: ContextPart | None, copier: Copier, batch: dict[str, Any]) -> Copy:
+    return copier.start(context.cut(context.completed(batch)) if context else batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -64,7 +65,8 @@ class Stats:
             name: FrozenSourceStats(**vars(self.sources.get(name, SourceStats())) | {"passes": passes.get(name, 0)})
             for name in {**self.sources, **passes}
         }
-        return FrozenStats(**vars(self) | {"sources": sources, "damaged_files": list(self.damaged_files)})
+        copied: dict[str, Any] = {"sources": sources, "damaged_files": list(self.damaged_files)}
+        return FrozenStats(**vars(self) | copied)
 
 
 class _Frozen:

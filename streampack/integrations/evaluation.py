@@ -6,35 +6,63 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.functional import cross_entropy
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.functional import cross_entropy, pad
 
+from .._util.checks import check_count
+from ..blocks.objectives import MaskedLM, SentencePairs
 from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
 from ..errors import DataError
 from ..loader import PackedLoader
 from ..runtime.cluster import has_group
+from ..runtime.context_parallel import ContextPart
+from ..runtime.replicas import replicas_in
+from ..runtime.tensors import map_tensors
 from ..tokenization.encoded import IGNORED
 
+_ABOUT_TARGETS = ("labels", "shift_labels", "target_count", "num_items_in_batch")
 
-def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int = 8) -> dict[str, float]:
+
+def evaluate(
+    model: Callable[..., Any],
+    dataset: PackedDataset,
+    batch_size: int = 8,
+    *,
+    max_batches: int | None = None,
+    mesh: DeviceMesh | None = None,
+) -> dict[str, float]:
     """The `loss` and `bits_per_byte` of one pass, and for a mixture the same for each source, such as `web_loss`.
 
-    `model` takes a batch's inputs as keyword arguments, and gives logits or an output that has them. Every source
-    counts in full, whatever its weight. Call this on every rank.
+    A masked objective gives `masked_accuracy` in place of the bits, and sentence pairs add `next_sentence_accuracy`.
+    Every source counts in full, whatever its weight. Call this on every rank.
+
+    Args:
+        model: It takes a batch's inputs as keyword arguments, and gives logits or an output that has them.
+        dataset: What to measure on.
+        batch_size: Blocks in this rank's batch.
+        max_batches: Stop after so many batches on each rank. They are the same ones in every call.
+        mesh: As for a `PackedLoader`.
     """
-    if not dataset.spec.is_finite:
-        raise ValueError("An evaluation set with epochs=None would never end.")
+    check_count("max_batches", max_batches, optional=True)
+    if not (dataset.spec.is_finite or max_batches):
+        raise ValueError("An evaluation set with epochs=None would never end. Leave that out, or pass max_batches=.")
     modes = {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}
     device = next((weight.device for module in modes for weight in module.parameters()), torch.device("cpu"))
-    meter = LossMeter(dataset)
+    replicas = None if mesh is None else replicas_in(mesh)
+    meter = LossMeter(dataset, context := replicas.context if replicas else None)
+    loader = PackedLoader(meter.dataset, batch_size, device=device, steps=max_batches, evaluation=True)
+    loader.with_guarded_loss().use_replicas(replicas, gives_whole_blocks=True)
     try:
         for module in modes:
             module.training = False
-        with torch.no_grad(), PackedLoader(meter.dataset, batch_size, device=device, evaluation=True) as loader:
-            for batch in loader.with_guarded_loss():
+        with torch.no_grad(), loader, loader.context_parallel():
+            for batch in loader:
                 # An encoder-decoder model makes its decoder's inputs from the labels.
-                unwanted = {*EXTRAS, *(("labels", "shift_labels") if meter.labeler.keeps_places else ())}
-                inputs = {name: value for name, value in batch.items() if name not in unwanted}
+                unwanted = {*EXTRAS, *(_ABOUT_TARGETS if meter.labeler.keeps_places else ())}
+                part = context.cut(context.completed(batch)) if context else batch
+                inputs = {name: value for name, value in part.items() if name not in unwanted}
+                inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
                 if not meter.add(batch, model(**inputs)):
                     raise TypeError(
                         "evaluate needs batches with labels, and a model that gives logits for each of them."
@@ -43,7 +71,7 @@ def evaluate(model: Callable[..., Any], dataset: PackedDataset, batch_size: int 
         for module, is_training in modes.items():
             module.training = is_training
     totals = meter.totals.to(device, torch.float64 if device.type != "mps" else torch.float32)
-    if has_group() and dataset.ranks.world_size > 1:
+    if has_group() and (replicas or loader.world_size > 1):  # a replica's ranks count alike, which leaves each mean
         dist.all_reduce(totals)
     if not (results := meter.results(totals)):
         raise nothing_to_measure()
@@ -60,46 +88,65 @@ def nothing_to_measure() -> DataError:
 class LossMeter:
     """Sums the loss of each target, by its source. Its `dataset` has all of each source, with `source_ids`."""
 
-    def __init__(self, dataset: PackedDataset) -> None:
+    def __init__(self, dataset: PackedDataset, context: ContextPart | None) -> None:
+        self._context = context
         spec = (dataset := dataset.evenly()).spec
         self.labeler, self._token_bytes = spec.stages.labeler, torch.from_numpy(spec.tokenizer.token_bytes)
         self._names = {
             each.index: each.name for each in spec.active if len(spec.active) > 1 and self.labeler.keeps_places
         }
         self.dataset = dataset.with_extra("source_ids") if self._names else dataset
-        # For each source: the loss and the count of its targets, and the loss and the bytes of those that are text.
-        self.totals = torch.zeros(1 + max(self._names, default=0), 4, dtype=torch.float64)
+        # For each source: the loss and the count of its targets, the loss and the bytes of those that are text, the
+        # targets that were guessed right, and the sentence pairs with those that were guessed right.
+        self.totals = torch.zeros(1 + max(self._names, default=0), 7, dtype=torch.float64)
+        self._has_masks = isinstance(spec.objective, MaskedLM | SentencePairs)
 
     def add(self, batch: Mapping[str, Any], output: Any) -> bool:
-        """False if the output has no logits for these labels."""
-        logits = (
-            output.get("logits", output.get("prediction_logits"))
-            if isinstance(output, Mapping)
-            else getattr(output, "logits", output)
-        )
-        labels = batch.get("labels", batch.get("shift_labels"))
-        if not (torch.is_tensor(logits) and labels is not None and logits.shape[:-1] == labels.shape):
+        """`batch` has whole blocks. False if the output has no logits for their labels, or for this rank's part."""
+        logits = _entry(output, "logits", "prediction_logits") if not torch.is_tensor(output) else output
+        labels = batch.get("shift_labels", batch.get("labels"))
+        if not torch.is_tensor(logits) or labels is None:
             return False
         owners = batch["source_ids"] if self._names else torch.zeros_like(labels)
+        self._add_pairs(_entry(output, "seq_relationship_logits"), batch.get("next_sentence_label"), owners)
         if self.labeler.predicts_next:
             owners = torch.cat([owners[:, 1:], owners[:, -1:]], 1)
-            if "labels" in batch:
-                logits, labels, owners = logits[:, :-1], labels[:, 1:], owners[:, :-1]
+            labels = labels if "shift_labels" in batch else pad(labels[:, 1:], (0, 1), value=IGNORED)
+        if self._context and logits.shape[:-1] != labels.shape:
+            labels, owners = self._context.take(labels), self._context.take(owners)
+        if logits.shape[:-1] != labels.shape:
+            return False
         for row, own, sources in zip(logits, labels.to(logits.device), owners.cpu(), strict=True):  # to spare memory
             is_target = own != IGNORED
-            losses = cross_entropy(row[is_target].float(), own[is_target], reduction="none").cpu().double()
-            sizes = self._token_bytes[own[is_target].cpu()]
-            values = torch.stack([losses, torch.ones_like(losses), losses * (sizes > 0), sizes.double()], 1)
-            self.totals.index_add_(0, sources[is_target.cpu()].clamp(min=0), values)
+            scores, wanted = row[is_target].float(), own[is_target]
+            losses = cross_entropy(scores, wanted, reduction="none").cpu().double()
+            sizes = self._token_bytes[wanted.cpu()]
+            is_right = (scores.argmax(-1) == wanted).cpu() if self._has_masks else torch.zeros_like(losses)
+            values = torch.stack([losses, torch.ones_like(losses), losses * (sizes > 0), sizes, is_right], 1)
+            self.totals[:, :5].index_add_(0, sources[is_target.cpu()].clamp(min=0), values)
         return True
+
+    def _add_pairs(self, logits: torch.Tensor | None, labels: torch.Tensor | None, owners: torch.Tensor) -> None:
+        if logits is not None and labels is not None:
+            values = torch.stack([labels != IGNORED, logits.argmax(-1).to(labels.device) == labels], 1)
+            self.totals[:, 5:].index_add_(0, owners.amax(1).clamp(min=0).cpu(), values.cpu().double())
 
     def results(self, totals: torch.Tensor) -> dict[str, float]:
         """From `totals`, summed over the ranks."""
         found = {}
         for prefix, own in [("", totals.sum(0)), *((f"{name}_", totals[index]) for index, name in self._names.items())]:
-            loss, targets, loss_of_text, size = own.tolist()
+            loss, targets, loss_of_text, size, right, pairs, right_pairs = own.tolist()
             if targets:
                 found[f"{prefix}loss"] = loss / targets
             if size and self.labeler.predicts_next:
                 found[f"{prefix}bits_per_byte"] = loss_of_text / math.log(2) / size
+            if targets and self._has_masks:
+                found[f"{prefix}masked_accuracy"] = right / targets
+            if pairs:
+                found[f"{prefix}next_sentence_accuracy"] = right_pairs / pairs
         return found
+
+
+def _entry(output: Any, *names: str) -> Any:
+    found = (output.get(name) if isinstance(output, Mapping) else getattr(output, name, None) for name in names)
+    return next((each for each in found if each is not None), None)

@@ -12,6 +12,7 @@ from .._util.hints import FixedSettings
 from ..dataset import PackedDataset
 from ..errors import StreamPackError
 from ..loader import PackedLoader
+from ..runtime.replicas import replicas_in
 from ..runtime.signals import Preemption
 
 try:
@@ -46,6 +47,8 @@ class KeepPosition(Callback):  # type: ignore[misc]
 
 def _process_dataloader(trainer: Any, given: Any) -> Any:
     for loader in _loaders_in(given):
+        if (mesh := getattr(trainer.strategy, "device_mesh", None)) is not None:
+            loader.use_replicas(replicas_in(mesh))
         if loader.is_evaluation:
             continue
         if trainer.state.fn == "fit" and _is_for_training.setdefault(loader, trainer.training) != trainer.training:

@@ -20,8 +20,9 @@ from ..dataset import PackedDataset
 from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
 from ..runtime.leaks import computing_dtype, refuse_leaks
+from ..runtime.replicas import is_whole_in_evaluation, replicas_under
 from ..runtime.signals import Preemption
-from ..runtime.tensors import cast_mask, guard_loss
+from ..runtime.tensors import cast_mask, guard_loss, is_flex_mask, map_tensors
 from ..state.codec import STATE_FILE
 from ..tokenization.encoded import IGNORED
 from .evaluation import LossMeter, nothing_to_measure
@@ -111,6 +112,10 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         self._mean_targets: torch.Tensor | None = None  # of this step's batches, if the model does not divide by it
         self._counted: int | None = None
         self._checks_left = _CHECKED_BATCHES
+        self._replicas = replicas_under(self.accelerator)
+        self._context = self._replicas.context if self._replicas else None
+        # DeepSpeed's adapter would gather a batch from each rank and keep them, past the saved position. We cut ours.
+        self.accelerator.deepspeed_ulysses_dl_adapter = lambda loader, model: loader
         self.add_callback(_Hooks(self._check_model, self._should_stop))
 
     def _to_placeholder(self, value: Any) -> Any:
@@ -148,7 +153,8 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         if max_steps <= 0 and isinstance(self.train_dataset, PackedDataset):
             passes = self.args.num_train_epochs
             size = self.args.train_batch_size * self.args.gradient_accumulation_steps
-            self.args.max_steps = steps_for(self.train_dataset, passes, size)
+            replicas = self.train_dataset.ranks.among(self._replicas).world_size
+            self.args.max_steps = steps_for(self.train_dataset, passes, size * replicas)
             self._whole_passes = int(passes) if float(passes).is_integer() else None
         skips, self.args.ignore_data_skip = self.args.ignore_data_skip, True  # the loader seeks, so Trainer must not
         try:
@@ -166,7 +172,7 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         self.train_loader.begin_new_run()
         if self._resumed_state:
             self.train_loader.load_state_dict(self._resumed_state)
-        self._passes = Passes(self.train_loader, self._prepared, self._before_batch, self._whole_passes)
+        self._passes = Passes(self.train_loader, self._for_training, self._before_batch, self._whole_passes)
         return self._passes
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -191,17 +197,12 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
             self.data_collator, DataCollatorWithPadding
         ):
             raise ValueError("A PackedDataset's batches are complete, and data_collator would go unused. Leave it out.")
-        parallelism = getattr(self.accelerator, "parallelism_config", None)
-        splits_model = (
-            getattr(parallelism, "non_data_parallel_size", 1) > 1 or (getattr(self.model, "tp_size", 1) or 1) > 1
-        )
-        if splits_model and not dataset.ranks.chosen:
-            raise ValueError("With tensor or context parallelism, give the PackedDataset the data rank and world_size.")
         self._casts_masks |= spec.blocks.isolate == "mask" and dataset.mask_dtype is None
         pins = self.args.dataloader_pin_memory and self.args.device.type == "cuda"
-        return PackedLoader(
+        loader = PackedLoader(
             dataset, batch_size, processes=0 if evaluation else self._processes, pin_memory=pins, evaluation=evaluation
-        ).with_guarded_loss()
+        )
+        return loader.with_guarded_loss().use_replicas(self._replicas, gives_whole_blocks=True)  # for `prepare_batch`
 
     def prepare_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Override this to change a batch, such as to set some labels to -100, before its targets are counted.
@@ -222,13 +223,18 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         batch = self.prepare_batch(batch)
         if dataset.spec.stages.labeler.predicts_next:
             batch["labels"][:, 0] = IGNORED  # never a target, but Trainer may count it as one
-        return batch
+        return self._context.completed(batch) if self._context else batch
+
+    def _for_training(self, batch: dict[str, Any], dataset: PackedDataset) -> dict[str, Any]:
+        batch = self._prepared(batch, dataset)
+        return self._context.cut(batch) if self._context else batch
 
     def get_batch_samples(self, iterator: Any, wanted: int, *arguments: Any, **options: Any) -> Any:
         """Causal models divide their loss by the step's targets. Others give each batch's mean, which is weighed."""
         batches, count = super().get_batch_samples(iterator, wanted, *arguments, **options)
         if batches and not _STEPS_WHEN_SHORT and "labels" in batches[-1]:
             unlabelled = {name: torch.full_like(own, IGNORED) for name, own in batches[-1].items() if "label" in name}
+            unlabelled |= {name: 0 * own for name, own in batches[-1].items() if name == "target_count"}
             batches += [batches[-1] | unlabelled for _ in range(wanted - len(batches))]
         if self._passes and self._whole_passes and batches:  # these decide the last step, and not the estimate
             step = self.state.global_step + 1
@@ -237,13 +243,14 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         if not (self.train_dataset.spec.stages.labeler.predicts_next or self.compute_loss_func):
             count = None  # BERT and T5 accept the count and ignore it, so their loss would grow with the accumulation
         if count is None and batches and "labels" in batches[0]:
-            targets = sum(map(_targets_in, batches)).to(self.args.device) / len(batches)  # type: ignore[union-attr]
+            targets = sum(map(_all_targets_in, batches)).to(self.args.device) / len(batches)  # type: ignore[union-attr]
             self._mean_targets = self.accelerator.reduce(targets, "mean").clamp(min=1e-9)
         return batches, count
 
     def training_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         # Comparing makes the CPU wait for the GPU, so only the first steps are checked.
-        self._counted = int(_targets_in(inputs)) if self._checks_left > 0 and "labels" in inputs else None
+        is_checked = self._checks_left > 0 and "labels" in inputs and not self._context
+        self._counted = int(_targets_in(inputs)) if is_checked else None
         self._checks_left -= 1
         try:
             return super().training_step(model, inputs, *arguments, **options)
@@ -272,7 +279,8 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
     def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
         """Give the mask of isolate="mask" the type that the model computes in, unless the user chose one."""
         inputs = super()._prepare_inputs(inputs)
-        mask = inputs.get("attention_mask")
+        if is_flex_mask(mask := inputs.get("attention_mask")):  # Trainer moves only tensors
+            inputs["attention_mask"] = mask.to(self.args.device, non_blocking=True)
         if self._casts_masks and torch.is_tensor(mask) and mask.ndim == 4 and mask.is_floating_point():
             mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision)
             inputs["attention_mask"] = cast_mask(mask, mixed or computing_dtype(self.model))
@@ -282,6 +290,10 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         taken = inspect.signature(self.model.forward).parameters
         optional = EXTRAS if any(one.kind is one.VAR_KEYWORD for one in taken.values()) else (*EXTRAS, "use_cache")
         kept = {name: value for name, value in inputs.items() if name not in optional or name in taken}
+        kept = {name: value for name, value in kept.items() if name not in ("target_count", "num_items_in_batch")}
+        if not self.model.training and options.get("num_items_in_batch") is not None and "labels" in inputs:
+            # Trainer's own count is divided by the ranks of a replica, as if it had been summed over them.
+            options["num_items_in_batch"] = _targets_in(inputs).clamp(min=1)
         if self._is_trl and not kept.keys() & {"attention_mask", "position_ids"}:  # it counts tokens by one
             kept["attention_mask"] = torch.ones_like(kept["input_ids"])
         result = super().compute_loss(model, kept, return_outputs=return_outputs, **options)
@@ -293,9 +305,13 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
                 "the loss is divided by a wrong number. Override the trainer's prepare_batch(batch), and change "
                 "them there."
             )
-        loss = guard_loss(result[0] if return_outputs else result, inputs)
+        loss, context = result[0] if return_outputs else result, self._context
+        if context and not context.is_balanced and self.model.training:  # Trainer gives the mean of the whole blocks
+            weight = _all_targets_in(inputs)
+        else:
+            loss, weight = guard_loss(loss, inputs), _targets_in(inputs) * (context.size if context else 1)
         if self._mean_targets is not None and self.model.training:
-            loss = loss * _targets_in(inputs) / self._mean_targets
+            loss = loss * weight / self._mean_targets
         return (loss, result[1]) if return_outputs else loss
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -305,7 +321,8 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         if not dataloader.dataset.spec.sources:  # one of `by_source()`, of which the resumed run holds out nothing
             return EvalLoopOutput(None, None, {}, 0)
         check_model(self.model, dataloader.dataset.spec)
-        totals, meter, outputs = torch.zeros(2, dtype=torch.float64), LossMeter(dataloader.dataset), list[Any]()
+        totals, meter = torch.zeros(2, dtype=torch.float64), LossMeter(dataloader.dataset, self._context)
+        calls: list[tuple[Any, Any]] = []  # the model's, each with its count of targets and its output
         step, extras = self.prediction_step, dataloader.dataset.spec.blocks.extras  # type: ignore[has-type]
         if meter.dataset is not dataloader.dataset:
             dataloader = self._loader(meter.dataset, dataloader.batch_size, evaluation=True)
@@ -313,20 +330,28 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         def weighed_step(model: Any, inputs: dict[str, Any], *rest: Any, **more: Any) -> Any:
             owners = {"source_ids": inputs.pop("source_ids")} if "source_ids" in inputs.keys() - extras else {}
             inputs = self._prepared(inputs, dataloader.dataset)
-            batch = inputs | owners
-            targets = int(_targets_in(inputs)) if "labels" in inputs else len(inputs[next(iter(inputs))])
+            batch = (map_tensors(torch.clone, inputs) if self._context else inputs) | owners  # torch cuts in place
+            targets = _targets_in(inputs) if "labels" in inputs else len(inputs[next(iter(inputs))])
+            if self._context and not is_whole_in_evaluation(self.accelerator):
+                inputs = self._context.cut(inputs)
             loss, logits, labels = step(model, inputs, *rest, **more)
+            seen, output = calls[-1] if calls else (None, None)
+            calls.clear()
             if loss is not None:
-                totals.add_(torch.tensor([loss.item() * targets, targets], dtype=torch.float64))
-            meter.add(batch, outputs.pop() if outputs else None)
-            outputs.clear()
+                totals.add_(
+                    torch.tensor([loss.item(), 1], dtype=torch.float64) * int(targets if seen is None else seen)
+                )
+            meter.add(batch, output)
             return loss, logits, labels
+
+        def note_call(model: Any, arguments: Any, inputs: dict[str, Any], output: Any) -> None:
+            calls.append((_targets_in(inputs) if "shift_labels" in inputs else None, output))
 
         # With this on, a rank's loss is its share of the global one, and not the mean over its own targets.
         averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         self.prediction_step = weighed_step
         try:
-            with dataloader, self.model.register_forward_hook(lambda model, inputs, output: outputs.append(output)):
+            with dataloader, self.model.register_forward_hook(note_call, with_kwargs=True):
                 output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             del self.prediction_step
@@ -370,8 +395,13 @@ class PackedTrainer(PackedTrainerMixin, Trainer):  # type: ignore[misc]
 
 
 def _targets_in(batch: dict[str, Any]) -> torch.Tensor:
-    count: torch.Tensor = (batch["labels"] != IGNORED).sum()
+    count: torch.Tensor = (batch["shift_labels" if "shift_labels" in batch else "labels"] != IGNORED).sum()
     return count
+
+
+def _all_targets_in(batch: dict[str, Any]) -> torch.Tensor:
+    """With those in the other context ranks' parts."""
+    return batch["target_count"] if "target_count" in batch else _targets_in(batch)
 
 
 class _Hooks(TrainerCallback):  # type: ignore[misc]

@@ -18,7 +18,10 @@ from ..state.codec import BATCH_FILE, STATE_FILE
 
 
 def steps_for(dataset: PackedDataset, passes: float, batch_size: int) -> int:
-    """The estimate for `num_train_epochs`. It errs on the long side, as a schedule that ends early stops learning."""
+    """The estimate for `num_train_epochs`, with so many blocks a step over all ranks.
+
+    It errs on the long side, as a schedule that ends early stops learning.
+    """
     if not dataset.spec.is_finite:
         raise ValueError(
             "This PackedDataset has epochs=None, so it repeats for ever and num_train_epochs has no meaning. Set "
@@ -95,7 +98,7 @@ class StepRecord:
 
     def before_batch(self, step: int, loader: PackedLoader, accumulation: int) -> None:
         """Note the step's size, and skip if that is due."""
-        size = loader.batch_size * accumulation * loader.dataset.ranks.world_size
+        size = loader.batch_size * accumulation * loader.world_size
         if size != next(reversed(self._sizes.values()), None):
             self._sizes[step if self._sizes else 1] = size
         if step in self._wanted and step not in self._skipped:

@@ -162,6 +162,11 @@ class Consumer:
             self._ready, self._ready_size = self._make_batches(size)[::-1], size
         return bool(self._ready)
 
+    def work_ahead(self, size: int) -> None:
+        """Make the next batch ready, unless that would mean waiting for a window or for another rank."""
+        if self.slot + size * self._consumer.size <= self._at_hand():
+            self.has_batch(size)
+
     def skip(self, size: int) -> bool:
         """Move past the next batch without making it. False at the end of the pass."""
         if self._ready and size == self._ready_size:
@@ -196,7 +201,7 @@ class Consumer:
         return batches
 
     def _with_stand_in(self, own: Blocks, size: int, next_slot: int) -> _Batch:
-        """It joins a short batch, and takes the last place in a full one."""
+        """It takes the last place."""
         position, key = self._position, next_slot * self._consumer.size + self._consumer.rank
         tokens = (position.tokens_before or 0) + self._spec.tokens_in(next_slot)
         find = partial(stand_in, position.run.in_another_pass().spec, self._pass_number, tokens, key)
@@ -218,14 +223,17 @@ class Consumer:
         end = self.slot + size * self._consumer.size
         if not self._consumer.is_in_step:
             found, end = self._own_real_blocks(size, renders)
-            return found, end, (end - self.slot) // self._consumer.size - sum(len(rows) for rows, _ in found)
+            count, last = sum(len(rows) for rows, _ in found), max((rows[-1] for rows, _ in found), default=0)
+            filled = found and self._with_filler(found, range(last + 1, last + 1 + size - count))
+            return filled, end, (end - self.slot) // self._consumer.size - count
         if self._others and self._at_hand() < end:
             return self._shared_blocks(self._others, size, renders)
         found = self._find(self.slot, size, renders)
-        return self._with_filler(found, size) if found or self._has_more(self.slot) else [], end, 0
+        return self._with_filler(found, range(size)) if found or self._has_more(self.slot) else [], end, 0
 
-    def _with_filler(self, found: _Found, size: int) -> _Found:
-        for row in set(range(size)).difference(*(rows for rows, _ in found)):
+    def _with_filler(self, found: _Found, wanted: range) -> _Found:
+        """So that every batch has the same shape."""
+        for row in set(wanted).difference(*(rows for rows, _ in found)):
             self._filler = self._filler or filler(self._spec)
             found.append((range(row, row + 1), self._filler))
         return found
@@ -251,7 +259,7 @@ class Consumer:
                 self.coordinator.offer({slot: made[slot] for slot in spare})
             made |= others.blocks(first, [slot for slot in taken if slot not in made])
         found = [(range(row, row + 1), made.get(slot, _UNMADE)) for row, slot in enumerate(taken)]
-        return self._with_filler(found, size), end, end - first - len(slots)
+        return self._with_filler(found, range(size)), end, end - first - len(slots)
 
     def _own_real_blocks(self, size: int, renders: bool) -> tuple[_Found, int]:
         """Our next `size` real blocks, and the slot after them."""

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from .._util.packed_json import pack_arrays, unpack_arrays
@@ -72,10 +72,10 @@ class Peers:
             self.store.beat(key, note=self._passes)
         return visit
 
-    def open(self, opening: str, rank: int) -> None:
+    def open(self, opening: str) -> None:
         self.openings.pop(opening, None)
         self.openings[opening] = None
-        self.store.put(f"openings/{rank}", list(self.openings)[-_RECENT_OPENINGS:])
+        self.store.put(f"openings/{self.process_rank}", list(self.openings)[-_RECENT_OPENINGS:])
 
     def _keep_sweeping(self) -> None:
         """Delete our keys of the passes that every rank has long left."""
@@ -110,25 +110,35 @@ def _heartbeat_key(rank: int, ranks: int) -> str:
     return f"alive/{ranks}/{rank}"
 
 
+class Neighbour(NamedTuple):
+    """The next process of the job, which must begin where this one does. It may be of the same replica."""
+
+    process: int
+    rank: int
+    slot: int
+
+
 class PassCoordinator:
     """Lets the ranks of one pass share their bookmarks, the lengths of their lanes, and their spare blocks.
 
     What they publish is a fact of the stream, so it never goes stale.
     """
 
-    def __init__(self, peers: Peers, name: str, rank: int, ranks: int, timeout: float, slot: int | None) -> None:
-        """`slot` is where all the ranks must begin, or None if they need not agree."""
+    def __init__(
+        self, peers: Peers, name: str, rank: int, ranks: int, timeout: float, neighbour: Neighbour | None
+    ) -> None:
+        """There is no `neighbour` if the ranks need not agree."""
         self._peers, self._store, self._name, self._rank, self._ranks = peers, peers.store, name, rank, ranks
         self.timeout = self._store.timeout = timeout
         self._visit = peers.visit(name, rank, ranks, self)
         self._ended: set[int] = set()  # the lanes whose holders have said that they end
         self._offered: deque[tuple[float, list[str]]] = deque()  # when, and under which keys
-        self._opening = None if slot is None else f"{name}/{slot}"
+        self._opening = f"{name}/{neighbour.slot}" if neighbour else None
         self._next_check = 0.0
         self._disagreeing_since: float | None = None
-        self._neighbour = Listener(self._store)
+        self._neighbour, self._listener = neighbour, Listener(self._store)
         if self._opening:
-            peers.open(self._opening, rank)
+            peers.open(self._opening)
 
     def _put(self, key: str, value: Any) -> None:
         self._visit.keys.add(f"{self._name}/{key}")
@@ -220,13 +230,13 @@ class PassCoordinator:
 
     def check_agreement(self) -> None:
         """Raise if the next rank has started something that we have not, and we something that it has not, for long."""
-        if self._opening is None or (now := time.monotonic()) < self._next_check:
+        if not (self._opening and self._neighbour) or (now := time.monotonic()) < self._next_check:
             return
         self._next_check = now + HEARTBEAT_SECONDS
-        neighbour, ours = (self._rank + 1) % self._ranks, self._peers.openings
+        (neighbour, rank, _), ours = self._neighbour, self._peers.openings
         try:
             theirs = self._store.get([f"openings/{neighbour}"]).get(f"openings/{neighbour}", [])
-            (heartbeat,) = self._neighbour.listen([_heartbeat_key(neighbour, self._ranks)])
+            (heartbeat,) = self._listener.listen([_heartbeat_key(rank, self._ranks)])
         except RuntimeError:  # only a rank that has to wait needs the store
             return
         # A rank that is far ahead no longer lists where we are. It checks its own neighbour all the same.
@@ -239,7 +249,7 @@ class PassCoordinator:
             self._disagreeing_since = time.monotonic()
         elif now - self._disagreeing_since > self.timeout and heartbeat.changed_at > self._disagreeing_since:
             raise StreamPackError(
-                f"Ranks {self._rank} and {neighbour} are not at the same place in the same stream, so data would be "
-                "lost and repeated. Give every rank the same files, tokenizer, seed and settings, and load the "
-                "same state on all of them."
+                f"Ranks {self._peers.process_rank} and {neighbour} are not at the same place in the same stream, so "
+                "data would be lost and repeated. Give every rank the same files, tokenizer, seed and settings, and "
+                "load the same state on all of them."
             )

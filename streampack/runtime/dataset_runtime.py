@@ -16,15 +16,13 @@ from ..state.resume import State, restore
 from ..state.run import Position, Run
 from . import cluster
 from .frameworks import refuse_accelerates_dataloader, require_lightning_callback
-from .helpers import Helpers
 from .iterator import StreamIterator
 from .leaks import expect_model
-from .loop import Loop
+from .loop import Caller, Loop
 from .ranks import ConsumerRank, Ranks
 from .registry import IteratorRegistry
 from .signals import SignalGuard
 from .splits import NOTHING_POSTED, SplitLink, prepare_loop
-from .store import PEER_TIMEOUT
 from .tensors import to_batch
 from .workers import hide_workers_from_sources
 
@@ -115,16 +113,7 @@ class DatasetRuntime:
         """That of a loader that has been copied."""
         self.registry.add(iterator)
 
-    def begin(
-        self,
-        iterator: StreamIterator,
-        evaluates: bool,
-        threads: int | None = None,
-        timeout: float = PEER_TIMEOUT,
-        looks_ahead: Callable[[], bool] = lambda: False,
-        helpers: Helpers | None = None,
-        guards_loss: bool = False,
-    ) -> None:
+    def begin(self, iterator: StreamIterator, evaluates: bool, caller: Caller) -> None:
         """Begin a loop on this rank. An evaluation starts from the beginning, and training goes on where it is."""
         refuse_accelerates_dataloader()
         require_lightning_callback()
@@ -134,11 +123,13 @@ class DatasetRuntime:
             iterator.move(epochs.restart(iterator.standing, 0))
         else:
             self.registry.place(iterator)
-        consumer = self.ranks.begin_loop(self.spec.is_finite)
-        present = self._presenter(is_single=iterator is self.registry.own)  # the dataset's items are single blocks
-        join = partial(self.ranks.join, consumer, timeout)
-        threads = threads or cluster.default_threads()
-        iterator.begin(Loop(consumer, threads, present, join, looks_ahead, helpers, guards_loss))
+        consumer = caller.ranks.begin_loop(self.spec.is_finite)
+        present = self._presenter(caller, is_single=iterator is self.registry.own)  # the dataset's items are blocks
+        join, threads = (
+            partial(caller.ranks.join, consumer, caller.timeout),
+            caller.threads or cluster.default_threads(),
+        )
+        iterator.begin(Loop(consumer, threads, present, join, caller.looks_ahead, caller.helpers, caller.guards_loss))
         if not evaluates or iterator is self.registry.own:
             self.registry.note_training(iterator)
 
@@ -147,6 +138,7 @@ class DatasetRuntime:
         worker = get_worker_info()
         assert worker is not None
         refuse_accelerates_dataloader()  # a forked worker has its parent's stack
+        self.ranks.check_replicas()
         rank, world_size = self.ranks.find(in_worker=True)
         is_in_group = world_size > 1 and self.ranks.has_group() and not self.is_evaluation
         if is_in_group and self.spec.is_finite:
@@ -161,7 +153,7 @@ class DatasetRuntime:
         self._guard.install()
         consumer = ConsumerRank(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)
         threads = cluster.default_threads(worker.num_workers)
-        self.registry.own.begin(Loop(consumer, threads, self._presenter(is_single=True)))
+        self.registry.own.begin(Loop(consumer, threads, self._presenter(Caller(self.ranks), is_single=True)))
 
         def take() -> Any:
             note((block := self.registry.own.take(1)) is None)
@@ -169,12 +161,12 @@ class DatasetRuntime:
 
         return take
 
-    def _presenter(self, is_single: bool) -> Callable[[Columns], dict[str, Any]]:
+    def _presenter(self, caller: Caller, is_single: bool) -> Callable[[Columns], Any]:
         # Not a method: a cycle through `self` would keep a dropped dataset's threads running.
-        ranks, labeler, mask_dtype = self.ranks, self.spec.stages.labeler, self.mask_dtype or torch.float32
+        labeler, mask_dtype = self.spec.stages.labeler, self.mask_dtype or torch.float32
 
-        def present(fields: Columns) -> dict[str, Any]:
-            ranks.check_unchanged()
-            return to_batch(fields, labeler, mask_dtype, is_single)
+        def present(fields: Columns) -> Any:
+            caller.ranks.check_unchanged()
+            return caller.finish(to_batch(fields, labeler, mask_dtype, is_single))
 
         return present

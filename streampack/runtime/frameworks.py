@@ -61,11 +61,8 @@ class Prepared:
     It saves and loads the loader's position with the Accelerator's state, and tells `accumulate` where a loop ends.
     """
 
-    def __init__(self, accelerator: Any, loader: Any, saves: bool, has_chosen_ranks: bool) -> None:
-        if getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
-            if not has_chosen_ranks:
-                warn_once("with tensor or context parallelism, give the PackedDataset the data rank and world_size.")
-        elif accelerator.split_batches and accelerator.num_processes > 1:
+    def __init__(self, accelerator: Any, loader: Any, saves: bool) -> None:
+        if accelerator.split_batches and accelerator.num_processes > 1:
             raise ValueError(
                 "split_batches=True would have no effect, since a PackedLoader's batch_size is always one rank's. "
                 "Leave it out, and in a new run divide the batch size by the number of ranks."

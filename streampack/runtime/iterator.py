@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,10 +28,8 @@ class StreamIterator:
     def __init__(self, standing: Standing, counts_steps: bool = False) -> None:
         self.stats, self._counts_steps = Stats(), counts_steps
         self._standing = standing  # its slot and bookmarks lag behind those below
-        self._slot, self._gaps = (
-            standing.position.slot,
-            standing.position.history.gaps,
-        )  # after the last batch that was used
+        self._slot = standing.position.slot  # after the last batch that was used
+        self._gaps = standing.position.history.gaps
         self._bookmarks = Bookmarks(standing.position.bookmarks)
         self._loop: Loop | None = None
         self._consumer: Consumer | None = None
@@ -179,6 +178,11 @@ class StreamIterator:
         except BaseException:
             self.close()
             raise
+
+    def work_ahead(self, size: int) -> None:
+        with suppress(Exception):  # it stays within the lanes' windows, so the error comes again when the batch is due
+            if self._consumer:
+                self._consumer.work_ahead(size)
 
     def end_loop(self) -> None:
         """The loop has been told that it is over, so it will use the batch that it holds."""

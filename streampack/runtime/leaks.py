@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..blocks.objectives.base import BlockConfig, Labeler
 from ..errors import StreamPackError, logger
-from .tensors import cast_mask, to_batch
+from .tensors import cast_mask, is_flex_mask, to_batch
 
 _FIRST, _SECOND = 12, 4  # a long document before a short one makes a leak large
 _OF_SHARDS = {"ds_id", "_fsdp_flattened", "_is_flat_param"}  # DeepSpeed's and FSDP's marks on a weight
@@ -55,16 +55,33 @@ class _Watcher:
         compiled = (one for one in outer.modules() if hasattr(one, "_orig_mod") and model in one.modules())
         handles: list[Any] = []
         hook = partial(_after_call, model, labelers, handles)
-        handles.append(next(compiled, model).register_forward_hook(hook, with_kwargs=True))
+        called = next(compiled, model)
+        handles.append(called.register_forward_hook(hook, with_kwargs=True))
+        handles.append(called.register_forward_pre_hook(partial(_refuse_flex_mask, model), with_kwargs=True))
 
 
 expect_model = _Watcher().expect
 
 
+def _refuse_flex_mask(model: Any, called: Any, arguments: Any, inputs: Mapping[str, Any]) -> None:
+    """Before the call, since another kind of attention fails on it with an error that names no cause."""
+    if not torch.compiler.is_compiling() and is_flex_mask(inputs.get("attention_mask")):
+        _require_flex_attention(model)
+
+
+def _require_flex_attention(model: Any) -> None:
+    if (kind := getattr(_config_of(model), "_attn_implementation", "flex_attention")) != "flex_attention":
+        raise StreamPackError(
+            f"isolate='flex' needs FlexAttention, and this model's attention is {kind!r}. Make the model with "
+            "attn_implementation='flex_attention', or pass isolate='positions' to the PackedDataset."
+        )
+
+
 def _after_call(model: Any, labelers: list[Labeler], handles: list[Any], *call: Any) -> None:
     if torch.compiler.is_compiling() or not handles:
         return
-    handles.pop().remove()
+    while handles:
+        handles.pop().remove()
     _, _, inputs, _ = call
     if (labeler := next((one for one in labelers if _is_from(one.config, inputs)), None)) is None:
         return
@@ -91,6 +108,7 @@ def _is_from(blocks: BlockConfig, inputs: Mapping[str, Any]) -> bool:
     if not isinstance(positions, torch.Tensor) or positions.shape[1:] != (blocks.block_size,):
         return False
     is_form = mask is None or getattr(mask, "ndim", None) == 2 or blocks.isolate == "mask"
+    is_form = is_form or (blocks.isolate == "flex" and is_flex_mask(mask))
     is_generating = inputs.get("past_key_values") is not None
     return is_form and not is_generating and bool((positions[:, 0] == blocks.first_position).all())
 
@@ -138,12 +156,17 @@ def _refuse_settings(model: Any, blocks: BlockConfig, batch_size: int) -> None:
                 f"Pass first_position={module.padding_idx + 1} to the PackedDataset."
             )
     window = getattr(config, "sliding_window", None) or getattr(config, "local_attention", None)
-    slides = window and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if blocks.isolate == "mask" and slides and window < blocks.block_size:  # type: ignore[operator]
+    layers = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    slides = window and "sliding_attention" in layers and window < blocks.block_size
+    others = layers - {"full_attention", "sliding_attention"}
+    if (slides and blocks.isolate in ("mask", "flex")) or (others and blocks.isolate == "flex"):
+        harm = "replace this model's sliding window with full attention" if slides else f"not suit {min(others)} layers"
         raise StreamPackError(
-            "isolate='mask' would replace this model's sliding window with full attention. Use isolate='flash' with "
-            "flash attention, isolate='positions' if the model heeds it, or packing='none' without isolate=."
+            f"isolate={blocks.isolate!r} would {harm}. Use isolate='flash' with flash attention, isolate='positions' "
+            "if the model heeds it, or packing='none' without isolate=."
         )
+    if blocks.isolate == "flex":
+        _require_flex_attention(model)
     if blocks.isolate == "positions" and batch_size > 1 and "flash" in str(getattr(config, "_attn_implementation", "")):
         raise StreamPackError(
             "Flash attention finds the documents by their positions only in a batch of one block, so here they would "
@@ -153,6 +176,8 @@ def _refuse_settings(model: Any, blocks: BlockConfig, batch_size: int) -> None:
 
 def _refuse_by_trial(model: Any, labeler: Labeler, batch_size: int, like: Mapping[str, Any] | None) -> None:
     """Change a block's first document, and watch the second. `like` is a call, which may lack some of a batch."""
+    if labeler.config.isolate == "flex" and (like is None or "attention_mask" in like):
+        return  # the kernel itself applies this mask, and a trial would compile it for another shape
     length = min(_FIRST, labeler.config.block_size - 1)
     batches = [_trial_batch(model, labeler, batch_size, length, start) for start in ((0, 2), (1, 2), (0, 3))]
     lacking = [name for name in batches[0] if like is not None and name not in (*like, "input_ids")]

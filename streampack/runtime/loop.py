@@ -2,13 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._util.arrays import Columns
 from ..state.run import Position
 from .coordinator import PassCoordinator
 from .helpers import Helpers
-from .ranks import ConsumerRank
+from .ranks import ConsumerRank, Ranks
+from .store import PEER_TIMEOUT
+
+
+class Caller(NamedTuple):
+    """What a loader has been told. A loop over the dataset itself has the defaults."""
+
+    ranks: Ranks
+    threads: int | None = None
+    timeout: float = PEER_TIMEOUT
+    looks_ahead: Callable[[], bool] = lambda: False  # whether it holds a batch that the model has not seen
+    helpers: Helpers | None = None
+    guards_loss: bool = False  # whether it copes with a batch that has no target
+    finish: Callable[[dict[str, Any]], Any] = lambda batch: batch  # for each batch, as soon as it has been made
 
 
 @dataclass
@@ -19,6 +32,6 @@ class Loop:
     threads: int
     present: Callable[[Columns], Any]  # gives a batch the form in which it is handed out
     join: Callable[[Position], PassCoordinator | None] = lambda position: None
-    looks_ahead: Callable[[], bool] = lambda: False  # whether the caller holds a batch that the model has not seen
+    looks_ahead: Callable[[], bool] = lambda: False  # these three are the `Caller`'s
     helpers: Helpers | None = None
-    guards_loss: bool = False  # whether the caller copes with a batch that has no target
+    guards_loss: bool = False

@@ -7,7 +7,8 @@ from ..errors import StreamPackError, warn_once
 from ..state.codec import digest
 from ..state.run import Position
 from . import cluster
-from .coordinator import PassCoordinator, Peers
+from .coordinator import Neighbour, PassCoordinator, Peers
+from .replicas import Replicas, split_dimension, unknown_replicas
 
 
 class ConsumerRank(NamedTuple):
@@ -37,10 +38,28 @@ class Ranks:
         self._of_parent: tuple[int, int] | None = None
         self._began_alone = self._parent_has_group = False
         self._names: dict[tuple[Peers, int], str] = {}
+        self.replicas: Replicas | None = None
+        self._split_in_parent: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return {**vars(self), "_of_parent": cluster.find_rank(), "_parent_has_group": cluster.has_group(), "_names": {}}
+        found = {"_of_parent": cluster.find_rank(), "_parent_has_group": cluster.has_group()}
+        return {**vars(self), **found, "_split_in_parent": split_dimension(), "_names": {}}
+
+    def among(self, replicas: Replicas | None) -> "Ranks":
+        """The same for a loader that knows how the job's model is split."""
+        if replicas and self.chosen and self.chosen[1] > replicas.own[1]:
+            raise ValueError(
+                f"The PackedDataset has world_size={self.chosen[1]}, but the job has {replicas.own[1]} replica(s) of "
+                "the model, whose ranks need the same batches. Leave rank= and world_size= out."
+            )
+        other = Ranks.__new__(Ranks)
+        vars(other).update(vars(self), replicas=replicas)
+        return other
+
+    def check_replicas(self) -> None:
+        if not (self.chosen or self.replicas) and (dimension := self._split_in_parent or split_dimension()):
+            raise unknown_replicas(dimension)
 
     def has_group(self) -> bool:
         """In a worker: whether its rank is one of a process group."""
@@ -48,13 +67,14 @@ class Ranks:
 
     def find(self, in_worker: bool = False) -> tuple[int, int]:
         inherited = self._of_parent if in_worker and not cluster.has_group() else None
-        return self.chosen or inherited or cluster.find_rank()
+        return self.chosen or (self.replicas and self.replicas.own) or inherited or cluster.find_rank()
 
     @property
     def world_size(self) -> int:
         return self.find()[1]
 
     def begin_loop(self, is_finite: bool) -> ConsumerRank:
+        self.check_replicas()
         rank, world_size = self.find()
         self._began_alone = world_size == 1 and not self.chosen and not cluster.has_group()
         if world_size > 1 and is_finite and not cluster.find_peers(world_size):
@@ -67,14 +87,17 @@ class Ranks:
     def join(self, consumer: ConsumerRank, timeout: float, position: Position) -> PassCoordinator | None:
         """Meet the other ranks at a position, if there is a way to reach them."""
         rank, world_size, _ = consumer
-        if not (peers := cluster.find_peers(world_size)):
+        by_process = self.replicas.of_process if self.replicas and not self.chosen else range(world_size)
+        if not (peers := cluster.find_peers(len(by_process))):
             return None
         stream = peers, digest(position.run.record)
         if stream not in self._names:
             self._names[stream] = peers.name_stream(f"{stream[1]:x}")
         name = f"{self._names[stream]}/{position.lanes}/{world_size}/{position.pass_number}"
         # With chosen ranks, the processes may rightly read different datasets.
-        return PassCoordinator(peers, name, rank, world_size, timeout, None if self.chosen else position.slot)
+        following = (peers.process_rank + 1) % len(by_process)
+        neighbour = None if self.chosen else Neighbour(following, by_process[following], position.slot)
+        return PassCoordinator(peers, name, rank, world_size, timeout, neighbour)
 
     def check_unchanged(self) -> None:
         if self._began_alone and cluster.has_group() and cluster.find_rank()[1] > 1:

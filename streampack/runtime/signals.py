@@ -5,16 +5,16 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .._util.hints import FixedSettings
-from .._util.threads import logging_stall
 from ..errors import StreamPackError, logger
-from .cluster import has_group
+from .cluster import find_peers, find_rank
+from .votes import VoteInStore, vote_on_cpus
 
 _USUAL_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
@@ -55,10 +55,12 @@ class Preemption(FixedSettings):
         self._last_call: float | None = None
         self._longest_step = 0.0
         self._were_guarded = guarded_signals.clone()
+        self._vote: Callable[[bool], bool] | None = None
         self.stopped = False
 
     def __enter__(self) -> "Preemption":
         self.stopped = self._is_signalled = False
+        self._vote = None
         signals = self._signals
         if threading.current_thread() is not threading.main_thread():
             logger.warning("streampack: only the main thread can catch signals, so they will not stop this loop")
@@ -83,20 +85,16 @@ class Preemption(FixedSettings):
         self._is_signalled = True
 
     def should_stop(self) -> bool:
-        """Call on every rank after each optimizer step. It is a small collective in the default process group."""
+        """Call on every rank after each optimizer step. It never waits for a GPU, except at its first call."""
         if self._handlers is None:
             raise StreamPackError("Preemption catches signals only inside its `with` block.")
         now = time.monotonic()
         self._longest_step = max(self._longest_step, now - (self._last_call or now))
         self._last_call = now
         wish = self._is_signalled or (self._deadline is not None and now + 2 * self._longest_step >= self._deadline)
-        if has_group():
-            # A group of our own could not be made where only NCCL is set up, so the vote goes where the job's does.
-            is_on_cpu = "cpu:" in dist.get_backend_config()
-            vote = torch.tensor([int(wish)], device="cpu" if is_on_cpu else torch.accelerator.current_accelerator())
-            with logging_stall("waiting for the other ranks to call should_stop()"):
-                dist.all_reduce(vote, dist.ReduceOp.MAX)
-                wish = bool(vote.item())
+        if (peers := find_peers(find_rank()[1])) and not self.stopped:
+            self._vote = self._vote or (vote_on_cpus if "cpu:" in dist.get_backend_config() else VoteInStore(peers))
+            wish = self._vote(wish)
         if wish and not self.stopped:
             logger.warning("streampack: stopping at this step, for a signal or the time limit")
         self.stopped |= wish

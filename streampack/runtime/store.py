@@ -68,6 +68,10 @@ class Store:
         """Count up by one, and give the new count."""
         return int(self._call(lambda store: store.add(f"streampack/{key}", 1)))
 
+    def settle(self, key: str, value: Any) -> Any:
+        """The key's value, which is that of the first process to propose one."""
+        return json.loads(self._call(lambda store: store.compare_set(f"streampack/{key}", "", json.dumps(value))))
+
     def forget(self) -> None:
         """Keys that were seen may have been deleted since."""
         self._present = set()

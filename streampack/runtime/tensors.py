@@ -8,8 +8,11 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .._util.arrays import Array, Columns
-from ..blocks.objectives.base import Labeler
+from ..blocks.objectives.base import BlockConfig, Labeler
+from ..errors import warn_once
 from ..tokenization.encoded import IGNORED
+
+_GROWTH = 4
 
 
 class Constant(int):
@@ -37,15 +40,36 @@ def to_batch(fields: Columns, labeler: Labeler, mask_dtype: torch.dtype, is_sing
         mask = _attention_mask(fields["position_ids"] == config.first_position, labeler.is_causal, mask_dtype)
         batch["attention_mask"] = mask[0] if is_single else mask
     elif config.isolate == "flash":
-        is_start = fields["position_ids"] == config.first_position
-        edges = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
+        edges = _edges(fields["position_ids"] == config.first_position, config)
         batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(edges)
-        batch["max_length_q"] = batch["max_length_k"] = int(
-            np.diff(edges).max()
-        )  # torch.compile lets only a plain int vary
+        batch["max_length_q"] = batch["max_length_k"] = config.block_size  # the kernels need only a bound
+    elif config.isolate == "flex":
+        from .flex import DocumentMask
+
+        documents = np.cumsum(fields["position_ids"] == config.first_position, axis=1, dtype=np.int32)
+        batch["attention_mask"] = DocumentMask.of(documents, labeler.is_causal)
     if config.isolate in ("positions", "flash") and labeler.is_causal:
         batch["use_cache"] = Constant(False)  # with a cache, transformers does not look for documents in the positions
     return batch
+
+
+def _edges(is_start: Array, config: BlockConfig) -> Array:
+    """Where each document starts in the flattened batch, and then its end, again and again up to a fixed length.
+
+    The kernels take those repeats for empty documents. Each costs them a little memory, so there is not one a token.
+    """
+    starts, each = np.flatnonzero(is_start), config.max_documents or 8 + config.block_size // 64
+    room = usual = min(each, config.block_size) * len(is_start)
+    while room < len(starts):
+        room = min(_GROWTH * room, is_start.size)  # few lengths, so that torch.compile never gives up
+    if room > usual:
+        warn_once(
+            f"a batch has {len(starts):,} documents, and its cu_seq_lens have room for {usual:,}. They are made "
+            "longer, so the documents stay apart, but a compiled model compiles once more. To avoid that, pass "
+            f"max_documents={-(-room // len(is_start))} to the PackedDataset.",
+            topic=f"room for {room} documents",
+        )
+    return np.append(starts, np.full(room + 1 - len(starts), is_start.size)).astype(np.int32)
 
 
 def _attention_mask(is_start: Array, is_causal: bool, dtype: torch.dtype) -> torch.Tensor:
@@ -58,6 +82,18 @@ def _attention_mask(is_start: Array, is_causal: bool, dtype: torch.dtype) -> tor
     lowest = torch.tensor([torch.finfo(dtype).min], dtype=dtype, device="cpu")
     bits = lowest.view(torch.uint8).numpy().view(f"i{dtype.itemsize}")
     return torch.from_numpy(~is_seen * bits).view(dtype)
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Also those inside the mask of isolate="flex"."""
+    return {
+        name: change(own) if isinstance(own, torch.Tensor) else own.map(change) if is_flex_mask(own) else own
+        for name, own in batch.items()
+    }
+
+
+def is_flex_mask(value: Any) -> bool:
+    return type(value).__name__ == "DocumentMask"
 
 
 def on_tensor(function: Callable[[torch.Tensor, int], Mapping[str, Any]], ids: Array, seed: int) -> Mapping[str, Any]:

@@ -13,7 +13,8 @@ from ..packing.buffer import SpecialTokens
 from ..packing.packers import Packer
 
 EXTRAS = ("offsets", "word_ids", "special_tokens_mask", "document_ids", "source_ids")
-ISOLATIONS = ("positions", "flash", "mask")
+ISOLATIONS = ("positions", "flash", "flex", "mask")
+_LONGEST_MASKED = 1 << 15  # its mask takes 4 GB
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class BlockConfig:
     first_position: int
     extras: tuple[str, ...]
     skips_repetition: bool = False
+    max_documents: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.isolate == "mask" and self.block_size > _LONGEST_MASKED:
+            raise ValueError(
+                f"With isolate='mask', each block of {self.block_size:,} tokens would need a mask of "
+                f"{4 * self.block_size**2 >> 30:,} GB. Pass isolate='flex', whose mask is small, and use FlexAttention."
+            )
 
 
 class Labeler(ABC):

@@ -40,8 +40,10 @@ class BlockFunction(Objective):
     saved_options: ClassVar[tuple[str, ...]] = ()
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
-        if config.isolate == "mask":
-            raise ValueError("isolate='mask' cannot know which way your objective looks. Use 'positions' or 'flash'.")
+        if config.isolate in ("mask", "flex"):
+            raise ValueError(
+                f"isolate={config.isolate!r} cannot know which way your objective looks. Use 'positions' or 'flash'."
+            )
         special = _special_tokens(tokenizer, config)
         ordinary = np.resize(np.flatnonzero(tokenizer.is_ordinary), config.block_size)
         labeler = _FunctionLabeler(config, special, self.function, ordinary)
