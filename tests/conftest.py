@@ -4,12 +4,16 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 from support import BERT, GPT2, SMOL2, documents, pretrained, prose, write_files
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from streampack import errors
+from streampack.runtime import lookups
+from streampack.runtime.store import Store
+from streampack.storage import sharing
 from streampack.tokenization import encoder
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -37,6 +41,14 @@ def fast_engines_made(monkeypatch):
     made, choose = [], encoder.fast_engine
     monkeypatch.setattr(encoder, "fast_engine", noting)
     return made
+
+
+@pytest.fixture
+def become_rank(monkeypatch):
+    """Makes this process the next rank of a job that has a store."""
+    store = Store(dist.HashStore)
+    monkeypatch.setattr("streampack.dataset.share_lookups", lambda: None)
+    return lambda: monkeypatch.setattr(sharing, "_share", lookups.SharedLookups(store))
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,12 @@ from itertools import islice
 
 import numpy as np
 
-from .._util.threads import cached, map_concurrently, watched
+from .._util.threads import cached, map_concurrently
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import Segment
 from ..formats.rows import Sample
 from ..formats.texts import texts_of
-from ..storage.sharing import once_a_job
 from .corpus import Corpus
 
 _SEGMENTS, _REMOTE_SEGMENTS, _UNSIZED_SEGMENTS = 8, 3, 1
@@ -33,10 +32,7 @@ class ControlSample:
     @cached
     def evidence(self) -> str:
         """What shows that the control tokens are meant, in words; or "" if nothing does."""
-        corpus = self._corpus
-        if corpus.remote:
-            return str(once_a_job(f"control tokens {corpus.identity} {self._names.pattern}", self._judge))
-        return self._judge()
+        return self._corpus.sampled(f"control tokens {self._names.pattern}", self._judge)
 
     def _judge(self) -> str:
         corpus = self._corpus
@@ -44,10 +40,7 @@ class ControlSample:
         count = min(most, corpus.segments)
         parts, numbers = corpus.find(np.arange(count) * corpus.segments // max(1, count))
         segments = list(map(Segment, parts.tolist(), numbers.tolist()))
-        found = watched(
-            lambda: map_concurrently(self._first_texts, segments, count if corpus.remote else 1),
-            f"reading {corpus.label}",
-        )
+        found = map_concurrently(self._first_texts, segments, count if corpus.remote else 1)
         texts = [text for own in found for text in own]
         names, holding, framed = Counter[str](), 0, 0
         for text in texts:

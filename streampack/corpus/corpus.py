@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from .._util.arrays import Array, starts_of
-from .._util.threads import cached
+from .._util.threads import cached, watched
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
 from ..formats.joining import JoiningReader
 from ..formats.options import ReadOptions, Side, TextPlan
@@ -159,6 +159,10 @@ class Corpus(ABC):
     def _access(self) -> tuple[Array, Array]:
         """For each part: whether it is cut into ranges, and whether it can only be read from its start."""
         return np.ones(len(self.counts), bool), np.zeros(len(self.counts), bool)
+
+    def sampled(self, what: str, look: Callable[[], str]) -> str:
+        """What a look at some of its rows finds. One rank does it for all, where they surely see the same rows."""
+        return watched(look, f"reading {self.label}")
 
     def plan(self, root: str) -> FilePlan | None:
         """How its files are cut, with their names as seen from `root`."""

@@ -115,13 +115,11 @@ def _worth_opening(files: list[File]) -> list[File]:
 
 
 def _first_rows(reader: Reader) -> Iterator[bytes]:
-    rows = size = 0
-    for batch in reader.batches(0):
-        for row in map(bytes_of, batch.decode(batch.items) if len(batch.places) else ()):
-            yield from [row] * bool(row.strip())
-            rows, size = rows + 1, size + len(row)
-            if rows >= _FIRST_ROWS or size >= _FIRST_BYTES:
-                return
+    size = 0
+    for row in map(bytes_of, islice(reader.first_rows(), _FIRST_ROWS)):
+        yield from [row] * bool(row.strip())
+        if (size := size + len(row)) >= _FIRST_BYTES:
+            return
 
 
 def _size(rows: set[bytes]) -> int:

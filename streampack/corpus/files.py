@@ -2,8 +2,10 @@
 
 import glob
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -108,6 +110,13 @@ class FileCorpus(Corpus):
         return FilePlan(
             names, [file.size for file in self.files], self.formats, self._step, self._surveyed, self._text_plan
         )
+
+    def sampled(self, what: str, look: Callable[[], str]) -> str:
+        given = self.options.given_text, self.source.processor, *vars(self.options).values()
+        # A function has another address in each process.
+        options = [value if isinstance(value, str | int) else type(value).__name__ for value in given]
+        key = f"{what} in {self.label} {self.identity} {options}"
+        return str(once_a_job(key, partial(super().sampled, what, look)))
 
     def reader(self, part: int) -> Reader:
         reader = self.side_rows(part)

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from .._util.threads import watched
 from ..errors import DamagedFileError, DataError, MissingColumnError
 from ..formats.joining import sign_of_lines, start_pattern
-from ..storage.sharing import once_a_job
+from ..formats.reader import BadRow
 from .corpus import Corpus
 from .readers import TEXT_FORMATS
 
 _ROWS, _FILES, _MOST_CHARACTERS = 256, 4, 16 << 20
+_UNSIZED_ROWS = 64  # an iterable gives so many at once, and its later ones may be slow to come
 
 
 def check_rows(corpus: Corpus) -> None:
@@ -20,27 +21,30 @@ def check_rows(corpus: Corpus) -> None:
     if corpus.source.join_rows is False or corpus.options.convert or corpus.is_held_out:
         return
 
-    def look() -> str | None:
+    def look() -> str:
         try:
-            return watched(lambda: _fault(corpus), f"reading {corpus.label}")
+            return _fault(corpus) or ""
         except (DamagedFileError, MissingColumnError):  # the run reports those, or skips them
-            return None
+            return ""
         except DataError as error:
             raise corpus.with_way_on(0, error) from error.__cause__
 
-    key = f"rows {corpus.identity} {corpus.source.join_rows} {corpus.options.text}"
-    if fault := once_a_job(key, look) if corpus.remote and isinstance(corpus.options.text, str) else look():
+    if fault := corpus.sampled(f"lines, with join_rows={corpus.source.join_rows}", look):
         raise DataError(f"{corpus.label}: {fault}")
 
 
 def _fault(corpus: Corpus) -> str | None:
+    def first_rows(part: int) -> Iterator[Any]:
+        return corpus.stored_rows(part).first_rows(corpus.counts[part])
+
     join_rows, parts = corpus.source.join_rows, np.flatnonzero(corpus.counts).tolist()
     if isinstance(join_rows, str):
         pattern, size = start_pattern(join_rows), 0
-        for row in (row for part in parts[:_FILES] for row in _rows(corpus, part)):
-            if pattern.match(row):
+        for row in (row for part in parts[:_FILES] for row in first_rows(part)):
+            is_text = isinstance(row, str)
+            if isinstance(row, BadRow) or (is_text and pattern.match(row)):  # a bad row may have been the match
                 return None
-            if (size := size + len(row) + 1) > _MOST_CHARACTERS:
+            if (size := size + (len(row) if is_text else 0) + 1) > _MOST_CHARACTERS:
                 break
         return (
             f"join_rows={join_rows!r} matches none of the first rows, so they would all be one document. It must be "
@@ -50,7 +54,8 @@ def _fault(corpus: Corpus) -> str | None:
     if join_rows or (part := next(tables, None)) is None:
         return None
     rows = []
-    for row in islice(_rows(corpus, part), _ROWS):
+    first = islice(first_rows(part), _ROWS if corpus.is_sized else _UNSIZED_ROWS)
+    for row in (row for row in first if isinstance(row, str)):
         if "\n" in row.strip():  # most corpora show at once that their rows are no lines
             return None
         rows.append(row)
@@ -61,13 +66,3 @@ def _fault(corpus: Corpus) -> str | None:
         f"get an end token. To join them into documents, pass Source(..., join_rows={sign[1]!r}). If each row is "
         "meant to be a document, pass Source(..., join_rows=False)."
     )
-
-
-def _rows(corpus: Corpus, part: int) -> Iterator[str]:
-    """As they are stored, on both sides of a split."""
-    reader = corpus.stored_rows(part)
-    for batch in (batch for number in range(corpus.counts[part]) for batch in reader.batches(number)):
-        batch.ordinals = batch.places
-        for start in range(0, len(batch.places), 16):  # so that a function of the user's sees few rows
-            some = batch.select(list(range(len(batch.places))[start : start + 16]))
-            yield from (value for value in some.decode(some.items) if isinstance(value, str))

@@ -76,7 +76,7 @@ class Shards:
 
     def check_complete(self, source: Source, finds: list[Found], kept: Container[File]) -> None:
         """A few shards from the start are a part that someone chose. Other incomplete sets are likelier an accident."""
-        in_any_folder, origins = defaultdict(list), dict[File, Found]()
+        in_any_folder, origins = defaultdict[tuple[object, ...], list[int]](list), dict[File, Found]()
         for series, shards in self._sets.items():
             in_any_folder[series[1:]] += shards
         for series, shards in self._sets.items():

@@ -12,6 +12,7 @@ from .stories import Stories
 
 WHOLE = 1 << 32
 _GOLDEN = 0x9E3779B9
+_ROWS_AT_ONCE = 16
 _BATCHES_AHEAD = 4  # a range's long last row takes further requests, which must not wait their turn
 
 
@@ -111,6 +112,16 @@ class Reader(ABC):
     def read(self, segment: Segment, skip: int = 0) -> Iterator[RawRows]:
         """The lane's share of a segment, from the row with the ordinal `skip` on."""
         yield from share_of(self.batches(segment.number), segment, skip)
+
+    def first_rows(self, segments: int = 1) -> Iterator[Any]:
+        """For a sample. They are decoded a few at a time, so that a function of the user's sees few of them."""
+        for batch in (batch for number in range(segments) for batch in self.batches(number)):
+            batch.ordinals = batch.places
+            for start in range(0, len(batch.places), _ROWS_AT_ONCE):
+                some = batch.select(list(range(len(batch.places))[start : start + _ROWS_AT_ONCE]))
+                yield from some.decode(some.items)
+            if isinstance(batch.items, list) and batch.items and isinstance(batch.items[-1], BadRow):
+                return  # it is too long, and its end may be a terabyte away
 
     def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
         """As `read`, for remote storage: the rows begin to arrive at once, in the background."""

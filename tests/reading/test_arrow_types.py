@@ -53,7 +53,7 @@ def test_the_json_type_of_datasets(tmp_path, small, options):
     table.to_parquet(tmp_path / "a.parquet")
     table.save_to_disk(tmp_path / "saved")
     wanted, *found = (
-        digests(PackedLoader(PackedDataset(Source(data, **options), small, 64, shuffle=False), 8))
+        digests(PackedLoader(PackedDataset(Source(data, **options), small, 2048, shuffle=False), 8))
         for data in (table, table.to_iterable_dataset(), tmp_path / "a.parquet", tmp_path / "saved")
     )
     assert found == [wanted] * 3

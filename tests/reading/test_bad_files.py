@@ -230,6 +230,8 @@ def test_bomb_is_refused_before_it_is_unpacked(tmp_path, small):
     # A terabyte, were it unpacked.
     (tmp_path / "a.jsonl.bz2").write_bytes(COMPRESSORS["bz2"](b"a" * 10_000_000) * 100_000)
     fails(Source(tmp_path, max_row_bytes=1 << 20), small, "line 1.*max_row_bytes")
+    write(tmp_path / "b.jsonl", ["A second file, with whose first rows the bomb's are compared."])
+    fails(Source(tmp_path, max_row_bytes=1 << 20), small, "line 1.*max_row_bytes")
 
 
 @pytest.mark.parametrize("content", ['{"text": "a", "x": %s}', '[{"text": "a", "x": %s}]'])

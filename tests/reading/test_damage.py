@@ -71,12 +71,16 @@ def exclusion_in(message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_every_way_on_works(files, caplog, suffix):
+def test_every_way_on_works(files, caplog, monkeypatch, suffix):
     name, folder = f"a/b[1].{suffix}", files.folder / "a"
     files.add(name, 3000)
     path, sound = files.folder / name, files.words("a/0", "a/1", "a/2")
     good = damage(path, suffix)
     options = {"shuffle": suffix != "parquet"}  # or the bad row group might come first
+    if suffix == "arrow":  # a cut stream is noticed at the start, unless the source has too many files to look into
+        with pytest.raises(DataError, match="no end marker"):
+            unique.dataset(folder)
+        monkeypatch.setattr("streampack.corpus.files._MOST_SURVEYED", 0)
     before, state, message = until_error(Source(folder, sample_by="line"), **options)
     assert str(path) in message and "on_error='skip-file'" in message and "allow_changes='files'" in message
 
@@ -109,7 +113,8 @@ def test_skipping_is_the_same_on_any_lanes_storage_and_resume(files, suffix):
     source = Source(files.folder / "a", on_error="skip-file")
     assert_resumes(lambda: loader(source, lanes=3), every=23, following=5)
     if suffix != "parquet":  # lanes that share a bad row group may each get further in it
-        assert words_of(loader(source, lanes=3)) == words_of(loader(source))
+        three, one = (words_of(loader(source, lanes=lanes).with_guarded_loss()) for lanes in (3, 1))
+        assert three == one
     with Server(files.folder / "a") as server:
         urls = [f"{server.url}/{path.name}" for path in sorted((files.folder / "a").iterdir())]
         remote, options = Source(urls, on_error="skip-file"), {"lanes": 3, "buffer_bytes": 9000}

@@ -12,7 +12,6 @@ from support import digests, documents, jsonl, needs, put, run_python, stream_of
 from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack.runtime import lookups
 from streampack.runtime.store import Store
-from streampack.storage import sharing
 from streampack.storage.hub import HubApi, Repository
 
 COMMIT = "d" * 40
@@ -118,18 +117,23 @@ except DataError as error:
     assert "HF_HUB_OFFLINE is set" in output and "trying again" not in output and not hub.requests
 
 
-@pytest.fixture
-def become_rank(monkeypatch):
-    """Makes this process the next rank of a job that has a store."""
-    store = Store(dist.HashStore)
-    monkeypatch.setattr("streampack.dataset.share_lookups", lambda: None)
-    return lambda: monkeypatch.setattr(sharing, "_share", lookups.SharedLookups(store))
-
-
 def test_ranks_share_the_look_into_a_few_files(hub, small, texts, become_rank):
     write_files(hub.root / COMMIT, texts, 9, "parquet")
     states = [become_rank() or PackedDataset(from_hub(hub), small).state_dict() for _ in range(4)]
     assert (hub.count("api"), hub.count("resolvers")) == (2, 9) and states == states[:1] * 4
+
+
+@pytest.mark.parametrize("text", ["text", lambda row: row["text"]])
+def test_ranks_share_the_samples_of_rows_and_what_they_show(hub, small, become_rank, text):
+    write(hub.root / COMMIT / "lines" / "a.jsonl", [" = Title = \n", "", " A line. \n"] * 30)
+    write(hub.root / COMMIT / "ended" / "a.jsonl", [f"{each}<|endoftext|>" for each in documents(9)])
+    for folder, remedy in {"lines": "join_rows=", "ended": "special_tokens="}.items():
+        source = Source(f"hf://datasets/org/data/{folder}", text=text, storage_options={"endpoint": hub.url})
+        for is_first in (True, False):
+            become_rank(), hub.requests.clear()
+            with pytest.raises(DataError, match=remedy):
+                next(iter(loader_of(source, small)))
+            assert hub.count("resolvers") == is_first
 
 
 def test_another_rank_takes_over_a_look_up_from_one_that_died_or_failed(monkeypatch):
@@ -167,4 +171,5 @@ def test_512_ranks_on_25000_files_stay_within_the_quotas(hub, gpt2, become_rank,
         repository = Repository("datasets", "org/data", api.describe("datasets", "org/data", None)["sha"])
         assert len(api.entries(repository, "", True)) == 25_000
     print(format, path.stat().st_size, "bytes a file;", hub.count("api"), "API requests; resolves by rank:", resolves)
-    assert hub.count("api") == 26 and max(resolves) * ranks <= 5000
+    first, other = resolves  # the first has also taken the samples for all
+    assert hub.count("api") == 26 and first <= other + 5 and first + other * (ranks - 1) <= 5000

@@ -288,7 +288,8 @@ def test_real_ranks_list_the_hub_once(run, tmp_path, texts, small_file, launcher
             options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
             command = ["-m", "torch.distributed.run", *options, sys.executable, "-c", program]
             finish(start_ranks(1, *command, env={"HF_ENDPOINT": hub.url}))
-        assert len(hub.requests) == 2
+        # One rank also looks whether the two files begin with the same rows.
+        assert (hub.count("api"), hub.count("resolvers")) == (2, 2)
 
 
 @pytest.mark.slow

@@ -210,6 +210,7 @@ def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, suffi
     opened = []
     for state in states:
         with make(folder, batch_size=1) as loader:
+            read.clear()  # of the sample that tells an edited file, which test_edits.py holds to its limit
             loader.load_state_dict(state)
             next(iter(loader))
         opened.append(len(set(read) & set(loader.dataset.runtime.spec.sources[0].corpus.files)))

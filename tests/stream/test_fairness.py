@@ -88,13 +88,15 @@ def test_lanes_take_a_rare_source_at_different_times(by_topic):
     assert is_rare.any(0).all() and firsts[-1] > 120 and max(np.diff(firsts)) < 60
 
 
-def test_no_rank_unpacks_two_large_files(tmp_path, by_topic, monkeypatch):
+def test_no_rank_unpacks_two_large_files(tmp_path, by_topic, monkeypatch, become_rank):
     rng, opened, original = random.Random(0), set(), Disk.read
     for number in range(3):
         write(tmp_path / f"{number}.jsonl.zst", rows(rng, 0, 400))
     monkeypatch.setattr(Disk, "read", lambda self, file, *where: opened.add(file) or original(self, file, *where))
+    become_rank()
+    next(iter(PackedDataset(tmp_path, by_topic, 14)))  # one rank takes the samples for all
     for rank in range(26):
-        opened.clear()
+        become_rank(), opened.clear()
         assert list(PackedDataset(tmp_path, by_topic, 14, rank=rank, world_size=26)) and len(opened) == 1
 
 

@@ -59,12 +59,12 @@ def test_row_of_fifteen_megabytes(tmp_path, name, options, joiner):
 
 def test_flat_over_many_shards_of_distinct_long_rows(tmp_path, small_file):
     rng = np.random.default_rng(0)
-    rows = [rng.integers(97, 123, 6000, np.uint8).tobytes().decode() for _ in range(24_000)]
-    # The engine's word cache fills within the first corpus.
-    few = write_files(tmp_path / "a", rows[:8000], 40, "jsonl.zst")
+    rows = [rng.integers(97, 123, 6000, np.uint8).tobytes().decode() for _ in range(18_000)]
+    # The engine's word cache is full after 68 MB of such words, and so within the first corpus.
+    few = write_files(tmp_path / "a", rows[:12_000], 40, "jsonl.zst")
     many = write_files(tmp_path / "b", rows, 400, "jsonl.zst")
     (peak, files, _), (later_peak, later_files, size) = measure(small_file, few, many, buffer_bytes=1 << 19)
-    assert size == 6000 * 24_000 and later_peak - peak < 40 and later_files <= files + 2
+    assert size == 6000 * 18_000 and later_peak - peak < 40 and later_files <= files + 2
 
 
 def test_row_group_of_a_gigabyte(tmp_path, small_file):

@@ -98,7 +98,7 @@ def test_only_the_last_block_is_padded_and_epochs_stay_apart(corpus, texts, smal
 def test_corpus_smaller_than_a_block(tmp_path, small):
     path = write(tmp_path / "a.jsonl", ["One line."])
     (batch,) = PackedLoader(PackedDataset(path, small, 64), 4)
-    assert batch["input_ids"].shape == (1, 64)
+    assert batch["input_ids"].shape == (4, 64)
     assert real_tokens([batch]) == expected_stream(small, ["One line."])
     endless = next(iter(PackedLoader(PackedDataset(path, small, 64, epochs=None, lanes=3), 4)))
     assert endless["labels"].min() >= 0
@@ -196,9 +196,9 @@ def test_plan_without_a_list_of_segments_covers_the_corpus(corpus, texts, small,
 
 
 @pytest.mark.slow
-def test_nothing_is_written_to_disk(tmp_path, texts, small_file):
-    for suffix in ("jsonl", "jsonl.zst", "parquet", "csv.gz", "arrow", "txt"):
-        write(tmp_path / "data" / f"in-{suffix.replace('.', '-')}.{suffix}", texts)
+def test_nothing_is_written_to_disk(tmp_path, small_file):
+    for number, suffix in enumerate(["jsonl", "jsonl.zst", "parquet", "csv.gz", "arrow", "txt"]):
+        write(tmp_path / "data" / f"in-{suffix.replace('.', '-')}.{suffix}", documents(300, seed=number))
     before = set(tmp_path.rglob("*"))
     program = """
 import sys
@@ -270,8 +270,9 @@ def test_batch_size_may_change_and_batches_be_overwritten_in_a_loop(corpus, smal
         batch["input_ids"].zero_()
         assert batch["labels"].any()
         loader.batch_size = 1 + len(found) // 10 % 7
-    assert sizes[:-1] == wanted[:-1] and sizes[-1] <= wanted[-1]
-    assert found == [block["input_ids"].tolist() for block in dataset]
+    dataset.set_epoch(0)
+    blocks = [block["input_ids"].tolist() for block in dataset]
+    assert sizes == wanted and found[: len(blocks)] == blocks and len(found) - len(blocks) < sizes[-1]
 
 
 def test_another_default_device_changes_nothing(corpus, small):
