@@ -106,11 +106,9 @@ def describe_options(listed: ListedSource) -> RowOptions:
 
 
 def saved_csv_options(options: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Naming the usual quoting only confirms it, and gives the same rows."""
-    return (
-        _as_saved({name: value for name, value in options.items() if (name, value) != ("quoting", csv.QUOTE_MINIMAL)})
-        or None
-    )
+    """Naming the usual quoting, or saying that there is a header, only confirms it and gives the same rows."""
+    usual = ("quoting", csv.QUOTE_MINIMAL), ("fieldnames", None)
+    return _as_saved(dict(option for option in options.items() if option not in usual)) or None
 
 
 def _as_saved(value: Any) -> Any:
