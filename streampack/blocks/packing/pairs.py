@@ -85,7 +85,9 @@ class PairPacker(Packer):
         return gains
 
     def line_up(self, documents: Documents, order: Array, columns: Collection[str]) -> TokenBuffer:
-        return super().line_up(documents, order[np.argsort(documents.sources[order], kind="stable")], columns)
+        # The sources come as they were first read. Their indices would not do, as a resume may list them otherwise.
+        _, firsts, which = np.unique(documents.sources, return_index=True, return_inverse=True)
+        return super().line_up(documents, order[np.argsort(firsts[which][order], kind="stable")], columns)
 
     def pack(self, buffer: TokenBuffer, key: int, is_last: bool) -> Packed:
         is_wrapped = bool((buffer.columns["sentence_starts"] == WRAPPED).any())
@@ -111,7 +113,7 @@ class PairPacker(Packer):
         filled, kinds = buffer.lengths > 0, buffer.columns["sentence_starts"]
         all_starts, all_rows = buffer.starts[filled], buffer.order[buffer.firsts[filled]]
         sources, ends = buffer.documents.sources[all_rows], all_starts + buffer.lengths[filled]
-        for number, source in enumerate(np.unique(sources).tolist()):
+        for number, source in enumerate(dict.fromkeys(sources.tolist())):
             starts, rows, end = (values[sources == source] for values in (all_starts, all_rows, ends))
             low, high = int(starts[0]), int(end[-1])
             # A backlog holds scattered pieces, each too short for a longer block, so those of one document are joined.
