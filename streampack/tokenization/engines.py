@@ -5,6 +5,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -65,7 +66,8 @@ class Blueprint:
             )
         backend.encode_special_tokens = splits
         if splits and self.spelt:  # only now, since the added tokens take their ids from the model
-            backend.model = _without(self._model, self.spelt)
+            pieces = frozenset((self._model.id_to_token(id), id) for id in self.spelt)
+            backend.model = _without(self._model.__getstate__(), pieces)
         return backend
 
     def set_control_tokens(self, ids: Collection[int]) -> None:
@@ -93,9 +95,10 @@ def _can_spell(model: Any, id: int) -> bool:
         return False
 
 
-def _without(model: Any, ids: Collection[int]) -> Any:
-    """A copy of the model in which these ids have names that no text spells, since no word holds a space."""
-    description, names = json.loads(model.__getstate__()), {model.id_to_token(id): f"control {id}" for id in ids}
+@lru_cache(maxsize=2)  # it is slow to make and large, so the datasets of one tokenizer share it
+def _without(saved_model: bytes, pieces: frozenset[tuple[str, int]]) -> Any:
+    """A copy of the model in which these pieces have names that no text spells, since no word holds a space."""
+    description, names = json.loads(saved_model), {piece: f"control {id}" for piece, id in pieces}
     if description["type"] == "Unigram":
         description["vocab"] = [(names.get(token, token), score) for token, score in description["vocab"]]
         return _model_of(description)
