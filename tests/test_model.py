@@ -204,7 +204,7 @@ class Run:
                 return "epochs 2"
         return self.change()
 
-    def start(self, states, world_size, global_batch, allow_changes):
+    def start(self, states, world_size, global_batch, allow_changes, has_stand_ins):
         """The loaders of a job's ranks."""
         sources = [self.data[name].source(weight, self.data[name].excluded) for name, weight in self.weights.items()]
         loaders = []
@@ -213,10 +213,21 @@ class Run:
             dataset = PackedDataset(sources, unique.letter_tokenizer(), **options)
             if self.validation:
                 dataset, _ = dataset.split(validation=self.validation)
-            loaders.append(PackedLoader(dataset, global_batch // world_size, threads=self.rng.choice([1, 1, 2])))
+            threads = self.rng.choice([1, 1, 2]) if has_stand_ins else 1
+            loader = PackedLoader(dataset, global_batch // world_size, threads=threads)
+            loaders.append(loader if has_stand_ins else loader.with_guarded_loss())
             if states:
                 loaders[-1].load_state_dict(through_json(states))
         return loaders
+
+    def jobs(self, wanted, *start):
+        """A job as users run it, and the same without stand-ins. Those count as repeats, so most jobs serve as both."""
+        job = Job(self.start(*start, has_stand_ins=True), wanted)
+        return job, Job(self.start(*start, has_stand_ins=False), wanted) if job.has_repeats else job
+
+    def has_target(self, batch):
+        labels = batch["shift_labels"] if "shift_labels" in batch else batch["labels"][:, int(self.is_causal) :]
+        return bool((labels != -100).any())
 
     def listed_words(self):
         return {id for name, weight in self.weights.items() if weight for id in self.data[name].listed_words()}
@@ -246,27 +257,67 @@ class Run:
         return {file: found for file, ids in files if (found := len(set(words).intersection(ids)))}
 
 
+class Job:
+    """So many steps, a checkpoint, and the steps that would have followed. With None, each rank goes to its end."""
+
+    def __init__(self, loaders, wanted):
+        self.dataset, self.world_size = loaders[0].dataset, len(loaders)
+        self.steps = [(batch,) for loader in loaders for batch in loader] if wanted is None else take(loaders, wanted)
+        self.batches = [batch for step in self.steps for batch in step]
+        self.repeated = sum(loader.stats.repeated_tokens for loader in loaders)
+        self.dropped = sum(loader.stats.dropped_tokens for loader in loaders)
+        self.states = [loader.state_dict() for loader in loaders] if len(self.steps) == wanted else None
+        self.following = take(loaders, 5) if self.states else []
+        self.has_repeats = any(loader.stats.repeated_tokens for loader in loaders)
+        for loader in loaders:
+            loader.close()
+
+
+def take(loaders, steps):
+    """Without a process group, ranks cannot go on in step once one has ended. That gives fewer steps."""
+    return list(islice(zip(*loaders, strict=False), steps))
+
+
 class Account:
     """What the jobs of a run have handed out."""
 
     def __init__(self, run):
         self.run, self.words, self.repeated, self.dropped = run, Counter(), 0, 0
+        self.seen = set()  # with the words of the stand-ins
 
-    def add(self, loaders, batches):
+    def add(self, job, plain):
+        self._check_labels(job.batches)
+        self._check_stand_ins(job, plain)
+        self.words += words_of(plain.batches)
+        self.seen.update(words_of(job.batches))
+        self.repeated += plain.repeated
+        self.dropped += plain.dropped
+
+    def _check_labels(self, batches):
         run, words = self.run, words_of(batches)
         assert not run.places_of(words.keys() - run.listed_words()), "from a source or a file that is left out"
+        assert all(map(run.has_target, batches)), "a batch with nothing to predict"
         if run.is_causal:
             targets = targets_of(batches)
             assert not run.places_of(targets.keys() & run.prompts), "prompts with a label"
             if not run.options["objective"].shift:
                 assert not run.places_of((words - targets).keys() - run.prompts), "answers without a label"
-        self.words += words
-        self.repeated += sum(loader.stats.repeated_tokens for loader in loaders)
-        self.dropped += sum(loader.stats.dropped_tokens for loader in loaders)
+
+    def _check_stand_ins(self, job, plain):
+        """They take the last row of a batch with no target, change nothing else, and are counted to the token."""
+        repeated = dropped = 0
+        for batch, original in zip(job.batches, plain.batches, strict=True):
+            kept = None if self.run.has_target(original) else -1
+            assert blocks_of([batch])[:kept] == blocks_of([original])[:kept]
+            if kept:
+                repeated += int(batch["input_ids"][-1].count_nonzero())  # padding is the token 0
+                dropped += int(original["input_ids"][-1].count_nonzero())
+        assert (job.repeated - plain.repeated, job.dropped - plain.dropped) == (repeated, dropped)
+        assert job.states == plain.states
 
     def close(self, train):
         run, epochs, held_out = self.run, self.run.epochs_of_words(), self.run.held_out_words(train)
-        assert not run.places_of(self.words.keys() & held_out), "held out, and trained on"
+        assert not run.places_of((self.seen | self.words.keys()) & held_out), "held out, and trained on"
         lost = Counter({id: epochs[id] for id in run.listed_words() - held_out}) - self.words
         assert lost.total() <= (self.dropped if run.has_pairs else 0), f"lost: {run.places_of(lost)}"
         surplus = self.words - Counter(epochs)
@@ -283,20 +334,17 @@ def blocks_of(step):
     ]
 
 
-def assert_goes_on(steps, expected, has_same_ranks):
-    """Other ranks get the same blocks in each step, until a lane ends and a lone rank does without its filler."""
-    for step, original in zip(steps, expected, strict=False):
-        if has_same_ranks:
-            assert blocks_of(step) == blocks_of(original)
-        elif all(batch["input_ids"].any(dim=1).all() for batch in (*step, *original)):  # padding is the token 0
-            assert sorted(blocks_of(step)) == sorted(blocks_of(original))
-        else:
+def assert_goes_on(job, earlier):
+    for step, original in zip(job.steps, earlier.following, strict=False):
+        assert blocks_of(step) == blocks_of(original)
+
+
+def assert_goes_on_with_other_ranks(job, earlier):
+    """Each step has the same blocks until a lane ends, since ranks without a process group cannot share the rest."""
+    for step, original in zip(job.steps, earlier.following, strict=False):
+        if not all(batch["input_ids"].any(dim=1).all() for batch in (*step, *original)):
             break
-
-
-def take(loaders, steps):
-    """Without a process group, ranks cannot go on in step once one has ended. That gives fewer steps."""
-    return list(islice(zip(*loaders, strict=False), steps))
+        assert sorted(blocks_of(step)) == sorted(blocks_of(original))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -304,30 +352,29 @@ def test_a_random_run_hands_out_what_the_model_says(tmp_path, seed):
     run = Run(tmp_path, seed)
     rng, account = run.rng, Account(run)
     states, is_changed = None, False
-    following, saved_world_size = [], None  # the steps that the last job would have gone on with
+    saved = saved_plain = None  # the job that made the last checkpoint, unless the run has changed since
     global_batch = rng.choice([2, 3, 4, 6])
     for _ in range(10):
         world_size = rng.choice([size for size in (1, 1, 2, 3) if global_batch % size == 0])
         wanted = rng.choice([0, 1, 1, 2, 2, 5, 12])
         print(f"job: {wanted} steps of {global_batch} blocks on {world_size} ranks, weights {run.weights}")
-        loaders = run.start(states, world_size, global_batch, allow_changes=is_changed)
-        steps = take(loaders, wanted)
-        assert_goes_on(steps, following, world_size == saved_world_size)
-        if len(steps) == wanted:  # or else the job has died before its checkpoint
-            account.add(loaders, [batch for step in steps for batch in step])
-            states, is_changed = [loader.state_dict() for loader in loaders], False
-            following, saved_world_size = take(loaders, 5), world_size
+        job, plain = run.jobs(wanted, states, world_size, global_batch, is_changed)
+        if saved and saved.world_size == world_size:
+            assert_goes_on(job, saved)
+        elif saved:  # which batches need a stand-in depends on how a step is dealt to the ranks
+            assert_goes_on_with_other_ranks(plain, saved_plain)
+        if job.states:
+            account.add(job, plain)
+            states, is_changed, saved, saved_plain = job.states, False, job, plain
         else:
-            print("  died")
-        for loader in loaders:
-            loader.close()
+            print("  died before its checkpoint")
         for _ in range(rng.choice([0, 0, 1, 1, 2, 4])):
             print("change:", run.change())
-            is_changed, following, global_batch = True, [], rng.choice([2, 3, 4, 6])
+            is_changed, saved, global_batch = True, None, rng.choice([2, 3, 4, 6])
 
     run.weights |= {name: 1 for name in run.data if not run.weights.get(name) and rng.random() < 0.8}
     world_size = rng.randint(1, 3)
     print(f"last job: on {world_size} ranks, weights {run.weights}")
-    loaders = run.start(states, world_size, 48, allow_changes=True)
-    account.add(loaders, [batch for loader in loaders for batch in loader])
-    account.close(loaders[0].dataset)
+    job, plain = run.jobs(None, states, world_size, 48, True)
+    account.add(job, plain)
+    account.close(job.dataset)

@@ -23,9 +23,9 @@ CHAT_TEMPLATE = (
 
 
 @cache
-def tokenizer():
-    """The word "w7" is the token 7."""
-    return _word_level(f"w{id}" for id in range(len(SPECIAL), WORDS))
+def tokenizer(size=WORDS):
+    """The word "w7" is the token 7. Each dataset goes through the vocabulary, so a smaller one is quicker."""
+    return _word_level(f"w{id}" for id in range(len(SPECIAL), size))
 
 
 @cache
@@ -110,8 +110,8 @@ def times(words, epochs):
     return Counter(dict.fromkeys(words, epochs))
 
 
-def dataset(source, block_size=16, **options):
-    return PackedDataset(source, tokenizer(), block_size, **{"buffer_bytes": 1500, **options})
+def dataset(source, block_size=16, vocabulary=WORDS, **options):
+    return PackedDataset(source, tokenizer(vocabulary), block_size, **{"buffer_bytes": 1500, **options})
 
 
 def loader(source, state=None, batch_size=4, **options):

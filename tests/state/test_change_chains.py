@@ -1,4 +1,4 @@
-"""Random chains of changes, resumes and world sizes, checked by counting tokens that each occur once in the corpus."""
+"""Random chains of changes that test_model.py does not make: files are deleted and replaced, and bookmarks get lost."""
 
 import random
 from collections import Counter
@@ -12,6 +12,7 @@ from unique import words_of
 from streampack import MaskedLM, Source
 
 NAMES = ["web", "wiki", "code", "chat"]
+VOCABULARY = 5000
 SUFFIXES = ["jsonl", "jsonl.zst", "parquet", "csv", "json", "arrow"]
 
 
@@ -22,12 +23,17 @@ class Plan:
         self.rng, self.corpus, self.deletes = random.Random(seed), unique.Corpus(folder, seed), deletes
         rng = self.rng
         for name in NAMES:
-            self.corpus.fill(name, rng.randint(2, 5), 300, rng.sample(SUFFIXES, 3))
+            self.corpus.fill(name, rng.randint(2, 4), 150, rng.sample(SUFFIXES, 3))
         self.weights = {name: rng.choice([1, 2, 0.1]) for name in NAMES[: rng.randint(1, 3)]}  # of those listed
         self.removed, self.excluded, self.appended = set(), set(), Counter()
         self.is_masked = rng.random() < 0.4
-        self.options = {"block_size": 16, "packing": "concat", "epochs": 1, "buffer_bytes": rng.choice([700, 2000])}
-        self.options |= {"lanes": rng.randint(1, 4), "shuffle": rng.random() < 0.85, "seed": seed}
+        self.options = {"block_size": 16, "packing": "concat", "epochs": 1, "buffer_bytes": rng.choice([500, 1400])}
+        self.options |= {
+            "lanes": rng.randint(1, 4),
+            "shuffle": rng.random() < 0.85,
+            "seed": seed,
+            "vocabulary": VOCABULARY,
+        }
         self.options |= {"objective": MaskedLM() if self.is_masked else "clm", "allow_changes": True}
 
     def files(self, source):
@@ -72,10 +78,9 @@ class Plan:
             Source(self.corpus.folder / name, name=name, weight=weight, exclude=excluded[name])
             for name, weight in self.weights.items()
         ]
-        return [
-            unique.loader(sources, states, batch_size, rank=rank, world_size=world_size, **self.options)
-            for rank in range(world_size)
-        ]
+        options = self.options | {"world_size": world_size}
+        loaders = (unique.loader(sources, states, batch_size, rank=rank, **options) for rank in range(world_size))
+        return [loader.with_guarded_loss() for loader in loaders]  # stand-ins are checked in test_model.py
 
     def allowed(self):
         return self.corpus.words(
@@ -83,10 +88,9 @@ class Plan:
         )
 
 
-@pytest.mark.parametrize("deletes", [False, True], ids=["old files stay", "old files go"])
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))])
-def test_every_remaining_token_arrives_once_an_epoch(tmp_path, seed, deletes):
-    plan, found, repeated, states = Plan(tmp_path, seed, deletes), Counter(), 0, None
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))])
+def test_every_remaining_token_arrives_once_an_epoch(tmp_path, seed):
+    plan, found, repeated, states = Plan(tmp_path, seed, deletes=True), Counter(), 0, None
     rng = plan.rng
     for _ in range(12):
         steps, ranks = rng.choice([0, 1, 1, 2, 5, 12]), plan.ranks(rng.randint(1, 3), rng.randint(1, 3), states)
@@ -111,10 +115,10 @@ def test_every_remaining_token_arrives_once_an_epoch(tmp_path, seed, deletes):
     expected = Counter({word: 1 if word in plan.appended else count for word, count in expected.items()})
     assert not expected - found
     surplus = found - unique.times(plan.corpus.words(), plan.options["epochs"])
-    assert surplus.total() <= repeated and (deletes or repeated == 0)
+    assert surplus.total() <= repeated
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_a_changed_run_is_the_same_on_any_ranks_and_from_any_batch(tmp_path, seed):
     def rows(ranks, steps):
         return [

@@ -84,15 +84,17 @@ def test_another_tokenizer_and_other_rows_never_fit(files, mix, small):
         unique.dataset(mix(a=1), allow_changes=["length"])
 
 
-def test_order_names_and_folders_are_no_change(files, mix, tmp_path):
-    original = loader(mix(a=1, b=2, c=3), extras=["source_ids"])
+@pytest.mark.parametrize("objective", ["clm", "mlm-nsp"])
+def test_order_names_and_folders_are_no_change(files, mix, tmp_path, objective):
+    options = {"objective": objective, "extras": ["source_ids"]}
+    original = loader(mix(a=1, b=2, c=3), **options)
     digests(original, 20)
     state, moved = original.state_dict(), shutil.copytree(files.folder, tmp_path / "moved")
-    expected = joined(original)
+    expected = joined(islice(original, 30))
     nameless = [Source(files.folder / name, weight=weight) for name, weight in (("c", 3), ("b", 2), ("a", 1))]
     elsewhere = [Source(moved / name, name=name, weight=weight) for name, weight in (("c", 6), ("b", 4), ("a", 2))]
     for sources in (mix(c=3, b=2, a=1), nameless, elsewhere):
-        found = joined(loader(sources, state, extras=["source_ids"]))
+        found = joined(islice(loader(sources, state, **options), 30))
         assert found["input_ids"].equal(expected["input_ids"])
         assert found["source_ids"].equal((2 - expected["source_ids"]).where(expected["source_ids"] >= 0, -1))
 

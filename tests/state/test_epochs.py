@@ -1,5 +1,7 @@
 """The epoch rules, as a table. They are pure, so they need no corpus."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from streampack import StateError
@@ -7,7 +9,7 @@ from streampack.state import epochs
 from streampack.state.epochs import Standing, WorkerNews
 from streampack.state.run import Position, Run
 
-RUN = Run(None)
+RUN = Run(SimpleNamespace(sources=[]))
 MIDDLE = 40  # the slot of a loaded state
 
 

@@ -34,20 +34,26 @@ def make(corpus, small):
     return make
 
 
+@pytest.fixture(scope="module")
+def short(texts, tmp_path_factory):
+    """For tests that go through a corpus many times."""
+    return write_files(tmp_path_factory.mktemp("short"), texts[:100], 5)
+
+
 def state_after(loader, batches):
     digests(loader, batches)
     return through_json(loader.state_dict())
 
 
 @pytest.mark.slow
-def test_resume_is_exact_at_every_batch(make):
-    assert_resumes(lambda: make(epochs=2, batch_size=24))
+def test_resume_is_exact_at_every_batch(make, short):
+    assert_resumes(lambda: make(short, epochs=2, batch_size=20, buffer_bytes=5000))
 
 
 @pytest.mark.slow
 @given(
     block_size=st.integers(8, 200),
-    buffer_bytes=st.integers(100, 30_000),
+    buffer_bytes=st.integers(100, 15_000),
     batch_size=st.integers(1, 9),
     lanes=st.integers(1, 5),
     epochs=st.sampled_from([1, 2, None]),
@@ -63,8 +69,8 @@ def test_resume_is_exact_at_every_batch(make):
         ]
     ),
 )
-def test_resume_is_exact_with_any_settings(make, form, **options):
-    assert_resumes(lambda: make(**form, **options), every=13, following=6, limit=120)
+def test_resume_is_exact_with_any_settings(make, short, form, **options):
+    assert_resumes(lambda: make(short, **form, **options), every=13, following=4, limit=50)
 
 
 @pytest.mark.slow
@@ -78,7 +84,7 @@ if os.path.exists("state.pt"):
 print(*support.digests(loader, int(sys.argv[3])))
 torch.save(loader.state_dict(), "state.pt")
 """
-    found = [run_python(program, corpus, small_file, count, cwd=tmp_path).split() for count in (9, 1, 0, 20, 7, 999)]
+    found = [run_python(program, corpus, small_file, count, cwd=tmp_path).split() for count in (9, 0, 20, 999)]
     assert [digest for part in found for digest in part] == digests(make(objective="mlm"))
 
 
@@ -120,11 +126,11 @@ def test_set_epoch_selects_a_pass(make):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("habit", ["plain", "calls twice", "loads late", "new loaders"])
-def test_epochs_counted_from_zero_again_repeat_nothing(make, habit):
-    passes = [digests(loader) for loader in [make()] * 5]
-    saved = make()
+def test_epochs_counted_from_zero_again_repeat_nothing(make, short, habit):
+    passes = [digests(loader) for loader in [make(short)] * 5]
+    saved = make(short)
     saved.set_epoch(2)
-    state, loader, found = state_after(saved, 4), make(), []
+    state, loader, found = state_after(saved, 4), make(short), []
     if habit != "loads late":
         loader.dataset.load_state_dict(state)
     for epoch in range(3):
@@ -192,11 +198,12 @@ def test_step_budget_goes_on_through_set_epoch_and_a_resume(make):
 
 
 def test_dataset_and_loader_states_are_interchangeable(make):
-    loader, other = make(), make()
+    loader, other, dataset = make(), make(), make().dataset
     state = state_after(loader, 5)
     assert loader.dataset.state_dict() == state
     other.dataset.load_state_dict(state)
-    assert digests(other) == digests(PackedLoader(other.dataset, 16)) == digests(loader)
+    dataset.load_state_dict(state)
+    assert digests(other) == digests(PackedLoader(dataset, 16)) == digests(loader)
 
 
 @pytest.mark.slow

@@ -100,16 +100,25 @@ def test_peek_near_a_checkpoint_builds_few_windows_however_long_the_run(words, m
     assert "can take long" in caplog.text
 
 
-def test_peek_is_right_or_refuses_when_one_rank_has_lanes_of_several_lengths(words):
+def test_peek_is_right_when_one_rank_has_lanes_of_several_lengths(words):
     loader = unique.loader(words.folder / "a", lanes=3)
     steps = [rows_of(next(iter(loader)))]
+    state = loader.state_dict()
+    steps += [*map(rows_of, loader), *map(rows_of, islice(loader, 3))]
+    assert [rows_of(loader.dataset.peek(state, step + 1, 4).batch) for step in range(len(steps))] == steps
+
+
+def test_peek_is_right_or_refuses_in_a_run_that_began_without_a_process_group(words):
+    ((first, states),) = run_on_ranks(words.folder / "a", 3, 1)
+    loader = unique.loader(words.folder / "a", states, 6)
+    steps = [first, rows_of(next(iter(loader)))]
     state, shown = loader.state_dict(), 0
     steps += [*map(rows_of, loader), *map(rows_of, islice(loader, 3))]
     with pytest.raises(StateError, match=r"after the end of a lane.*skip\(\)"):
         for shown, wanted in enumerate(steps, 1):
-            assert rows_of(loader.dataset.peek(state, shown, 4).batch) == wanted
+            assert rows_of(loader.dataset.peek(state, shown, 6).batch) == wanted
     assert shown > len(steps) / 2
-    (resumed := unique.loader(words.folder / "a", state)).skip(shown - 2)
+    (resumed := unique.loader(words.folder / "a", state, 6)).skip(shown - 3)
     assert rows_of(next(iter(resumed))) == steps[shown - 1]
 
 
