@@ -18,6 +18,9 @@ from ..tokenization import processors
 from ..tokenization.processors import ProcessorOptions
 from .records import GroupRecord, RowOptions, RunRecord, Settings, SourceRecord, SpecRecord, plain
 
+# zstd's dictionary for a list of files. Like the one in `codec`, it is part of the format.
+_PLAN_PRIMER = b'{"names":[".parquet","],"sizes":[],"formats":["jsonl"],"step":256,"surveyed":{},"text":[0,0,false]}'
+
 
 def describe_new_run(request: Request) -> RunRecord:
     sources: list[SourceRecord] = []
@@ -160,11 +163,11 @@ def describe_group(corpus: Corpus, root: str | None, first_part: int) -> GroupRe
 
 def pack_plan(plan: FilePlan) -> str:
     """Compressed, so that files with numbered names take only a few bytes each."""
-    return pack(plan._asdict())
+    return pack(plan._asdict(), _PLAN_PRIMER)
 
 
 def unpack_plan(text: str) -> FilePlan:
-    plan = FilePlan(**unpack(text))
+    plan = FilePlan(**unpack(text, primer=_PLAN_PRIMER))
     return plan._replace(
         surveyed={int(part): weights for part, weights in plan.surveyed.items()}, text=TextPlan(*plan.text)
     )
