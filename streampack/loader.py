@@ -80,10 +80,10 @@ class PackedLoader(FixedSettings):
         self._ranks = dataset.ranks
         self._context: ContextPart | None = None
         self._batches_until_attention = inf
-        self.use_replicas(None if mesh is None else replicas_in(mesh))
         self._is_evaluation = bool(evaluation) or self._runtime.is_evaluation
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
         self._position = self._runtime.new_iterator(counts_steps=steps is not None)
+        self.use_replicas(None if mesh is None else replicas_in(mesh))
         self.batch_size = batch_size
         self._reset_surroundings()
         if self._helpers:

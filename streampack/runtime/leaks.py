@@ -55,9 +55,8 @@ class _Watcher:
         compiled = (one for one in outer.modules() if hasattr(one, "_orig_mod") and model in one.modules())
         handles: list[Any] = []
         hook = partial(_after_call, model, labelers, handles)
-        called = next(compiled, model)
-        handles.append(called.register_forward_hook(hook, with_kwargs=True))
-        handles.append(called.register_forward_pre_hook(partial(_refuse_flex_mask, model), with_kwargs=True))
+        handles.append(next(compiled, model).register_forward_hook(hook, with_kwargs=True))
+        handles.append(model.base_model.register_forward_pre_hook(partial(_refuse_flex_mask, model), with_kwargs=True))
 
 
 expect_model = _Watcher().expect
@@ -182,7 +181,8 @@ def _refuse_by_trial(model: Any, labeler: Labeler, batch_size: int, like: Mappin
     batches = [_trial_batch(model, labeler, batch_size, length, start) for start in ((0, 2), (1, 2), (0, 3))]
     lacking = [name for name in batches[0] if like is not None and name not in (*like, "input_ids")]
     with _evaluating(model):
-        outputs = [model(**{name: own[name] for name in own if name not in lacking})[0] for own in batches]
+        call = model if like is None else model.forward  # within a step, the user's hooks are to see only the step
+        outputs = [call(**{name: own[name] for name in own if name not in lacking})[0] for own in batches]
     usual, after_other, changed = (output[:, length:] for output in outputs)
     # Half precision may round differently when a neighbour changes, as in a mixture of experts.
     is_single = next(model.parameters()).dtype == torch.float32 and usual.dtype == torch.float32

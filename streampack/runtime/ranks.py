@@ -74,7 +74,6 @@ class Ranks:
         return self.find()[1]
 
     def begin_loop(self, is_finite: bool) -> ConsumerRank:
-        self.check_replicas()
         rank, world_size = self.find()
         self._began_alone = world_size == 1 and not self.chosen and not cluster.has_group()
         if world_size > 1 and is_finite and not cluster.find_peers(world_size):
@@ -86,6 +85,7 @@ class Ranks:
 
     def join(self, consumer: ConsumerRank, timeout: float, position: Position) -> PassCoordinator | None:
         """Meet the other ranks at a position, if there is a way to reach them."""
+        self.check_replicas()  # only now, since Lightning begins a loop before it lets us know of its mesh
         rank, world_size, _ = consumer
         by_process = self.replicas.of_process if self.replicas and not self.chosen else range(world_size)
         if not (peers := cluster.find_peers(len(by_process))):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, Preemption, Source, StreamPackError
 from streampack.errors import logger
-from streampack.runtime import coordinator, lookups
+from streampack.runtime import coordinator, lookups, votes
 from streampack.runtime import store as our_store
 from streampack.storage.sharing import once_a_job
 
@@ -225,7 +225,8 @@ def signals():
     stops = []
     plain, copied = dataset(epochs=None), copy.deepcopy(dataset(epochs=None))
     cases = [(signal.SIGUSR1, False, plain), (signal.SIGTERM, True, plain), (signal.SIGUSR1, True, plain)]
-    for number, whole_group, blocks in [*cases, (signal.SIGTERM, True, copied)]:
+    for epoch, (number, whole_group, blocks) in enumerate([*cases, (signal.SIGTERM, True, copied)]):
+        blocks.set_epoch(epoch)
         with Preemption() as preemption:
             batches = iter(DataLoader(blocks, 2, num_workers=2))
             for step, _ in enumerate(batches):
@@ -244,6 +245,24 @@ def signals():
     return {"signalled": stops, "timed": steps, "restored": signal.getsignal(signal.SIGTERM) == signal.SIG_DFL}
 
 
+def signals_with_only_nccl():
+    """The ranks drift apart, as CPUs do that never wait for their GPUs. Each in turn gets the signal."""
+    dist.get_backend_config, dist.all_reduce, votes._STEPS_KEPT = lambda: "cuda:nccl", None, 30
+    stops = []
+    for signalled in range(world_size):
+        with Preemption() as preemption:
+            for step in range(100):
+                if step % 10 == 0:
+                    dist.barrier()
+                if step == 41 and rank == signalled:
+                    os.kill(os.getpid(), signal.SIGUSR1)
+                time.sleep(0.2 * (step == 41 and rank == 1))
+                if preemption.should_stop():
+                    break
+        stops.append(step)
+    return stops
+
+
 if __name__ == "__main__":
     scenarios, folder, tokenizer = sys.argv[1].split(","), Path(sys.argv[2]), sys.argv[3]
     torch.set_num_threads(1)
@@ -257,6 +276,7 @@ if __name__ == "__main__":
     if {
         "misuse",
         "signals",
+        "signals_with_only_nccl",
         "store_host_freezes",
         "slow_rank",
         "shared_listing",

@@ -104,9 +104,8 @@ def test_no_assignment_is_ignored(make):
     dataset = make()
     loader = PackedLoader(dataset, 8)
     kinds = [getattr(streampack, name) for name in streampack.__all__]
-    options = [
-        kind() for kind in kinds if dataclasses.is_dataclass(kind) and isinstance(getattr(kind, "name", None), str)
-    ]
+    named = [kind for kind in kinds if dataclasses.is_dataclass(kind) and isinstance(getattr(kind, "name", None), str)]
+    options = [kind(print) if kind is streampack.Function else kind() for kind in named]
     assert len(options) >= 8
     for owner in (dataset, loader, Preemption(), Source("a"), dataset.estimate(), *options):
         for name in ("block_size", "epochs", "time_limit", "dataset", "seq_len", "threads"):

@@ -48,6 +48,11 @@ def have_ended(processes):
     return not alive
 
 
+def again(dataset, batch_size, **options):
+    """A loader from the start. A further one on the same dataset would go on where the last has stopped."""
+    return PackedLoader(dataset.with_request(dataset.runtime.request), batch_size, **options)
+
+
 def record(loader, steps=None):
     return [
         (digest(batch), loader.state_dict(), replace(loader.stats, wait_seconds=0)) for batch in islice(loader, steps)
@@ -87,7 +92,7 @@ def test_batches_states_and_stats_are_those_of_threads(tmp_path, texts, small, p
             found.append(record(loader, 9))
             assert len(before) == processes and helpers() == before
         assert have_ended(before)
-        on_threads = PackedLoader(dataset, 16)
+        on_threads = again(dataset, 16)
         assert found == [record(on_threads), record(on_threads, 9)] and on_threads.stats.bad_rows > 9
 
 
@@ -150,7 +155,7 @@ def test_a_killed_helper_is_an_error_and_the_next_loop_goes_on(corpus, small, vi
         before[victim].kill()
         with pytest.raises(StreamPackError, match="was ended by SIGKILL"):
             found.extend(map(digest, loader))
-        assert found + digests(loader) == digests(PackedLoader(dataset, 8)) and have_ended(before)
+        assert found + digests(loader) == digests(again(dataset, 8)) and have_ended(before)
 
 
 def test_a_stuck_function_is_an_error_and_a_slow_one_gets_a_hint(corpus, small, monkeypatch, caplog):
@@ -158,7 +163,7 @@ def test_a_stuck_function_is_an_error_and_a_slow_one_gets_a_hint(corpus, small, 
     slow = PackedDataset(corpus, small, 64, text=lambda row: time.sleep(0.004) or row["text"], buffer_bytes=9000)
     wanted = digests(PackedLoader(slow, 8))
     assert "With PackedLoader(processes=2)" in caplog.text
-    assert digests(PackedLoader(slow, 8, processes=2)) == wanted
+    assert digests(again(slow, 8, processes=2)) == wanted
     monkeypatch.setattr(threads, "LONGEST_WAIT", 6)
     with pytest.raises(DataError, match="Gave up on"):
         list(PackedLoader(PackedDataset(corpus, small, text=lambda row: time.sleep(999)), 8, processes=1))
@@ -169,7 +174,7 @@ def test_blank_lines_between_rows_reach_every_helper(tmp_path, texts, small):
     path = put(tmp_path / "a.jsonl", "".join(json.dumps({"text": text}) + "\n\n" for text in texts))
     dataset = PackedDataset(path, small, 64, text=lambda row: row["text"], buffer_bytes=9000)
     with PackedLoader(dataset, 8, processes=2) as loader:
-        assert digests(loader) == digests(PackedLoader(dataset, 8))
+        assert digests(loader) == digests(again(dataset, 8))
 
 
 def test_each_pass_sees_the_variables_and_the_environment_of_its_start(corpus, small, monkeypatch):
@@ -208,7 +213,7 @@ def test_a_copy_of_a_loader_has_helpers_of_its_own(corpus, small):
     """Lightning evaluates on a copy, in the middle of a pass."""
     dataset = PackedDataset(corpus, small, 64, buffer_bytes=5000)
     with PackedLoader(dataset, 8, processes=1) as loader:
-        found, wanted = digests(loader, 30), digests(PackedLoader(dataset, 8))
+        found, wanted = digests(loader, 30), digests(again(dataset, 8))
         with loader.for_evaluation() as other:
             assert digests(other, 9) == wanted[:9]
         assert found + digests(loader) == wanted
@@ -243,6 +248,7 @@ print("begun", flush=True)  # there is no guard for __main__
 def clean(row):
     return row["text"].lower()
 dataset = PackedDataset(sys.argv[1], sys.argv[2], 64, text=clean, buffer_bytes=5000, epochs=None)
+expected = digests(PackedLoader(dataset, 8, evaluation=True), 100)
 loader = PackedLoader(dataset, 8, processes=2)
 with Preemption(signals=[signal.SIGTERM, signal.SIGUSR2]) as preemption:
     found = []
@@ -250,7 +256,7 @@ with Preemption(signals=[signal.SIGTERM, signal.SIGUSR2]) as preemption:
         for one in [psutil.Process(), *psutil.Process().children(recursive=True)]:  # as Slurm does
             one.send_signal(number)
         found += digests(loader, 50)
-    assert preemption.should_stop() and found == digests(PackedLoader(dataset, 8), 100)
+    assert preemption.should_stop() and found == expected
 
 limit = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (99_000, limit[1]))

@@ -334,6 +334,12 @@ def test_cpus_are_counted_in_both_versions_of_control_groups(tmp_path, monkeypat
 
 
 @pytest.mark.slow
+def test_ranks_agree_on_a_stop_without_waiting_for_each_other(run):
+    first, second = (result["signals_with_only_nccl"] for result in run(2, "signals_with_only_nccl"))
+    assert first == second and 41 <= first[0] <= 50 and 41 <= first[1] <= 50
+
+
+@pytest.mark.slow
 def test_all_ranks_stop_at_one_step(run):
     first, second = (result["signals"] for result in run(2, "signals"))
     assert first == second
