@@ -88,7 +88,8 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
     Args:
         source: A path, glob, folder or URL, or a list of them; a `datasets.Dataset` or `IterableDataset`;
             a function that returns an iterable; a `Source`; or a list of weighted `Source`s, to mix.
-        tokenizer: A Hub name, a folder, a transformers tokenizer or a `tokenizers.Tokenizer`.
+        tokenizer: A Hub name, a folder, a transformers tokenizer, a `tokenizers.Tokenizer`, a `tiktoken.Encoding`,
+            or a `SentencePieceProcessor` or the path of its `.model` file.
         block_size: Tokens in a block.
         text: The column, or a function from a row to its text; None from that drops the row.
         processor: How rows become tokens, for the sources that name none; see `Source`. By default, as plain text.
@@ -102,6 +103,8 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
             RoBERTa's tokenizer unless the objective is "clm".
         mask_dtype: The type of the mask that isolate="mask" gives; float32 by default. A transformers model gets it
             in its own type either way.
+        bos: True starts each document with the tokenizer's start token, and False with none. Or name a token, or its
+            id. By default, as the tokenizer does by itself. A BOS that is the EOS too stands once between documents.
         separator: The token, or its id, after each document. By default, the tokenizer's own. False is none.
         shuffle: Whether to shuffle segments of files, documents and blocks.
         seed: Of the order and the masks. The same on every rank.
@@ -133,6 +136,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         max_documents: int | None = None,
         first_position: int = _UNSAID,
         mask_dtype: torch.dtype | None = None,
+        bos: bool | str | int | None = None,
         separator: str | int | None = None,
         shuffle: bool = True,
         seed: int = 0,
@@ -172,7 +176,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         check_count("lanes", lanes, optional=True)
         check_text(text)
 
-        adapter = TokenizerAdapter(tokenizer, separator)
+        adapter = TokenizerAdapter(tokenizer, separator, bos)
         if first_position is _UNSAID:  # a causal model is seldom a RoBERTa, whichever tokenizer it has
             first_position = 0 if isinstance(objective, objectives.CausalLM) else adapter.first_position
 

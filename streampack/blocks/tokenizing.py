@@ -143,8 +143,8 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     if mistaken is not None:
         _, reader, place = spec.locate(int(ids[mistaken]))
         raise StreamPackError(
-            f"{reader.describe(place)}: the engine {spec.encoder.engine.name} gave other ids than `tokenizers` "
-            "does. Pass engine='tokenizers', and please report the text."
+            f"{reader.describe(place)}: the engine {spec.encoder.engine.name} gave other ids than "
+            f"`{spec.tokenizer.reference.name}` does. Pass engine='tokenizers', and please report the text."
         )
     next_ids, origins = spec.ids.encode(parts, next_places), spec.ids.encode(parts, first_places)
     added = np.full((len(texts), 2), ABSENT, np.int8)
@@ -202,7 +202,9 @@ def without_own_markers(spec: StreamSpec, documents: Documents, processor: Proce
     leading = [id for id in (special.first, special.last) if id == special.first or id in spec.tokenizer.control_tokens]
     is_first = np.isin(ids[np.minimum(starts, len(ids) - 1)], [id for id in leading if id is not None])
     heads = (documents.opens & is_framed & is_first).astype(np.int64)
-    tails, lasts = np.zeros_like(heads), [id for id in (special.last, special.stop) if id is not None]
+    # Where the EOS starts each document, the next one brings it.
+    last = special.first if special.last is None and special.first == spec.tokenizer.end_of_text else special.last
+    tails, lasts = np.zeros_like(heads), [id for id in (last, special.stop) if id is not None]
     for count in range(1, 5) if lasts else ():
         rows = np.flatnonzero(documents.closes & is_framed & (lengths - heads >= count) & (tails == 0))
         for row in rows[np.isin(ids[(starts + lengths)[rows] - count], lasts)].tolist():
@@ -215,7 +217,7 @@ def without_own_markers(spec: StreamSpec, documents: Documents, processor: Proce
             is_answer = any_in(~tokens.trained, lengths) & (tails == 0)
             documents.added[is_answer & (documents.added[:, 1] == TRAINED), 1] = STOP
     rows = np.flatnonzero(tails)
-    is_stop = ids[(starts + lengths - tails)[rows]] != special.last
+    is_stop = ids[(starts + lengths - tails)[rows]] != last
     rows = rows[is_stop | (processor.is_exact & (tails[rows] > 1))]  # their own end stays, and they get no other
     documents.added[rows, 1], tails[rows] = ABSENT, 0
     if not (heads.any() or tails.any()):

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
     from ..dataset import PackedDataset
 
 # The arguments of `PackedDataset` and of `Source` that have a flag of the same name.
-_OF_DATASET = ("block_size", "objective", "packing", "separator", "shuffle", "seed", "buffer_bytes", "engine", "lanes")
+_OF_DATASET = (
+    *("block_size", "objective", "packing", "bos", "separator"),  # what a block is
+    *("shuffle", "seed", "buffer_bytes", "engine", "lanes"),
+)
 _OF_SOURCE = (
     *("text", "format", "sample_by", "delimiter", "join_rows", "field", "csv_options", "encoding"),  # what a row is
     *("processor", "special_tokens"),  # how it becomes tokens
@@ -59,10 +62,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     shared = argparse.ArgumentParser(add_help=False)
     add = shared.add_argument
     add("source", nargs="+", help="paths, globs, folders or URLs, read as one corpus")
-    add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder or a tokenizer.json")
+    add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder, a tokenizer.json or a .model")
     add("--block-size", type=_count, metavar="N", help="tokens in a block (default: 1024)")
     add("--objective", choices=list(objectives.BY_NAME), help="default: clm, or mlm for a tokenizer like BERT's")
     add("--packing", choices=list(PACKERS), help="default: concat")
+    add("--bos", action="store_true", default=None, help="start each document with the tokenizer's start token")
+    add("--bos-token", dest="bos", metavar="TOKEN", help="start each document with this token")
+    add("--no-bos", dest="bos", action="store_false", default=None, help="with none (default: as the tokenizer does)")
     add("--separator", metavar="TOKEN", help="the token after each document (default: the tokenizer's own)")
     add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order of the files")
     add("--seed", type=int, metavar="N", help="default: 0")
@@ -178,8 +184,10 @@ def in_flags(message: str) -> str:
 
 def _flag(found: re.Match[str]) -> str:
     name, value = found[1].replace("_", "-"), found[2] or "..."
-    if value in ("True", "False") and name.startswith(("sequential", "shuffle", "delimiter", "join-rows", "allow-")):
+    switches = ("sequential", "shuffle", "delimiter", "join-rows", "allow-", "bos")
+    if value in ("True", "False") and name.startswith(switches):
         return f"--{'no-' * (value == 'False')}{name}"
+    name = "bos-token" if name == "bos" else name
     if value[0] in "{[":
         value = value.replace("'", '"').replace("None", "null") if value[0] == "{" else value[1:-1]
     value = value[:-2].lower() if value.endswith("()") else value.strip("'\"")

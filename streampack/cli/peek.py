@@ -154,9 +154,10 @@ def _options_of(source: SourceRecord, thresholds: tuple[int, ...]) -> dict[str, 
 
 def _settings_of(saved: Settings) -> dict[str, Any]:
     names = ("block_size", "packing", "shuffle", "seed", "epochs", "buffer_bytes")
-    _, after, *frame = saved.separators
+    before, after, *frame = saved.separators
     is_unseparated = after is None and (not frame or (saved.packing == "concat" and saved.objective != "mlm-nsp"))
     return {name: getattr(saved, name) for name in names} | {
         "objective": objectives.BY_NAME[saved.objective](**saved.objective_options),
+        "bos": next((id for id in (before, *frame[:-1]) if id is not None), False),
         "separator": False if is_unseparated else [after, *frame][-1] if saved.stop is None else None,
     }

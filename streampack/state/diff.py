@@ -90,7 +90,8 @@ def changed_settings(request: Request, old: Settings) -> Iterator[Change]:
             yield Change(f"the objective's {name} (was {was!r}, is {now!r})", kinds)
     # Another packing may need other separators, so compare those that the old one would get now.
     if (separators := separators_of(stages_for(request, old)[1].packer.special)) != old.separators:
-        yield Change(f"separators (were {list(old.separators)}, are {list(separators)})")
+        remedy = "Those are the ids before and after a document. Pass the bos= and separator= that the run began with."
+        yield Change(f"separators (were {list(old.separators)}, are {list(separators)})", remedy=remedy)
 
 
 def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpus) -> Iterator[Change]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..formats.pieces import without_surrogates
 from .adapter import TokenizerAdapter
-from .engines import Tokenizers
+from .engines import PythonTokenizer
 
 _HORIZON = 32 << 10
 _TRIES = 12
@@ -36,11 +36,11 @@ class Cutter:
 
         for cut in candidates(_BEFORE_SPACE):
             if self._parts_tokens(text, cut):
-                return cut, True
+                return cut, self._reference.is_local
         for pattern in _WORD_ENDS:
             for cut in candidates(pattern):
                 if self._parts_words(text, cut):
-                    return cut, True
+                    return cut, self._reference.is_local
         anywhere = candidates(_ANYWHERE) or [start]
         return next((cut for cut in anywhere if self._parts_tokens(text, cut)), anywhere[0]), False
 
@@ -55,7 +55,7 @@ class Cutter:
 
     def _parts_words(self, text: str, cut: int) -> bool:
         """Inside a word, text far away can still move a token's edge. Between words it cannot."""
-        if not isinstance(self._reference, Tokenizers) or not self._parts_tokens(text, cut):
+        if isinstance(self._reference, PythonTokenizer) or not self._parts_tokens(text, cut):
             return False
         encoded = self._reference.encode_in_detail(self._around(text, cut))
         return bool(encoded.columns["word_steps"][2 * encoded.lengths[0] :][:1].any())

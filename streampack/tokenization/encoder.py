@@ -14,12 +14,13 @@ from ..formats.pieces import Piece, lead_of
 from .adapter import TokenizerAdapter
 from .cutting import Cutter
 from .encoded import Encoded
-from .engines import Engine, Tokenizers
+from .engines import Engine, PythonTokenizer
 from .fast_engines import fast_engine
 from .quoting import AliasEngines, Quoting
 
 _PIECE_CHARACTERS = 64 << 10
 _LONGEST_UNCUT = 2 * _PIECE_CHARACTERS  # `tokenizers` needs over 100 bytes for each byte of a text
+_LONGEST_WHOLE = 2 << 20  # where no cut is exact, so that more memory is the lesser evil
 _CHECKED_CHARACTERS = 256
 
 _loading = lock_that_forks_wait_for()  # a library that is loading holds locks of its own, too
@@ -43,7 +44,7 @@ class Encoder:
         self._vocabulary, self._cutter, self._aliases = vocabulary, cutter, AliasEngines(vocabulary)
         self._allow_fast, self.in_detail, self.parses = allow_fast, in_detail, False
         self._engines: dict[int, Engine] = {}
-        if in_detail and not isinstance(vocabulary.reference, Tokenizers):
+        if in_detail and isinstance(vocabulary.reference, PythonTokenizer):
             raise ValueError("Offsets and words need a tokenizer with a `tokenizers` backend, and this one has none.")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,6 +59,10 @@ class Encoder:
         twin = copy.copy(self)  # without the engines
         twin.parses = True
         return twin
+
+    @property
+    def _longest(self) -> int:
+        return _LONGEST_UNCUT if self._vocabulary.reference.is_local else _LONGEST_WHOLE
 
     @property
     def _reference(self) -> Engine:
@@ -114,10 +119,10 @@ class Encoder:
 
     def _encode(self, engine: Engine, in_detail: bool, texts: list[str]) -> Encoded:
         encode = engine.encode_in_detail if in_detail else engine.encode
-        if max(map(len, texts), default=0) <= _LONGEST_UNCUT and {Piece, Quoting}.isdisjoint(map(type, texts)):
+        if max(map(len, texts), default=0) <= self._longest and {Piece, Quoting}.isdisjoint(map(type, texts)):
             return encode(texts)
         parts = []
-        for is_whole, group in groupby(texts, lambda text: len(text) <= _LONGEST_UNCUT and type(text) is str):
+        for is_whole, group in groupby(texts, lambda text: len(text) <= self._longest and type(text) is str):
             run = list(group)
             parts += [encode(run)] if is_whole else [self._encode_alone(engine, in_detail, text) for text in run]
         return Encoded.concatenate(parts)
@@ -147,7 +152,7 @@ class Encoder:
         end = -1
         while end < len(text):
             end, ends_exactly = len(text), True
-            if end - start > _LONGEST_UNCUT:
+            if end - start > self._longest:
                 end, ends_exactly = self._cutter.find(text, start + _PIECE_CHARACTERS)
             lead = written[max(0, start - self._cutter.context) : start]
             yield start, Piece.of(lead, written[start:end], end == len(text), is_exact)

@@ -125,6 +125,7 @@ class Engine(ABC):
 
     name: str
     job_bytes = 1 << 20  # text for one task: enough to be worth a hand-over, little enough to stop soon
+    is_local = True  # whether the tokens of a word never depend on text far before it
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Encoded:
@@ -139,7 +140,7 @@ def _flat(lists: list[Any], total: int) -> Array:
     return np.fromiter(chain.from_iterable(lists), np.int32, total)
 
 
-def _from_lists(ids: list[list[int]]) -> Encoded:
+def from_lists(ids: list[Any]) -> Encoded:
     lengths = np.fromiter(map(len, ids), np.int64, len(ids))
     return Encoded({"ids": _flat(ids, int(lengths.sum()))}, lengths)
 
@@ -175,11 +176,11 @@ class Tokenizers(Engine):
 
     def encode(self, texts: list[str]) -> Encoded:
         encode = self.backend.encode_batch_fast
-        return _from_lists([encode([text], add_special_tokens=False)[0].ids for text in texts])
+        return from_lists([encode([text], add_special_tokens=False)[0].ids for text in texts])
 
     def encode_in_detail(self, texts: list[str]) -> Encoded:
         encodings = [self.backend.encode_batch([text], add_special_tokens=False)[0] for text in texts]
-        encoded = _from_lists([encoding.ids for encoding in encodings])
+        encoded = from_lists([encoding.ids for encoding in encodings])
         total = len(encoded.ids)
         offsets = _flat([chain.from_iterable(encoding.offsets) for encoding in encodings], 2 * total)
         words = _flat([encoding.word_ids for encoding in encodings], total)
@@ -200,7 +201,7 @@ class PythonTokenizer(Engine):
         self.backend, self._as_text = tokenizer, as_text
 
     def encode(self, texts: list[str]) -> Encoded:
-        return _from_lists(list(map(self._encode, texts)))
+        return from_lists(list(map(self._encode, texts)))
 
     def _encode(self, text: str) -> Any:
         options = {"add_special_tokens": False, "truncation": False, "padding": False, "verbose": False}

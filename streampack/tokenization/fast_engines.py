@@ -1,27 +1,36 @@
-"""Engines that give the ids of `tokenizers` in less time, and the test that one must pass before it is used."""
+"""Engines that give the ids of the reference in less time, and the test that one must pass before it is used."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from .._util.arrays import any_in, run_indices, starts_of
+from .._util.arrays import any_in, run_indices, run_sums, starts_of
 from ..errors import logger, warn_once
 from .adapter import FINGERPRINT, TokenizerAdapter
 from .encoded import Encoded
 from .engines import Encode, Engine, Tokenizers, by_either, description_of, is_byte_level, steps_of
+from .libraries import Library, SentencePiece, Tiktoken, merges_of
 from .offsets import ByteLevelDetails, WordPieceDetails
 from .sentencepiece_bpe import SPACE, rewrite
+from .word_patterns import GPT2, LLAMA3
 
 _SAME_IN_SPLINTR = ("Precompiled", "Replace", "WhitespaceSplit", "Metaspace")
 _UNUSED = "\U0010ffff"  # Unicode promises never to assign it
 _SCORE_SCALE = 2.0**56
 _UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below the worst token
 _PASSAGE = re.compile(r".{256,}?[a-z](?= [a-z])|.+", re.DOTALL)  # ends before a plain space between two letters
+# fastokens is several times as fast with a pattern that it knows. These are tiktoken's ways to write two of them.
+_R50K = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+_CL100K = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|"
+    r"\s+(?!\S)|\s"
+)
 
 # A fast engine is used only if it gets all of these right.
 PROBES = (
@@ -47,6 +56,7 @@ PROBES = (
     # SentencePiece BPE merges across spaces, and spells a character that has no token in bytes.
     "\u2581a\u2581 \u2581\u2581 b",
     "  a   (b)    c > </d>\r\n;\r\n\t\te <0x0A> \u4e00\u4e02\u4e04\u9fa0 \U0001f600\U0001f63f\U0001f9ff",
+    *(f"a{' ' * count}b{' ' * count}\n" for count in range(2, 50)),  # Mistral's runs of spaces all have one score
     # What follows a mark, a line end or an apostrophe decides where a word begins.
     "a.\n\n b,c;;d !\n \n  e\t(f) \u00a0g 'll''S'sx 'Ve.'d 1'M \r\n 12345 \u00e9\u00e9 \ud55c\uad6d ",
 )
@@ -57,7 +67,7 @@ class FastEngine(Engine):
 
     details: type[ByteLevelDetails | WordPieceDetails] | None = None  # what adds offsets and words to its ids
 
-    def __init__(self, reference: Tokenizers) -> None:
+    def __init__(self, reference: Any) -> None:
         self._reference = reference
 
 
@@ -80,8 +90,30 @@ class Fastokens(FastEngine):
         return self._reference.load_once(load)
 
     def encode(self, texts: list[str]) -> Encoded:
-        ids, edges = self._tokenizer.encode_batch_flat(texts, False, self._reference.splits)
-        return Encoded({"ids": np.frombuffer(ids, "<i4")}, np.diff(np.frombuffer(edges, "<i8")))
+        return _by_fastokens(self._tokenizer, texts, self._reference.splits)
+
+
+class _RewrittenBPE:
+    """A SentencePiece BPE in fastokens, for texts that have their first space already."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        rewritten, self.prefix, self._first_partial, partials = rewrite(description)
+        self._tokenizer = _in_fastokens(rewritten)
+        self._partial_sizes = np.array(list(map(len, partials)), np.int64)
+        self._partial_ids = np.array([id for ids in partials for id in ids], np.int32)
+
+    def encode(self, texts: list[str], splits: bool) -> Encoded:
+        encoded = _by_fastokens(self._tokenizer, texts, splits)
+        ids = encoded.ids
+        if not len(places := np.flatnonzero(ids >= self._first_partial)):
+            return encoded
+        partials = ids[places] - self._first_partial
+        sizes = self._partial_sizes[partials]
+        ids = np.insert(ids, np.repeat(places, sizes - 1), 0)
+        places_now = run_indices(places + starts_of(sizes - 1), sizes)
+        ids[places_now] = self._partial_ids[run_indices(starts_of(self._partial_sizes)[partials], sizes)]
+        owners = np.searchsorted(np.cumsum(encoded.lengths), places, side="right")
+        return Encoded({"ids": ids}, encoded.lengths + np.bincount(owners, sizes - 1, len(texts)).astype(np.int64))
 
 
 class FastokensForSentencePiece(Fastokens):
@@ -91,13 +123,10 @@ class FastokensForSentencePiece(Fastokens):
     job_bytes = FastEngine.job_bytes
 
     def _load(self) -> Any:
-        def load() -> tuple[Any, str, int, list[list[int]]]:
-            rewritten = rewrite(msgspec.json.decode(self._reference.backend.to_str()))
-            return _in_fastokens(rewritten.description), *rewritten[1:]
-
-        tokenizer, self._prefix, self._first_partial, partials = self._reference.load_once(load)
-        self._partial_sizes = np.array(list(map(len, partials)), np.int64)
-        self._partial_ids = np.array([id for ids in partials for id in ids], np.int32)
+        tokenizer = self._reference.load_once(
+            lambda: _RewrittenBPE(msgspec.json.decode(self._reference.backend.to_str()))
+        )
+        self._prefix = tokenizer.prefix
         plain, doubtful = [], [SPACE]
         for token in self._reference.tokens_looked_for():
             words = re.split(f"[ {SPACE}]", token["content"])
@@ -118,17 +147,83 @@ class FastokensForSentencePiece(Fastokens):
     def _encode(self, texts: list[str]) -> Encoded:
         if self._prefix != "never":
             texts = [text if not text or text.startswith(self._needs_no_prefix) else " " + text for text in texts]
-        encoded = super().encode(texts)
-        ids = encoded.ids
-        if not len(places := np.flatnonzero(ids >= self._first_partial)):
+        encoded: Encoded = self._tokenizer.encode(texts, self._reference.splits)
+        return encoded
+
+
+class FastokensForTiktoken(FastEngine):
+    """For a `tiktoken.Encoding`."""
+
+    name, job_bytes = Fastokens.name, Fastokens.job_bytes
+
+    def __init__(self, reference: Tiktoken) -> None:
+        super().__init__(reference)
+        self._tokenizer = reference.load_once(self._load)
+
+    def _load(self) -> Any:
+        reference = self._reference
+        ids = {token: id for id, token in enumerate(reference.tokens) if token and id not in reference.added}
+        merges = merges_of(list(ids), ids)
+        ids |= {f"unused {id}": id for id in set(range(len(reference.tokens))).difference(ids.values())}
+        pattern = {_R50K: GPT2, _CL100K: LLAMA3}.get(reference.pattern, reference.pattern)
+        step: Any = {
+            "type": "ByteLevel",
+            "add_prefix_space": False,
+            "trim_offsets": False,
+            "use_regex": pattern == GPT2,
+        }
+        if pattern != GPT2:
+            split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            step = {"type": "Sequence", "pretokenizers": [split, step]}
+        model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": True}
+        return _in_fastokens({"added_tokens": [], "pre_tokenizer": step, "model": model})
+
+    def encode(self, texts: list[str]) -> Encoded:
+        encoded: Encoded = self._reference.around_names(self._encode_text, texts)
+        return encoded
+
+    def _encode_text(self, texts: list[str]) -> Encoded:
+        fast = partial(_by_fastokens, self._tokenizer)
+        return by_either(map(self._is_doubtful, texts), fast, self._reference.encode_text, texts)
+
+    def _is_doubtful(self, text: str) -> bool:
+        """To fastokens U+180E can be a space. And only cl100k keeps a last line of spaces with the line end before."""
+        if self._reference.pattern == _CL100K and text[-1:].isspace() and text[-1] not in "\r\n":
+            return "\u180e" in text or not {"\r", "\n"}.isdisjoint(text[len(text.rstrip()) :])
+        return "\u180e" in text
+
+
+class FastokensForPieces(FastEngine):
+    """For a `SentencePieceProcessor` with a BPE model."""
+
+    name = Fastokens.name
+
+    def __init__(self, reference: SentencePiece) -> None:
+        super().__init__(reference)
+
+        def load() -> tuple[_RewrittenBPE, str | None]:
+            description, prefix = reference.as_bpe()
+            return _RewrittenBPE(description), prefix
+
+        self._tokenizer, self._prefix = reference.load_once(load)
+
+    def encode(self, texts: list[str]) -> Encoded:
+        encoded: Encoded = self._reference.around_names(self._encode_text, texts)
+        return encoded
+
+    def _encode_text(self, texts: list[str]) -> Encoded:
+        processor = self._reference.backend
+        if self._prefix is None:
+            texts = [processor.normalize(str(text)) for text in texts]
+        prefix = self._prefix or ""
+        encoded = self._tokenizer.encode([text and prefix + text.replace(SPACE, " ") for text in texts], False)
+        if not (is_unknown := encoded.ids >= len(processor)).any():
             return encoded
-        partials = ids[places] - self._first_partial
-        sizes = self._partial_sizes[partials]
-        ids = np.insert(ids, np.repeat(places, sizes - 1), 0)
-        places_now = run_indices(places + starts_of(sizes - 1), sizes)
-        ids[places_now] = self._partial_ids[run_indices(starts_of(self._partial_sizes)[partials], sizes)]
-        owners = np.searchsorted(np.cumsum(encoded.lengths), places, side="right")
-        return Encoded({"ids": ids}, encoded.lengths + np.bincount(owners, sizes - 1, len(texts)).astype(np.int64))
+        # Without byte fallback, each run of unknown characters is one token.
+        is_kept = ~(is_unknown & np.roll(is_unknown, 1))
+        is_kept[starts_of(encoded.lengths)[encoded.lengths > 0]] = True
+        ids = np.where(is_unknown, np.int32(processor.unk_id()), encoded.ids)
+        return Encoded({"ids": ids[is_kept]}, run_sums(is_kept, encoded.lengths))
 
 
 class Nanotoken(FastEngine):
@@ -224,8 +319,17 @@ def _in_fastokens(description: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def _kind_for(backend: Any) -> type[FastEngine] | None:
-    if is_byte_level(backend):
+def _by_fastokens(tokenizer: Any, texts: list[str], splits: bool = False) -> Encoded:
+    ids, edges = tokenizer.encode_batch_flat(texts, False, splits)
+    return Encoded({"ids": np.frombuffer(ids, "<i4")}, np.diff(np.frombuffer(edges, "<i8")))
+
+
+def _kind_for(reference: Engine) -> type[FastEngine] | None:
+    if isinstance(reference, Library) and reference.is_bpe:
+        return FastokensForTiktoken if isinstance(reference, Tiktoken) else FastokensForPieces
+    if not isinstance(reference, Tokenizers):
+        return None
+    if is_byte_level(backend := reference.backend):
         return Fastokens
     kinds = {"BPE": FastokensForSentencePiece, "WordPiece": Nanotoken, "Unigram": Splintr}
     return kinds.get(type(backend.model).__name__)
@@ -266,12 +370,11 @@ def _default_variable(name: str, value: str) -> Iterator[None]:
 def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = True) -> Engine | None:
     """The engine for this tokenizer; or None, with the reason in the log, if only the tokenizer itself will do."""
     reference = tokenizer.reference if parses else tokenizer.text_reference
-    kind = _kind_for(reference.backend) if isinstance(reference, Tokenizers) else None
+    kind = _kind_for(reference)
     if kind is None or (in_detail and not kind.details):
         what = "gives the offsets and words of" if in_detail else "runs"
         logger.info("streampack: using %s, as no faster engine %s this kind of tokenizer", reference.name, what)
         return None
-    assert isinstance(reference, Tokenizers)
     texts = [*PROBES, *(text for token in tokenizer.added_tokens for text in _probes_for(token))]
     try:
         engine: Engine = kind(reference)
@@ -280,6 +383,7 @@ def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = Tru
         elif not (in_detail and kind.details):
             return engine
         else:
+            assert isinstance(reference, Tokenizers)
             engine = kind.details(engine, reference, tokenizer)
             if (text := _first_difference(engine.encode_in_detail, reference.encode_in_detail, texts)) is None:
                 return engine
@@ -288,7 +392,7 @@ def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = Tru
         reason = "is not installed (it comes with the extra `fast`)"
     except Exception as error:
         reason = f"cannot run this tokenizer{' with offsets or words' * in_detail} ({error})"
-    warn_once(f"using the slower engine `tokenizers`, because {kind.name} {reason}")
+    warn_once(f"using the slower engine `{reference.name}`, because {kind.name} {reason}")
     return None
 
 

@@ -15,6 +15,7 @@ from .._util.threads import cached
 from .adapter import TokenizerAdapter
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, changed
+from .libraries import Library
 
 _RARE_LETTERS = 0x20000  # the start of 42,000 Chinese characters that no normalizer changes or drops
 
@@ -76,10 +77,14 @@ class _AliasEngine(Engine):
 
     def __init__(self, tokenizer: TokenizerAdapter, first_letter: int) -> None:
         reference, names = tokenizer.text_reference, tokenizer.control_tokens
-        assert isinstance(reference, Tokenizers)
         self.aliases = {name: chr(first_letter + at) + name[1:] for at, name in enumerate(names.values())}
-        self._inner = Tokenizers(reference.blueprint)
-        backend, added = self._inner.backend, reference.blueprint.added
+        self._true_ids = np.arange(len(tokenizer.tokens), dtype=np.int32)
+        if isinstance(reference, Library):
+            self._inner: Engine = reference.finding({id: self.aliases[name] for id, name in names.items()})
+            return
+        assert isinstance(reference, Tokenizers)
+        self._inner = inner = Tokenizers(reference.blueprint)
+        backend, added = inner.backend, reference.blueprint.added
         backend.add_tokens([changed(added[id], content=self.aliases[names[id]], special=False) for id in names])
         backend.model, backend.encode_special_tokens = reference.backend.model, True
         alias_ids = [backend.token_to_id(alias) for alias in self.aliases.values()]

@@ -15,7 +15,7 @@ EDGE, LETTER, NUMBER, OTHER, SPACE, NEWLINE, BLANK = range(7)  # the last three 
 CLASSES = {NEWLINE: r"[\r\n]", SPACE: " ", BLANK: r"\s", LETTER: r"\p{L}", NUMBER: r"\p{N}"}  # the first that fits
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = (
+LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
     r"\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -71,6 +71,6 @@ def _with_contractions(starts: Array, characters: Array, classes: Array, any_cas
 
 WORD_STARTS: dict[str, Callable[[Array, Array], Array]] = {
     GPT2: _as_gpt2,
-    _LLAMA3: partial(_as_llama3, digits=3),
-    _LLAMA3.replace("{1,3}", ""): partial(_as_llama3, digits=1),  # Qwen's
+    LLAMA3: partial(_as_llama3, digits=3),
+    LLAMA3.replace("{1,3}", ""): partial(_as_llama3, digits=1),  # Qwen's
 }

@@ -109,7 +109,10 @@ class Objective(ABC):
 
 
 def around_documents(tokenizer: TokenizerAdapter) -> SpecialTokens:
-    """A BOS before each document if the tokenizer adds one, and the separator after it."""
+    """A BOS before each document if there is to be one, and the separator after it."""
+    if tokenizer.starts_separate:
+        assert tokenizer.bos is not None
+        return SpecialTokens(tokenizer.bos if tokenizer.pad is None else tokenizer.pad, tokenizer.bos)
     separator = tokenizer.end_of_text if tokenizer.separator is None else tokenizer.separator
     if separator is None and tokenizer.has_separator and tokenizer.mask is not None:
         raise ValueError(

@@ -43,7 +43,7 @@ class _NextTokenLabeler(Labeler):
 
     def __init__(self, config: BlockConfig, shifts: bool, tokenizer: TokenizerAdapter) -> None:
         super().__init__(config)
-        self._shifts, self._bos = shifts, None if tokenizer.has_separator else tokenizer.bos
+        self._shifts, self._bos = shifts, tokenizer.bos if around_documents(tokenizer).after is None else None
         self._own_starts: list[int] = []  # tokens with which the rows themselves may begin
         if self._bos is not None:
             self.columns.add("stops")

@@ -85,7 +85,8 @@ class _MaskLabeler(Labeler):
 
     def __init__(self, objective: MaskedLM, tokenizer: TokenizerAdapter, config: BlockConfig) -> None:
         if tokenizer.mask is None:
-            raise ValueError("The tokenizer has no mask token. Add one: add_special_tokens({'mask_token': '<mask>'}).")
+            add = tokenizer.how_to_add("'<mask>'", "Add one: add_special_tokens({'mask_token': '<mask>'})")
+            raise ValueError(f"The tokenizer has no mask token. {add}.")
         super().__init__(config, head_size=len(tokenizer.prefix))
         self._objective, self._mask = objective, tokenizer.mask
         self.target_share = objective.probability

@@ -76,10 +76,11 @@ class _SpanLabeler(Labeler):
         sentinels = [ids[name] for name in takewhile(ids.__contains__, (f"<extra_id_{n}>" for n in count()))]
         noise, spans = (int(counts[0]) for counts in objective.counts(np.array([size])))
         if len(sentinels) < spans or tokenizer.eos is None:
+            names = f"[f'<extra_id_{{n}}>' for n in range({spans})]"
+            add = tokenizer.how_to_add(names, f"Add more with tokenizer.add_tokens({names}, special_tokens=True)")
             raise ValueError(
                 f"Span corruption at block_size={config.block_size} needs an EOS token and {spans} sentinels, and the "
-                f"tokenizer has {len(sentinels)} sentinels. Add more with tokenizer.add_tokens([f'<extra_id_{{n}}>' "
-                f"for n in range({spans})], special_tokens=True), and give the model as many embeddings as it then "
+                f"tokenizer has {len(sentinels)} sentinels. {add}, and give the model as many embeddings as it then "
                 "has tokens."
             )
         self._objective, self._sentinels, self._eos, self._pad = objective, np.array(sentinels), tokenizer.eos, pad

@@ -35,4 +35,5 @@ def _with_separators(settings: Settings, request: Request, release: str) -> Sett
         was_ours = release == "0.1" and 0 in settings.separators
     if not was_ours or settings.objective != request.objective.name:
         return settings
-    return replace(settings, separators=separators_of(stages_for(request, settings)[1].packer.special))
+    separators = separators_of(stages_for(request, settings)[1].packer.special)
+    return replace(settings, separators=(settings.separators[0], *separators[1:]))  # another BOS is the user's change

@@ -60,10 +60,13 @@ class FillInMiddle(ProcessorOptions):
         if not (
             names := self.sentinels or next((usual for usual in _USUAL_SENTINELS if known.issuperset(usual)), None)
         ):
+            usual = str(list(_USUAL_SENTINELS[0]))
+            add = setting.tokenizer.how_to_add(
+                usual, f"Add them with tokenizer.add_tokens({usual}, special_tokens=True)"
+            )
             raise ValueError(
-                "The tokenizer has no sentinels for fill-in-the-middle. Add them with tokenizer.add_tokens("
-                f"{list(_USUAL_SENTINELS[0])}, special_tokens=True), and give the model as many embeddings as the "
-                "tokenizer then has tokens. Or name three that it has, with FillInMiddle(sentinels=...)."
+                f"The tokenizer has no sentinels for fill-in-the-middle. {add}, and give the model as many embeddings "
+                "as the tokenizer then has tokens. Or name three that it has, with FillInMiddle(sentinels=...)."
             )
         ids = [setting.tokenizer.id_of(name, "Each sentinel") for name in names]
         if len(set(ids)) < 3:

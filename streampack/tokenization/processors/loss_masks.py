@@ -18,7 +18,7 @@ from ...formats.rows import Convert, Row, Sample, Seeded
 from ..adapter import TokenizerAdapter
 from ..encoded import Encoded
 from ..encoder import Encoder
-from ..engines import Tokenizers, is_byte_level
+from ..engines import PythonTokenizer
 from ..quoting import Quoting
 from .base import TOO_LONG, Processed, Processor, ProcessorOptions, Setting
 from .loss_flags import flag_of
@@ -135,10 +135,10 @@ class MaskedText(Processor[list[Sample]]):
     is_example = False  # whether even a sample that is all targets must stay whole
 
     def __init__(self, tokenizer: TokenizerAdapter, convert: Convert, too_long: str | None) -> None:
-        if not isinstance(tokenizer.reference, Tokenizers):
+        if isinstance(tokenizer.reference, PythonTokenizer):
             raise ValueError("A loss mask needs a tokenizer with a `tokenizers` backend, and this one has none.")
         self._tokenizer, self.convert, self.too_long = tokenizer, convert, too_long
-        self._normalizes = tokenizer.reference.backend.normalizer is not None
+        self._normalizer = type(getattr(tokenizer.reference.backend, "normalizer", None)).__name__
 
     def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
         texts = [
@@ -165,7 +165,7 @@ class MaskedText(Processor[list[Sample]]):
         ]
         totals = run_sums(sizes, tokens.lengths)
         is_odd = totals != [own.pop() for own in in_bytes]
-        if self._normalizes:
+        if self._normalizer == "NFC":
             is_odd |= [not unicodedata.is_normalized("NFC", text) for text in texts]
         odd = np.flatnonzero(is_odd).tolist()
         for row in odd:
@@ -188,8 +188,7 @@ class MaskedText(Processor[list[Sample]]):
     @cached
     def _token_bytes(self) -> Array | None:
         """By id. None unless the tokenizer is byte-level, and can only shorten a text that is in normal form."""
-        backend = self._tokenizer.reference.backend
-        if not is_byte_level(backend) or type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
+        if not self._tokenizer.is_byte_level or self._normalizer not in ("NoneType", "NFC"):
             return None
         sizes, tokens = self._tokenizer.token_bytes.copy(), self._tokenizer.tokens
         for id in self._tokenizer.special_ids:

@@ -6,6 +6,7 @@ from ..._util.arrays import Array
 from ..adapter import TokenizerAdapter
 from ..encoder import Encoder
 from ..engines import Tokenizers
+from ..libraries import Tiktoken
 from .base import Prepared, Processed, Processor
 
 
@@ -37,6 +38,8 @@ class WithWordStarts(Processor[Prepared]):
 def _word_starts_by_id(tokenizer: TokenizerAdapter) -> Array | None:
     """Whether each token starts a word; or None where only the tokenizer's own word ids can tell."""
     reference = tokenizer.reference
+    if isinstance(reference, Tiktoken):
+        return None
     if isinstance(reference, Tokenizers):
         model = reference.backend.model
         if type(model).__name__ == "WordPiece" and (prefix := model.continuing_subword_prefix):
