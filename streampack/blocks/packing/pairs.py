@@ -24,6 +24,7 @@ REMEDIES = (
 _ENOUGH_TO_TELL = 100  # documents or pairs
 _MOST_LONE = 0.85
 _STRETCH_SENTENCES = 64
+_BALANCING_WALKS = 4
 
 
 class _Pairs(NamedTuple):
@@ -34,6 +35,7 @@ class _Pairs(NamedTuple):
     starts: Array  # these two have a column for each segment
     lengths: Array
     is_random: Array
+    is_balanced: bool = False  # whether the chance of a random segment was lowered
 
 
 _NO_PAIRS = _Pairs(0, 0, np.zeros((0, 2), np.int64), np.zeros((0, 2), np.int64), np.zeros(0, bool))
@@ -106,6 +108,7 @@ class PairPacker(Packer):
         if len(plan) >= _ENOUGH_TO_TELL:
             self._warn_of(PairFigures.of(plan, dropped, buffer.size))
         is_constrained = is_wrapped or len(found) > 1 or len(np.unique(buffer.documents.origins)) == 1
+        is_constrained |= any(pairs.is_balanced for pairs in found)
         owners = np.repeat([pairs.source for pairs in found], counts)[order]
         return Packed(plan, true, 0, dropped, is_last, is_constrained, owners)
 
@@ -182,8 +185,8 @@ def make_pairs(
     short: float,
     random_next: float,
     is_prose: bool,
-) -> tuple[Array, Array, Array]:
-    """The starts and lengths of segments A and B, and whether B is random.
+) -> tuple[Array, Array, Array, bool]:
+    """The starts and lengths of segments A and B, whether B is random, and whether the chance of that was lowered.
 
     `edges` are the sentences' token starts, and `firsts` the documents' first sentences; both end with a total.
     The recipe walks through a document. Here the pair that would start at each sentence is worked out for all
@@ -205,13 +208,16 @@ def make_pairs(
     elsewhere = len(sentences) - (np.minimum(end + 1, len(sentences)) - sentences)  # neither in the pair nor next
     has_partner = has_other | (elsewhere > 0)
     draws, chance = np.where(has_partner, uniform(key_of(key, "random"), sentences), 1), random_next
-    for _ in range(3 if is_prose else 1):
+    is_balanced = False
+    for _ in range(_BALANCING_WALKS if is_prose else 1):
         is_random = is_alone | (draws < chance)
         first = _walk(np.where(is_random, middle, end).tolist())
         forced, drawn_random = int(is_alone[first].sum()), int((is_random & ~is_alone)[first].sum())
-        if drawn_random == 0 or (room_left := random_next * len(first) - forced) >= drawn_random:
+        # A lower chance also leaves fewer lone sentences, so the first guess is too low and has to be raised again.
+        better = min(random_next, chance * max(0.0, random_next * len(first) - forced) / max(1, drawn_random))
+        if not is_prose or drawn_random == 0 or better == chance:
             break
-        chance *= max(0.0, room_left) / drawn_random
+        chance, is_balanced = better, True
     first = first[(has_partner | ~is_alone)[first]]
     middle, end, is_random, target = middle[first], end[first], is_random[first], target[first]
 
@@ -232,7 +238,7 @@ def make_pairs(
     kept_a = np.minimum(a_length, np.maximum(room - lengths[:, 1], (room + 1) // 2))
     kept = np.column_stack([kept_a, np.minimum(lengths[:, 1], room - kept_a)])
     starts += _heads_among(lengths - kept, key_of(key, "front"))
-    return starts, kept, is_random
+    return starts, kept, is_random, is_balanced
 
 
 def _walk(following: list[int]) -> Array:
