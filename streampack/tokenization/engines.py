@@ -4,10 +4,10 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -20,6 +20,16 @@ _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 Encode = Callable[[list[str]], Encoded]
 T = TypeVar("T")
+
+
+def load_once(load: Callable[..., T], *arguments: Hashable) -> T:
+    """A model takes seconds to load, so the datasets of a process share the last few. None is safe across a fork."""
+    return cast(T, _loaded(os.getpid(), load, *arguments))
+
+
+@lru_cache(maxsize=6)
+def _loaded(process: int, load: Callable[..., Any], *arguments: Hashable) -> Any:
+    return load(*arguments)
 
 
 class Blueprint:
@@ -38,7 +48,6 @@ class Blueprint:
         self._steps = steps.to_str()
         self.added = dict(sorted(backend.get_added_tokens_decoder().items()))
         self.spelt: frozenset[int] = frozenset()  # the control tokens that the model also has as pieces
-        self.loaded: dict[tuple[int, bool], Any] = {}  # see `Tokenizers.load_once`
         if getattr(self._model, "dropout", None) or getattr(self._model, "alpha", None):
             raise ValueError(
                 "This tokenizer samples its tokens (BPE dropout), so no resume could be exact. Turn that off."
@@ -47,7 +56,7 @@ class Blueprint:
     def __getstate__(self) -> dict[str, Any]:
         is_unigram = isinstance(self._model, tokenizers.models.Unigram)
         model = json.loads(self._model.__getstate__()) if is_unigram else self._model
-        return {**vars(self), "_model": model, "loaded": {}}
+        return {**vars(self), "_model": model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -66,8 +75,8 @@ class Blueprint:
             )
         backend.encode_special_tokens = splits
         if splits and self.spelt:  # only now, since the added tokens take their ids from the model
-            pieces = frozenset((self._model.id_to_token(id), id) for id in self.spelt)
-            backend.model = _without(self._model.__getstate__(), pieces)
+            names = tuple((self._model.id_to_token(id), f"control {id}") for id in sorted(self.spelt))
+            backend.model = load_once(_renamed, self._model.__getstate__(), names)
         return backend
 
     def set_control_tokens(self, ids: Collection[int]) -> None:
@@ -95,10 +104,9 @@ def _can_spell(model: Any, id: int) -> bool:
         return False
 
 
-@lru_cache(maxsize=2)  # it is slow to make and large, so the datasets of one tokenizer share it
-def _without(saved_model: bytes, pieces: frozenset[tuple[str, int]]) -> Any:
-    """A copy of the model in which these pieces have names that no text spells, since no word holds a space."""
-    description, names = json.loads(saved_model), {piece: f"control {id}" for piece, id in pieces}
+def _renamed(model: bytes, new_names: Iterable[tuple[str, str]]) -> Any:
+    """A saved model with other names for some tokens. No text spells a name with a space, since no word holds one."""
+    description, names = json.loads(model), dict(new_names)
     if description["type"] == "Unigram":
         description["vocab"] = [(names.get(token, token), score) for token, score in description["vocab"]]
         return _model_of(description)
@@ -165,14 +173,6 @@ class Tokenizers(Engine):
         """The added tokens that it finds in a text, as they are in `tokenizer.json`."""
         added = self.blueprint.added.items()
         return [{"id": id, **token.__getstate__()} for id, token in added if not (self.splits and token.special)]
-
-    def load_once(self, load: Callable[[], T]) -> T:
-        """A fast engine's own form of the model takes seconds to make, so a process makes it once for each model."""
-        key = os.getpid(), self.splits and bool(self.blueprint.spelt)
-        if key not in self.blueprint.loaded:
-            self.blueprint.loaded[key] = load()
-        loaded: T = self.blueprint.loaded[key]
-        return loaded
 
     def encode(self, texts: list[str]) -> Encoded:
         encode = self.backend.encode_batch_fast

@@ -14,7 +14,7 @@ from .._util.arrays import any_in, run_indices, run_sums, starts_of
 from ..errors import logger, warn_once
 from .adapter import FINGERPRINT, TokenizerAdapter
 from .encoded import Encoded
-from .engines import Encode, Engine, Tokenizers, by_either, description_of, is_byte_level, steps_of
+from .engines import Encode, Engine, Tokenizers, by_either, description_of, is_byte_level, load_once, steps_of
 from .libraries import Library, SentencePiece, Tiktoken, merges_of
 from .offsets import ByteLevelDetails, WordPieceDetails
 from .sentencepiece_bpe import SPACE, rewrite
@@ -83,11 +83,7 @@ class Fastokens(FastEngine):
         self._tokenizer = self._load()
 
     def _load(self) -> Any:
-        def load() -> Any:
-            parts = msgspec.json.decode(self._reference.backend.to_str(), type=dict[str, msgspec.Raw])
-            return _in_fastokens(parts | {"post_processor": None})  # it cannot load RoBERTa's, and we add no tokens
-
-        return self._reference.load_once(load)
+        return load_once(_byte_level_in_fastokens, self._reference.backend.to_str().encode())
 
     def encode(self, texts: list[str]) -> Encoded:
         return _by_fastokens(self._tokenizer, texts, self._reference.splits)
@@ -123,9 +119,7 @@ class FastokensForSentencePiece(Fastokens):
     job_bytes = FastEngine.job_bytes
 
     def _load(self) -> Any:
-        tokenizer = self._reference.load_once(
-            lambda: _RewrittenBPE(msgspec.json.decode(self._reference.backend.to_str()))
-        )
+        tokenizer = load_once(_sentencepiece_in_fastokens, self._reference.backend.to_str().encode())
         self._prefix = tokenizer.prefix
         plain, doubtful = [], [SPACE]
         for token in self._reference.tokens_looked_for():
@@ -238,7 +232,7 @@ class Nanotoken(FastEngine):
         super().__init__(reference)
         description = msgspec.json.decode(reference.backend.to_str())
         description |= {"added_tokens": reference.tokens_looked_for(), "post_processor": None}
-        self._tokenizer = WordPieceTokenizer.from_json(msgspec.json.encode(description))
+        self._tokenizer = load_once(WordPieceTokenizer.from_json, msgspec.json.encode(description))
 
     def encode(self, texts: list[str]) -> Encoded:
         ids, edges = self._tokenizer.encode_batch(texts, add_special_tokens=False, parallel=False)
@@ -287,7 +281,7 @@ class Splintr(FastEngine):
         self._is_doubtful = _finder_of(doubtful)
         self._can_cut = _takes_words_alone(reference.backend)
         description |= {"added_tokens": [], "post_processor": None}
-        self._tokenizer = splintr.from_json_bytes(msgspec.json.encode(description))
+        self._tokenizer = load_once(splintr.from_json_bytes, msgspec.json.encode(description))
 
     def encode(self, texts: list[str]) -> Encoded:
         slow = self._encode_by_passage if self._can_cut else self._reference.encode
@@ -308,6 +302,15 @@ class Splintr(FastEngine):
         if (is_doubtful := any_in(ids == self._spelt_unknown, lengths)).any():
             return by_either(is_doubtful, self._encode, self._reference.encode, texts)
         return Encoded({"ids": ids}, lengths)
+
+
+def _byte_level_in_fastokens(saved: bytes) -> Any:
+    parts = msgspec.json.decode(saved, type=dict[str, msgspec.Raw])
+    return _in_fastokens(parts | {"post_processor": None})  # it cannot load RoBERTa's, and we add no tokens
+
+
+def _sentencepiece_in_fastokens(saved: bytes) -> _RewrittenBPE:
+    return _RewrittenBPE(msgspec.json.decode(saved))
 
 
 def _in_fastokens(description: dict[str, Any]) -> Any:
