@@ -4,7 +4,9 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from itertools import islice
+from threading import Lock
 
 import numpy as np
 
@@ -40,7 +42,7 @@ class ControlSample:
         count = min(most, corpus.segments)
         parts, numbers = corpus.find(np.arange(count) * corpus.segments // max(1, count))
         segments = list(map(Segment, parts.tolist(), numbers.tolist()))
-        found = map_concurrently(self._first_texts, segments, count if corpus.remote else 1)
+        found = map_concurrently(partial(self._first_texts, Lock()), segments, count if corpus.remote else 1)
         texts = [text for own in found for text in own]
         names, holding, framed = Counter[str](), 0, 0
         for text in texts:
@@ -57,13 +59,14 @@ class ControlSample:
         shown = " and ".join(name for name, _ in names.most_common(2))
         return f"{holding:,} of {len(texts):,} sampled documents hold the names of control tokens, such as {shown}"
 
-    def _first_texts(self, segment: Segment) -> list[str]:
+    def _first_texts(self, decoding: Lock, segment: Segment) -> list[str]:
         corpus, texts = self._corpus, []
         try:
             with suppress(BadRowError, DamagedFileError, MissingColumnError):  # the run reports those, or skips them
                 for batch in islice(corpus.reader(segment.part).read(segment), 1):
                     first = batch.select(list(range(min(_ROWS, len(batch.places)))))
-                    texts = texts_of(first, corpus.limits, corpus.options.convert).texts
+                    with decoding:  # a user's function need not be safe for threads
+                        texts = texts_of(first, corpus.limits, corpus.options.convert).texts
         except DataError as error:
             raise corpus.with_way_on(segment.part, error) from error.__cause__
         return [text if isinstance(text, str) else self._own_names(text) for text in texts]
