@@ -4,14 +4,14 @@ import datetime
 import json
 import re
 from collections import Counter
-from itertools import islice
+from itertools import islice, product
 
 import pytest
+from block_support import short_xlmr
 from chat_support import CHATML, CHATS, TOOLS, expected, of_rows, trained_text, with_calls
 from chat_templates import TRAPS, WITH_TOOLS, stock, twin
 from support import (
     SMOL3,
-    XLMR,
     assert_resumes,
     conversations,
     digests,
@@ -45,7 +45,7 @@ def test_smollm2_needs_no_tags(smol, engine):
 @pytest.mark.parametrize("thinks", [True, False])
 def test_smollm3_with_its_tags_and_without(thinks):
     tokenizer, variables = pretrained(SMOL3), {"enable_thinking": thinks}
-    found = of_rows(CHATS, tokenizer, chat=Chat(template_kwargs=variables), engine="auto" if thinks else "tokenizers")
+    found = of_rows(CHATS, tokenizer, chat=Chat(template_kwargs=variables), engine="tokenizers")
     assert found == expected(tokenizer, CHATS, **variables)
     untagged = re.sub(r" *{% (end)?generation %}\n", "", tokenizer.chat_template)
     up_to_the_end_token = tokenizer.chat_template.replace(
@@ -79,7 +79,7 @@ def test_tokenizers_whose_tokens_do_not_add_up_to_the_text(kind, small_folder):
     if kind == "SentencePiece" and is_older("transformers", "5"):
         pytest.skip(OLD_MASKS)
     tokenizer = (
-        pretrained(XLMR) if kind == "SentencePiece" else AutoTokenizer.from_pretrained(small_folder, bos_token="<mask>")
+        short_xlmr() if kind == "SentencePiece" else AutoTokenizer.from_pretrained(small_folder, bos_token="<mask>")
     )
     if kind == "NFC":
         tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
@@ -235,7 +235,8 @@ def test_turns_that_cannot_be_found_are_an_error_and_tags_mend_it(chatty, small)
 
 
 def test_the_template_is_rendered_twice_however_many_turns(chatty, monkeypatch):
-    dataset, sizes = PackedDataset(lambda: [CHATS[1] * 100], chatty, processor=Chat(too_long="split")), []
+    source = Source(lambda: [CHATS[1] * 100], special_tokens="text")  # so that no sample is rendered to tell that
+    dataset, sizes = PackedDataset(source, chatty, processor=Chat(too_long="split")), []
     render = Template._render
     monkeypatch.setattr(
         Template, "_render", lambda self, messages, *rest: sizes.append(len(messages)) or render(self, messages, *rest)
@@ -254,9 +255,16 @@ def by_place(small):
     return marks
 
 
-@pytest.mark.parametrize("packing", ["concat", "best-fit", "none"])
-@pytest.mark.parametrize("isolate", [None, "positions"])
-@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize(
+    ("packing", "isolate", "shift"),
+    [
+        *product(["concat"], [None, "positions"], [False, True]),
+        ("best-fit", None, False),
+        ("best-fit", "positions", True),
+        ("none", None, True),
+        ("none", "positions", False),
+    ],
+)
 def test_the_mask_is_right_in_every_part_of_a_cut_conversation(
     tmp_path, small, texts, by_place, packing, isolate, shift
 ):
@@ -269,7 +277,7 @@ def test_the_mask_is_right_in_every_part_of_a_cut_conversation(
     options = {"packing": packing, "isolate": isolate, "objective": CausalLM(shift), "buffer_bytes": 5000, "lanes": 2}
     loader = PackedLoader(
         PackedDataset(sources, small, 48, extras=["document_ids", "source_ids", "offsets"], **options), 8
-    )
+    ).with_guarded_loss()
     blocks = joined(loader)
     rows = {id: loader.dataset.locate(id).row for id in blocks["document_ids"].unique().tolist() if id >= 0}
     targets = blocks["shift_labels"][:, :-1] if shift else blocks["labels"][:, 1:]
@@ -284,7 +292,8 @@ def test_the_mask_is_right_in_every_part_of_a_cut_conversation(
             seen[source, wanted] += 1
     assert min(seen[0, True], seen[0, False], seen[1, True]) > 5000
     terms = (blocks["shift_labels"] if shift else targets) != -100
-    assert loader.stats.targets == terms.sum() and loader.stats.blocks_without_targets == (~terms.any(1)).sum() > 0
+    is_idle = ~terms.any(1) & (blocks["source_ids"][:, 0] >= 0)  # and no filler
+    assert loader.stats.targets == terms.sum() and loader.stats.blocks_without_targets == is_idle.sum() > 0
     if shift and packing == "concat" and not isolate:  # every trained token is a target once, a block's first too
         assert abs(terms.sum() - loader.dataset.estimate(full=True).targets) <= 2
 

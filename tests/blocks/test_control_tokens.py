@@ -77,7 +77,7 @@ def test_names_are_text_on_every_engine(request, name, fast_engines_made):
 
 def test_a_model_that_has_the_control_tokens_as_pieces_gives_what_sentencepiece_gives(fast_engines_made):
     t5, rows = pretrained(T5), mentioning(["</s>", "<pad>", "<unk>", "<extra_id_0>", "＜/s＞"])
-    assert t5.eos_token_id in t5("a</s>b", add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    assert t5.eos_token_id in split_ids(t5.backend_tokenizer, "a</s>b").ids
     oracle = sentencepiece.SentencePieceProcessor(hf_hub_download(T5, "spiece.model"))
     for engine in ENGINES:
         assert split_after(stream_of(as_text(rows), t5, engine=engine), 1) == [(*oracle.encode(row), 1) for row in rows]
@@ -133,7 +133,7 @@ def test_offsets_and_words_are_those_of_the_text(bert, engine):
 
 def test_sentence_pairs_have_only_their_own_control_tokens(bert):
     rows = ["\n".join(f"See [SEP] or [CLS] or [MASK]. {line}" for line in prose()[at : at + 9]) for at in range(30)]
-    blocks = joined(PackedLoader(PackedDataset(as_text(rows), bert, 96, objective="mlm-nsp"), 8))
+    blocks = joined(PackedLoader(PackedDataset(as_text(rows), bert, 96, objective="mlm-nsp"), 1))
     ids = blocks["input_ids"].where(blocks["labels"] == -100, blocks["labels"])
     counts = [(ids == id).sum(1).unique().tolist() for id in (bert.cls_token_id, bert.sep_token_id, bert.mask_token_id)]
     assert counts == [[1], [2], [0]]

@@ -58,8 +58,10 @@ def test_an_answer_ends_in_a_predicted_bos_too(starting, small):
 
 
 def test_a_rows_own_start_token_stays_a_target(small, lists):
-    blocks = joined(loader_of([[EOS, *ids] for ids in lists], small, separator=False, isolate="positions"))
-    is_start = (blocks["input_ids"] == EOS) & (blocks["position_ids"] == 0)
+    blocks = joined(
+        loader_of([[EOS, *ids] for ids in lists], small, separator=False, isolate="positions", extras="source_ids")
+    )
+    is_start = (blocks["input_ids"] == EOS) & (blocks["position_ids"] == 0) & (blocks["source_ids"] == 0)
     assert is_start.sum() == len(lists) and (blocks["labels"] == EOS)[:, 1:].equal(is_start[:, 1:])
 
 

@@ -10,12 +10,27 @@ from functools import cache
 import pytest
 import tokenizers
 import transformers
-from support import BERT, GPT2, ROBERTA, SMOL3, T5, XLMR, digests, documents, needs, pretrained, prose, source_code
+from support import (
+    BERT,
+    GPT2,
+    ROBERTA,
+    SMOL3,
+    T5,
+    XLMR,
+    digests,
+    documents,
+    expected_stream,
+    needs,
+    pretrained,
+    prose,
+    source_code,
+    stream_of,
+)
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from torch.utils.data import DataLoader
 
 from streampack import MaskedLM, PackedDataset, PackedLoader, StreamPackError
-from streampack.tokenization import encoder
+from streampack.tokenization import encoder, fast_engines
 from streampack.tokenization.adapter import TokenizerAdapter
 from streampack.tokenization.fast_engines import PROBES, fast_engine
 
@@ -181,7 +196,8 @@ def test_offsets_and_words(name, change):
 
 @pytest.mark.slow
 def test_the_loader_gives_the_same_batches_with_either_engine(mistral, fast_engines_made):
-    rows = [*documents(150), "\n".join(prose()[:4000]) + " e\u0301"]
+    rows = [*documents(150), "\n".join(prose()[:2600]) + " e\u0301"]
+    assert len(rows[-1]) > encoder._LONGEST_UNCUT
     cases = [
         (mistral, {}),
         (pretrained(T5), {"objective": "t5"}),
@@ -192,6 +208,15 @@ def test_the_loader_gives_the_same_batches_with_either_engine(mistral, fast_engi
         fast, slow = (PackedDataset(rows.copy, tokenizer, 128, engine=way, **options) for way in ("auto", "tokenizers"))
         assert digests(PackedLoader(fast, 64)) == digests(PackedLoader(slow, 64))
     assert len(fast_engines_made) == len(cases)
+
+
+def test_datasets_share_the_engine_of_equal_tokenizers_only(small, monkeypatch):
+    loads, load = [], fast_engines._in_fastokens
+    monkeypatch.setattr(fast_engines, "_in_fastokens", lambda description: loads.append(1) or load(description))
+    tokenizer, rows = small, ["shared by two datasets, and not by a third"]
+    for token, count in (("two datasets", 1), ("two datasets", 1), ("a third", 2)):
+        (tokenizer := copy.deepcopy(tokenizer)).add_tokens([token])
+        assert stream_of(rows.copy, tokenizer) == expected_stream(tokenizer, rows) and len(loads) == count
 
 
 @needs("transformers", "5")

@@ -3,20 +3,23 @@
 import random
 import re
 import threading
+import time
 from collections import Counter
 from operator import itemgetter
 
+import fsspec
 import numpy as np
 import pytest
 import torch
-from support import BERT, ROBERTA, XLMR, documents, ids_of, joined, pretrained, prose
+from block_support import short_xlmr, without_filler
+from support import BERT, ROBERTA, XLMR, documents, ids_of, jsonl, pretrained, prose
 
-from streampack import DataError, MaskedLM, PackedDataset, PackedLoader, SentencePairs
+from streampack import DataError, MaskedLM, PackedDataset, PackedLoader, SentencePairs, Source
 from streampack.blocks.objectives.masked import choose_words
 
 
 def blocks_of(texts, tokenizer, size=128, **options):
-    blocks = joined(PackedLoader(PackedDataset(lambda: texts, tokenizer, size, **options), 64))
+    blocks = without_filler(PackedLoader(PackedDataset(lambda: texts, tokenizer, size, **options), 64))
     blocks["is_target"] = blocks["labels"] != -100
     blocks["original"] = torch.where(blocks["is_target"], blocks["labels"], blocks["input_ids"])
     return blocks
@@ -64,13 +67,14 @@ def test_masks_differ_by_block_epoch_and_pass(bert):
     text = "one two three four five six seven eight nine ten " * 5
     dataset = PackedDataset(lambda: [text] * 10, bert, 64, objective="mlm", packing="none", shuffle=False, epochs=2)
     loader = PackedLoader(dataset, 64)
-    assert len({tuple(row) for _ in range(2) for row in joined(loader)["labels"].tolist()}) == 40
+    assert len({tuple(row) for _ in range(2) for row in without_filler(loader)["labels"].tolist()}) == 40
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [BERT, ROBERTA, XLMR])
 def test_whole_words(name, texts):
-    tokenizer, texts = pretrained(name), [*texts, "an un\U00013000known sign " * 99]
+    tokenizer = short_xlmr() if name == XLMR else pretrained(name)
+    texts = [*texts, "an un\U00013000known sign " * 99]
     blocks = blocks_of(texts, tokenizer, 512, objective=MaskedLM(whole_word=True), packing="none", shuffle=False)
     chosen = blocks["is_target"][blocks["attention_mask"].bool() & (blocks["attention_mask"].roll(-1, 1).bool())]
     rows = iter(blocks["is_target"].tolist())
@@ -119,7 +123,7 @@ def original_recipe(sentence_lengths, room, rng):
             middle = at + (rng.randint(1, end - at - 1) if end - at > 1 else 1)
             a, b, is_random = sum(document[at:middle]), sum(document[middle:end]), end - at == 1 or rng.random() < 0.5
             if is_random:
-                other = rng.choice(sentence_lengths[:index] + sentence_lengths[index + 1 :])
+                other = sentence_lengths[index - rng.randrange(1, len(sentence_lengths))]
                 b, end = 0, middle
                 for length in other[rng.randrange(len(other)) :]:
                     if (b := b + length) >= target - a:
@@ -153,7 +157,7 @@ def test_pairs_are_what_their_labels_say_and_drops_are_counted(bert, texts):
     extras = ["document_ids", "offsets"]
     dataset = PackedDataset(lambda: texts, bert, 64, objective="mlm-nsp", extras=extras, buffer_bytes=20_000, lanes=2)
     loader = PackedLoader(dataset, 16)
-    blocks = joined(loader)
+    blocks = without_filler(loader)
     original = torch.where(blocks["labels"] == -100, blocks["input_ids"], blocks["labels"])
     shown, fronts = Counter(), 0
     for row, ids in enumerate(original.tolist()):
@@ -193,7 +197,23 @@ def test_the_users_functions_run_on_one_thread(bert, corpus):
 
     objective = SentencePairs(sentences=noting(str.splitlines))
     dataset = PackedDataset(corpus, bert, 64, objective=objective, text=noting(itemgetter("text")), engine="tokenizers")
+    dataset.runtime.run.check_sources()  # which looks at some rows before the reading begins
+    threads.clear()
     assert len(list(PackedLoader(dataset, 64, threads=4))) > 2 and len(threads) == 1
+
+
+def test_a_sample_of_remote_files_makes_one_call_of_the_users_function_at_a_time(small, tmp_path):
+    def text(row):
+        calls.append(row)
+        time.sleep(0.002)
+        at_once.append(len(calls))
+        calls.remove(row)
+        return row["text"]
+
+    calls, at_once = [], []
+    for number in range(3):
+        fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{number}.jsonl", jsonl(documents(20, number)).encode())
+    assert list(PackedDataset(Source(f"memory://{tmp_path.name}", text=text), small)) and set(at_once) == {1}
 
 
 @pytest.mark.parametrize("epochs", [1, None])

@@ -1,13 +1,15 @@
 """Span corruption, blocks with no labels, an objective of one's own, and no separator."""
 
+import copy
 import math
 from collections import Counter
 from itertools import groupby, islice
 
 import pytest
 import torch
+from block_support import without_filler
 from support import T5, assert_resumes, digests, expected_stream, ids_of, joined, pretrained, stream_of
-from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
+from transformers import T5Config, T5ForConditionalGeneration
 
 from streampack import PackedDataset, PackedLoader, SpanCorruption, StreamPackError, guard_loss
 
@@ -36,7 +38,7 @@ def restored(tokenizer, block):
 @pytest.mark.parametrize(("size", "text", "targets"), [(128, 141, 29), (512, 568, 114), (1024, 1137, 229)])
 def test_the_counts_are_the_originals_and_undoing_gives_the_text(t5, corpus, texts, size, text, targets):
     loader = PackedLoader(PackedDataset(corpus, t5, size, objective="t5", shuffle=False, buffer_bytes=20_000), 4)
-    batch = joined(loader)
+    batch = without_filler(loader)
     assert (batch["input_ids"].shape[1], batch["labels"].shape[1]) == (size, targets)
     blocks = [
         restored(t5, {name: values[row] for name, values in batch.items()}) for row in range(len(batch["labels"]))
@@ -86,8 +88,8 @@ def test_spans_resume_differ_by_epoch_and_go_straight_into_the_model(t5, corpus)
     assert not any(parameter.grad.any() for parameter in model.parameters() if parameter.grad is not None)
 
 
-def test_too_few_sentinels_and_the_remedy(corpus):
-    tokenizer = AutoTokenizer.from_pretrained(T5)
+def test_too_few_sentinels_and_the_remedy(t5, corpus):
+    tokenizer = copy.deepcopy(t5)
     with pytest.raises(ValueError, match=r"114 sentinels, and the tokenizer has 100.*range\(114\)"):
         PackedDataset(corpus, tokenizer, 2048, objective="t5")
     tokenizer.add_tokens([f"<extra_id_{n}>" for n in range(114)], special_tokens=True)
@@ -96,7 +98,7 @@ def test_too_few_sentinels_and_the_remedy(corpus):
 
 
 def test_tokens_have_no_labels(corpus, texts, small, bert):
-    batch = joined(PackedLoader(PackedDataset(corpus, small, 64, objective="tokens", shuffle=False), 8))
+    batch = without_filler(PackedLoader(PackedDataset(corpus, small, 64, objective="tokens", shuffle=False), 8))
     assert set(batch) == {"input_ids", "attention_mask"}
     assert batch["input_ids"][batch["attention_mask"] == 1].tolist() == expected_stream(small, texts)
     (block,) = PackedDataset(lambda: ["one", "two"], bert, 8, objective="tokens", shuffle=False)
@@ -112,6 +114,7 @@ def test_a_function_makes_each_blocks_inputs(corpus, texts, small):
         return PackedLoader(PackedDataset(corpus, small, 64, objective=flipped, buffer_bytes=9000, **options), 8)
 
     batch = joined(unshuffled := loader(shuffle=False, epochs=2))
+    batch = {name: values[(batch["labels"] != -100).any(1)] for name, values in batch.items()}  # without filler
     is_real = batch["labels"] != -100
     assert batch["input_ids"][is_real].tolist() == expected_stream(small, texts) * 2 and not is_real.all()
     assert batch["labels"][:-1].equal(batch["input_ids"][:-1].flip(1)) and unshuffled.stats.targets == is_real.sum()

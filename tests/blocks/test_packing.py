@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 import transformers
+from block_support import without_filler
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -50,6 +51,7 @@ def test_best_fit_is_best_fit_decreasing_and_cuts_only_what_cannot_fit(small, si
         lambda: texts, small, size, packing="best-fit", isolate="positions", extras=["document_ids"]
     )
     blocks = joined(PackedLoader(dataset, 64))
+    blocks = {name: values[blocks["document_ids"][:, 0] >= 0] for name, values in blocks.items()}  # without filler
     is_real = blocks["document_ids"] >= 0
     found = [blocks["input_ids"][row, a:b][is_real[row, a:b]].tolist() for row, a, b in segments(blocks)]
     whole = expected_documents(small, texts)
@@ -61,14 +63,14 @@ def test_best_fit_is_best_fit_decreasing_and_cuts_only_what_cannot_fit(small, si
 @pytest.mark.parametrize("size", [512, 8192])
 def test_best_fit_pads_little(gpt2, size):
     texts = source_code() + documents(4000, lines=12)
-    loader = PackedLoader(PackedDataset(lambda: texts, gpt2, size, packing="best-fit"), 64)
+    loader = PackedLoader(PackedDataset(lambda: texts, gpt2, size, packing="best-fit"), 16_384 // size)
     assert sum(batch["labels"].numel() for batch in loader) == loader.stats.tokens + loader.stats.padding
     assert loader.stats.padding < 0.005 * loader.stats.tokens
 
 
 def test_none_gives_each_document_its_own_blocks(corpus, texts, small):
     blocks = joined(PackedLoader(PackedDataset(corpus, small, 50, packing="none", shuffle=False, buffer_bytes=9000), 8))
-    found = [[label for label in row if label != -100] for row in blocks["labels"].tolist()]
+    found = [[label for label in row if label != -100] for row in blocks["labels"].tolist() if row[0] != -100]
     assert found == [
         list(ids[at : at + 50]) for ids in expected_documents(small, texts) for at in range(0, len(ids), 50)
     ]
@@ -122,7 +124,8 @@ def test_flash_describes_the_flattened_batch(corpus, small):
     batch = next(iter(PackedLoader(PackedDataset(corpus, small, 300, isolate="flash", first_position=2), 3)))
     spans = [(row * 300 + start, row * 300 + end) for row, start, end in segments(batch, 2)]
     assert batch["cu_seq_lens_q"].dtype == torch.int32
-    assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, *(end for _, end in spans)]
+    empty = [900] * (len(batch["cu_seq_lens_q"]) - 1 - len(spans))  # sequences that keep the shape fixed
+    assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, *(end for _, end in spans), *empty]
     assert batch["max_length_q"] == batch["max_length_k"] == max(end - start for start, end in spans)
 
 
@@ -185,7 +188,7 @@ def test_the_mask_takes_the_models_type(small, dtype):
 
 def test_line_by_line_masked_blocks_are_what_the_tokenizer_makes(bert):
     dataset = PackedDataset(lambda: SHORT, bert, 32, objective="mlm", packing="none", shuffle=False)
-    blocks, expected = joined(PackedLoader(dataset, 8)), bert(SHORT, padding="max_length", max_length=32)
+    blocks, expected = without_filler(PackedLoader(dataset, 8)), bert(SHORT, padding="max_length", max_length=32)
     assert (
         torch.where(blocks["labels"] == -100, blocks["input_ids"], blocks["labels"]).tolist() == expected["input_ids"]
     )
@@ -194,7 +197,7 @@ def test_line_by_line_masked_blocks_are_what_the_tokenizer_makes(bert):
 
 def test_masked_best_fit_keeps_what_just_fits(bert):
     texts = ["a b c d e f", "g h", "i j k", "l m n o p q r s"]
-    blocks = joined(PackedLoader(PackedDataset(lambda: texts, bert, 8, objective="mlm", packing="best-fit"), 8))
+    blocks = without_filler(PackedLoader(PackedDataset(lambda: texts, bert, 8, objective="mlm", packing="best-fit"), 8))
     rows = torch.where(blocks["labels"] == -100, blocks["input_ids"], blocks["labels"]).tolist()
     found = sorted(tuple(sorted(bert.decode(row[1:]).replace("[PAD]", "").split("[SEP]"))) for row in rows)
     assert all(row[0] == bert.cls_token_id for row in rows) and len(rows) == 4

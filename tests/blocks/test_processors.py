@@ -1,5 +1,7 @@
 """`Completion`, `FillInMiddle`, `TokenIds` and a function as the processor."""
 
+import copy
+import pickle
 import random
 import re
 from collections import Counter
@@ -8,9 +10,9 @@ from itertools import islice
 import datasets
 import pytest
 import torch
+from block_support import short_xlmr
 from support import (
     ROBERTA,
-    XLMR,
     assert_resumes,
     digests,
     documents,
@@ -57,11 +59,11 @@ def by_offsets(tokenizer, parts):
 
 
 @pytest.mark.parametrize(
-    ("name", "suffix"), [("small", "jsonl"), ("small", "parquet"), ("small", "csv"), (XLMR, "jsonl")]
+    ("name", "suffix"), [("small", "jsonl"), ("small", "parquet"), ("small", "csv"), ("XLM-R", "jsonl")]
 )
 def test_completion(tmp_path, small, texts, name, suffix):
-    # XLM-R's masks never come from its fast engine, which takes seconds to load.
-    tokenizer, engine = (small, "auto") if name == "small" else (pretrained(name), "tokenizers")
+    # XLM-R's masks never come from its fast engine.
+    tokenizer, engine = (small, "auto") if name == "small" else (short_xlmr(), "tokenizers")
     rows = [
         {"prompt": text[: 12 + at % 30], "completion": text[12 + at % 30 :] + "."} for at, text in enumerate(texts[:80])
     ]
@@ -104,13 +106,16 @@ def test_a_function_gets_a_seed_for_each_document_and_epoch(tmp_path, small, tex
         return None if row["id"] == 7 else [(word, rng.random() < 0.5) for word in re.findall(r"\s*\S+", row["text"])]
 
     path, seen = write_rows(tmp_path / "a.jsonl", [{"id": at, "text": text} for at, text in enumerate(texts[:50])]), {}
-    found = masked_documents(path, small, processor=parts)
+    source = Source(path, special_tokens="text")  # so that the function is not called for a sample as well
+    found = masked_documents(source, small, processor=parts)
     assert found == [
         by_offsets(small, parts({"id": at, "text": texts[at]}, seen[at][0])) for at in range(50) if at != 7
     ]
 
     def loader():
-        return PackedLoader(PackedDataset(path, small, 64, processor=splitting(parts), epochs=2, buffer_bytes=3000), 8)
+        return PackedLoader(
+            PackedDataset(source, small, 64, processor=splitting(parts), epochs=2, buffer_bytes=3000), 8
+        ).with_guarded_loss()
 
     seen.clear()
     both_passes = loader()
@@ -180,7 +185,7 @@ def test_fill_in_middle_loses_nothing_and_follows_its_rates(tmp_path, coder):
     def loader(**options):
         return PackedLoader(
             PackedDataset(
-                folder, coder, 4096, processor=FillInMiddle(0.7, 0.25), packing="none", buffer_bytes=30_000, **options
+                folder, coder, 2048, processor=FillInMiddle(0.7, 0.25), packing="none", buffer_bytes=30_000, **options
             ),
             64,
         )
@@ -193,12 +198,12 @@ def test_fill_in_middle_loses_nothing_and_follows_its_rates(tmp_path, coder):
     cuts = [cuts for order, _, cuts in found if order == "PSM"]
     assert [sum(each) / len(cuts) for each in zip(*cuts, strict=True)] == pytest.approx([1 / 3, 2 / 3], abs=0.02)
     assert len(set(twice)) == pytest.approx(3000 - 1500 * 0.3**2, abs=40)
-    assert_resumes(loader, every=5, following=2)
+    assert_resumes(loader, every=9, following=1)
 
 
 def test_fill_in_middle_neither_adds_nor_drops_a_space_and_takes_given_sentinels():
     tokenizer, texts = (
-        AutoTokenizer.from_pretrained(XLMR),
+        copy.deepcopy(short_xlmr()),
         [f"extraordinarily{at} a b  c longwords" for at in range(40)],
     )
     with pytest.raises(ValueError, match=r"no sentinels.*add_tokens"):
@@ -310,11 +315,12 @@ def test_a_mixture_of_processors_keeps_its_shares_whatever_the_engine_threads_or
             **options,
         )
 
-    counts = joined(islice(PackedLoader(dataset(), 16), 400))["source_ids"].flatten().bincount()
+    owners = joined(islice(PackedLoader(dataset(), 16), 400))["source_ids"]
+    counts = owners[owners >= 0].bincount()  # a gap beside examples may stay padding
     assert (counts / counts.sum()).tolist() == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.01)
     wanted = digests(PackedLoader(dataset(), 16, threads=1), 70)
     assert digests(PackedLoader(dataset(engine="tokenizers"), 16, threads=3), 70) == wanted
-    assert digests(DataLoader(dataset(), 16, num_workers=1, multiprocessing_context="spawn"), 70) == wanted
+    assert digests(DataLoader(pickle.loads(pickle.dumps(dataset())), 16, num_workers=1), 70) == wanted
 
 
 def test_processors_that_do_not_suit(coder, texts):

@@ -9,11 +9,14 @@ from functools import cache
 from itertools import islice
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import torch
-from support import BERT, assert_resumes, digests, ids_of, joined, put, write, write_files
+from block_support import without_filler
+from support import BERT, assert_resumes, digests, ids_of, put, write, write_files
 
 from streampack import DataError, PackedDataset, PackedLoader, SentencePairs, Source
+from streampack.blocks.packing.pairs import make_pairs
 from streampack.cli import main
 from streampack.tokenization.processors.sentences import sentences_in
 
@@ -70,7 +73,7 @@ def layout(kind, folder):
 
 def figures(source, tokenizer, block_size=128, objective="mlm-nsp"):
     loader = PackedLoader(PackedDataset(source, tokenizer, block_size, objective=objective), 64)
-    blocks = joined(loader)
+    blocks = without_filler(loader)
     is_random, second = blocks["next_sentence_label"], blocks["token_type_ids"].sum(1)
     kept = (blocks["attention_mask"].sum(1) - 3 - (second - 1) * is_random).sum().item()
     return is_random.double().mean().item(), loader.stats.dropped_tokens / (kept + loader.stats.dropped_tokens)
@@ -83,11 +86,19 @@ def test_prose_gives_balanced_pairs_and_loses_little(tmp_path, bert, kind, caplo
     assert 0.45 < random_share < 0.6 and dropped < 0.25 and "sentence pairs are random" not in caplog.text
 
 
+def test_half_of_the_pairs_are_random_although_many_sentences_are_alone():
+    rng = np.random.default_rng(0)
+    firsts = np.cumsum([0, *rng.choice([1, 2, 3, 9], 5000)])
+    edges = np.cumsum([0, *rng.integers(14, 42, firsts[-1])])
+    is_random = make_pairs(edges, firsts, np.arange(5000), 125, 0, short=0.1, random_next=0.5, is_prose=True)[2]
+    assert is_random.mean() == pytest.approx(0.5, abs=0.01)
+
+
 def test_a_huge_row_is_not_all_short_pairs_or_all_long_ones(bert):
     rows = [" ".join(sentences() * 4), " ".join(sentences()[::-1] * 4)]
     for seed in range(3):
         dataset = PackedDataset(rows.copy, bert, 128, objective=SentencePairs(short_probability=0.3), seed=seed)
-        assert 0.1 < (joined(PackedLoader(dataset, 64))["attention_mask"].sum(1) < 64).double().mean() < 0.45
+        assert 0.1 < (without_filler(PackedLoader(dataset, 64))["attention_mask"].sum(1) < 64).double().mean() < 0.45
 
 
 def test_a_sentence_on_each_line_is_left_as_it_is(bert):
@@ -165,7 +176,7 @@ def test_a_mixture_of_pairs_has_its_shares_and_counts_and_no_label_shows_in_the_
     sources = books_and_articles(tmp_path, 120)
     options = {"epochs": None, "buffer_bytes": buffer_bytes, "extras": ["source_ids", "document_ids"]}
     loader = PackedLoader(PackedDataset(sources, bert, 128, objective="mlm-nsp", **options), 32)
-    blocks = joined(islice(loader, steps))
+    blocks = without_filler(islice(loader, steps))
     filled, is_random = blocks["attention_mask"].sum(1), blocks["next_sentence_label"] == 1
     owners, ids = (
         blocks[name][torch.arange(len(filled))[:, None], torch.stack([filled * 0 + 1, filled - 2], 1)]
@@ -176,7 +187,8 @@ def test_a_mixture_of_pairs_has_its_shares_and_counts_and_no_label_shows_in_the_
         tokens = filled[owners[:, 0] == index].sum().item()
         assert tokens / filled.sum() == pytest.approx((index + 1) / 3, abs=0.015)
         assert loader.stats.sources[name].tokens == tokens == pytest.approx(loader.progress()[name].tokens, rel=0.03)
-        assert is_random[owners[:, 0] == index].double().mean() == pytest.approx(0.55, abs=0.07)
+        # A sentence on each line follows the original recipe, where lone sentences add to the half. Prose is balanced.
+        assert is_random[owners[:, 0] == index].double().mean() == pytest.approx((0.55, 0.5)[index], abs=0.03)
 
 
 def test_the_counts_of_pairs_stay_exact_through_a_change_and_a_resume(tmp_path, bert):
@@ -196,7 +208,9 @@ def test_the_counts_of_pairs_stay_exact_through_a_change_and_a_resume(tmp_path, 
 
 def test_a_source_of_one_document_takes_its_partners_from_other_places_in_it(tmp_path, bert):
     options = {"objective": "mlm-nsp", "extras": ["source_ids", "offsets"]}
-    blocks = joined(PackedLoader(PackedDataset(books_and_articles(tmp_path, 1, scale=2), bert, 128, **options), 64))
+    blocks = without_filler(
+        PackedLoader(PackedDataset(books_and_articles(tmp_path, 1, scale=2), bert, 128, **options), 64)
+    )
     rows = (blocks["source_ids"][:, 1] == 0).nonzero().flatten()
     seconds, is_random = blocks["token_type_ids"][rows].argmax(1), blocks["next_sentence_label"][rows] == 1
     steps = blocks["offsets"][rows, seconds, 0] - blocks["offsets"][rows, seconds - 2, 1]
@@ -223,7 +237,7 @@ def test_sentences_of_wrapped_books_end_at_their_stops(tmp_path, bert, form):
         source = Source(paths, sample_by="document" if form == "files" else None)
     objective = SentencePairs(short_probability=0, random_next_probability=0)
     dataset = PackedDataset(source, bert, 512, objective=objective, shuffle=False, extras=["offsets"])
-    blocks = joined(PackedLoader(dataset, 64))
+    blocks = without_filler(PackedLoader(dataset, 64))
     ids, filled = blocks["input_ids"].where(blocks["labels"] == -100, blocks["labels"]), blocks["attention_mask"].sum(1)
     # A pair that was too long has lost tokens at the ends of its longer segment.
     seconds = blocks["token_type_ids"].argmax(1)

@@ -4,10 +4,12 @@ import copy
 import logging
 import pickle
 import random
+from functools import cache
 
 import numpy as np
 import pytest
 import tokenizers
+from block_support import short_xlmr
 from support import (
     BERT,
     GPT2,
@@ -73,8 +75,9 @@ def family(gpt2):
         "added": added,
         "bytes": ByT5Tokenizer,
         BERT: lambda: with_eos(BERT),
+        XLMR: short_xlmr,
     }
-    return lambda name: makers[name]() if name in makers else pretrained(name)
+    return cache(lambda name: makers[name]() if name in makers else pretrained(name))
 
 
 FAMILIES = [GPT2, ROBERTA, BERT, T5, XLMR, "llama2", "llama3", "prefix space", "added"]

@@ -96,7 +96,7 @@ class Words:
         loader = PackedLoader(PackedDataset(sources, unique.letter_tokenizer(), block_size, **options), 2, threads=1)
         if state:
             loader.load_state_dict(through_json(state))
-        return loader
+        return loader.with_guarded_loss()  # a stand-in would repeat words
 
     def check(self, batches):
         """Gives how many examples were met, whole or not."""
@@ -111,7 +111,7 @@ class Words:
         return met
 
 
-@pytest.mark.parametrize(("kind", "shift"), zip(KINDS, [False, True, False, True], strict=True))
+@pytest.mark.parametrize(("kind", "shift"), list(zip(KINDS, [False, True, False, True], strict=True)))
 def test_examples_stay_whole_among_plain_text_and_every_target_comes_once(tmp_path, kind, shift):
     words = Words(tmp_path, 90, most=21)
 
@@ -125,7 +125,7 @@ def test_examples_stay_whole_among_plain_text_and_every_target_comes_once(tmp_pa
         assert_resumes(loader, every=25, following=3)
 
 
-@pytest.mark.parametrize(("kind", "packing"), zip(KINDS, [*PACKINGS, "concat"], strict=True))
+@pytest.mark.parametrize(("kind", "packing"), list(zip(KINDS, [*PACKINGS, "concat"], strict=True)))
 def test_what_does_not_fit_is_cut_or_left_out_and_counted(tmp_path, caplog, kind, packing):
     words, added = Words(tmp_path, 70, most=36), {"chat": 2}.get(kind, 1)
     words.examples.sort(key=lambda example: len(example[0]))
@@ -143,7 +143,7 @@ def test_what_does_not_fit_is_cut_or_left_out_and_counted(tmp_path, caplog, kind
     assert f"{len(long)} are longer than a block" in caplog.text
 
 
-@pytest.mark.parametrize(("kind", "packing"), zip(KINDS, [*PACKINGS, "concat"], strict=True))
+@pytest.mark.parametrize(("kind", "packing"), list(zip(KINDS, [*PACKINGS, "concat"], strict=True)))
 def test_a_corpus_of_mostly_long_examples_is_refused_with_remedies_that_work(tmp_path, kind, packing):
     words = Words(tmp_path, 60, most=30)
     with pytest.raises(DataError, match=r"from examples.*too_long='truncate'") as caught:
@@ -278,7 +278,7 @@ def test_long_code_is_rearranged_in_parts_that_fit(tmp_path, small_folder, packi
         put(tmp_path / f"{number}.py.txt", text)
     options = {"packing": packing, "isolate": isolate, "extras": ["document_ids", "offsets"], "buffer_bytes": 40_000}
     source = Source(tmp_path, sample_by="document", processor=FillInMiddle(1, 0))
-    blocks = joined(loader := PackedLoader(PackedDataset(source, tokenizer, 512, **options), 8))
+    blocks = joined(loader := PackedLoader(PackedDataset(source, tokenizer, 512, **options), 1))
     pre, found = tokenizer.convert_tokens_to_ids(SENTINELS[0]), {}
     places = loader.dataset.locate(blocks["document_ids"])
     for row, (ids, labels) in enumerate(zip(blocks["input_ids"], blocks["labels"], strict=True)):

@@ -105,8 +105,8 @@ def test_inspect_fails_where_skipping_would_not_help(run, tmp_path, texts):
     write(tmp_path / "a.jsonl", texts)
     (tmp_path / "b.jsonl").write_text("{broken\n")
     assert "No row of it can be read" in run("inspect", tmp_path, "--full", "--on-error", "skip", code=1).out
-    for name in "cd":
-        os.truncate(write(tmp_path / f"{name}.parquet", texts), 9000)
+    for name, size in (("c", 9000), ("d", 9001)):  # of two identical files, one would be left out
+        os.truncate(write(tmp_path / f"{name}.parquet", texts), size)
     assert re.findall(r"(\w)\.parquet is truncated", run("inspect", tmp_path, code=1).err) == ["c", "d"]
 
 

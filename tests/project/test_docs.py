@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import shlex
+from functools import cache
 
 import pytest
 from support import ROOT, documents, source_code, write
@@ -12,8 +13,10 @@ from torch.utils.data import DataLoader
 
 import streampack
 from streampack.cli import main
+from streampack.tokenization import adapter
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+load_each_once = cache(adapter.load_tokenizer)
 
 
 def blocks(language):
@@ -30,6 +33,7 @@ def folder_with_corpora(tmp_path, monkeypatch):
     write(tmp_path / "corpus" / "a.jsonl.zst", documents(120))
     write(tmp_path / "code" / "a.jsonl", source_code()[:5])
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(adapter, "load_tokenizer", load_each_once)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
 
@@ -51,6 +55,8 @@ def test_getting_started_is_the_notebook_and_its_model_learns():
     for cell in notebook["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
+            if "after" in names:  # the model has learnt, so a few steps will do for the plain loop
+                names["train"] = streampack.PackedDataset(names["rows"].select(range(40)), names["tokenizer"], 64)
     assert names["after"] < names["before"] - 1
 
 

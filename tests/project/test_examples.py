@@ -27,6 +27,16 @@ except SystemExit as stop:
     code = stop.code or 0
 print("exit code", code)
 """
+SIGNAL_AFTER_A_SAVE = """
+import os, signal, sys, threading, time
+def signal_later(path, before):
+    while os.stat(path).st_mtime_ns == before:
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGTERM)
+if os.environ["RANK"] == "1":
+    path = os.path.join(sys.argv[1], "checkpoint.pt")
+    threading.Thread(target=signal_later, args=(path, os.stat(path).st_mtime_ns), daemon=True).start()
+"""
 
 
 @pytest.fixture
@@ -38,39 +48,30 @@ def usual(corpus, small_folder, tmp_path):
 def run(tmp_path, tmp_path_factory):
     """Gives the first rank's output. The ranks are forked, which saves each the import of torch and transformers."""
 
-    def run(example, *arguments, world_size=1, code=0):
+    def run(example, *arguments, world_size=1, code=0, first=""):
+        script = put(tmp_path_factory.mktemp("script") / "as_a_script.py", first + AS_A_SCRIPT)
         outputs = run_ranks(world_size, script, tmp_path, ROOT / "examples" / example, *arguments)
         assert all(f"exit code {code}\n" in output for output in outputs), outputs
         return outputs[0]
 
-    script = put(tmp_path_factory.mktemp("script") / "as_a_script.py", AS_A_SCRIPT)
     return run
 
 
 def test_plain_loop_survives_a_kill_while_saving_and_a_signal_and_fewer_ranks(usual, run, corpus, small, tmp_path):
-    def start():
-        endless = ["--steps", 100_000, "--save-every", 1]
-        return start_ranks(2, ROOT / "examples" / "train_clm.py", *usual, *endless, cwd=tmp_path)
-
-    def stop(processes, number, victims):
-        """Once the run has saved again: for a kill, in the middle of a save."""
-        path, unfinished = tmp_path / "checkpoint.pt", tmp_path / "checkpoint.unfinished"
-        before = path.exists() and path.stat().st_mtime_ns
-        while (path.exists() and path.stat().st_mtime_ns) == before or (
-            number == signal.SIGKILL and not unfinished.exists()
-        ):
-            assert all(process.poll() is None for process in processes), finish(processes, None)
-            time.sleep(0.0005)
-        for process in processes[-victims:]:
-            process.send_signal(number)
-        finish(processes, -signal.SIGKILL if number == signal.SIGKILL else REQUEUE)
-        return torch.load(path, weights_only=True)
-
-    killed = stop(start(), signal.SIGKILL, 2)
-    stopped = stop(start(), signal.SIGTERM, 1)
+    endless, path = [*usual, "--steps", 100_000, "--save-every", 1], tmp_path / "checkpoint.pt"
+    processes = start_ranks(2, ROOT / "examples" / "train_clm.py", *endless, cwd=tmp_path)
+    while not (path.exists() and path.with_suffix(".unfinished").exists()):  # in the middle of a later save
+        assert all(process.poll() is None for process in processes), finish(processes, None)
+        time.sleep(0.0005)
+    for process in processes:
+        process.kill()
+    finish(processes, -signal.SIGKILL)
+    killed = torch.load(path, weights_only=True)
+    run("train_clm.py", *endless, world_size=2, code=REQUEUE, first=SIGNAL_AFTER_A_SAVE)
+    stopped = torch.load(path, weights_only=True)
     steps = len(stopped["history"]) + 30
     run("train_clm.py", *usual, "--steps", steps)
-    final = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    final = torch.load(path, weights_only=True)
     assert len(killed["history"]) < len(stopped["history"]) < len(final["history"]) == steps
     reference = PackedLoader(PackedDataset(corpus, small, 32, epochs=None, lanes=2), 8)
     digests(reference, steps)
@@ -117,6 +118,6 @@ def test_the_mixture_anneals(usual, run):
 
 
 def test_the_loss_falls_on_a_mixture_of_prose_code_and_chat(usual, run):
-    output = run("train_on_a_mixture.py", *usual, "--steps", 80, "--buffer-bytes", 100_000)
+    output = run("train_on_a_mixture.py", *usual, "--steps", 80, "--block-size", 64, "--buffer-bytes", 100_000)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+),", output).groups())
     assert last < first - 0.5

@@ -11,6 +11,7 @@ import torch
 from support import BERT, GPT2, ROOT, assert_resumes, run_python, trained_texts, write
 from tqdm import tqdm
 
+import streampack
 from streampack import Chat, DataError, PackedDataset, PackedLoader, Source, StateError
 from streampack.cli import main
 from streampack.cli.flags import in_flags
@@ -118,8 +119,8 @@ def test_the_remedy_for_a_huge_row(tmp_path, texts, small, caplog):
 
 @pytest.mark.slow
 def test_the_trainer_is_imported_only_when_asked_for():
-    program = "import sys; from streampack import *; assert 'transformers.trainer' not in sys.modules; "
-    assert "PackedTrainer" in run_python(program + "from streampack import PackedTrainer; print(PackedTrainer)")
+    assert "False" in run_python("import sys; from streampack import *; print('transformers.trainer' in sys.modules)")
+    assert streampack.PackedTrainer.__name__ == "PackedTrainer"
 
 
 @pytest.mark.parametrize(

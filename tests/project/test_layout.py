@@ -4,6 +4,7 @@ import ast
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import resolve_name
 from typing import ClassVar
 
@@ -27,7 +28,12 @@ def layer_of(module):
     return next((layer for layer in LAYERS if f"{module}.".startswith(f"streampack.{layer}.")), None)
 
 
+@cache
 def imports():
+    return list(_imports())
+
+
+def _imports():
     for path in PACKAGE.rglob("*.py"):
         parts = path.relative_to(ROOT).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text())):

@@ -1,5 +1,6 @@
 """What the tokenizer knew, and mixing by tokens."""
 
+import copy
 from collections import Counter
 from itertools import islice
 
@@ -27,16 +28,20 @@ EXTRAS = ["offsets", "word_ids", "special_tokens_mask", "document_ids", "source_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "objective"), [(GPT2, "clm"), (ROBERTA, "clm"), (T5, "clm"), (BERT, "mlm")])
-def test_extras_are_transformers_own_and_leave_the_tokens_alone(tmp_path, texts, name, objective):
-    tokenizer = pretrained(name)
+@pytest.mark.parametrize(
+    ("name", "objective", "meaning"),
+    [(GPT2, "clm", None), (ROBERTA, "clm", "parse"), (T5, "clm", "parse"), (BERT, "mlm", None)],
+)
+def test_extras_are_transformers_own_and_leave_the_tokens_alone(tmp_path, texts, name, objective, meaning):
+    tokenizer, oracle = pretrained(name), copy.deepcopy(pretrained(name))
+    oracle.split_special_tokens = meaning != "parse"
     rows = [*texts[:50], None, "é 中 ".join(prose()[:4500]), f"a {tokenizer.unk_token} b"]
-    path = write(tmp_path / "a.jsonl", rows)
+    source = Source(path := write(tmp_path / "a.jsonl", rows), special_tokens=meaning)
     options = {"objective": objective, "shuffle": False, "buffer_bytes": 4000}
-    dataset = PackedDataset(path, tokenizer, 100, extras=EXTRAS, **options)
+    dataset = PackedDataset(source, tokenizer, 100, extras=EXTRAS, **options)
     blocks = joined(PackedLoader(dataset, 64))
     assert all(values.dtype == torch.int64 for values in blocks.values())
-    plain = joined(PackedLoader(PackedDataset(path, tokenizer, 100, **options), 64))
+    plain = joined(PackedLoader(PackedDataset(source, tokenizer, 100, **options), 64))
     assert not set(plain) & set(EXTRAS) and all(torch.equal(plain[key], blocks[key]) for key in plain)
 
     is_added = blocks["special_tokens_mask"].bool()
@@ -45,7 +50,7 @@ def test_extras_are_transformers_own_and_leave_the_tokens_alone(tmp_path, texts,
     for document in blocks["document_ids"][~is_added].unique():
         located.append(location := dataset.locate(document))
         at = (blocks["document_ids"] == document) & ~is_added
-        expected = tokenizer(rows[location.row], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        expected = oracle(rows[location.row], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         assert blocks["offsets"][at].tolist() == [list(span) for span in expected["offset_mapping"]]
         assert blocks["word_ids"][at].tolist() == expected.word_ids()
     assert located == [Location("source0", path, row, 0) for row, text in enumerate(rows) if text]
