@@ -39,7 +39,7 @@ def find_rank() -> tuple[int, int]:
 
 
 def find_peers(world_size: int) -> Peers | None:
-    if not has_group() or not 1 < world_size <= dist.get_world_size():
+    if not has_group() or not 1 < world_size <= dist.get_world_size() or dist.get_backend() == "fake":  # a dry run
         return None
     if dist.group.WORLD not in _peers:
         store = dist.distributed_c10d._get_default_store()  # noqa: SLF001 - torch has no public way
