@@ -43,9 +43,11 @@ $(VENV)/.dev: $(VENV)/.package
 	$(PIP) --no-deps mistral-common==1.13.1  # only for Mistral's vocabulary, which it holds
 	touch $@
 
-# Not in the extra `dev`, since it needs newer versions than the oldest.
+# Not in the extra `dev`: TRL needs newer versions than the oldest, and torchtitan asks for older ones than ours, and for
+# CUDA. So that comes without its dependencies, and then only with those that its tests import.
 $(VENV)/.trl: $(VENV)/.dev
 	$(PIP) trl
+	$(PIP) --no-deps torchtitan absl-py array-record attn-gym etils grain portpicker spmd-types torch-remat
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.dev benchmarks/requirements.txt
