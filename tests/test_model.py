@@ -86,7 +86,7 @@ class Data:
             content = [spelled(ids, " " * (2200 if has_both_sides else rng.choice([1, 1, 700])))]
         else:
             suffix = "jsonl" if has_both_sides else rng.choice(SUFFIXES[self.kind])
-            content = self._rows(ids, padding=1000 if has_both_sides else rng.choice([0, 0, 1500]))
+            content = self._rows(ids, padding=400 if has_both_sides else rng.choice([0, 0, 500]))
         file = f"{rng.choice(['', '', 'more/'])}{rng.choice('az')}{len(self.words)}.{suffix}"
         self.words[file] = ids
         write(self.data / file, content)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ..corpus.segments import SegmentCursor
 
 _ALWAYS_KEPT = 6
-_SAVED = (0, 1, 3, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.
+_SAVED = (0, 3, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.
 
 
 class LaneId(NamedTuple):

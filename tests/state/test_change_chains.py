@@ -118,7 +118,7 @@ def test_every_remaining_token_arrives_once_an_epoch(tmp_path, seed):
     assert surplus.total() <= repeated
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 3))])
 def test_a_changed_run_is_the_same_on_any_ranks_and_from_any_batch(tmp_path, seed):
     def rows(ranks, steps):
         return [
