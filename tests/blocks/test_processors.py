@@ -264,11 +264,12 @@ def test_the_masks_of_token_ids(small):
     rows = [
         {"input_ids": ids, "labels": [-100, 6, 7]},
         {"input_ids": [*ids, eos], "loss_mask": [False, True, True, True]},
+        {"input_ids": ids, "label_mask": [False, True, True]},
         {"input_ids": [*ids, 1, 1], "attention_mask": [1, 1, 1, 0, 0], "completion_mask": [0, 1, 1, 1, 1]},
         {"input_ids": ids, "assistant_masks": [1, 0, 0]},
         {"input_ids": ids, "labels": None},
     ]
-    wanted = [[False, True, True, True]] * 3 + [[True, False, False, False], [True] * 4]
+    wanted = [[False, True, True, True]] * 4 + [[True, False, False, False], [True] * 4]
     assert masked_documents(lambda: rows, small, processor=TokenIds()) == [
         tuple(zip([*ids, eos], mask, strict=True)) for mask in wanted
     ]

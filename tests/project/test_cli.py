@@ -61,12 +61,12 @@ def test_estimate_is_within_five_percent_and_its_own_error(tmp_path, mixed, gpt2
 @pytest.mark.parametrize("packing", ["concat", "best-fit", "none"])
 def test_full_count_is_exact(corpus, small, objective, packing):
     options = {"objective": objective, "packing": "concat" if objective == "mlm-nsp" else packing}
-    loader = PackedLoader(PackedDataset(corpus, small, 100, **options), 64)
+    loader = PackedLoader(PackedDataset(corpus, small, 100, extras="source_ids", **options), 64)
     estimate = loader.dataset.estimate(full=True)
-    list(loader)
+    blocks = sum(int((batch["source_ids"] == 0).any(1).sum()) for batch in loader)  # without filler
     stats = loader.stats
     assert (estimate.error, estimate.documents, estimate.bytes) == (0, stats.documents, stats.bytes)
-    assert estimate.blocks == stats.blocks
+    assert estimate.blocks == blocks and estimate.steps(64) * 64 == stats.blocks
     # Pairs repeat some of the corpus's tokens, and drop others.
     assert loader.progress()["source0"].tokens == (stats.tokens if objective == "mlm-nsp" else estimate.tokens)
     assert estimate.repeats(loader.progress()["source0"].tokens) == {"source0": pytest.approx(1)}

@@ -15,7 +15,7 @@ from ..encoded import IGNORED, Encoded
 from ..encoder import Encoder
 from .base import TOO_LONG, Processed, Processor, ProcessorOptions, Setting
 
-_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask")
+_MASKS = ("loss_mask", "label_mask", "completion_mask", "assistant_masks", "assistant_mask")
 _EDGES = ("seq_lengths", "cu_seqlens", "cu_seq_lens_q")  # of the documents in a packed row
 
 
