@@ -205,11 +205,13 @@ def without_own_markers(spec: StreamSpec, documents: Documents, processor: Proce
     # Where the EOS starts each document, the next one brings it.
     last = special.first if special.last is None and special.first == spec.tokenizer.end_of_text else special.last
     tails, lasts = np.zeros_like(heads), [id for id in (last, special.stop) if id is not None]
-    for count in range(1, 5) if lasts else ():
-        rows = np.flatnonzero(documents.closes & is_framed & (lengths - heads >= count) & (tails == 0))
-        for row in rows[np.isin(ids[(starts + lengths)[rows] - count], lasts)].tolist():
-            after = ids[starts[row] + lengths[row] - count + 1 : starts[row] + lengths[row]].tolist()
-            tails[row] = count * (not after or not spec.tokenizer.decode(after).strip())  # line ends go with it
+    counts = np.arange(1, 5)  # of the tokens from a marker to the text's end
+    is_last = np.equal.outer(ids[np.maximum((starts + lengths)[:, None] - counts, 0)], lasts).any(axis=2)
+    is_last &= (documents.closes & is_framed)[:, None] & ((lengths - heads)[:, None] >= counts)
+    for row, count in (np.argwhere(is_last) + np.array([0, 1])).tolist():
+        after = ids[starts[row] + lengths[row] - count + 1 : starts[row] + lengths[row]].tolist()
+        if not tails[row] and (not after or not spec.tokenizer.decode(after).strip()):  # line ends go with it
+            tails[row] = count
     if "trained" in tokens.columns:
         ends = np.column_stack([starts, starts + lengths - np.maximum(tails, 1)])[is_framed]
         documents.added[is_framed] = np.where(tokens.trained[ends], TRAINED, UNTRAINED)
