@@ -100,7 +100,7 @@ class HeldOutTexts:
         if all(self.copies_among(texts.texts).all() for texts in batches):
             raise DataError(
                 f"{corpus.label} has no text to train on, because each of its documents is a copy of one that is held "
-                "out. Take the source out of the list, or train on it without split()."
+                "out. Take the source out of the list, or begin a new run on it without split()."
             )
 
     def _segments(self) -> list[tuple[HeldOutRows, Segment]]:
