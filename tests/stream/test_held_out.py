@@ -7,7 +7,8 @@ import shutil
 import tarfile
 import zipfile
 from collections import Counter
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -19,27 +20,38 @@ import unique
 from servers import Server
 from support import COMPRESSORS, assert_resumes, digests, put, write
 from torch.utils.data import DataLoader
-from unique import dataset, words_in, words_of
+from unique import words_in, words_of
 
-from streampack import PackedLoader, Source, StateError
+from streampack import PackedDataset, PackedLoader, Source, StateError
 from streampack.formats.options import Side, SplitRule
 from streampack.storage.disk import Disk
 
-SIZES = (6000, 300, 2500, 1, 4200, 2000)  # of the files, in documents
+# Of the files, in documents. Only with the large ones is a small share more than the least that can be read.
+SIZES, LARGE_SIZES = (2000, 100, 800, 1, 1400, 700), (6000, 300, 2500, 1, 4200, 2000)
 
 
 @cache
-def texts():
+def tokenizer(words):
+    """No larger than it must be, since each dataset goes through its vocabulary."""
+    return unique._word_level(f"w{5 + number}" for number in range(words))
+
+
+def dataset(source, block_size=16, words=2000, **options):
+    return PackedDataset(source, tokenizer(words), block_size, **{"buffer_bytes": 1500, **options})
+
+
+@cache
+def texts(sizes=SIZES):
     """Each has one word that no other has, and about 600 bytes that make a single unknown token."""
     rng = random.Random(0)
-    return [f"w{5 + number} {rng.randbytes(rng.randint(50, 550)).hex()}" for number in range(sum(SIZES))]
+    return [f"w{5 + number} {rng.randbytes(rng.randint(50, 550)).hex()}" for number in range(sum(sizes))]
 
 
-def of_files():
-    return [texts()[sum(SIZES[:number]) :][:size] for number, size in enumerate(SIZES)]
+def of_files(sizes):
+    return [texts(sizes)[sum(sizes[:number]) :][:size] for number, size in enumerate(sizes)]
 
 
-def fill(folder, kind):
+def fill(folder, kind, sizes=SIZES):
     """A source of this kind with all the texts, and whether it is read from its start."""
     if kind == "Dataset":
         return Source(datasets.Dataset.from_dict({"text": texts()})), False
@@ -48,13 +60,13 @@ def fill(folder, kind):
     if kind == "IterableDataset":
         return Source(datasets.Dataset.from_dict({"text": texts()}).to_iterable_dataset(4)), False
     if kind in ("paragraph", "document", "delimiter"):
-        for number, own in enumerate(of_files()):
+        for number, own in enumerate(of_files(sizes)):
             put(folder / f"{number}.txt", ("\n<>\n" if kind == "delimiter" else "\n\n").join(own))
         return Source(
             folder, **{"delimiter": "<>"} if kind == "delimiter" else {"sample_by": kind}
         ), kind != "paragraph"
     suffix = {"sequential": "jsonl", "tar": "jsonl"}.get(kind, kind)
-    paths = [write(folder / f"{number}.{suffix}", own) for number, own in enumerate(of_files())]
+    paths = [write(folder / f"{number}.{suffix}", own) for number, own in enumerate(of_files(sizes))]
     if kind == "tar":
         with tarfile.open(folder / "all.tar", "w") as archive:
             for number, path in enumerate(paths):
@@ -79,16 +91,18 @@ FILES = ["jsonl", "parquet", "jsonl.gz", "json", "arrow", "sequential", "tar", "
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*FILES, "Dataset", "IterableDataset", "function"])
 def test_the_sides_are_disjoint_complete_and_the_same_under_any_settings(tmp_path, kind):
-    source, is_sequential = fill(tmp_path, kind)
-    train, held = sides(source)
-    assert train + held == words_in(text.split()[0] for text in texts())
-    share = len(held) / len(texts()) / 0.05
+    sizes, wanted = (LARGE_SIZES, 0.05) if kind == "parquet" else (SIZES, 0.15)  # small tables have too few stripes
+    source, is_sequential = fill(tmp_path, kind, sizes)
+    all_sides = partial(sides, source, wanted, words=sum(sizes))
+    train, held = all_sides()
+    assert train + held == words_in(text.split()[0] for text in texts(sizes))
+    share = len(held) / sum(sizes) / wanted
     assert 0.5 < share < 2 if is_sequential else 0.9 < share < 1.1
     if not is_sequential:
-        assert np.histogram(list(held), 4, (0, len(texts())))[0].min() > len(held) / 10
-    assert sides(source, ranks=2, block_size=300, seed=5, buffer_bytes=200_000) == (train, held)
+        assert np.histogram(list(held), 4, (0, sum(sizes)))[0].min() > len(held) / 10
+    assert all_sides(ranks=2, block_size=300, seed=5, buffer_bytes=200_000) == (train, held)
     if kind in ("jsonl", "jsonl.gz"):  # stripes, and a head
-        assert sides(source, shuffle=False, epochs=2, lanes=2, buffer_bytes=64 << 20) == (train + train, held)
+        assert all_sides(shuffle=False, epochs=2, lanes=2, buffer_bytes=64 << 20) == (train + train, held)
 
 
 @pytest.mark.slow
@@ -97,8 +111,8 @@ def test_no_document_changes_side_when_files_come_go_or_move(tmp_path, kind):
     source, _ = fill(tmp_path / "a", kind)
 
     def held_out(paths):
-        whole = dataset(Source(paths, sample_by=source.sample_by), 512, buffer_bytes=1 << 20)
-        return words_of(whole.split(validation=0.05)[1])
+        own = Source(paths, sample_by=source.sample_by, allow_copies=True)
+        return words_of(dataset(own, 512, len(texts()), buffer_bytes=1 << 20).split(validation=0.15)[1])
 
     held = held_out(tmp_path / "a")
     files = sorted(shutil.copytree(tmp_path / "a", tmp_path / "b").iterdir())
@@ -142,14 +156,9 @@ def side_of(whole, side):
     return whole.with_request(whole.runtime.request.on_side(side))
 
 
-def held_out_rows(path, sample_by):
-    """For some shares: how many rows a run from release 0.2 holds out, and the sum of their numbers."""
-    whole = dataset(Source(path, sample_by=sample_by), 512, buffer_bytes=1 << 20)
-    found = [words_of(side_of(whole, Side(share, True))) for share in (0.26, 0.33, 0.41)]
-    return [(len(words), sum(words)) for words in found]
-
-
-# The size of each file, and `held_out_rows` as release 0.2.0 gave it. States depend on these, so they never change.
+# The size of each file, and for each share how many rows release 0.2.0 held out, with the sum of their numbers.
+# States depend on these, so they never change.
+RELEASED_SHARES = (0.26, 0.33, 0.41)
 RELEASED = {
     "a.jsonl": (2755885, [(490, 489303), (623, 664127), (787, 848066)]),
     "a.parquet": (310490, [(520, 483860), (660, 660330), (820, 886010)]),
@@ -179,11 +188,11 @@ def test_the_held_out_rows_are_those_of_the_release_whatever_the_size_of_reads(t
     path = put(tmp_path / name, stored(tmp_path, name, repetitive_texts()))
     if path.stat().st_size != size:
         pytest.skip("another version of a library writes other bytes, and a file's size decides its held-out rows")
-    sample_by = "line" if ".txt" in name else None
-    assert held_out_rows(path, sample_by) == expected
-    whole = dataset(Source(path, sample_by=sample_by), 512, buffer_bytes=1 << 20)
-    train, held = (words_of(side_of(whole, Side(0.26, side))) for side in (False, True))
-    assert train + held == words_in(text.split()[0] for text in repetitive_texts())
+    whole = dataset(Source(path, sample_by="line" if ".txt" in name else None), 512, buffer_bytes=1 << 20)
+    held = [words_of(side_of(whole, Side(share, True))) for share in RELEASED_SHARES]
+    assert [(len(words), sum(words)) for words in held] == expected
+    train = words_of(side_of(whole, Side(RELEASED_SHARES[-1], False)))
+    assert train + held[-1] == words_in(text.split()[0] for text in repetitive_texts())
 
 
 @pytest.mark.parametrize("name", [*RELEASED, "a.arrow", "a.parquet.zip"])
@@ -224,10 +233,10 @@ def test_a_rule_that_went_through_json_decides_the_rows(tmp_path):
 
 
 def test_many_small_files_hold_out_their_share(tmp_path):
-    for number, text in enumerate(texts()[:4000]):
+    for number, text in enumerate(texts()[:2000]):
         put(tmp_path / f"{number}.txt", text)
     train, held = sides(Source(tmp_path, sample_by="document"), share=0.2)
-    assert len(train + held) == (train + held).total() == 4000 and len(held) == pytest.approx(800, rel=0.1)
+    assert len(train + held) == (train + held).total() == 2000 and len(held) == pytest.approx(400, rel=0.1)
 
 
 @pytest.mark.slow
@@ -243,13 +252,17 @@ def test_many_small_files_hold_out_their_share(tmp_path):
 )
 def test_an_evaluation_reads_at_most_five_times_what_is_held_out(tmp_path, kind, share, monkeypatch):
     """Smaller shares read more: a zstd block, a Parquet page and a tar's first members are read whole."""
-    source, _ = fill(tmp_path, kind)
-    _, validation = dataset(source, 512).split(validation=share)
+    source, _ = fill(tmp_path, kind, LARGE_SIZES)
+    stored = sum(path.stat().st_size for path in tmp_path.glob("*.tar" if kind == "tar" else "*"))
     sizes, read = [], Disk.read
     monkeypatch.setattr(Disk, "read", lambda *given: sizes.append(len(data := read(*given))) or data)
-    held = words_of(PackedLoader(validation, 8))
-    stored = sum(path.stat().st_size for path in tmp_path.glob("*.tar" if kind == "tar" else "*"))
-    assert 0 < sum(sizes) <= 5 * stored * len(held) / len(texts())
+    # Unless the source says what the names of control tokens mean, a job's first loop also samples it for them.
+    for own, loops in ((replace(source, special_tokens="text"), 1), (source, 2)):
+        _, validation = dataset(own, 512, sum(LARGE_SIZES), buffer_bytes=1 << 16).split(validation=share)
+        for _ in range(loops):
+            sizes.clear()
+            held = words_of(PackedLoader(validation, 8))
+        assert 0 < sum(sizes) <= 5 * stored * len(held) / sum(LARGE_SIZES)
 
 
 def mixture(tmp_path, **options):

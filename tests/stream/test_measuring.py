@@ -31,8 +31,14 @@ def pages():
     return [f"w{5 + number} {rng.randbytes(rng.randint(20, 200)).hex()}" for number in range(4000)]
 
 
+@cache
+def tokenizer():
+    """No larger than it must be, since each dataset goes through its vocabulary."""
+    return unique._word_level(f"w{5 + number}" for number in range(len(pages())))
+
+
 def dataset(source, block_size=16, **options):
-    return unique.dataset(source, block_size, **{"buffer_bytes": 100_000, **options})
+    return PackedDataset(source, tokenizer(), block_size, **{"buffer_bytes": 100_000, **options})
 
 
 def words(texts):
@@ -280,7 +286,9 @@ def test_copies_of_any_kind_of_row(tmp_path, kind):
             write(tmp_path / f"{name}.jsonl", [{"id": name, **row(text)} for text in texts])
         else:
             put(tmp_path / f"{name}.txt", "\n".join(texts))
-    train, held = map(all_words, dataset(tmp_path, 256, processor=processor).split(validation=0.2))
+    train, held = map(
+        all_words, dataset(Source(tmp_path, allow_copies=True), 256, processor=processor).split(validation=0.2)
+    )
     assert 1 in held.values() and train == without(words(texts * 2), held)
 
 
