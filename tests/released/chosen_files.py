@@ -23,6 +23,8 @@ FOLDERS = {
     "set aside": "+0.jsonl =more/0.jsonl +1.jsonl -rejected/0.jsonl -cache/0.jsonl -val.jsonl",
     "two exports": "+train-00000-of-00001.jsonl -train-00000-of-00002.jsonl -train-00001-of-00002.jsonl",
     "missing shard": "+train-00000-of-00003.jsonl +train-00002-of-00003.jsonl",
+    "old folder": "+0.jsonl +1.jsonl -old/2.jsonl",
+    "doubtful name": "+train.jsonl -my_test_rows.jsonl",
     "archives": "+0.tar/c4-train.0.jsonl -1.tar/c4-test.0.jsonl +1.tar/a.jsonl -1.tar/rejected/a.jsonl +1.tar/b.jsonl",
     COMMIT: "+boat_stories.jsonl +bus_stories.jsonl +train_stories.jsonl",
 }
@@ -57,9 +59,9 @@ def job(server, name, allow_changes=False, **options):
 
 
 if __name__ == "__main__":
-    saved = {}
+    saved = oracle.read(STATES)
     with tempfile.TemporaryDirectory() as scratch, Server(scratch) as server:
-        for name in FOLDERS:
+        for name in (name for name in FOLDERS if name not in saved):
             write(Path(scratch), name)
             steps = len(list(job(server, name).loader())) // 2
             handed = oracle.words_of(job(server, name), islice(loader := job(server, name).loader(), steps))

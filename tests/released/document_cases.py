@@ -7,6 +7,7 @@ depend on every byte, so never edit the files. This adds the states that the rel
     PYTHONPATH=checkout-0.2 python tests/released/document_cases.py
 """
 
+import csv
 import json
 import tempfile
 from dataclasses import replace
@@ -41,6 +42,8 @@ def write(folder):
     files |= {f"books/{at}.txt": text.encode() for at, text in enumerate(_texts(WORDS, 400, " " * 450))}
     lines = [row for text in _texts(WORDS, 9) for row in ("", f"{text}\n")]
     files |= {"lines.jsonl": jsonl(lines), "cut.jsonl": jsonl(_texts(WORDS, 9)) + b'{"text": "w'}
+    for name, quote in (("stray quotes.tsv", '"'), ("quoted.tsv", '"a"')):
+        files[name] = "".join(["note\ttext\n", *(f"{quote}\t{text}\n" for text in _texts(WORDS, 9))]).encode()
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
@@ -51,6 +54,12 @@ def cases(folder):
     def job(source, after=14, **options):
         defaults = {"block_size": 16, "buffer_bytes": 100_000, "epochs": 1}
         return Job.of(source, after, tokenizer=folder / "words.json", **defaults | options)
+
+    def with_quoting(name, quoting):
+        """Releases up to 0.2 had an argument of its own for that."""
+        is_old = hasattr(Source, "quoted")
+        options = {"quoted": quoting != csv.QUOTE_NONE} if is_old else {"csv_options": {"quoting": quoting}}
+        return job(Source(folder / name, **options), **rows)
 
     stories = folder / "stories"
     archive = [stories / "a.txt", stories / "b.txt.gz", folder / "more.tar"]
@@ -66,6 +75,8 @@ def cases(folder):
         "0.2: books, split": job(folder / "books", 9, side=0, validation=0.3),
         "0.2: rows that are lines": job(folder / "lines.jsonl", **rows),
         "0.2: JSON column": job(JSON_COLUMN, **rows),
+        "0.2: quoted=False": with_quoting("stray quotes.tsv", csv.QUOTE_NONE),
+        "0.2: quoted=True": with_quoting("quoted.tsv", csv.QUOTE_MINIMAL),
         "0.2: cut file": job(Source(folder / "cut.jsonl", on_error="skip"), shuffle=False, lanes=1, **rows),
     }
 

@@ -53,6 +53,8 @@ def test_a_change_by_the_user_is_still_refused(server, change):
     ("name", "remedy"),
     [
         ("two exports", {"exclude": ["train-*-of-00002.jsonl"], "allow_changes": "files"}),
+        ("old folder", {"exclude": ["old folder/old/"], "allow_changes": "files"}),
+        ("doubtful name", {"exclude": ["my_test_rows.jsonl"], "allow_changes": "files"}),
         ("missing shard", {"allow_missing_shards": True}),
     ],
 )

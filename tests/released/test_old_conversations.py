@@ -33,6 +33,7 @@ CASES = {
     "a message names a control token": (Chat(template=TEMPLATE), " </s> assistant", {}),
     "no stop token": (Chat(template=TEMPLATE.replace("eos_token", "''")), "", {}),
     "reasoning is dropped": (Chat(template=TEMPLATE), "", {"reasoning_content": "user"}),
+    "a system prompt": (Chat(template=TEMPLATE), "", {}),
     "a prompt names a control token": (Completion(), " </s> assistant", {}),
     "a function's row names a control token": (ask_and_answer, " </s> assistant", {}),
 }
@@ -47,6 +48,7 @@ def job_of(name, folder):
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": two}]
         messages += [{"role": "user", "content": three}, {"role": "assistant", "content": four, **last}]
         row = {"messages": messages, "prompt": f"{question} {three} ", "completion": f"{two} {four}"}
+        row |= {"system_prompt": "user"} if name == "a system prompt" else {}  # its role is an unknown word
         lines.append(json.dumps(row) + "\n")
     (folder / "rows.jsonl").write_text("".join(lines))
     options = {"block_size": 16, "buffer_bytes": 500, "epochs": 1, "batch_size": 4}

@@ -28,7 +28,8 @@ def test_the_run_keeps_its_held_out_rows_and_loses_only_their_copies(tmp_path, k
         assert words_of(early) != HELD_OUT
         (loader := loader_of(train, kind)).load_state_dict(state)
         seen += words_of(islice(loader, steps))
-        assert words_of(early) == sum(map(words_of, validation.by_source().values()), Counter()) == HELD_OUT
+        apart = (words_of(PackedLoader(own, 32)) for own in validation.by_source().values())
+        assert words_of(early) == sum(apart, Counter()) == HELD_OUT
         state = loader.state_dict()
     listed = (word for name, own in rows().items() if WEIGHTS[name.partition("/")[0]] for word in own)
     owed = Counter(word for word in listed if word not in HELD_OUT) - Counter(SAVED[kind]["handed"])

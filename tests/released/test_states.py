@@ -3,19 +3,22 @@
 import logging
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice, takewhile
 
 import corpora
 import counted_cases
+import numpy as np
 import oracle
 import pytest
 from counted_cases import MARKUP, UNKNOWN, words_in
 from jobs import END, digest, steps
 
 import streampack
-from streampack import Source, StateError, StreamPackError
+from streampack import DataError, PackedLoader, Source, StateError, StreamPackError
+from streampack.blocks import windows
+from streampack.corpus.copies import HeldOutTexts
 from streampack.storage import compression
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
@@ -41,6 +44,8 @@ REMEDIES = {
 NEVER_OPENED = {"format1_deep: misread: strays": {"exclude": "more.*"}}
 # These corpora hold the same rows several times on purpose.
 WITH_COPIES = ("several files", "Parquet files", "every format", "fewer tracks than strata", "whole lanes", ": strides")
+# These also trained on copies of their held-out rows. What they owe includes those, so other tests leave them out.
+WITH_HELD_OUT_COPIES = [f"format2: training side, {name}" for name in ("every format", "64 Parquet files")]
 # These have examples that 0.2 cut. Many do not fit the old blocks, so they need larger ones to lose nothing.
 LARGER_BLOCKS = ["0.2: chat", "0.2: chat, best-fit", "format2: processors", "format2: processors, one is paused"]
 
@@ -91,41 +96,60 @@ def check_place(loader, job, facts):
             assert abs(progress[name].epochs - epochs) <= 1 + epochs * facts["two_windows"] / max(1, tokens), name
 
 
+def loader_at(job, state):
+    """Earlier releases had no stand-ins."""
+    loader = job.loader(state)
+    return loader.with_guarded_loss() if job.workers is None else loader
+
+
+def leave(loader):
+    """Or it would go on building windows that nothing reads."""
+    if isinstance(loader, PackedLoader):
+        loader.close()
+
+
+def check_same(batches, released, hidden):
+    """`hidden` is an extra that the release's batches lack. A lone rank's last batch also lacked its filler rows."""
+    assert len(batches) >= len(released)
+    for step, (batch, wanted, following) in enumerate(zip(batches, released, [*released[1:], END], strict=False)):
+        if batch is not END:
+            batch = {key: batch[key] for key in batch.keys() - {*hidden, "use_cache"}}
+            while following == END and digest(batch) != wanted and (batch["labels"][-1] == -100).all():
+                batch = {key: rows[:-1] for key, rows in batch.items()}
+        assert digest(batch) == wanted, step
+
+
 def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEFORE_SAVING, steps_compared=0):
     """Load a golden state, take some steps and save. Then resume from that, and finish the pass as the job `last`.
 
     On the way it checks the place, the batches that must be the release's own, and that the new state resumes exactly
-    for `steps_compared` steps. `hidden` is an extra that the release's batches lack.
+    for `steps_compared` steps.
     """
-
-    def digests(batches):
-        shown = (
-            each if each is END else {key: each[key] for key in each.keys() - {*hidden, "use_cache"}}
-            for each in batches
-        )
-        return list(map(digest, shown))
-
     whole, same = oracle.on_all_lanes(job), facts["following"][: facts["same_steps"]]
     if same and whole.resumed_on != job.resumed_on:
-        assert digests(islice(steps(job.loader(facts["state"])), len(same))) == same
+        check_same(list(islice(steps(loader_at(job, facts["state"])), len(same))), same, hidden)
         same = []
-    loader = whole.loader(facts["state"])
+    loader = loader_at(whole, facts["state"])
     check_place(loader, job, facts)
     going = steps(loader)
     batches = list(islice(going, steps_before_saving * (job.side != 1)))  # each loop over held-out rows starts anew
     state, stats = loader.state_dict(), [] if job.workers is not None else [loader.stats]
-    following = digests(islice(going, max(steps_compared, len(same) - len(batches))))
-    assert [*digests(batches), *following][: len(same)] == same
-    if steps_compared:
-        resumed = whole.with_options(allow_changes=False).loader(state)
-        assert digests(islice(steps(resumed), steps_compared)) == following[:steps_compared]
+    following = list(map(digest, islice(going, steps_compared)))
 
-    if END in batches:
-        batches = batches[: batches.index(END)]
-    else:
-        loader = oracle.finishing(oracle.on_all_lanes(last or job), facts["last_epochs"]).loader(state)
-        batches += loader
-        stats += [] if job.workers is not None else [loader.stats]
+    must_change = bool(last or facts["last_epochs"])  # in order to finish
+    if steps_compared or not must_change:
+        leave(loader)
+        going = steps(loader := loader_at(whole.with_options(allow_changes=False), state))
+    rest = list(islice(going, max(steps_compared, len(same) - len(batches))))
+    assert list(map(digest, rest[:steps_compared])) == following
+    check_same([*batches, *rest], same, hidden)
+    if must_change:
+        leave(loader)
+        loader = loader_at(oracle.finishing(oracle.on_all_lanes(last or job), facts["last_epochs"]), state)
+        rest, going = [], steps(loader)
+    batches = list(takewhile(lambda batch: batch is not END, chain(batches, rest, going)))
+    stats += [] if job.workers is not None else [loader.stats]
+    leave(loader)
     repeated = sum(each.repeated_tokens for each in stats) if stats else None
     return Continued(loader.dataset, batches, repeated, sum(each.dropped_tokens for each in stats))
 
@@ -163,8 +187,10 @@ def test_every_word_arrives_and_a_later_state_resumes_exactly(runs, caplog, name
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OLDER)
-def test_every_document_that_is_owed_arrives(older_jobs, caplog, name):
+def test_every_document_that_is_owed_arrives(older_jobs, caplog, monkeypatch, name):
     job, facts = older_jobs[name], OLDER[name]
+    if name in WITH_HELD_OUT_COPIES:
+        monkeypatch.setattr(HeldOutTexts, "copies_among", lambda self, texts: np.zeros(len(texts), bool))
     if options := (REMEDIES | NEVER_OPENED).get(name):
         job = replace(job, source=replace(job.source, **options))
     if name in LARGER_BLOCKS:
@@ -197,8 +223,37 @@ def test_a_file_that_0_1_misread_is_refused_with_its_remedy(older_jobs, name):
         list(islice(older_jobs[name].loader(OLDER[name]["state"]), 25))
 
 
-def test_one_ranks_state_is_refused_for_the_other_ranks_lanes(older_jobs):
-    """Nothing says where those stand, and they cannot be replayed in the order of 0.1."""
+def test_a_split_run_loses_only_the_copies_of_its_held_out_documents(older_jobs):
+    name = "format2: training side, every format"
+    job, facts = oracle.with_document_ids(older_jobs[name]), OLDER[name]
+    tokens = defaultdict(list)
+    for batch in replace(job, side=None, batch_size=128).with_options(epochs=1, buffer_bytes=1 << 20).loader():
+        for document, id in zip(*(batch[key].flatten().tolist() for key in ("document_ids", "input_ids")), strict=True):
+            tokens[document].append(id)
+    owed = oracle.unpack_documents(facts["owed"])  # a whole epoch and more
+    held_out = {tuple(sorted(tokens[document])) for document in tokens.keys() - owed.keys()}
+    copies = {document for document, ids in tokens.items() if tuple(sorted(ids)) in held_out}
+
+    arrived = oracle.documents_of(job, go_on(job, facts | {"is_exact": False, "same_steps": 0}).batches)
+    assert set() < (owed - arrived).keys() <= copies and copies.isdisjoint(arrived)
+
+
+def test_a_split_run_with_nothing_but_copies_left_stops(older_jobs):
+    name = "format2: training side, 64 Parquet files"
+    with pytest.raises(DataError, match="each of its documents is a copy"):
+        list(islice(older_jobs[name].loader(OLDER[name]["state"]), 25))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("name", ["0.1: two ranks", "0.2: three ranks to one", "0.2: two ranks, changed"])
+def test_one_ranks_state_loses_nothing_of_the_other_ranks_lanes(runs, caplog, name, rank):
+    facts = COUNTED[name] | {"state": COUNTED[name]["state"][rank], "is_exact": False, "same_steps": 0}
+    check_words(runs[name], facts, go_on(runs[name].resumed, facts), caplog, may_repeat=True)
+
+
+def test_one_ranks_state_is_refused_if_the_other_ranks_lanes_cannot_be_replayed(older_jobs, monkeypatch):
+    """That is so where a replay of the rank's own lane does not arrive at its bookmark."""
+    monkeypatch.setattr(windows, "_checksum", lambda buffer, packed: 0)
     name = "format1_deep: one rank's state of two"
     with pytest.raises(StateError, match="all the ranks' states"):
         next(iter(older_jobs[name].loader(OLDER[name]["state"])))
