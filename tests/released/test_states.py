@@ -227,12 +227,16 @@ def test_a_split_run_loses_only_the_copies_of_its_held_out_documents(older_jobs)
     name = "format2: training side, every format"
     job, facts = oracle.with_document_ids(older_jobs[name]), OLDER[name]
     tokens = defaultdict(list)
-    for batch in replace(job, side=None, batch_size=128).with_options(epochs=1, buffer_bytes=1 << 20).loader():
+    in_order = replace(job, side=None).with_options(epochs=1, lanes=1, shuffle=False)
+    for batch in in_order.loader():
         for document, id in zip(*(batch[key].flatten().tolist() for key in ("document_ids", "input_ids")), strict=True):
             tokens[document].append(id)
-    owed = oracle.unpack_documents(facts["owed"])  # a whole epoch and more
-    held_out = {tuple(sorted(tokens[document])) for document in tokens.keys() - owed.keys()}
-    copies = {document for document, ids in tokens.items() if tuple(sorted(ids)) in held_out}
+    train, validation = job.whole_dataset().split(validation=job.validation)
+    train.load_state_dict(facts["state"])
+    owed, measured = oracle.unpack_documents(facts["owed"]), oracle.documents_of(job, job.loader_of(validation))
+    assert measured >= oracle.unpack_documents(OLDER[name.replace("training", "held-out")]["owed"])
+    held_out = {tuple(tokens[document]) for document in measured}
+    copies = {document for document, ids in tokens.items() if tuple(ids) in held_out}
 
     arrived = oracle.documents_of(job, go_on(job, facts | {"is_exact": False, "same_steps": 0}).batches)
     assert set() < (owed - arrived).keys() <= copies and copies.isdisjoint(arrived)
