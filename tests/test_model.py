@@ -310,6 +310,7 @@ class Account:
             kept = None if self.run.has_target(original) else -1
             assert blocks_of([batch])[:kept] == blocks_of([original])[:kept]
             if kept:
+                print("  a stand-in")
                 repeated += int(batch["input_ids"][-1].count_nonzero())  # padding is the token 0
                 dropped += int(original["input_ids"][-1].count_nonzero())
         assert (job.repeated - plain.repeated, job.dropped - plain.dropped) == (repeated, dropped)

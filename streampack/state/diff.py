@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from ..blocks.backlog import Backlog
 from ..blocks.spec import EpochCount
 from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus
@@ -17,6 +18,7 @@ from ..corpus.files import FileCorpus
 from ..corpus.names import label_in, name_in
 from ..errors import StateError, warn_once
 from ..formats.options import Side
+from ..order.bookmarks import Cursor
 from ..storage.base import File
 from ..storage.fingerprints import fingerprints_of
 from ..tokenization.processors import FillInMiddle
@@ -356,9 +358,13 @@ class SourceDiff:
         if not self._saved.slot:
             return 0, 0
         source, epochs = self._old.sources[number], dict[int, list[int]]()
+        kept = {at for at, group in enumerate(source.groups) if not source.removed.issuperset(group.parts)}
         for mark in sorted(self._saved.bookmarks, key=lambda mark: mark.window):
-            pairs = zip(mark.cursors[number].groups if number < len(mark.cursors) else (), source.groups, strict=False)
-            epochs[mark.lane] = [at.epoch for at, group in pairs if not source.removed.issuperset(group.parts)]
+            cursor = mark.cursors[number] if number < len(mark.cursors) else Cursor()
+            unbegun = [group.repeats[0] for group in source.groups[len(cursor.groups) :]]
+            places = [*enumerate([*(at.epoch for at in cursor.groups), *unbegun])]
+            places += [(row.origin.group, row.origin.epoch) for row in Backlog(cursor.backlog)]
+            epochs[mark.lane] = [epoch for at, epoch in places if at in kept]
         by_lane = [epochs.get(lane) or [0] for lane in range(self._saved.lanes or 1)]
         # If the source has finished, the last epoch counts as under way, or the file's new rows would never be read.
         lasts = [limit - 1 for limit in (self._request.order.epochs, most_epochs) if limit]

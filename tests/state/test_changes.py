@@ -218,6 +218,24 @@ def test_a_replaced_file_begins_in_the_epoch_that_is_under_way(files, lanes):
     assert max(found.values()) <= 5
 
 
+@pytest.mark.parametrize("unread", ["rows that were given back", "an added file"])
+def test_a_replaced_file_loses_no_epoch_while_the_rest_of_its_source_is_further(files, mix, unread):
+    options, name = {"epochs": 4, "allow_changes": True}, "small/0.jsonl"
+    files.add(name, 150)
+    if unread == "an added file":
+        before, state = begun(mix(small=1), 9, **options)
+        files.add(name := "small/late.jsonl", 150)
+        between, state = begun(mix(small=1), 0, state=state, **options)
+    else:
+        before, state = begun(mix(small=3, b=1), 1, **options)
+        between, state = begun(mix(small=0, b=1), 1, state=state, **options)
+    unique.write(files.folder / name, [*files.texts[name], ""])
+    changed = loader(mix(small=1), state, **options)
+    found, expected = before + between + words_of(changed), times(files.words("small"), 4)
+    assert found >= expected
+    assert (found - expected - files.words("b")).total() <= changed.stats.repeated_tokens
+
+
 def test_a_file_that_is_replaced_after_its_source_has_finished_is_still_read(files, mix):
     before, state = begun(mix(a=99, b=1), 95)
     assert before >= files.words("a")

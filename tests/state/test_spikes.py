@@ -181,12 +181,12 @@ def test_skip_gives_the_batches_after_those_skipped_and_is_part_of_the_state(wor
 
 def test_skip_makes_no_batch_and_stops_at_the_end_of_the_pass(words):
     calls = []
-    options = {"objective": lambda ids, seed: calls.append(ids) or {"input_ids": ids}}
+    options = {"objective": lambda ids, seed: calls.append(seed) or {"input_ids": ids}}
     length = len(list(unique.loader(words.folder / "a", **options)))
     loader = unique.loader(words.folder / "a", **options)
     calls.clear()
     assert loader.skip(10**9) == length
-    assert len(calls) <= 1 and not any(ids.any() for ids in calls)  # only the filler, which is padding
+    assert calls in ([], [0])  # one call with the seed 0 finds the fields of the last batch's filler
     assert not list(loader) and len(list(loader)) == length
 
 
