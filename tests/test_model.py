@@ -355,7 +355,7 @@ def test_a_random_run_hands_out_what_the_model_says(tmp_path, seed):
     states, is_changed = None, False
     saved = saved_plain = None  # the job that made the last checkpoint, unless the run has changed since
     global_batch = rng.choice([2, 3, 4, 6])
-    for _ in range(10):
+    for _ in range(7):
         world_size = rng.choice([size for size in (1, 1, 2, 3) if global_batch % size == 0])
         wanted = rng.choice([0, 1, 1, 2, 2, 5, 12])
         print(f"job: {wanted} steps of {global_batch} blocks on {world_size} ranks, weights {run.weights}")

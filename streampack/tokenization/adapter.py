@@ -30,6 +30,7 @@ _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<fim[_-]\w+>")
 _SPECIAL_SYMBOL = re.compile(
     rf"(?i:[<\[](?:bos|eos|pad|mask|cls|sep)[>\]])|<extra_id_\d+>|<(?:start|end)_of_\w+>|{_LOOKS_LIKE_CONTROL.pattern}"
 )
+_ONE_BYTE = re.compile("^<0x..>$|\u2581")  # as SentencePiece writes a raw byte and a space
 # What these tokenize to is part of every saved state, so they never change. They avoid recent characters,
 # which a newer `tokenizers` may class differently.
 FINGERPRINT = (
@@ -221,7 +222,7 @@ class TokenizerAdapter:
                 [len(token.removeprefix(prefix).encode()) + (not token.startswith(prefix)) for token in tokens]
             )
         else:
-            sizes = np.array([len(re.sub("^<0x..>$|\u2581", " ", token).encode()) for token in tokens])
+            sizes = np.array([len(_ONE_BYTE.sub(" ", token).encode()) for token in tokens])
         if not isinstance(self.reference, Library):  # SentencePiece spells its symbols like its other pieces
             sizes[list(self.added_tokens_by_id)] = [len(token.encode()) for token in self.added_tokens]
         sizes[list(self.special_ids)] = 0
