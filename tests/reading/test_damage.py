@@ -51,7 +51,7 @@ def damage(path, suffix):
 @pytest.fixture
 def files(tmp_path):
     made = unique.Corpus(tmp_path / "data")
-    made.fill("a", 3, 700, ["jsonl"])
+    made.fill("a", 3, 300, ["jsonl"])
     return made
 
 

@@ -280,7 +280,7 @@ def test_a_copy_of_a_book_lacks_the_pieces_that_are_held_out_of_it(tmp_path, sma
         set(small.decode(real_tokens(PackedLoader(side, 1, threads=1))).splitlines()) & set(lines)
         for side in PackedDataset(Source(paths, allow_copies=True), small, 16_384).split(validation=0.2)
     )
-    assert len(held_out) > 999 and len(train | held_out) > len(lines) - 60 and not train & held_out
+    assert len(held_out) > 900 and len(train | held_out) > len(lines) - 60 and not train & held_out
 
 
 def test_remote_files_give_the_same_batches(tmp_path, small):

@@ -49,7 +49,7 @@ TWICE = {  # each export's names, its number of files and its texts; and what th
     "a sample file": ([("train.jsonl", 1), ("train_small.jsonl", 1, TEXTS[:-4:-1])], "a sample of the data"),
     "two sizes": ([("train_100M/{}.csv", 2), ("train_10M/{}.csv", 1, TEXTS[50::7])], "train_10M is a sample"),
     "all in one": ([("{}.jsonl", 7), ("all.jsonl", 1, TEXTS[::-1])], "in one piece"),
-    "both splits": ([("train.jsonl", 1), ("train_val.jsonl", 1, ["held out", *TEXTS[::-1]])], "in one piece"),
+    "both splits": ([("train.jsonl", 1), ("trainval.jsonl", 1, ["held out", *TEXTS[::-1]])], "in one piece"),
     "before cleaning": ([("clean/a.jsonl", 1), ("raw/a.jsonl", 1, [f"<p>{t}" for t in TEXTS])], "earlier version"),
 }
 
@@ -65,6 +65,12 @@ def test_text_that_is_there_twice_is_refused_and_both_remedies_work(tmp_path, sm
     every = [text for each in exports for text in (*each, TEXTS)[2]]
     assert sorted(trained_texts(Source(tmp_path, allow_copies=True), small)) == sorted(every)
     assert "pass --allow-copies." in in_flags(message)
+
+
+def test_a_file_named_for_two_splits_is_asked_about(tmp_path, small):
+    write(tmp_path / "train.jsonl", TEXTS), write(tmp_path / "train_val.jsonl", ["held out", *TEXTS[::-1]])
+    message = refusal(tmp_path, small, "train_val.jsonl may be held out")
+    assert trained_texts(Source(tmp_path, exclude=offered(message)), small) == TEXTS
 
 
 def test_copies_are_found_in_a_list_on_a_server_and_without_calling_a_function(tmp_path, small):

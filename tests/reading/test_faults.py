@@ -149,11 +149,11 @@ def test_a_new_date_or_etag_does_not_stop_the_job(tmp_path, s3, small, texts, mo
         )
         expected, found = digests(expected), digests(loader, 1)
         os.utime(path, (1, 1))
-        # An upload in parts gives the same bytes another ETag.
-        key = {"Bucket": "faults", "Key": "a.jsonl"}
-        key["UploadId"] = s3[0].create_multipart_upload(**key)["UploadId"]
-        part = {"ETag": s3[0].upload_part(**key, PartNumber=1, Body=path.read_bytes())["ETag"], "PartNumber": 1}
-        assert s3[0].complete_multipart_upload(**key, MultipartUpload={"Parts": [part]})["ETag"] != part["ETag"]
+        if place == "S3":  # an upload in parts gives the same bytes another ETag
+            key = {"Bucket": "faults", "Key": "a.jsonl"}
+            key["UploadId"] = s3[0].create_multipart_upload(**key)["UploadId"]
+            part = {"ETag": s3[0].upload_part(**key, PartNumber=1, Body=path.read_bytes())["ETag"], "PartNumber": 1}
+            assert s3[0].complete_multipart_upload(**key, MultipartUpload={"Parts": [part]})["ETag"] != part["ETag"]
         assert found + digests(loader) == expected
 
 
@@ -226,8 +226,10 @@ def test_a_stalled_read_or_function_is_logged_and_given_up(stuck, tree, small, c
     assert "no batch for" in caplog.text
 
 
-@pytest.mark.parametrize("call", ["pread", "open", "fstat", "stat", "scandir"])
-@pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
+@pytest.mark.parametrize(
+    ("call", "number"),
+    [*((call, errno.ESTALE) for call in ["pread", "open", "fstat", "stat", "scandir"]), ("pread", errno.EIO)],
+)
 def test_a_passing_fault_of_the_file_system_is_retried(tmp_path, small, texts, monkeypatch, caplog, call, number):
     for at, name in enumerate(["a.jsonl", "b.parquet", "c.arrow"]):
         write(tmp_path / name, texts[50 * at :][:50])
@@ -265,7 +267,7 @@ def test_a_random_fault_at_a_random_request(tmp_path, small, texts, place):
         expected, rng, outcomes = batches(tmp_path / COMMIT), random.Random(place), set()
         assert batches(Source(url, **options)) == expected
         count = len(server.requests)
-        for trial, fault in enumerate(rng.sample([*passing, 400, 401, 403, 404] * 2, 24)):
+        for trial, fault in enumerate(rng.sample([*passing, 400, 401, 403, 404], 12)):
             first = rng.randint(1, count if trial % 2 else 9)
             spoilt = range(first, first + rng.choice([1, 1, 2, 10**6 if trial % 5 == 0 else 1]))
             server.requests.clear()

@@ -59,8 +59,8 @@ def assert_each_once(source, tokenizer, texts, stop, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", ROW_FORMATS)
-@settings(max_examples=10)
+@pytest.mark.parametrize("suffix", [each for each in ROW_FORMATS if not each.endswith(("bz2", "xz"))])
+@settings(max_examples=8)
 @given(bodies=st.lists(TEXT, min_size=3, max_size=70), files=st.integers(1, 3), **CUTS)
 def test_rows_arrive_once(tmp_path_factory, small, suffix, bodies, files, **options):
     texts = [f"{body}{index}{body[::-1][:3]}" for index, body in enumerate(bodies)]

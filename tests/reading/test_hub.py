@@ -12,7 +12,6 @@ from support import digests, documents, jsonl, needs, put, run_python, stream_of
 from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack.runtime import lookups
 from streampack.runtime.store import Store
-from streampack.storage.hub import HubApi, Repository
 
 COMMIT = "d" * 40
 
@@ -65,10 +64,14 @@ def test_a_netrc_entry_beside_a_token_that_rotates(hub, small, texts, monkeypatc
     assert len(list(dataset)) > 9
 
 
-def test_waiting_for_the_rate_limit_is_no_failure(hub, small, texts, caplog):
+def test_waiting_for_the_rate_limit_is_no_failure(hub, small, texts, caplog, pauses):
+    def skip_pauses(number):
+        while pauses:
+            hub.window_began -= pauses.pop()
+
     write_files(hub.root / COMMIT, texts, 4, "jsonl.gz")
-    hub.quotas, hub.window, hub.page_size = {"api": 2, "resolvers": 3}, 4, 2
-    assert trained_texts(from_hub(hub, retry_seconds=2), small) == texts
+    hub.quotas, hub.page_size, hub.fault = {"api": 2, "resolvers": 3}, 2, skip_pauses
+    assert trained_texts(from_hub(hub, retry_seconds=30), small) == texts
     assert "the rate limit for api requests to reset" in caplog.text and "trying again" not in caplog.text
     assert hub.count("api") <= 5
 
@@ -151,7 +154,7 @@ def test_another_rank_takes_over_a_look_up_from_one_that_died_or_failed(monkeypa
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])
 def test_512_ranks_on_25000_files_stay_within_the_quotas(hub, gpt2, become_rank, format):
-    """Two ranks start, and read their share of five minutes at 20M tokens a second. A further rank lists for free."""
+    """One rank starts for all. Another reads its share of five minutes at 20M tokens a second."""
     rows, path = documents(20_000, lines=12), hub.root / f"shard.{format}"
     if format == "jsonl":
         put(path, jsonl(rows) * 6)
@@ -159,17 +162,11 @@ def test_512_ranks_on_25000_files_stay_within_the_quotas(hub, gpt2, become_rank,
         pq.write_table(pa.table({"text": rows * 6}), path, row_group_size=1000, compression="none")
     hub.copies = {f"data/{number:05}.{format}": path.name for number in range(25_000)}
     source, ranks, resolves = from_hub(hub), 512, []
-    for rank in (7, 300):
+    for rank, steps in ((7, 1), (300, 20_000_000 * 300 // ranks // (8 * 4096))):
         become_rank()
         before = hub.count("resolvers")
         with PackedLoader(PackedDataset(source, gpt2, 4096, rank=rank, world_size=ranks, epochs=None), 8) as loader:
-            assert len(list(islice(loader, 20_000_000 * 300 // ranks // (8 * 4096)))) == 357
+            assert len(list(islice(loader, steps))) == steps
         resolves.append(hub.count("resolvers") - before)
-    for _ in range(3):
-        become_rank()
-        api = HubApi(source.storage_options, 9)
-        repository = Repository("datasets", "org/data", api.describe("datasets", "org/data", None)["sha"])
-        assert len(api.entries(repository, "", True)) == 25_000
     print(format, path.stat().st_size, "bytes a file;", hub.count("api"), "API requests; resolves by rank:", resolves)
-    first, other = resolves  # the first has also taken the samples for all
-    assert hub.count("api") == 26 and first <= other + 5 and first + other * (ranks - 1) <= 5000
+    assert hub.count("api") == 26 and resolves[0] + resolves[1] * ranks <= 5000

@@ -210,8 +210,9 @@ def test_dataset_and_loader_states_are_interchangeable(make):
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "jsonl.gz"])
 def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, suffix):
     folder = write_files(tmp_path, documents(8000), 400, suffix)
-    total = len(digests(make(folder, batch_size=64)))
-    states = [state_after(make(folder, batch_size=64), int(total * share)) for share in (0.1, 0.9)]
+    whole = make(folder, batch_size=512)
+    states = [whole.state_dict() for _ in whole]
+    states = [states[int(len(states) * share)] for share in (0.1, 0.9)]
     read, original = [], Disk.read
     monkeypatch.setattr(Disk, "read", lambda self, *where: read.append(where[0]) or original(self, *where))
     opened = []

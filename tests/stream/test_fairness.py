@@ -11,7 +11,7 @@ import unique
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import Server
-from support import assert_resumes, digests, joined, real_tokens, write
+from support import assert_resumes, digest, digests, joined, real_tokens, write
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from streampack import PackedDataset, PackedLoader, Source
@@ -36,7 +36,8 @@ def by_topic():
 def rows(rng, topic, count):
     """The topics differ in how well they compress, as prose and code do."""
     letters = [6, 14, 26][topic]
-    words = ("".join(rng.choices("abcdefghijklmnopqrstuvwxyz"[:letters], k=40)) for _ in range(10**9))
+    text = rng.randbytes(240 * count).translate(bytes(97 + byte % letters for byte in range(256))).decode()
+    words = (text[start : start + 40] for start in range(0, len(text), 40))
     return [" ".join(f"{topic}{word}" for word in islice(words, 6)) for _ in range(count)]
 
 
@@ -100,9 +101,17 @@ def test_no_rank_unpacks_two_large_files(tmp_path, by_topic, monkeypatch, become
         assert list(PackedDataset(tmp_path, by_topic, 14, rank=rank, world_size=26)) and len(opened) == 1
 
 
+@pytest.fixture(scope="module")
+def many_tables(tmp_path_factory):
+    rng, folder = random.Random(0), tmp_path_factory.mktemp("tables")
+    for number in range(200):
+        write(folder / f"{number:03}.parquet", rows(rng, number % TOPICS, 40))
+    return folder
+
+
 @pytest.mark.parametrize(("sources", "lanes"), [(1, 1), (8, 8), (1, 48)])
 @pytest.mark.slow
-def test_a_process_has_one_budget_of_open_parquet_files(tmp_path, by_topic, monkeypatch, sources, lanes):
+def test_a_process_has_one_budget_of_open_parquet_files(many_tables, by_topic, monkeypatch, sources, lanes):
     def counted(*arguments):
         open_now.append(None)
         counts.append(len(open_now))
@@ -112,12 +121,10 @@ def test_a_process_has_one_budget_of_open_parquet_files(tmp_path, by_topic, monk
             open_now.pop()
 
     def make():
-        mixture = [Source(tmp_path, weight=1) for _ in range(sources)]
+        mixture = [Source(many_tables, weight=1) for _ in range(sources)]
         return PackedLoader(PackedDataset(mixture, by_topic, 14, lanes=lanes, epochs=None, buffer_bytes=9000), 48)
 
-    rng, open_now, counts, original = random.Random(0), [], [], ParquetReader._record_batches
-    for number in range(200):
-        write(tmp_path / f"{number:03}.parquet", rows(rng, number % TOPICS, 40))
+    open_now, counts, original = [], [], ParquetReader._record_batches
     monkeypatch.setattr(ParquetReader, "_record_batches", counted)
     found = digests(make(), 40)
     assert 20 <= max(counts) <= 32
@@ -134,9 +141,12 @@ def test_the_pace_of_large_files_does_not_depend_on_storage_or_resumes(tmp_path,
     rng = random.Random(0)
     for topic, count in enumerate([2600, 1500, 900]):
         write(tmp_path / f"{topic}.{suffix}", rows(rng, topic, count))
+    local, resumed = make(tmp_path), make(tmp_path)
+    expected, states = zip(*((digest(batch), local.state_dict()) for batch in local), strict=True)
     with Server(tmp_path) as server:
-        assert digests(make([f"{server.url}/{topic}.{suffix}" for topic in range(TOPICS)])) == digests(make(tmp_path))
-    assert_resumes(lambda: make(tmp_path), every=29, following=5)
+        assert tuple(digests(make([f"{server.url}/{topic}.{suffix}" for topic in range(TOPICS)]))) == expected
+    resumed.load_state_dict(states[step := len(states) * 2 // 3])
+    assert tuple(digests(resumed, 5)) == expected[step + 1 :][:5]
 
 
 def test_remote_parquet_with_long_row_groups_and_several_columns(tmp_path, by_topic, monkeypatch):

@@ -46,15 +46,18 @@ def measure(tokenizer, *paths, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "joiner"),
-    [(GPT2, {}, " "), (GPT2, {"engine": "tokenizers"}, " "), (GPT2, {}, ""), (BERT, {"objective": "mlm"}, " ")],
+    ("name", "options", "joiners", "megabytes"),
+    [(GPT2, {}, [" ", ""], 15), (GPT2, {"engine": "tokenizers"}, [" "], 6), (BERT, {"objective": "mlm"}, [" "], 15)],
 )
-def test_row_of_fifteen_megabytes(tmp_path, name, options, joiner):
-    words = joiner.join(" ".join(prose()).split())
-    row = "\U0001f600" + (words * 60)[:15_000_000]
-    usual, huge = write(tmp_path / "a.jsonl", documents(300)), write(tmp_path / "b.jsonl", [row])
-    (before, _, _), (after, _, size) = measure(name, usual, huge, **options)
-    assert size >= 15_000_000 and after - before <= 300
+def test_a_huge_row_takes_at_most_twenty_times_its_size(tmp_path, name, options, joiners, megabytes):
+    paths = [write(tmp_path / "usual.jsonl", documents(300))]
+    for number, joiner in enumerate(joiners):
+        words = joiner.join(" ".join(prose()).split())
+        paths.append(write(tmp_path / f"{number}.jsonl", ["\U0001f600" + (words * 60)[: megabytes * 10**6]]))
+    (before, _, _), *later = measure(name, *paths, **options)
+    print("MEM", before, later)
+    assert len(later) == len(joiners)
+    assert all(size >= megabytes * 10**6 and after - before <= 20 * megabytes for after, _, size in later)
 
 
 def test_flat_over_many_shards_of_distinct_long_rows(tmp_path, small_file):
@@ -67,22 +70,16 @@ def test_flat_over_many_shards_of_distinct_long_rows(tmp_path, small_file):
     assert size == 6000 * 18_000 and later_peak - peak < 40 and later_files <= files + 2
 
 
-def test_row_group_of_a_gigabyte(tmp_path, small_file):
+def test_neither_a_row_above_the_limit_nor_a_whole_row_group_is_loaded(tmp_path, small_file):
+    with (tmp_path / "a.jsonl").open("wb") as file:
+        file.writelines([b'{"text": "', *[b"a" * 1_000_000] * 280, b'"}\n'])
     line = " ".join(prose())[:10_000]
     chunk = pa.array([f"{number} {line}" for number in range(1000)])
     table = pa.table({"text": pa.chunked_array([chunk] * 100)})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, compression="zstd")
     assert pq.read_metadata(tmp_path / "a.parquet").row_group(0).total_byte_size > 1e9
-    (before, _, _), (after, _, size) = measure(
-        small_file, write(tmp_path / "b.parquet", documents(300)), tmp_path / "a.parquet"
-    )
+    usual = write(tmp_path / "b.parquet", documents(300))
+    (before, _, _), refused, (after, _, size) = measure(small_file, usual, tmp_path / "a.jsonl", tmp_path / "a.parquet")
+    print("MEM", before, refused, after)
+    assert refused[2] == 0 and refused[0] - before < 50
     assert size > 1e9 and after - before < 300
-
-
-def test_row_above_the_limit_is_not_loaded(tmp_path, small_file):
-    with (tmp_path / "a.jsonl").open("wb") as file:
-        file.writelines([b'{"text": "', *[b"a" * 1_000_000] * 280, b'"}\n'])
-    (before, _, _), (after, _, size) = measure(
-        small_file, write(tmp_path / "b.jsonl", documents(300)), tmp_path / "a.jsonl"
-    )
-    assert size == 0 and after - before < 50
