@@ -30,6 +30,7 @@ class Stories(NamedTuple):
         """None if the file's markers are just text. A file that shows none may yet have long stories."""
         if extension(label)[0] in _PAGES:
             return None
+        head = head if "\n" in head else head.replace("\r", "\n")  # as the reader will
         found = [marker for marker in MARKERS if marker in head and not (marker == "</s>" and "<s>" in head)]
         is_mentioned = False
         for marker in found:

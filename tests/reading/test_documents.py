@@ -53,6 +53,7 @@ def whole(source, tokenizer, block_size=4096, **options):
 STORY_FILES = {
     "a.txt": lambda texts: "".join(f"{text}\n{MARKER}\n" for text in texts),
     "crlf.txt": lambda texts: f"\n{MARKER}\n".join(texts).replace("\n", "\r\n"),
+    "cr.txt": lambda texts: f"\n{MARKER}\n".join(texts).replace("\n", "\r"),
     "glued": MARKER.join,
     "at line ends.txt": lambda texts: "".join(f"{text}<|end_of_text|>\n" for text in texts),
     "in front.txt": lambda texts: "".join(f"{MARKER}{text}\n" for text in texts),

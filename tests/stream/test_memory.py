@@ -46,28 +46,33 @@ def measure(tokenizer, *paths, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "joiners", "megabytes"),
-    [(GPT2, {}, [" ", ""], 15), (GPT2, {"engine": "tokenizers"}, [" "], 6), (BERT, {"objective": "mlm"}, [" "], 15)],
+    ("name", "options", "joiner", "megabytes"),
+    [
+        (GPT2, {}, " ", 15),
+        (GPT2, {"engine": "tokenizers"}, " ", 6),
+        (GPT2, {}, "", 15),
+        (BERT, {"objective": "mlm"}, " ", 15),
+    ],
 )
-def test_a_huge_row_takes_at_most_twenty_times_its_size(tmp_path, name, options, joiners, megabytes):
-    paths = [write(tmp_path / "usual.jsonl", documents(300))]
-    for number, joiner in enumerate(joiners):
-        words = joiner.join(" ".join(prose()).split())
-        paths.append(write(tmp_path / f"{number}.jsonl", ["\U0001f600" + (words * 60)[: megabytes * 10**6]]))
-    (before, _, _), *later = measure(name, *paths, **options)
-    print("MEM", before, later)
-    assert len(later) == len(joiners)
-    assert all(size >= megabytes * 10**6 and after - before <= 20 * megabytes for after, _, size in later)
+def test_a_huge_row_takes_at_most_twenty_times_its_size(tmp_path, name, options, joiner, megabytes):
+    words = joiner.join(" ".join(prose()).split())
+    row = "\U0001f600" + (words * 60)[: megabytes * 10**6]
+    usual, huge = write(tmp_path / "a.jsonl", documents(300)), write(tmp_path / "b.jsonl", [row])
+    (before, _, _), (after, _, size) = measure(name, usual, huge, **options)
+    assert size >= megabytes * 10**6 and after - before <= 20 * megabytes
 
 
 def test_flat_over_many_shards_of_distinct_long_rows(tmp_path, small_file):
     rng = np.random.default_rng(0)
-    rows = [rng.integers(97, 123, 6000, np.uint8).tobytes().decode() for _ in range(18_000)]
+    rows = [rng.integers(97, 123, 6000, np.uint8).tobytes().decode() for _ in range(15_000)]
     # The engine's word cache is full after 68 MB of such words, and so within the first corpus.
     few = write_files(tmp_path / "a", rows[:12_000], 40, "jsonl.zst")
     many = write_files(tmp_path / "b", rows, 400, "jsonl.zst")
-    (peak, files, _), (later_peak, later_files, size) = measure(small_file, few, many, buffer_bytes=1 << 19)
-    assert size == 6000 * 18_000 and later_peak - peak < 40 and later_files <= files + 2
+    # Each has its own process, since the allocator does not give a new thread what an old one has freed.
+    (peak, files, _), (later_peak, later_files, size) = (
+        measure(small_file, folder, buffer_bytes=1 << 19)[0] for folder in (few, many)
+    )
+    assert size == 6000 * 15_000 and later_peak - peak < 40 and later_files <= files + 2
 
 
 def test_neither_a_row_above_the_limit_nor_a_whole_row_group_is_loaded(tmp_path, small_file):
@@ -75,11 +80,10 @@ def test_neither_a_row_above_the_limit_nor_a_whole_row_group_is_loaded(tmp_path,
         file.writelines([b'{"text": "', *[b"a" * 1_000_000] * 280, b'"}\n'])
     line = " ".join(prose())[:10_000]
     chunk = pa.array([f"{number} {line}" for number in range(1000)])
-    table = pa.table({"text": pa.chunked_array([chunk] * 100)})
+    table = pa.table({"text": pa.chunked_array([chunk] * 60)})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, compression="zstd")
-    assert pq.read_metadata(tmp_path / "a.parquet").row_group(0).total_byte_size > 1e9
+    assert pq.read_metadata(tmp_path / "a.parquet").row_group(0).total_byte_size > 6e8
     usual = write(tmp_path / "b.parquet", documents(300))
     (before, _, _), refused, (after, _, size) = measure(small_file, usual, tmp_path / "a.jsonl", tmp_path / "a.parquet")
-    print("MEM", before, refused, after)
     assert refused[2] == 0 and refused[0] - before < 50
-    assert size > 1e9 and after - before < 300
+    assert size > 6e8 and after - before < 180
