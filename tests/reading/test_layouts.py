@@ -12,6 +12,7 @@ from support import jsonl, put, trained_texts, write
 from streampack import DataError, PackedDataset, PackedLoader, Source, StateError
 
 # Each file holds its own name. "+" marks those for training, "v" and "t" the held-out ones, and "-" the rest.
+# "?" marks those that are asked about, and trained on once they are named.
 LAYOUTS = {
     "C4": "+en/c4-train.00000-of-01024.json.gz +en/c4-train.00001-of-01024.json.gz "
     "ven/c4-validation.00000-of-00008.json.gz",
@@ -29,15 +30,15 @@ LAYOUTS = {
     "UltraChat": "+train_sft-00000.parquet ttest_sft-00000.parquet",
     "joined words": "+wikiTrain.txt twikiTest.txt +trainset.jsonl vdevset.jsonl",
     "inside a folder for training": "+more/a.jsonl +training_data/a.jsonl ttraining_data/test.jsonl",
-    "ordinary names": "+train_stories.jsonl +web_dev_blogs.jsonl +test_kitchen_recipes.jsonl "
+    "ordinary names": "+train_stories.jsonl ?web_dev_blogs.jsonl ?test_kitchen_recipes.jsonl "
     "+contest.jsonl +medieval.jsonl",
-    "no train split": "+news.jsonl +dev/posts.jsonl",
+    "no train split": "+news.jsonl ?dev/posts.jsonl",
     "a twin without a word": "+training_data/owt.jsonl vtraining_data/owt_val.jsonl "
     "ttraining_data/owt_test.jsonl +b.jsonl",
-    "an ordinary name beside splits": "+train.jsonl vvalidation.jsonl +web_dev_blogs.jsonl +train/web_dev_notes.jsonl",
+    "an ordinary name beside splits": "+train.jsonl vvalidation.jsonl ?web_dev_blogs.jsonl ?train/web_dev_notes.jsonl",
     "scripts beside splits": f"+wiki.train.{'long' * 60} vwiki.valid.{'long' * 60} -a.py -b.sh -c.py",
     "a codec in the name": "+a.snappy.parquet -a.jsonl",
-    "both words": "+train_test_split/a.jsonl +train/a.jsonl",
+    "both words": "?train_test_split/a.jsonl +train/a.jsonl",
     "source code": "+src/train.py +src/test.py +src/test/a.py +src/train/a.py +eval.py +pom.xml",
     "source code in splits": "+train/a.py +train/test.py ttest/a.py",
     "strays": "+a.jsonl -urls.txt -vocab.txt -merges.txt -tokenizer.json -urls/arxiv.txt -wet.paths.gz -run.log",
@@ -80,12 +81,15 @@ def test_only_the_training_files_are_read_and_the_rest_are_named(tmp_path, small
         return sorted(name for name, mark in marks.items() if mark in wanted)
 
     for source in (tmp_path, f"{tmp_path}/*"):
-        assert trained_texts(source, small) == marked("+")
+        if asked := [tmp_path / name for name in marked("?")]:
+            with pytest.raises(DataError, match=f"{asked[0]}.* may be held out"):
+                PackedDataset(source, small)
+        assert trained_texts([source, *asked], small) == marked("+?")
     told = "\n".join(line for line in caplog.messages if "left out" in line)
     assert all(name in told for name in marked("vt-")) and not any(
         f"{tmp_path}/{name}," in f"{told}," for name in marked("+")
     )
-    assert trained_texts(Source(tmp_path, split="all"), small) == marked("+vt")
+    assert trained_texts(Source(tmp_path, split="all"), small) == marked("+?vt")
     for split, mark in (("validation", "v"), ("test", "t")):
         if marked(mark):
             assert trained_texts(Source(tmp_path, split=split), small) == marked(mark)
@@ -95,8 +99,8 @@ def test_only_the_training_files_are_read_and_the_rest_are_named(tmp_path, small
 def test_the_splits_of_an_archives_members_are_told_as_those_of_files_are(tmp_path, small, name):
     marks = lay_out(tmp_path / "folder", LAYOUTS[name])
     path = shutil.make_archive(tmp_path / "a", "tar", tmp_path / "folder")
-    for split, mark in ((None, "+"), ("validation", "v"), ("test", "t")):
-        if expected := sorted(file for file in marks if marks[file] == mark):
+    for split, mark in ((None, "+?"), ("validation", "v"), ("test", "t")):
+        if expected := sorted(file for file in marks if marks[file] in mark):
             assert sorted(trained_texts(Source(path, split=split), small)) == expected
 
 
@@ -125,7 +129,7 @@ def test_a_name_that_may_mean_a_held_out_split_is_asked_about(tmp_path, small):
     offered = ast.literal_eval(re.search(r"exclude=(\[.*?\])\)", str(refusal.value))[1])
     assert trained_texts(Source(tmp_path, exclude=offered), small) == ["b.jsonl", "train/a.jsonl"]
     assert trained_texts([tmp_path, f"{tmp_path}/train/my_*"], small) == sorted(marks)
-    assert trained_texts([tmp_path / name for name in marks], small) == sorted(marks)
+    assert trained_texts([tmp_path / name for name in marks], small) == list(marks)
 
 
 def test_among_many_text_files_a_name_is_a_title(tmp_path, small):

@@ -133,7 +133,9 @@ def test_a_process_has_one_budget_of_open_parquet_files(many_tables, by_topic, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", [*SUFFIXES, "csv.xz", "arrow.zst", "txt", "txt.bz2"])
+@pytest.mark.parametrize(
+    "suffix", ["jsonl", "jsonl.gz", "json", "csv.xz", "parquet", "arrow", "arrow.zst", "txt", "txt.bz2"]
+)
 def test_the_pace_of_large_files_does_not_depend_on_storage_or_resumes(tmp_path, by_topic, suffix):
     def make(source):
         return PackedLoader(PackedDataset(source, by_topic, 64, lanes=2, buffer_bytes=50_000), 16)

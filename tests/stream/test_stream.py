@@ -41,7 +41,7 @@ def test_unshuffled_stream_is_concatenate_and_cut(name, corpus, texts):
     tokenizer = pretrained(name)
     blocks = joined(PackedLoader(PackedDataset(corpus, tokenizer, 100, shuffle=False, buffer_bytes=5000), 7))
     expected = expected_stream(tokenizer, texts)
-    padding = -len(expected) % 100
+    padding = -len(expected) % (7 * 100)
     assert set(blocks) == {"input_ids", "labels"}
     assert blocks["input_ids"].dtype == blocks["labels"].dtype == torch.int64
     assert blocks["input_ids"].shape[1] == 100
