@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo lint check test test-oldest quick-tests benchmark
+.PHONY: demo lint check test test-gpu test-oldest quick-tests benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_clm.py
@@ -20,8 +20,13 @@ check: lint quick-tests
 quick-tests: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
-test: lint $(VENV)/.trl
+test: lint $(VENV)/.trl $(VENV)/.deepspeed
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# The checks that need a GPU. With CORPUS=folder, also the time of a training step.
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -q -rs tests/gpu
+	$(if $(CORPUS),$(BIN)/python benchmarks/gpu_step.py $(CORPUS))
 
 # The quick tests, in an environment of their own with the oldest versions that are admitted.
 test-oldest:
@@ -48,6 +53,11 @@ $(VENV)/.dev: $(VENV)/.package
 $(VENV)/.trl: $(VENV)/.dev
 	$(PIP) trl
 	$(PIP) --no-deps torchtitan absl-py array-record attn-gym etils grain portpicker spmd-types torch-remat
+	touch $@
+
+# In a folder of its own: Accelerate would otherwise import it in every test.
+$(VENV)/.deepspeed: $(VENV)/.dev
+	$(PIP) --no-deps --no-build-isolation --upgrade --target $(VENV)/deepspeed deepspeed einops hjson msgpack py-cpuinfo
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.dev benchmarks/requirements.txt

@@ -69,14 +69,15 @@ def context():
     for isolate in (None, "flex"):
         model = Attender(len(tokenizer), mesh["cp"].get_group()) if isolate else llama(tokenizer)
         averaged, steps = DistributedDataParallel(model), []
-        loader = PackedLoader(data(isolate=isolate, packing="best-fit" if isolate else "none"), 2, mesh=mesh)
+        options = {"isolate": isolate, "packing": "best-fit" if isolate else "none"}
+        loader = PackedLoader(data(**options), 2, mesh=mesh)
         for batch in [next(loader) for _ in range(3)]:
             model.zero_grad()
             with loader.context_parallel():
                 (loss := averaged(**batch).loss).backward()
             steps.append((loss.detach(), batch["target_count"], [own.grad.clone() for own in model.parameters()]))
         with loader.context_parallel():
-            found[isolate] = steps, evaluate(model, data(isolate=isolate, is_mixture=True), mesh=mesh)
+            found[isolate] = steps, evaluate(model, data(is_mixture=True, **options), mesh=mesh)
     found["refusals"] = {
         "block_size=28": refusal(lambda: PackedLoader(data(block_size=30), 2, mesh=mesh)),
         "pass isolate='flex'": refusal(lambda: PackedLoader(data(isolate="positions"), 2, mesh=mesh)),

@@ -1,6 +1,7 @@
 """A model that is split over real processes on gloo, against the same model in one."""
 
-import importlib.util
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,19 +9,23 @@ import torch
 import transformers
 from forked import run_ranks
 from parallel_models import TRAINING, Attender, dataset, llama, outcome
-from support import digests, needs
+from support import ROOT, digests, finish, needs, start_ranks
 
 from streampack import CausalLM, PackedLoader, PackedTrainer, evaluate
 
 pytestmark = [pytest.mark.slow, needs("torch", "2.10"), needs("transformers", "5.27")]
+DEEPSPEED = Path(sys.prefix, "deepspeed")
 
 
 @pytest.fixture
 def run(tmp_path, small_folder):
-    def run(world_size, scenario, **env):
-        run_ranks(
-            world_size, Path(__file__).with_name("parallel_program.py"), scenario, tmp_path, small_folder, env=env
-        )
+    def run(world_size, scenario):
+        command = world_size, Path(__file__).with_name("parallel_program.py"), scenario, tmp_path, small_folder
+        if scenario.endswith("ulysses"):  # Accelerate looks for DeepSpeed when it is imported
+            paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests", DEEPSPEED]))
+            finish(start_ranks(*command, env={"PYTHONPATH": paths, "DS_ACCELERATOR": "cpu"}))
+        else:
+            run_ranks(*command)
         return [torch.load(tmp_path / f"{rank}.pt", weights_only=False)[scenario] for rank in range(world_size)]
 
     return run
@@ -53,8 +58,8 @@ def test_ranks_of_one_replica_with_different_seeds_are_stopped(run):
 def test_context_ranks_get_the_loss_and_gradients_of_one_rank_on_whole_blocks(run, small):
     ranks = run(4, "context")
     for isolate, model in ((None, llama(small)), ("flex", Attender(len(small)))):
-        options = {"isolate": isolate and "mask", "packing": "best-fit" if isolate else "none", "world_size": 2}
-        replicas = [PackedLoader(dataset(small, rank=rank, **options), 2) for rank in range(2)]
+        options = {"isolate": isolate and "mask", "packing": "best-fit" if isolate else "none"}
+        replicas = [PackedLoader(dataset(small, rank=rank, world_size=2, **options), 2) for rank in range(2)]
         for step in range(3):
             model.zero_grad()
             for replica, loader in enumerate(replicas):
@@ -67,7 +72,7 @@ def test_context_ranks_get_the_loss_and_gradients_of_one_rank_on_whole_blocks(ru
                 assert counts == ((targets != -100).sum(),) * 2
             expected = [own.grad for own in model.parameters()]
             torch.testing.assert_close(ranks[3][isolate][0][step][2], expected, atol=1e-5, rtol=1e-4)
-        alone = evaluate(model, dataset(small, isolate=isolate and "mask", is_mixture=True, lanes=2))
+        alone = evaluate(model, dataset(small, is_mixture=True, **options))
         assert len(alone) == 6 and all(results[isolate][1] == pytest.approx(alone, rel=1e-5) for results in ranks)
     assert_refused(ranks[0]["refusals"])
     assert ranks[0]["with its own attention"] > 16
@@ -75,12 +80,12 @@ def test_context_ranks_get_the_loss_and_gradients_of_one_rank_on_whole_blocks(ru
 
 @pytest.mark.parametrize("kind", ["tensor_parallelism", "context_parallelism", "ulysses"])
 def test_trainer_gives_the_losses_of_one_process_and_its_position(run, small, tmp_path, kind):
-    if kind == "ulysses" and not importlib.util.find_spec("deepspeed"):
-        pytest.skip("it needs deepspeed")
+    if kind == "ulysses" and not DEEPSPEED.exists():
+        pytest.skip("it needs DeepSpeed, which `make test` installs")
     arguments, model = transformers.TrainingArguments(tmp_path, **TRAINING), llama(small)
     losses, *position = outcome(PackedTrainer(model, arguments, train_dataset=dataset(small, packing="none")))
     figures = evaluate(model, dataset(small, packing="none", is_mixture=True))
-    for found, logged in run(2, f"trainer_with_{kind}", DS_ACCELERATOR="cpu"):
+    for found, logged in run(2, f"trainer_with_{kind}"):
         assert found == (pytest.approx(losses, rel=1e-4), *position) and len(losses) == 4
         assert {name: logged[f"eval_{name}"] for name in figures} == pytest.approx(figures, rel=1e-4)
 

@@ -7,7 +7,7 @@ from itertools import islice
 import lightning
 import pytest
 import torch
-from support import BERT, XLMR, digest, expected_documents, needs, pretrained, source_code, tiny_model
+from support import BERT, XLMR, digest, expected_documents, joined, needs, pretrained, source_code, tiny_model
 from transformers import BertConfig, BertForMaskedLM, TrainingArguments
 
 from streampack import CausalLM, PackedDataset, PackedLoader, Source, StateError, evaluate
@@ -63,14 +63,38 @@ def test_a_masked_model_gets_a_loss_for_each_source_and_no_bits_per_byte(parts, 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = BertForMaskedLM(BertConfig(**sizes)).eval()
     dataset = mixture(parts, bert, 64, objective="mlm", extras=["source_ids"])
-    batch = next(iter(PackedLoader(dataset, 999)))
+    batch = joined(PackedLoader(dataset, 8))
     owners, labels = batch.pop("source_ids"), batch.pop("labels")
     wanted = {"loss": model(**batch, labels=labels).loss.item()}
     for index, name in enumerate(parts):
         wanted[f"{name}_loss"] = model(**batch, labels=labels.masked_fill(owners != index, -100)).loss.item()
-    assert evaluate(model, dataset) == pytest.approx(wanted, rel=1e-5)
+    found = evaluate(model, dataset)
+    assert {name: own for name, own in found.items() if "accuracy" not in name} == pytest.approx(wanted, rel=1e-5)
     with pytest.raises(ValueError, match="would never end"):
         evaluate(model, mixture(parts, bert, objective="mlm", epochs=None))
+
+
+def test_masked_words_and_sentence_pairs_get_their_accuracy(parts, bert):
+    def copier(input_ids, **others):
+        """It guesses that no word was changed, and that a pair is a true one if its first word has an even id."""
+        logits = torch.nn.functional.one_hot(input_ids, len(bert)).float()
+        return {"prediction_logits": logits, "seq_relationship_logits": torch.eye(2)[input_ids[:, 1] % 2]}
+
+    sentences = {name: [text.replace("\n", ". ") for text in own[:9]] for name, own in parts.items()}
+    dataset = mixture(sentences, bert, 32, objective="mlm-nsp", extras=["source_ids"])
+    blocks, found = joined(PackedLoader(dataset, 5, evaluation=True)), evaluate(copier, dataset, 5)
+    for prefix, sources in {"": [0, 1], "prose_": [0], "code_": [1]}.items():
+        rows = torch.isin(blocks["source_ids"][:, 1], torch.tensor(sources))
+        ids, labels, pairs = (blocks[name][rows] for name in ("input_ids", "labels", "next_sentence_label"))
+        assert found[f"{prefix}masked_accuracy"] == pytest.approx((ids == labels).sum() / (labels != -100).sum())
+        assert found[f"{prefix}next_sentence_accuracy"] == pytest.approx((ids[:, 1] % 2 == pairs).double().mean())
+    assert 0 < found["masked_accuracy"] < 0.3 < found["next_sentence_accuracy"] < 0.7
+
+
+def test_max_batches_measures_the_same_first_batches_in_every_call(small, texts):
+    model, dataset = tiny_model(small), PackedDataset(texts.copy, small, 32, epochs=None)
+    wanted = model(**joined(islice(PackedLoader(dataset, 4), 3))).loss.item()
+    assert [evaluate(model, dataset, 4, max_batches=3)["loss"] for _ in range(2)] == pytest.approx([wanted] * 2)
 
 
 @pytest.mark.parametrize("name", [BERT, XLMR])
