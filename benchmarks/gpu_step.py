@@ -55,9 +55,7 @@ def main():
         rounds = [(seconds(loader, preemption.should_stop), seconds(ready, bool)) for _ in range(options.rounds)]
     ratio = statistics.median(ours / ideal for ours, ideal in rounds)
     step = 1000 * statistics.median(ideal for _, ideal in rounds) / options.steps
-    print(
-        f"A step takes {step:.2f} ms on ready tokens, and {ratio:.4f} times that from streampack; the target is {TARGET}."
-    )
+    print(f"A step takes {step:.2f} ms on ready tokens, and {ratio:.4f} times that from us. The target is {TARGET}.")
     sys.exit(ratio > TARGET)
 
 

@@ -21,6 +21,7 @@ from ..errors import StreamPackError, logger
 from .tensors import cast_mask, is_flex_mask, to_batch
 
 _FIRST, _SECOND = 12, 4  # a long document before a short one makes a leak large
+_MOST_CALLS = 10_000  # of modules without an embedding
 _OF_SHARDS = {"ds_id", "_fsdp_flattened", "_is_flat_param"}  # DeepSpeed's and FSDP's marks on a weight
 
 
@@ -30,13 +31,14 @@ class _Watcher:
     def __init__(self) -> None:
         self._expected: dict[BlockConfig, Labeler] = {}  # the latest last
         self._hook: Any = None
-        self._thread = 0
+        self._thread = self._calls_left = 0
 
     def expect(self, labeler: Labeler) -> None:
         """The next model that this thread calls may get blocks from this labeler."""
         if labeler.config.isolate:
             self._expected.pop(labeler.config, None)
             self._expected[labeler.config], self._thread = labeler, threading.get_ident()
+            self._calls_left = _MOST_CALLS
             warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
             self._hook = self._hook or register_module_forward_pre_hook(self._before_call)
 
@@ -44,6 +46,10 @@ class _Watcher:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
         if not any(isinstance(one, torch.nn.Embedding) for one in outer.modules()):
+            self._calls_left -= 1
+            if not self._calls_left:  # such as a later stage of a pipeline, which we would only slow down
+                self._hook.remove()
+                self._hook = None
             return
         self._hook.remove()
         labelers, self._expected, self._hook = list(self._expected.values())[::-1], {}, None
@@ -56,7 +62,10 @@ class _Watcher:
         handles: list[Any] = []
         hook = partial(_after_call, model, labelers, handles)
         handles.append(next(compiled, model).register_forward_hook(hook, with_kwargs=True))
-        handles.append(model.base_model.register_forward_pre_hook(partial(_refuse_flex_mask, model), with_kwargs=True))
+        # Only where it may be needed, since taking it off again makes a compiled model compile once more.
+        if any(labeler.config.isolate == "flex" for labeler in labelers) and not _has_flex_attention(model):
+            refuse = partial(_refuse_flex_mask, model)
+            handles.append(model.base_model.register_forward_pre_hook(refuse, with_kwargs=True))
 
 
 expect_model = _Watcher().expect
@@ -68,10 +77,14 @@ def _refuse_flex_mask(model: Any, called: Any, arguments: Any, inputs: Mapping[s
         _require_flex_attention(model)
 
 
+def _has_flex_attention(model: Any) -> bool:
+    return getattr(_config_of(model), "_attn_implementation", "flex_attention") == "flex_attention"
+
+
 def _require_flex_attention(model: Any) -> None:
-    if (kind := getattr(_config_of(model), "_attn_implementation", "flex_attention")) != "flex_attention":
+    if not _has_flex_attention(model):
         raise StreamPackError(
-            f"isolate='flex' needs FlexAttention, and this model's attention is {kind!r}. Make the model with "
+            "isolate='flex' needs FlexAttention, and this model has another kind. Make the model with "
             "attn_implementation='flex_attention', or pass isolate='positions' to the PackedDataset."
         )
 

@@ -18,6 +18,7 @@ from ..blocks.stats import SourceProgress
 from ..config import Request
 from ..corpus.copies import HeldOutRows, HeldOutTexts
 from ..corpus.corpus import Corpus
+from ..corpus.functions import check_repeatable
 from ..corpus.held_out import portion_of
 from ..corpus.ids import DocumentIds
 from ..corpus.line_rows import check_rows
@@ -25,6 +26,7 @@ from ..corpus.segments import ALL_READ
 from ..errors import DataError
 from ..order.bookmarks import Bookmark, next_block
 from ..storage.base import Missing
+from ..tokenization.processors import Function
 from ..tokenization.processors.base import Processor
 from .records import FUNCTION, NO_HISTORY, History, RunRecord, Settings, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
@@ -43,6 +45,10 @@ class Run:
 
     def check_sources(self) -> None:
         """Before the first batch, raise if the user has to say how a source is meant."""
+        for listed in self.request.sources:
+            has_function = callable(listed.options.given_text) or isinstance(listed.processor_options, Function)
+            if listed.corpus and has_function and listed.corpus in self.unchecked:
+                check_repeatable(listed.corpus)
         while self.unchecked:
             check_rows(self.unchecked[0])
             del self.unchecked[0]

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import accumulate, islice, pairwise
 
 import pytest
-from support import assert_resumes, ids_of, joined, real_tokens, through_json
+from support import assert_resumes, ids_of, joined, real_tokens, stream_of, through_json
 from tokenizers.processors import TemplateProcessing
 
 from streampack import CausalLM, Completion, DataError, PackedDataset, PackedLoader, TokenIds
@@ -126,3 +126,8 @@ def test_lengths_that_do_not_fit_the_row_are_a_bad_row(small):
     for lengths in ([2, 9], [1, 1], [5, -1]):
         with pytest.raises(DataError, match="`seq_lengths` must cover the 4 tokens"):
             list(loader_of([{"input_ids": [5, 6, 7, 8], "seq_lengths": lengths}], small))
+
+
+def test_a_ready_row_that_is_marked_as_not_to_be_learnt_is_left_out(small):
+    rows = [{"input_ids": [5, 6], "loss": False}, {"input_ids": [7, 8], "label": False}]
+    assert stream_of(rows.copy, small, processor=TokenIds()) == [7, 8, small.eos_token_id]

@@ -152,13 +152,15 @@ def test_incomplete_checkpoints_are_passed_over(make, tmp_path):
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
-def test_one_script_serves_every_job_and_the_logged_epoch_goes_on(make, corpus, small, tmp_path):
+def test_one_script_serves_every_job_and_the_logged_epoch_goes_on(make, small, tmp_path):
+    corpus = write_files(tmp_path / "even", [f"{number:03} " + "a row of one length " * 40 for number in range(300)], 5)
     for steps in (20, 40):
         trainer = make(max_steps=steps, save_steps=20, logging_steps=10, per_device_train_batch_size=16)
+        trainer.train_dataset = PackedDataset(corpus, small, 32, buffer_bytes=9000)
         trainer.train(resume_from_checkpoint=True)
     blocks = len(list(PackedDataset(corpus, small, 32)))
     logged = [entry["epoch"] for entry in trainer.state.log_history if "loss" in entry]
-    assert logged == pytest.approx([step * 16 / blocks for step in (10, 20, 30, 40)], abs=0.03) and logged[0] > 0.03
+    assert logged == pytest.approx([step * 16 / blocks for step in (10, 20, 30, 40)], abs=0.01) and logged[0] > 0.03
     with pytest.raises(AttributeError, match="no effect"):
         trainer.time_limit = 60
 

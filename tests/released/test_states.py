@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 
 COUNTED = oracle.read(counted_cases.STATES)
 OLDER = {name: facts | oracle.older_states()[name] for name, facts in oracle.read(oracle.OLDER_FACTS).items()}
+OLDER["format2: pairs from prose"] |= {"is_exact": False, "same_steps": 0}  # 0.2 made too few random pairs
 WITH_MARKUP = [name for name in COUNTED if "markup" in name]
 WITH_SPLIT = [name for name in COUNTED if "split" in name]
 # Files that 0.1 misread. Today's readers number the rows of these differently, so they start again.

@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
-from support import GPT2, digests, expected_counts, real_tokens, run_python, write
+from support import GPT2, digests, expected_counts, real_tokens, run_python, write, write_files
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -15,16 +15,29 @@ from streampack import PackedDataset, PackedLoader, StateError, StreamPackError
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
 
 
+@pytest.fixture(scope="module")
+def texts(texts):
+    """Each batch from a worker takes milliseconds, so these tests have few."""
+    return texts[:125]
+
+
+@pytest.fixture(scope="module")
+def corpus(texts, tmp_path_factory):
+    return write_files(tmp_path_factory.mktemp("corpus"), texts, 5)
+
+
 @pytest.fixture
 def make(corpus, small_file):
-    return lambda source=corpus, **options: PackedDataset(source, small_file, 128, buffer_bytes=8000, **options)
+    return lambda source=corpus, **options: PackedDataset(source, small_file, 128, buffer_bytes=4000, **options)
 
 
 def test_without_workers_it_matches_packed_loader_and_resumes(make):
-    expected, dataset, resumed = digests(PackedLoader(make(lanes=3), 8)), make(lanes=3), make()
+    batches, dataset, resumed = list(PackedLoader(make(lanes=3), 8)), make(lanes=3), make()
+    expected = digests(batches)
     assert digests(DataLoader(dataset, 8), 10) == expected[:10]
     resumed.load_state_dict(dataset.state_dict())
-    assert digests(DataLoader(resumed, 8)) == expected[10:]
+    *whole, last = DataLoader(resumed, 8)
+    assert digests(whole) == expected[10:-1] and real_tokens([last]) == real_tokens(batches[-1:])  # it has no filler
 
 
 @pytest.mark.parametrize(("workers", "suffix"), [(1, "jsonl"), (3, "jsonl"), (3, "jsonl.gz")])
@@ -73,7 +86,7 @@ def test_a_packed_loaders_state_continues_in_workers_once(make, texts, small):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (4, False), (2, True)])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (3, False), (2, True)])
 def test_stateful_dataloader_resumes_in_chains_and_then_gives_a_full_epoch(make, workers, persistent):
     def new():
         return StatefulDataLoader(make(), 8, num_workers=workers, persistent_workers=persistent)

@@ -205,8 +205,11 @@ def test_a_function_that_differs_in_a_helper_or_remembers_rows_is_refused(tmp_pa
     with pytest.raises(StreamPackError, match=r"another result in a helper.*functools\.partial"):
         batches(1, text=cleaning.clean)
     assert batches(1, text=partial(cleaning.clean, length=20)) == batches(0, text=cleaning.clean)
-    with pytest.raises(StreamPackError, match="a second time"):
+    with pytest.raises(DataError, match="a second time"):
         batches(2, processor=lambda row, seed: None if row["text"] in seen else seen.add(row["text"]) or [("a", True)])
+    seen.clear()
+    with pytest.raises(DataError, match="a second time"):
+        batches(0, text=lambda row: None if row["text"] in seen else seen.add(row["text"]) or row["text"])
 
 
 def test_a_copy_of_a_loader_has_helpers_of_its_own(corpus, small):

@@ -199,7 +199,8 @@ def lopsided(folder):
 def steps_of_one_rank(folder, global_batch, passes=2, **options):
     loader = unique.loader(folder, batch_size=global_batch, **options)
     batches = [batch for _ in range(passes) for batch in loader]
-    return [torch.cat([batch["input_ids"], batch["labels"]], 1).tolist() for batch in batches]
+    steps = [torch.cat([batch["input_ids"], batch["labels"]], 1).tolist() for batch in batches]
+    return [[row for row in step if any(row[:16])] for step in steps]  # without filler
 
 
 @pytest.mark.slow

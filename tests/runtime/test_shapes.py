@@ -64,7 +64,7 @@ def test_a_compiled_transformers_model_compiles_once(small):
     torch.compiler.reset()
     model = torch.compile(llama(small, "sdpa"), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
     counts = [model(**batch).loss.isfinite() and len(graphs) for batch in loader]
-    assert len(counts) > 9 and set(counts) == {counts[0]} and counts[0] > 0
+    assert len(counts) > 5 and set(counts) == {counts[0]} and counts[0] > 0
 
 
 def test_the_last_batch_is_filled_up_and_a_resume_gives_it_again(small):

@@ -14,6 +14,7 @@ from ...formats.rows import Row, Sample
 from ..encoded import IGNORED, Encoded
 from ..encoder import Encoder
 from .base import TOO_LONG, Processed, Processor, ProcessorOptions, Setting
+from .loss_flags import flag_of
 
 _MASKS = ("loss_mask", "label_mask", "completion_mask", "assistant_masks", "assistant_mask")
 _EDGES = ("seq_lengths", "cu_seqlens", "cu_seq_lens_q")  # of the documents in a packed row
@@ -53,7 +54,7 @@ class _Ready(Processor[list[Sample]]):
         if "input_ids" not in fields:
             return BadRow(missing_column("input_ids", fields), lacks_column=True)
         try:
-            return None if fields["input_ids"] is None else self._sample(fields)
+            return None if fields["input_ids"] is None or _is_unwanted(fields) else self._sample(fields)
         except ValueError as error:
             return BadRow(str(error))
 
@@ -101,6 +102,11 @@ class _Ready(Processor[list[Sample]]):
                     [np.full(len(ids), otherwise) if mask is None else mask for ids, mask in pairs]
                 )
         return Processed(Encoded(columns, np.array(list(map(len, rows)), np.int64)), None)
+
+
+def _is_unwanted(fields: Mapping[str, Any]) -> bool:
+    """Beside token ids, a `label` is mostly a class of the text, and no verdict on it."""
+    return flag_of({name: own for name, own in fields.items() if name != "label"}) is False
 
 
 def _document_numbers(fields: Mapping[str, Any], ids: Array, attention_mask: Array) -> Array:
