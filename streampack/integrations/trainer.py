@@ -20,13 +20,14 @@ from ..dataset import PackedDataset
 from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
 from ..runtime.leaks import computing_dtype, refuse_leaks
-from ..runtime.replicas import is_whole_in_evaluation, replicas_under
+from ..runtime.replicas import replicas_under
 from ..runtime.signals import Preemption
-from ..runtime.tensors import cast_mask, guard_loss, is_flex_mask, map_tensors
+from ..runtime.tensors import cast_mask, guard_loss, is_flex_mask, targets_in
 from ..state.codec import STATE_FILE
 from ..tokenization.encoded import IGNORED
-from .evaluation import LossMeter, nothing_to_measure
+from .evaluation import nothing_to_measure
 from .model_checks import check_model
+from .trainer_evaluation import WeighedEvaluation
 from .trainer_steps import Passes, StepRecord, checkpoint_to_resume, last_complete_checkpoint, read_state, steps_for
 
 __all__ = ["PackedTrainer", "PackedTrainerMixin", "last_complete_checkpoint"]
@@ -250,7 +251,7 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
     def training_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         # Comparing makes the CPU wait for the GPU, so only the first steps are checked.
         is_checked = self._checks_left > 0 and "labels" in inputs and not self._context
-        self._counted = int(_targets_in(inputs)) if is_checked else None
+        self._counted = int(targets_in(inputs)) if is_checked else None
         self._checks_left -= 1
         try:
             return super().training_step(model, inputs, *arguments, **options)
@@ -293,13 +294,13 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         kept = {name: value for name, value in kept.items() if name not in ("target_count", "num_items_in_batch")}
         if not self.model.training and options.get("num_items_in_batch") is not None and "labels" in inputs:
             # Trainer's own count is divided by the ranks of a replica, as if it had been summed over them.
-            options["num_items_in_batch"] = _targets_in(inputs).clamp(min=1)
+            options["num_items_in_batch"] = targets_in(inputs).clamp(min=1)
         if self._is_trl and not kept.keys() & {"attention_mask", "position_ids"}:  # it counts tokens by one
             kept["attention_mask"] = torch.ones_like(kept["input_ids"])
         result = super().compute_loss(model, kept, return_outputs=return_outputs, **options)
         if "labels" not in inputs or inputs["labels"].ndim != 2:
             return result
-        if self._counted is not None and self._counted != _targets_in(inputs):
+        if self._counted is not None and self._counted != targets_in(inputs):
             warn_once(
                 "compute_loss has changed which labels are -100, but the step's targets were counted before that, so "
                 "the loss is divided by a wrong number. Override the trainer's prepare_batch(batch), and change "
@@ -309,59 +310,24 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         if context and not context.is_balanced and self.model.training:  # Trainer gives the mean of the whole blocks
             weight = _all_targets_in(inputs)
         else:
-            loss, weight = guard_loss(loss, inputs), _targets_in(inputs) * (context.size if context else 1)
+            loss, weight = guard_loss(loss, inputs), targets_in(inputs) * (context.size if context else 1)
         if self._mean_targets is not None and self.model.training:
             loss = loss * weight / self._mean_targets
         return (loss, result[1]) if return_outputs else loss
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        """Trainer's loss is a mean of the batches' means, which filler and padding would bias: weigh by targets."""
         if not isinstance(dataloader, PackedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
         if not dataloader.dataset.spec.sources:  # one of `by_source()`, of which the resumed run holds out nothing
             return EvalLoopOutput(None, None, {}, 0)
         check_model(self.model, dataloader.dataset.spec)
-        totals, meter = torch.zeros(2, dtype=torch.float64), LossMeter(dataloader.dataset, self._context)
-        calls: list[tuple[Any, Any]] = []  # the model's, each with its count of targets and its output
-        step, extras = self.prediction_step, dataloader.dataset.spec.blocks.extras  # type: ignore[has-type]
-        if meter.dataset is not dataloader.dataset:
-            dataloader = self._loader(meter.dataset, dataloader.batch_size, evaluation=True)
-
-        def weighed_step(model: Any, inputs: dict[str, Any], *rest: Any, **more: Any) -> Any:
-            owners = {"source_ids": inputs.pop("source_ids")} if "source_ids" in inputs.keys() - extras else {}
-            inputs = self._prepared(inputs, dataloader.dataset)
-            batch = (map_tensors(torch.clone, inputs) if self._context else inputs) | owners  # torch cuts in place
-            targets = _targets_in(inputs) if "labels" in inputs else len(inputs[next(iter(inputs))])
-            if self._context and not is_whole_in_evaluation(self.accelerator):
-                inputs = self._context.cut(inputs)
-            loss, logits, labels = step(model, inputs, *rest, **more)
-            seen, output = calls[-1] if calls else (None, None)
-            calls.clear()
-            if loss is not None:
-                totals.add_(
-                    torch.tensor([loss.item(), 1], dtype=torch.float64) * int(targets if seen is None else seen)
-                )
-            meter.add(batch, output)
-            return loss, logits, labels
-
-        def note_call(model: Any, arguments: Any, inputs: dict[str, Any], output: Any) -> None:
-            calls.append((_targets_in(inputs) if "shift_labels" in inputs else None, output))
-
-        # With this on, a rank's loss is its share of the global one, and not the mean over its own targets.
-        averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
-        self.prediction_step = weighed_step
-        try:
-            with dataloader, self.model.register_forward_hook(note_call, with_kwargs=True):
-                output = super().evaluation_loop(dataloader, *arguments, **options)
-        finally:
-            del self.prediction_step
-            self.args.average_tokens_across_devices = averages
-        (loss, targets), by_source = (
-            self.accelerator.reduce(each.float().to(self.args.device), "sum") for each in (totals, meter.totals)
-        )
-        if not targets and output.predictions is None:
+        weighed = WeighedEvaluation(self, dataloader.dataset, self._prepared, self._context)
+        if weighed.dataset is not dataloader.dataset:
+            dataloader = self._loader(weighed.dataset, dataloader.batch_size, evaluation=True)
+        with dataloader, weighed.following():
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        if not (found := weighed.results()) and output.predictions is None:
             raise nothing_to_measure()
-        found = meter.results(by_source) | ({"loss": (loss / targets).item()} if targets else {})
         output.metrics.update(
             {f"{options.get('metric_key_prefix', 'eval')}_{name}": value for name, value in found.items()}
         )
@@ -394,14 +360,9 @@ class PackedTrainer(PackedTrainerMixin, Trainer):  # type: ignore[misc]
     """Trainer for a `PackedDataset`. Its length is set by `num_train_epochs` or by `max_steps`."""
 
 
-def _targets_in(batch: dict[str, Any]) -> torch.Tensor:
-    count: torch.Tensor = (batch["shift_labels" if "shift_labels" in batch else "labels"] != IGNORED).sum()
-    return count
-
-
 def _all_targets_in(batch: dict[str, Any]) -> torch.Tensor:
     """With those in the other context ranks' parts."""
-    return batch["target_count"] if "target_count" in batch else _targets_in(batch)
+    return batch["target_count"] if "target_count" in batch else targets_in(batch)
 
 
 class _Hooks(TrainerCallback):  # type: ignore[misc]

@@ -106,6 +106,11 @@ def cast_mask(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return mask if mask.dtype == dtype else (mask != 0).to(dtype) * torch.finfo(dtype).min + 0.0
 
 
+def targets_in(batch: Mapping[str, Any]) -> torch.Tensor:
+    count: torch.Tensor = (batch["shift_labels" if "shift_labels" in batch else "labels"] != IGNORED).sum()
+    return count
+
+
 def guard_loss(loss: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
     """The loss, or zero if the batch has no target.
 
