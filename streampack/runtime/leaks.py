@@ -62,16 +62,15 @@ class _Watcher:
         handles: list[Any] = []
         hook = partial(_after_call, model, labelers, handles)
         handles.append(next(compiled, model).register_forward_hook(hook, with_kwargs=True))
-        # Only where it may be needed, since taking it off again makes a compiled model compile once more.
+        # It stays, since taking it off would make a compiled model compile once more.
         if any(labeler.config.isolate == "flex" for labeler in labelers) and not _has_flex_attention(model):
-            refuse = partial(_refuse_flex_mask, model)
-            handles.append(model.base_model.register_forward_pre_hook(refuse, with_kwargs=True))
+            model.base_model.register_forward_pre_hook(_refuse_flex_mask, with_kwargs=True)
 
 
 expect_model = _Watcher().expect
 
 
-def _refuse_flex_mask(model: Any, called: Any, arguments: Any, inputs: Mapping[str, Any]) -> None:
+def _refuse_flex_mask(model: Any, arguments: Any, inputs: Mapping[str, Any]) -> None:
     """Before the call, since another kind of attention fails on it with an error that names no cause."""
     if not torch.compiler.is_compiling() and is_flex_mask(inputs.get("attention_mask")):
         _require_flex_attention(model)
@@ -92,8 +91,7 @@ def _require_flex_attention(model: Any) -> None:
 def _after_call(model: Any, labelers: list[Labeler], handles: list[Any], *call: Any) -> None:
     if torch.compiler.is_compiling() or not handles:
         return
-    while handles:
-        handles.pop().remove()
+    handles.pop().remove()
     _, _, inputs, _ = call
     if (labeler := next((one for one in labelers if _is_from(one.config, inputs)), None)) is None:
         return

@@ -99,7 +99,9 @@ def test_other_columns_reach_completion_through_text(small):
     assert masked_documents(source, small) == [by_offsets(small, [("One ", False), ("two", True)])]
 
 
-def test_a_function_gets_a_seed_for_each_document_and_epoch(tmp_path, small, texts):
+def test_a_function_gets_a_seed_for_each_document_and_epoch(tmp_path, small, texts, monkeypatch):
+    monkeypatch.setattr("streampack.state.run.check_repeatable", lambda corpus: None)  # its calls would count too
+
     def parts(row, seed):
         seen.setdefault(row["id"], []).append(seed)
         rng = random.Random(seed)
