@@ -16,6 +16,7 @@ from .corpus.corpus import Corpus
 from .corpus.ids import DocumentIds
 from .corpus.open_corpus import open_corpus
 from .errors import DataError
+from .formats.filters import Filter, saved_form
 from .formats.options import Portion, ReadOptions, Side, Text, TextPlan
 from .formats.rows import WholeRow
 from .order.phases import shares_of
@@ -67,6 +68,7 @@ class ListedSource:
         facts = [f"{self.corpus.label} ({self.corpus.identity.summary})"]
         facts += ["weight " + " then ".join(f"{weight:.3g}" for weight in self.weights)] * (self.weights != (1.0,))
         facts += [f"processor {self.processor_options.name}"] if self.processor_options else []
+        facts += [f"filters {self.options.filter}"] if self.options.filter else []
         if side := self.options.side:
             facts.append(f"{'only' if side.is_held_out else 'without'} the rows of {side.describe()}")
         return f"{self.name}: {', '.join(facts)}"
@@ -105,13 +107,20 @@ class Request:
             # The dataset's column is that of its plain sources, unless the dataset's processor is meant to read it.
             is_for_others = bound and bound.convert and (source.processor is not None or text == "text")
             options = self.options_for(source, source.text or ("" if is_for_others else text), bound)
-            corpus = open_corpus(source, options, order.buffer_bytes) if any(weights) else None
+            corpus = self._open(source, options) if any(weights) else None
             meaning = source.special_tokens or ("text" if tokenizer.splits_special_tokens else None)
             has_text = tokenizer.control_tokens and not isinstance(given, TokenIds)
             sample = ControlSample(corpus, tokenizer.control_pattern) if corpus and has_text else None
             self.sources.append(
                 ListedSource(name, index, source, options, weights, corpus, given, bound, meaning, sample, corpus)
             )
+
+    def _open(self, source: Source, options: ReadOptions) -> Corpus:
+        """Sources that differ only in their filters, as those of `by` do, look up their files once."""
+        for other in self.sources:
+            if options.filter and other.corpus and other.source.has_rows_of(source):
+                return other.corpus.with_filter(options.filter)
+        return open_corpus(source, options, self.order.buffer_bytes)
 
     def processor_for(self, given: ProcessorOptions | None, date: str | None = None) -> Processor[Any] | None:
         if given is None:
@@ -144,6 +153,7 @@ class Request:
                 self.blocks.block_size, source.sample_by in (None, "document") and not source.join_rows
             ),
             convert=convert,
+            filter=Filter.of(source.filters),
         )
 
     @property
@@ -282,6 +292,7 @@ class Request:
                     listed.source.epochs,
                     processor=listed.processor,
                     parses=listed.special_tokens == "parse",
+                    filters=saved_form(listed.options.filter),
                 )
             )
         rest = self.tokenizer, self.encoder, self.objective, self.stages, self.blocks, self.order

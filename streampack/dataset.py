@@ -114,7 +114,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         skip_repetition: Take the labels off each block in which 1 to 13 tokens repeat 32 times in a row.
         engine: "auto", or "tokenizers" to switch the fast engines off.
         allow_changes: What may differ from the dataset of a loaded state. True, or any of "weights", "sources",
-            "files", "block_size", "packing", "epochs" and "objective". The run then goes on with the change.
+            "files", "block_size", "filters", "packing", "epochs" and "objective". The run then goes on with it.
         lanes: How many sequences of blocks are interleaved. By default, one a consumer at the first start.
         rank: The data-parallel rank. By default, from the loader's mesh, torch.distributed or the launcher.
         world_size: The number of data-parallel ranks, given together with `rank`.

@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from ._util.checks import check_choice, check_count, check_text
+from .formats.filters import Condition, Filter
 from .formats.joining import start_pattern
 from .formats.options import Text
 from .storage.retries import RETRY_SECONDS
@@ -42,6 +43,10 @@ class Source:
             schedule, such as {0: 0.8, 9_000_000_000: 0.4}: each weight holds from that many trained tokens on.
         epochs: The most times that this source is read in the whole run.
         name: What statistics, messages and saved states call it.
+        filters: Keep only the rows that meet all of these conditions, such as [("score", ">=", 3), ("meta.lang", "in",
+            ["en", "de"]), ("len(text)", ">", 1000)]. With a list of such lists, a row has to match one of them.
+        earlier_filters: The filters that a saved run has, when you change a list of more than 1,000 values in them.
+            The state has only a digest of such a list, and the first batches after the change need the list itself.
         exclude: Globs of files or folders to leave out, such as "*-0017.*". They match the end of a path.
         split: Which files to read where names or a dataset card show splits: "train", "validation", "test" or "all".
             By default, those for training.
@@ -81,6 +86,8 @@ class Source:
     weight: float | Mapping[int, float] | None = None
     epochs: int | None = None
     name: str | None = None
+    filters: Sequence[Any] | Filter | None = None
+    earlier_filters: Sequence[Any] | Filter | None = None
     exclude: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = ()
     split: str | None = None
     allow_copies: bool = False
@@ -121,6 +128,10 @@ class Source:
         for weight in self.schedule.values():
             if not 0 <= weight < math.inf:
                 raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
+        for name in ("filters", "earlier_filters"):  # once, as a list may be long, and the user may alter it later
+            object.__setattr__(self, name, Filter.of(getattr(self, name)))
+        if self.filters and self.join_rows:
+            raise ValueError("A filter would take single lines out of the documents of join_rows=. Pass only one.")
         _check_join_rows(self.join_rows)
         if self.join_rows and self.sample_by == "document":
             raise ValueError("join_rows= joins the lines of a text file, so leave sample_by='document' out.")
@@ -143,6 +154,45 @@ class Source:
         if isinstance(self.weight, Mapping):
             return {int(tokens): self.weight[tokens] for tokens in sorted(self.weight)}
         return {0: 1.0 if self.weight is None else self.weight}
+
+    def by(
+        self,
+        column: str,
+        weights: Mapping[Any, float | Mapping[int, float]],
+        *,
+        epochs: int | Mapping[Any, int | None] | None = None,
+    ) -> list["Source"]:
+        """One source for each of these values of a column, named such as "wiki/en". Other rows are left out.
+
+        Args:
+            column: As in `filters`, which still hold.
+            weights: For each value, its `weight` in the whole mixture.
+            epochs: The most times that each value is read, or a dict with that for some of the values.
+                By default, this source's `epochs`.
+        """
+        if not (isinstance(weights, Mapping) and weights and None not in weights.values()):
+            raise ValueError(f"by() takes a weight for each value, as in {{'en': 0.8, 'de': 0.2}}, not {weights!r}")
+        if self.weight is not None:
+            raise ValueError("by() gives each value its weight in the whole mixture, so leave the source's own out.")
+        limits = epochs if isinstance(epochs, Mapping) else dict.fromkeys(weights, epochs) if epochs is not None else {}
+        if unknown := [value for value in limits if value not in weights]:
+            raise ValueError(f"epochs has the value {unknown[0]!r}, and the weights have only {list(weights)}.")
+        clauses = own.clauses if (own := Filter.of(self.filters)) else [[]]
+        return [
+            dataclasses.replace(
+                self,
+                name=f"{self.name or column}/{value}",
+                weight=weight,
+                epochs=limits.get(value, self.epochs),
+                filters=Filter([*clause, Condition((column, "==", value))] for clause in clauses),
+            )
+            for value, weight in weights.items()
+        ]
+
+    def has_rows_of(self, other: "Source") -> bool:
+        """Whether both were made from one source, and so have the same rows before their filters."""
+        own = ("weight", "epochs", "name", "filters", "earlier_filters")
+        return all(value is getattr(other, name) for name, value in vars(self).items() if name not in own)
 
     @classmethod
     def from_hub(

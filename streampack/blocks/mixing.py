@@ -174,6 +174,7 @@ class Mixer:
     def _note(self, number: int, chunk: RowChunk, stats: Stats) -> None:
         spec, order = self._spec, self._spec.order
         stats.count(chunk.issues)
+        stats.sources[spec.sources[number].name].filtered_rows += chunk.issues["filtered_rows"]
         if chunk.damaged_file:
             stats.damaged_files = list(dict.fromkeys([*stats.damaged_files, chunk.damaged_file]))
         longest = max(chunk.sizes, default=0)

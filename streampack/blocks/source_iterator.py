@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from .._util.randomness import key_of
 from ..corpus.copies import HeldOutTexts
 from ..corpus.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
+from ..formats.filters import saved_form
 from ..formats.pieces import Piece
 from ..order.bookmarks import Cursor, GroupCursor
 from ..order.rotation import Rotation
@@ -36,8 +37,10 @@ class SourceIterator:
         self._cursors = [*cursor.groups, *(GroupCursor(group.repeats.start) for group in groups[len(cursor.groups) :])]
         self._schedules: dict[int, Schedule] = {}  # each is made at its first use, as it may open files
         self._live = self._unfinished()
-        now = self._source.processor, self._source.removed, where.gone
-        cache.drop_segments(lambda reading: (reading.processor, reading.removed, reading.gone) != now)
+        now = self._source.processor, self._source.removed, where.gone, self._source.filters
+        cache.drop_segments(
+            lambda old: (old.processor, old.removed, old.gone, saved_form(old.corpus.options.filter)) != now
+        )
         self._has_met_copies = self._has_text = False
         self._backlog = Backlog(cursor.backlog)
         if not all(map(self._is_wanted, self._backlog)):
@@ -133,8 +136,9 @@ class SourceIterator:
             if (row := backlog.first).origin != origin or self._treatment(row) != treatment:
                 break
             wanted = (other.ordinal for other in backlog if other.origin == origin)
-            self.cache.add_row(chunk, reading, origin.segment, row.ordinal, wanted)
-            chunk.spans.append(backlog.pop().spans)
+            if self.cache.add_row(chunk, reading, origin.segment, row.ordinal, wanted):
+                chunk.spans.append(row.spans)
+            backlog.pop()
         if not backlog:
             self.cache.forget_rows()
             return chunk, self._cursors[origin.group].epoch > origin.epoch

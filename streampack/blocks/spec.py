@@ -14,6 +14,7 @@ from ..corpus.corpus import Corpus
 from ..corpus.ids import DocumentIds
 from ..corpus.resources import Resources
 from ..errors import StreamPackError
+from ..formats.filters import Saved
 from ..formats.reader import Reader
 from ..order.bookmarks import LaneId
 from ..order.phases import Phase, WeightSchedule, phases_of
@@ -74,6 +75,7 @@ class SourceSpec:
     removed: frozenset[int] = frozenset()  # parts that count as empty
     processor: Processor[Any] | None = None  # None for plain text
     parses: bool = False  # whether the name of a control token in its text stands for that token
+    filters: Saved | None = None  # those of its groups' corpora
 
     @property
     def is_active(self) -> bool:

@@ -14,6 +14,7 @@ class SourceStats:
     tokens: int = 0
     passes: int = 0  # how often the whole run has been through all of it
     targets: int = 0
+    filtered_rows: int = 0
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Stats:
     repetitive_blocks: int = 0  # that lost their labels under skip_repetition=True
     skipped_blocks: int = 0  # that `skip` has moved past
     held_out_copies: int = 0  # rows that are left out because a held-out row has the same text
+    filtered_rows: int = 0  # that a source's filter has left out
 
     def count(self, tallies: Mapping[str, float]) -> None:
         for name, count in tallies.items():
@@ -58,6 +60,7 @@ class Stats:
             ours = self.sources.setdefault(name, SourceStats())
             ours.documents += theirs.documents
             ours.bytes += theirs.bytes
+            ours.filtered_rows += theirs.filtered_rows
 
     def frozen(self, passes: Mapping[str, int]) -> "Stats":
         """A copy, with each source's passes."""

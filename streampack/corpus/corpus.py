@@ -3,24 +3,28 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from .._util.arrays import Array, starts_of
-from .._util.threads import cached, watched
+from .._util.threads import cached, report, watched
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
+from ..formats.filters import Filter
 from ..formats.joining import JoiningReader
 from ..formats.options import ReadOptions, Side, TextPlan
 from ..formats.reader import Reader, Segment
 from ..formats.texts import Limits, RowIssue, Texts, texts_of
 from ..source import Source
 from .discovery import Listing
+from .filter_checks import values_that_exist
 from .held_out import HeldOut, HeldOutReader, TrainingReader
 
 SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
 MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
+_MANY_FILTERED = 1_000_000  # rows in a row
 _SEGMENTS_WANTED = 1 << 14
 _STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
@@ -71,6 +75,7 @@ class Corpus(ABC):
     listing: Listing | None = None  # these two are None unless it is made of files
     stored_bytes: int | None = None
     revision: str | None = None
+    _filtered = 0  # the rows that the filter has left out since it last kept one
     may_hold_text_files = may_hold_archives = False
 
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
@@ -107,6 +112,10 @@ class Corpus(ABC):
     @abstractmethod
     def with_options(self, options: ReadOptions) -> "Corpus":
         """The same rows, without looking them up again."""
+
+    def with_filter(self, filter: Filter | None) -> "Corpus":
+        """The same parts and segments. A filter changes no row's place, ordinal or side of a split."""
+        return self.with_options(replace(self.options, filter=filter))
 
     def stored_rows(self, part: int) -> Reader:
         """Those of both sides, and not joined."""
@@ -217,10 +226,29 @@ class Corpus(ABC):
         for number in range(self.counts[part]):
             try:
                 for batch in self.reader(part).read(Segment(part, number)):
-                    yield texts_of(batch, self.limits, self.options.convert)
+                    self.report_reading(self.label)
+                    yield self.noted(texts_of(batch, self.limits, self.options.convert))
             except DataError as error:
                 if not self.passes_over(error):
                     raise
+
+    def report_reading(self, label: str) -> None:
+        why = (
+            f", where the filter {self.options.filter} has left out the last {self._filtered:,} rows"
+            if self._filtered
+            else ""
+        )
+        report(f"reading {label}{why}")
+
+    def noted(self, texts: Texts) -> Texts:
+        """So that a long search for a matching row does not look like a hang."""
+        before, self._filtered = self._filtered, 0 if texts.texts else self._filtered + len(texts.filtered)
+        if before < _MANY_FILTERED <= self._filtered and not (self._readable or self.is_held_out):
+            warn_once(
+                f"the filter {self.options.filter} has kept none of the first {_MANY_FILTERED:,} rows of {self.label}. "
+                f"Reading goes on. {values_that_exist(self)}"
+            )
+        return texts
 
     def refuse_or_skip(self, part: int, issue: RowIssue) -> None:
         """Raise for a bad row, unless the user skips them and the file has other rows that can be read."""
@@ -236,7 +264,9 @@ class Corpus(ABC):
         if self.source.on_error == "raise":
             advice = "Source(..., on_error='skip') skips and counts such rows, and can be turned on at a resume."
             raise BadRowError(f"{fault()} {advice}") from issue.fault.error
-        if not (self.is_held_out or self._has_text(part)):  # its few held-out rows may well all be bad
+        if not (
+            self.is_held_out or self._has_text(part, counts_filtered=True)
+        ):  # its few held-out rows may well all be bad
             raise (DataError if self.listing is None else DamagedFileError)(
                 f"{fault()} No row of it can be read, which on_error='skip' does not hide."
             ) from issue.fault.error
@@ -251,6 +281,12 @@ class Corpus(ABC):
         if not (self._readable or any(map(self._has_text, range(len(self.counts))))):
             if self.is_held_out:
                 return warn_once(f"no row of {self.label} that is held out has any text.")
+            if self.options.filter and self._filtered:
+                raise DataError(
+                    f"The filter {self.options.filter} keeps no text of {self.label}"
+                    f"{' that is not held out' * bool(self.options.side)}. {values_that_exist(self)} Correct the "
+                    "filter. A run that has begun needs allow_changes='filters' for that."
+                )
             damaged = " or lost to damage" * (self.source.on_error == "skip-file")
             damaged += " or held out" * bool(self.options.side and not self.options.side.portion)
             raise DataError(
@@ -258,9 +294,12 @@ class Corpus(ABC):
                 + self._how_to_leave_out()
             )
 
-    def _has_text(self, part: int) -> bool:
-        if part not in self._readable and any(any(found.sizes) for found in self.texts_in(part)):
-            self.saw_text(part)
+    def _has_text(self, part: int, counts_filtered: bool = False) -> bool:
+        for found in () if part in self._readable else self.texts_in(part):
+            if any(found.sizes):
+                self.saw_text(part)
+            if part in self._readable or (counts_filtered and found.filtered):
+                return True
         return part in self._readable
 
 

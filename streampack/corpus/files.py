@@ -4,6 +4,7 @@ import glob
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from .._util.threads import map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
 from ..formats.fields import TRUNCATED
+from ..formats.filters import Filter
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, extension, format_by_name, kind_by_content
 from ..formats.options import Portion, ReadOptions, Side, SplitRule, Stripes, TextPlan
 from ..formats.passages import PassageReader, StorySplitter
@@ -115,7 +117,7 @@ class FileCorpus(Corpus):
         given = self.options.given_text, self.source.processor, *vars(self.options).values()
         # A function has another address in each process.
         options = [value if isinstance(value, str | int) else type(value).__name__ for value in given]
-        key = f"{what} in {self.label} {self.identity} {options}"
+        key = f"{what} in {self.label} {self.identity} {options} {self.options.filter and self.options.filter.saved}"
         return str(once_a_job(key, partial(super().sampled, what, look)))
 
     def reader(self, part: int) -> Reader:
@@ -242,6 +244,13 @@ class FileCorpus(Corpus):
 
     def with_options(self, options: ReadOptions) -> Corpus:
         return FileCorpus(self.source, options, self.listing, self.plan(""))
+
+    def with_filter(self, filter: Filter | None) -> Corpus:
+        """It shares all that grows with the number of files."""
+        self.strata, self.identity  # noqa: B018
+        other = copy(self)
+        vars(other).update(options=replace(self.options, filter=filter), _readable=set(), _filtered=0)
+        return other
 
     def _held_out(self, part: int, side: Side) -> HeldOut:
         file = self.files[part]

@@ -10,7 +10,8 @@ import xxhash
 
 from .._util.threads import cached, pause, reading_alone, watched
 from ..errors import DataError, StreamPackError, warn_once
-from ..formats.fields import bytes_of, match_name, missing_column, text_of
+from ..formats.fields import bytes_of, match_name, missing_column, missing_filter_column, text_of
+from ..formats.filters import decode_kept
 from ..formats.options import ReadOptions, Side
 from ..formats.reader import RawRows, Reader, spans_of
 from ..source import Source
@@ -44,9 +45,13 @@ class _ObjectReader(Reader):
     """Reads rows that are Python objects."""
 
     def __init__(self, label: str, options: ReadOptions, is_table: bool) -> None:
-        self.label, self._text, self._is_table = label, options.text, is_table
+        self.label, self._text, self._filter, self._is_table = label, options.text, options.filter, is_table
 
     def decode(self, rows: list[Any]) -> list[Any]:
+        return decode_kept(self.texts, rows, self._filter.of_rows(rows)) if self._filter else self.texts(rows)
+
+    def texts(self, rows: list[Any]) -> list[Any]:
+        """Whatever the filter says."""
         return [text_of(row, self._text, self._is_table) for row in rows]
 
 
@@ -59,12 +64,16 @@ class _RowRanges(_ObjectReader):
         if self.table.format["type"] == "custom":  # a transform, which may make the text from any column
             return
         self.table = self.table.with_format(None)
+        names, judged = self.table.column_names, []
+        for path in (column.path for column in (options.filter.columns if options.filter else ())):
+            judged.append(path if path in names else path.partition(".")[0])
+            if judged[-1] not in names:
+                raise DataError(f"{self.label}: {missing_filter_column(path, names)}.")
         if isinstance(text := options.text, str):
-            names = self.table.column_names
             name = match_name(text, names) or match_name(text.partition(".")[0], names)
             if name is None:
                 raise DataError(f"{self.label}: {missing_column(text, names)}.")
-            self.table = self.table.select_columns([name])
+            self.table = self.table.select_columns(list(dict.fromkeys([name, *judged])))
 
     def batches(self, number: int) -> Iterator[RawRows]:
         return self.between(range(number * self.step, min((number + 1) * self.step, len(self.table))))
@@ -89,7 +98,7 @@ class TableCorpus(Corpus):
             raise DataError(f"{self.label} is empty.")
         digest, sizes = xxhash.xxh3_64(), []
         for row in sorted({self.rows * index // _SAMPLED_ROWS for index in range(_SAMPLED_ROWS)}):
-            (text,) = reader.decode(_rows_of(reader.table[row : row + 1]))
+            (text,) = reader.texts(_rows_of(reader.table[row : row + 1]))
             data = bytes_of(text)
             digest.update(data + b"\0")
             sizes.append(len(data))
@@ -141,7 +150,7 @@ class _Rows(_ObjectReader):
         return next((self._digest(batch) for batch in self.batches(0, batch_rows=1)), "")
 
     def _digest(self, batch: RawRows) -> str:
-        (text,) = self.decode(batch.items[:1])
+        (text,) = self.texts(batch.items[:1])
         return xxhash.xxh3_64_hexdigest(bytes_of(text))
 
     def batches(self, number: int, batch_rows: int = _BATCH_ROWS) -> Iterator[RawRows]:

@@ -88,7 +88,7 @@ def _open_files(source: Source, options: ReadOptions, buffer_bytes: int, revisio
     if not (source.allow_copies or listing.is_code):
         # The user's function may count its calls or remember rows, so it is not called for this.
         own = replace(options, text=WholeRow(None)) if callable(options.given_text) else options
-        readers = Readers(source, own, corpus.neighbours, lambda label, reason: None)
+        readers = Readers(source, replace(own, filter=None), corpus.neighbours, lambda label, reason: None)
         settings = repr([value for value in (own.given_text, *vars(own).values()) if isinstance(value, str)])
         refuse_same_rows(dict(zip(listing.files, listing.formats, strict=True)), readers.open, settings)
     return corpus

@@ -37,6 +37,7 @@ _READERS: dict[str, type[FileReader]] = {
     "paragraph": ParagraphReader,
     "line": LineReader,
 }
+_WITH_COLUMNS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
 _CONTAINERS = ("archive", "warc", "wikiextractor")
 
 
@@ -59,6 +60,10 @@ class Readers:
     def of_format(self, file: File, format: str, segments: int, segment_bytes: int) -> FileReader:
         if format in ARCHIVES:
             return _ArchiveReader(self, file, format, segments)
+        if self.options.filter and format not in _WITH_COLUMNS:
+            raise DataError(
+                f"{file.label} has no columns, so filters= and by() cannot choose among its rows. Leave them out."
+            )
         if format == "parquet":
             file = held_in_memory(file, self.options.max_row_bytes)
         return self._class_of(format)(file, format, self.options, segments, segment_bytes)
@@ -104,7 +109,7 @@ class _ByContent(FileReader):
         (format, stories), options = self._found, self.options
         if callable(options.given_text) and format in (*TEXT_FORMATS, "warc", "wikiextractor"):
             raise DataError(no_rows_for_function(self.label))
-        if stories and stories.are_short and options.text_plan.by_stories:
+        if stories and stories.are_short and options.text_plan.by_stories and not options.filter:
             options = replace(options, delimiter=stories.ending)
             return StoryReader(self.file, format, options, self.segments, self.segment_bytes)
         return self._readers.of_format(self.file, format, self.segments, self.segment_bytes)

@@ -15,6 +15,7 @@ from msgspec import Struct
 from .._util.randomness import key_of
 from .._util.threads import report
 from ..errors import BadRowError, ChangedDataError, DataError, warn_once
+from ..formats.filters import Filter
 from ..formats.reader import RawRows, Segment, Stretch
 from ..formats.rows import Convert
 from ..formats.texts import Texts, texts_of
@@ -57,6 +58,7 @@ class RowChunk:
     damaged_file: str | None = None  # if damage has ended the segment
     may_repeat: bool = False  # whether the rows may have been read before, in a file that this one replaces
     processor: Any = None  # None for plain text
+    filter: Filter | None = None  # that its rows have passed
     key: int = 0  # of the processor's random choices for this part, in this epoch
     origin: Origin | None = None
     phase: int = 0  # whose settings make its tokens
@@ -103,6 +105,7 @@ class Reading(NamedTuple):
     def label(self, chunk: RowChunk, segment: Segment) -> None:
         """Note in a chunk where its rows come from."""
         chunk.part, chunk.processor = self.first_part + segment.part, self.processor
+        chunk.filter = self.corpus.options.filter
         chunk.key, chunk.origin = self.key_of(segment), Origin(self.group, self.epoch, segment)
 
     def key_of(self, segment: Segment) -> int:
@@ -190,6 +193,9 @@ class OpenSegment:
                 if issue.fault:
                     self._corpus.refuse_or_skip(part, issue)
                 chunk.issues[issue.kind] += 1
+            if count := bisect_left(held.filtered, self._ordinal) if is_full else len(held.filtered):
+                chunk.issues["filtered_rows"] += count
+                del held.filtered[:count]
             if is_full:
                 row = self._ordinal - 1, chunk.places[-1]
                 self.progress = int(ALL_READ * self._reader.progress(self._segment, self._weight, self._stretch, *row))
@@ -198,11 +204,11 @@ class OpenSegment:
                 return False
 
     def _read_more(self) -> bool:
-        report(f"reading {self._reader.label}")
+        self._corpus.report_reading(self._reader.label)
         if (decoded := next(self._open(), None)) is None:
             return False
         (self._held, self._stretch), self._at = decoded, 0
-        self._held.issues.reverse()
+        self._corpus.noted(self._held).issues.reverse()
         self._totals = list(accumulate(map(ROW_OVERHEAD.__add__, self._held.sizes), initial=0))
         return True
 
@@ -224,7 +230,7 @@ class ReadCache:
     def __init__(self) -> None:
         self._in_use: WeakValueDictionary[tuple[Reading, Segment], OpenSegment] = WeakValueDictionary()
         self._kept: dict[tuple[Reading, Segment], OpenSegment] = {}
-        self._rows: dict[tuple[Origin | None, Any], dict[int, _Row]] = {}  # with their processor; then by ordinal
+        self._rows: dict[tuple[Origin | None, Any, Filter | None], dict[int, _Row | None]] = {}  # then by ordinal
 
     def open(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> OpenSegment:
         found = self._kept.pop((reading, segment), None)
@@ -241,31 +247,39 @@ class ReadCache:
         self._kept = {key: segment for key, segment in self._kept.items() if not is_outdated(key[0])}
 
     def keep_row(self, chunk: RowChunk, index: int) -> None:
-        rows = self._rows.setdefault((chunk.origin, chunk.processor), {})
+        rows = self._rows.setdefault((chunk.origin, chunk.processor, chunk.filter), {})
         rows[chunk.ordinals[index]] = chunk.texts[index], chunk.places[index], chunk.sizes[index]
 
     def forget_rows(self) -> None:
         self._rows = {}
 
-    def add_row(self, chunk: RowChunk, reading: Reading, segment: Segment, ordinal: int, wanted: Iterable[int]) -> None:
-        """Add a row that was read before. If it must be read again, so are the other `wanted` rows of its segment."""
+    def add_row(self, chunk: RowChunk, reading: Reading, segment: Segment, ordinal: int, wanted: Iterable[int]) -> bool:
+        """Add a row that was read before. If it must be read again, so are the other `wanted` rows of its segment.
+
+        False if the filter has changed since, and now leaves it out.
+        """
         if not chunk.texts:
             reading.label(chunk, segment)
-        rows = self._rows.setdefault((chunk.origin, chunk.processor), {})
+        rows = self._rows.setdefault((chunk.origin, chunk.processor, chunk.filter), {})
         if ordinal not in rows:
-            self._read_again(reading, segment, set(wanted) - rows.keys())
+            self._read_again(reading, segment, missing := set(wanted) - rows.keys())
+            rows |= dict.fromkeys(missing - rows.keys() if chunk.filter else ())
         if ordinal not in rows:
             raise ChangedDataError(
                 f"The data changed since this state was saved: {reading.corpus.reader(segment.part).label} lacks a "
                 "row that had been read ahead. Restore it. Or pass allow_changes='files', and leave the file out with "
                 "Source(exclude=...), or rename it to have it read anew."
             )
-        text, place, size = rows.pop(ordinal)
+        if (row := rows.pop(ordinal)) is None:
+            chunk.issues["filtered_rows"] += 1
+            return False
+        text, place, size = row
         chunk.texts.append(text)
         chunk.places.append(place)
         chunk.ordinals.append(ordinal)
         chunk.sizes.append(size)
         chunk.bytes += size
+        return True
 
     def _read_again(self, reading: Reading, segment: Segment, wanted: set[int]) -> None:
         rows, last = OpenSegment(reading, segment, SegmentCursor(0, min(wanted))), max(wanted)

@@ -14,7 +14,7 @@ from ..storage.base import File, RandomAccess, Sequential
 from ..storage.content import Content, HeadCounter, check_not_pointer, peek
 from ..storage.disk import Disk, kept_open
 from .base import FileReader
-from .columns import TextColumn
+from .columns import FilterColumns, TextColumn
 from .fields import TRUNCATED
 from .reader import RawRows, Stretch
 
@@ -38,7 +38,8 @@ class ArrowReader(FileReader):
             row, stored, passed, head = 0, 0.0, 0.0, HeadCounter(content)
             for batch, reached, unpacked in self._streamed(content) if mapped is None else self._in_place(mapped):
                 column = TextColumn(self.label, batch.schema, self.options.text)
-                data = column.of(batch)
+                data, filter = column.of(batch), self.options.filter
+                judged = FilterColumns(self.label, batch.schema, filter) if filter else None
                 step = max(1, len(data) * BATCH_BYTES // max(1, data.nbytes))
                 stretch = Stretch(range(row, row + len(data)), stored, reached)
                 for start in range(0, len(data), step):
@@ -46,7 +47,9 @@ class ArrowReader(FileReader):
                     so_far = stored + (reached - stored) * end / len(data)
                     places = range(row + start, row + end)
                     held = head.count(repeat((unpacked - passed) / len(data), len(places)))
-                    yield RawRows(data.slice(start, step), column.decode, places, so_far, stretch=stretch, head=held)
+                    rows = data.slice(start, step), column.decode
+                    items, decode = column.kept(rows[0], judged.verdicts(batch.slice(start, step))) if judged else rows
+                    yield RawRows(items, decode, places, so_far, stretch=stretch, head=held)
                     if mapped is not None:
                         self.file.read(int(so_far) // 2, int(so_far) // 2 + 4096)  # this has it checked for edits
                         if hasattr(mmap, "MADV_DONTNEED"):

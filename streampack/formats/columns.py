@@ -1,16 +1,18 @@
 """From Arrow data to the values that `datasets` would give. Arrow files and Parquet both end up here."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from ..errors import MissingColumnError
-from .fields import match_name, missing_column, text_of
+from .fields import match_name, missing_column, missing_filter_column, text_of
+from .filters import Column, Filter, decode_kept, follow, values_in
 from .options import Text
-from .reader import BadRow
+from .reader import BadRow, take
 
 _Convert = Callable[[Any], Any]
 
@@ -32,6 +34,7 @@ class TextColumn:
             self.path.append(name)
             self._rest, field = rest, fields[name]
         self._convert = _converter(field)
+        self.is_plain = not (self._rest or self._convert)  # whether the values are those that the column stores
 
     def of(self, batch: Any) -> Any:
         """The column, or the whole batch if a function wants whole rows."""
@@ -59,9 +62,58 @@ class TextColumn:
         path = f"value.{self._rest}" if self._rest else "value"
         return [one if isinstance(one, BadRow) else text_of({"value": one}, path) for one in self._values(data)]
 
+    def kept(self, data: Any, verdicts: list[Any]) -> tuple[list[Any], Callable[[list[Any]], list[Any]]]:
+        """The `items` and the `decode` of rows that a filter has judged. An item is a verdict, or a place in `data`."""
+        items = [row if verdict is None else verdict for row, verdict in enumerate(verdicts)]
+        return items, partial(self._decode_kept, data)
+
+    def _decode_kept(self, data: Any, items: list[Any]) -> list[Any]:
+        verdicts = [None if type(item) is int else item for item in items]
+        return decode_kept(lambda rows: self.decode(take(data, rows)), items, verdicts)
+
+    def filter_values(self, batch: Any, is_length: bool) -> list[Any]:
+        data, values = self.of(batch), list[Any]()
+        if is_length and self.is_plain and data.type in (pa.string(), pa.large_string()):
+            import pyarrow.compute as pc  # it is slow to import
+
+            values = pc.utf8_length(data).to_pylist()
+            return values
+        try:
+            values = self._values(data)
+        except UnicodeDecodeError:
+            values = self.decode(data)
+        values = [follow(value, self._rest) for value in values] if self._rest else values
+        return values_in(values, Column("", True)) if is_length else values
+
     def _values(self, data: Any) -> list[Any]:
         values: list[Any] = data if isinstance(data, list) else data.to_pylist()
         return [_converted(value, self._convert) for value in values] if self._convert else values
+
+
+class FilterColumns:
+    """Where a schema keeps the columns of a filter."""
+
+    def __init__(self, label: str, schema: Any, filter: Filter) -> None:
+        self._filter, self.columns = filter, dict[Column, TextColumn]()
+        names = list(_names(schema))
+        for column in filter.columns:
+            # A name may go on into a map, a list or JSON, which the schema does not describe.
+            if not any(
+                column.path == name or (is_open and column.path.startswith(f"{name}.")) for name, is_open in names
+            ):
+                raise MissingColumnError(f"{label}: {missing_filter_column(column.path, dict(names))}.")
+            self.columns[column] = TextColumn(label, schema, column.path)
+
+    def verdicts(self, batch: Any) -> list[Any]:
+        return self._filter.verdicts(lambda column: self.columns[column].filter_values(batch, column.is_length))
+
+
+def _names(fields: Any, prefix: str = "") -> Iterator[tuple[str, bool]]:
+    """Each with whether its values may have parts that have no field of their own."""
+    for field in fields:
+        is_struct = pa.types.is_struct(field.type)
+        yield prefix + field.name, not is_struct and (pa.types.is_nested(field.type) or bool(_converter(field)))
+        yield from _names(field.type if is_struct else (), f"{prefix}{field.name}.")
 
 
 def _without_views(column: Any) -> Any:

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..storage.content import Content, peek
 from .base import FileReader, decode_text, in_batches
-from .fields import TRUNCATED, match_name, missing_column, text_of
+from .fields import TRUNCATED, match_name, missing_column, missing_filter_column, text_of
+from .filters import Cell, Column, decode_kept
 from .lines import split_lines
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long
 
@@ -136,6 +137,9 @@ class CsvReader(FileReader):
             if any(_NUMBER_OR_SENTENCE.fullmatch(name.strip()) for name in header.names):
                 raise DataError(doubt)
             warn_once(doubt, "doubtful header")
+        for wanted in self.options.filter.columns if self.options.filter else ():
+            if wanted.path not in map(str.strip, header.names):
+                raise MissingColumnError(f"{where}: {missing_filter_column(wanted.path, header.names)}.")
         if header.titles:
             warn_once(f"{where} is taken as the header, and the {header.titles} row(s) above it as a title", "titles")
         return header
@@ -149,6 +153,26 @@ class CsvReader(FileReader):
         return isinstance(text, str) and bool(text.strip()) and text != other
 
     def _decode(self, header: _Header, rows: list[Any]) -> list[Any]:
+        if (filter := self.options.filter) is None:
+            return self._texts(header, rows)
+        names, width = header.names, header.width
+        # The others are left to `_texts`, which says what is wrong with them.
+        is_sound = [
+            type(row) is list and len(row) >= width and not any(row[len(names) :]) and row != names for row in rows
+        ]
+
+        def cells(column: Column) -> list[Any]:
+            at = list(map(str.strip, names)).index(column.path)
+            fields = (_decode_field(row[at]) for row in compress(rows, is_sound))
+            convert = len if column.is_length else Cell
+            return [field if isinstance(field, BadRow) else convert(field) if field else None for field in fields]
+
+        verdicts = iter(filter.verdicts(cells))
+        return decode_kept(
+            partial(self._texts, header), rows, [next(verdicts) if sound else None for sound in is_sound]
+        )
+
+    def _texts(self, header: _Header, rows: list[Any]) -> list[Any]:
         text, names, width = self.options.text, header.names, header.width
         column = names.index(match_name(text, names) or "") if isinstance(text, str) else None
         texts: list[Any] = []

@@ -41,9 +41,13 @@ def match_name(wanted: str, names: Iterable[Any]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def missing_column(wanted: str, names: Iterable[Any]) -> str:
+def missing_column(wanted: str, names: Iterable[Any], argument: str = "text") -> str:
     present = ", ".join(repr(str(name)[:40]) for name in list(names)[:30]) or "none"
-    return f"there is no column {wanted!r}; the columns are: {present}. Pass text= the right one"
+    return f"there is no column {wanted!r}; the columns are: {present}. Pass {argument}= the right one"
+
+
+def missing_filter_column(wanted: str, names: Iterable[Any]) -> str:
+    return missing_column(wanted, names, "filters")
 
 
 def text_of(row: Any, text: Text, is_from_table: bool = False) -> Any:

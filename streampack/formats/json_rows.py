@@ -4,11 +4,12 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -17,6 +18,7 @@ from ..errors import DamagedFileError
 from ..storage.content import ENCODING_REMEDY, HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
 from .base import in_batches
 from .fields import TRUNCATED, decode_utf8, text_of
+from .filters import decode_kept
 from .lines import LineReader
 from .options import Text
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long
@@ -34,6 +36,20 @@ def _column_decoder(column: str) -> Callable[[bytes], Any]:
     """Decodes one column into `.text`, and skips the others without building them."""
     row = msgspec.defstruct("Row", [("text", str | None)], rename={"text": column}, gc=False)
     return msgspec.json.Decoder(row).decode
+
+
+@lru_cache
+def _keys_decoder(paths: tuple[str, ...]) -> Callable[[bytes], Any]:
+    """Decodes only the keys that these paths may begin with."""
+    keys = dict.fromkeys([*paths, *(path.partition(".")[0] for path in paths)], Any)
+    return msgspec.json.Decoder(TypedDict("Keys", keys, total=False)).decode  # type: ignore[operator]
+
+
+def _parsed(line: bytes | BadRow) -> Any:
+    """NOT_A_ROW if it is no JSON."""
+    with suppress(*_REFUSED):
+        return json.loads(line)  # type: ignore[arg-type]
+    return NOT_A_ROW
 
 
 def _after_array_line(chunks: Iterator[bytes], most: int) -> bytes | None:
@@ -131,7 +147,16 @@ class JsonReader(LineReader):
             raise DamagedFileError(f"{self.label}, row {count}: {error}.") from error
 
     def _texts(self, rows: list[Any]) -> list[Any]:
-        return list(map(self._text_of, rows))
+        return self._kept(lambda kept: list(map(self._text_of, kept)), rows, rows)
+
+    def _kept(self, decode: Callable[[list[Any]], list[Any]], items: list[Any], rows: list[Any]) -> list[Any]:
+        """A row that is no JSON is left to `decode`, which says what is wrong with it."""
+        if (filter := self.options.filter) is None:
+            return decode(items)
+        verdicts = filter.of_rows([_encoded_object(row) if type(row) is str else row for row in rows])
+        if NOT_A_ROW in rows:
+            verdicts = [None if row is NOT_A_ROW else verdict for row, verdict in zip(rows, verdicts, strict=True)]
+        return decode_kept(decode, items, verdicts)
 
     def _text_of(self, row: Any) -> Any:
         text = self.options.text
@@ -145,6 +170,15 @@ class JsonReader(LineReader):
         return found
 
     def decode(self, lines: list[Any]) -> list[Any]:
+        if (filter := self.options.filter) is None:
+            return self._decode(lines)
+        try:
+            rows = list(map(_keys_decoder(filter.paths) if filter.paths else msgspec.json.decode, lines))
+        except _REFUSED:
+            rows = list(map(_parsed, lines))
+        return self._kept(self._decode, lines, rows)
+
+    def _decode(self, lines: list[Any]) -> list[Any]:
         if isinstance(self.options.text, str) and self.options.text.isidentifier():
             try:
                 return list(map(attrgetter("text"), map(_column_decoder(self.options.text), lines)))

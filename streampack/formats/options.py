@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from ..storage.content import ReadSizes
+from .filters import Filter
 from .pieces import Cutter
 from .rows import Convert, WholeRow
 
@@ -124,6 +125,7 @@ class ReadOptions:
     text_plan: TextPlan
     convert: Convert | None = None  # of a processor that takes whole rows
     side: Side | None = None
+    filter: Filter | None = None
 
     @property
     def given_text(self) -> Text:

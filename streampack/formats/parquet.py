@@ -3,8 +3,10 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from contextlib import suppress
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import pyarrow.parquet as pq
 
@@ -14,10 +16,11 @@ from ..errors import DamagedFileError
 from ..storage.base import File, RandomAccess
 from .arrow import BATCH_BYTES, explained
 from .base import FileReader
-from .columns import TextColumn
-from .reader import WHOLE, RawRows, Segment, Stretch, spans_of, too_long
+from .columns import FilterColumns, TextColumn
+from .filters import Condition
+from .reader import FILTERED, WHOLE, RawRows, Segment, Stretch, spans_of, too_long
 
-_MOST_BATCH_ROWS = 2048
+_MOST_BATCH_ROWS, _SKIPPED_ROWS = 2048, 16_384
 _BUFFER_BYTES = 128 << 10
 _BLOCK_BYTES = 2 << 20
 
@@ -37,6 +40,7 @@ class _FetchedAhead:
         self._left: deque[range] = deque(maxlen=1)  # the span that the reader has last left
         self._file, self._blocks = file, prefetch(_blocks(file, spans, self._left), network)
         self._block: _Block | None = None
+        self.network = network
 
     def wait(self) -> None:
         """For the first block."""
@@ -66,36 +70,57 @@ def _blocks(file: File, spans: Iterator[range], left: deque[range]) -> Iterator[
                 yield _Block(span, start, file.read(start, min(start + _BLOCK_BYTES, span.stop)))
 
 
+class _Layout:
+    """What a file's footer says."""
+
+    def __init__(self, file: File) -> None:
+        with explained(file, "Parquet"):
+            self.footer = pq.read_metadata(RandomAccess(file))
+            # Unlike the footer's own schema, this one has the extension types.
+            self.schema = pq.ParquetFile(RandomAccess(file), metadata=self.footer).schema_arrow
+        groups = [self.footer.row_group(group) for group in range(self.footer.num_row_groups)]
+        self.edges = list(accumulate((group.num_rows for group in groups), initial=0))
+        total = max(1, sum(group.total_byte_size for group in groups))
+        self.weights = [max(1, file.size * group.total_byte_size // total) for group in groups]
+
+
+_layouts: WeakValueDictionary[File, _Layout] = WeakValueDictionary()  # so that the values of `by` share them
+
+
 class ParquetReader(FileReader):
     """A segment is one row group of a file that was surveyed, and otherwise the whole file."""
 
     is_worth_closing = True
 
     @cached
+    def _layout(self) -> _Layout:
+        return _layouts.get(self.file) or _layouts.setdefault(self.file, _Layout(self.file))
+
+    @property
     def _footer(self) -> Any:
-        with explained(self.file, "Parquet"):
-            return pq.read_metadata(RandomAccess(self.file))
+        return self._layout.footer
+
+    @property
+    def _edges(self) -> list[int]:
+        return self._layout.edges
 
     @cached
     def _column(self) -> TextColumn:
-        with explained(self.file, "Parquet"):  # unlike the footer's own schema, this one has the extension types
-            schema = pq.ParquetFile(RandomAccess(self.file), metadata=self._footer).schema_arrow
-        return TextColumn(self.label, schema, self.options.text)
+        return TextColumn(self.label, self._layout.schema, self.options.text)
 
     @cached
-    def _edges(self) -> list[int]:
-        groups = range(self._footer.num_row_groups)
-        return list(accumulate((self._footer.row_group(group).num_rows for group in groups), initial=0))
+    def _judged(self) -> FilterColumns | None:
+        return FilterColumns(self.label, self._layout.schema, self.options.filter) if self.options.filter else None
 
     @cached
-    def _weights(self) -> list[int]:
-        sizes = [self._footer.row_group(group).total_byte_size for group in range(self._footer.num_row_groups)]
-        total = max(1, sum(sizes))
-        return [max(1, self.file.size * size // total) for size in sizes]
+    def _first_paths(self) -> list[str]:
+        """The columns that are read first: the filter's, or else the text."""
+        columns = self._judged.columns.values() if self._judged else [self._column]
+        return list(dict.fromkeys(".".join(column.path) for column in columns))
 
     def survey(self) -> list[int] | None:
-        self._column  # noqa: B018 - a missing column is reported before the job starts
-        return self._weights or None
+        self._column, self._judged  # noqa: B018 - a missing column is reported before the job starts
+        return self._layout.weights or None
 
     def batches(self, number: int) -> Iterator[RawRows]:
         return self.read(Segment(0, number))
@@ -105,7 +130,7 @@ class ParquetReader(FileReader):
 
     def read_ahead(self, segment: Segment, skip: int, network: Pool) -> Iterator[RawRows]:
         """Only the bytes come in the background. Arrow keeps memory for each thread that has ever decoded for it."""
-        return self._read(segment, skip, _FetchedAhead(self.file, self._text_bytes(segment, skip), network))
+        return self._read(segment, skip, _FetchedAhead(self.file, self._first_bytes(segment, skip), network))
 
     def _read(self, segment: Segment, skip: int, fetched: _FetchedAhead | None) -> Iterator[RawRows]:
         """The footer tells the rows, so a share is one run of them, and other row groups are never fetched."""
@@ -121,13 +146,12 @@ class ParquetReader(FileReader):
 
     def _rows(self, group: int, wanted: range, fetched: _FetchedAhead | None, stored: float) -> Iterator[RawRows]:
         row = self._edges[group]
-        for batch in self._record_batches(group, fetched):
-            places = range(max(row, wanted.start), min(row + len(batch), wanted.stop))
-            stored += self._weights[group] * len(batch) / (self._edges[group + 1] - self._edges[group])
+        for items, decode in self._decodable(group, fetched):
+            places = range(max(row, wanted.start), min(row + len(items), wanted.stop))
+            stored += self._layout.weights[group] * len(items) / (self._edges[group + 1] - self._edges[group])
             if places:
-                items = self._column.of(batch.slice(places.start - row, len(places)))
-                yield RawRows(items, self._column.decode, places, stored)
-            if (row := row + len(batch)) >= wanted.stop:
+                yield RawRows(items[places.start - row : places.stop - row], decode, places, stored)
+            if (row := row + len(items)) >= wanted.stop:
                 break
 
     def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
@@ -173,41 +197,93 @@ class ParquetReader(FileReader):
             skip -= len(wanted)
         return left
 
-    def _chunks(self, group: int) -> list[Any]:
-        """The descriptions of the row group's columns that hold the text."""
-        description, path = self._footer.row_group(group), ".".join(self._column.path)
+    def _chunks(self, group: int, paths: list[str]) -> list[Any]:
+        """The descriptions of the row group's columns under these paths. "" is the whole row."""
+        description, starts = self._footer.row_group(group), tuple(f"{path}." * bool(path) for path in paths)
         chunks = [description.column(index) for index in range(description.num_columns)]
-        return [chunk for chunk in chunks if not path or f"{chunk.path_in_schema}.".startswith(f"{path}.")]
+        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts)]
 
-    def _largest_column(self, group: int) -> range:
+    def _largest_column(self, group: int, paths: list[str]) -> range:
         """The bytes of the file that hold the largest of those."""
-        chunk = max(self._chunks(group), key=lambda chunk: chunk.total_compressed_size)
+        chunk = max(self._chunks(group, paths), key=lambda chunk: chunk.total_compressed_size)
         start = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]), default=0)
         return range(start, start + chunk.total_compressed_size)
 
-    def _text_bytes(self, segment: Segment, skip: int) -> Iterator[range]:
+    def _first_bytes(self, segment: Segment, skip: int) -> Iterator[range]:
+        """What each row group is sure to need."""
         for group, _ in self._runs(segment, skip):
-            yield self._largest_column(group)
+            if self._may_keep(group):
+                yield self._largest_column(group, self._first_paths)
 
-    def _record_batches(self, group: int, fetched: _FetchedAhead | None) -> Iterator[Any]:
-        description, path, wanted = self._footer.row_group(group), ".".join(self._column.path), self._chunks(group)
+    def _may_keep(self, group: int) -> bool:
+        """Whether the row group's statistics leave the filter any chance."""
+        if not (self.options.filter and self._judged):
+            return True
+        known = {chunk.path_in_schema: chunk.statistics for chunk in self._chunks(group, self._first_paths)}
+        columns = self._judged.columns
+
+        def may_match(condition: Condition) -> bool:
+            column = condition.column
+            if column.is_length or not columns[column].is_plain or (found := known.get(column.path)) is None:
+                return True
+            if found.has_null_count and found.null_count == self._edges[group + 1] - self._edges[group]:
+                return False
+            with suppress(ValueError, OverflowError):  # a string that was cut short may end inside a character
+                return not found.has_min_max or condition.may_match(found.min, found.max)
+            return True
+
+        return self.options.filter.may_keep(may_match)
+
+    def _decodable(self, group: int, fetched: _FetchedAhead | None) -> Iterator[tuple[Any, Any]]:
+        """The `items` and the `decode` of each batch of a row group."""
+        column, paths = self._column, [".".join(self._column.path)]
+        if not self._may_keep(group):
+            for start in range(self._edges[group], end := self._edges[group + 1], _SKIPPED_ROWS):
+                yield [FILTERED] * min(_SKIPPED_ROWS, end - start), list
+            return
+        rows = self._batch_rows(group, paths)
+        batches = self._record_batches(group, self._first_paths, rows, fetched)
+        if self._judged is None:
+            yield from ((column.of(batch), column.decode) for batch in batches)
+            return
+        # The text is read only as far as a kept row needs it. Both have the same number of rows in each batch.
+        texts, read = self._text_batches(group, paths, rows, fetched), 0
+        for number, batch in enumerate(batches):
+            if None not in (verdicts := self._judged.verdicts(batch)):
+                yield verdicts, list
+                continue
+            if paths[0] not in self._first_paths:
+                batch, read = next(islice(texts, number - read, None)), number + 1
+            assert len(batch) == len(verdicts)
+            yield column.kept(column.of(batch), verdicts)
+
+    def _text_batches(self, group: int, paths: list[str], rows: int, other: _FetchedAhead | None) -> Iterator[Any]:
+        fetched = other and _FetchedAhead(self.file, iter([self._largest_column(group, paths)]), other.network)
         if fetched:
-            fetched.move_to(self._largest_column(group))
-        row_bytes = max(1, sum(chunk.total_uncompressed_size for chunk in wanted) // description.num_rows)
-        if row_bytes > self.limit + 1024:
+            fetched.wait()
+        yield from self._record_batches(group, paths, rows, fetched)
+
+    def _batch_rows(self, group: int, paths: list[str]) -> int:
+        wanted = self._chunks(group, paths)
+        size = sum(chunk.total_uncompressed_size for chunk in wanted)
+        if (row_bytes := max(1, size // self._footer.row_group(group).num_rows)) > self.limit + 1024:
             raise DamagedFileError(
                 f"{self.describe(self._edges[group])} or one after it: {too_long(self.limit).cause}."
             )
+        # A dictionary hides how long its rows are once unpacked, so go by fewer at a time.
+        most = 256 if any(chunk.has_dictionary_page for chunk in wanted) else _MOST_BATCH_ROWS
+        return max(1, min(BATCH_BYTES // row_bytes, most))
+
+    def _record_batches(self, group: int, paths: list[str], rows: int, fetched: _FetchedAhead | None) -> Iterator[Any]:
+        if fetched:
+            fetched.move_to(self._largest_column(group, paths))
         with explained(self.file, "Parquet"):
             # Buffered and not pre-buffered: otherwise pyarrow loads the row group's whole column.
             file = pq.ParquetFile(
                 RandomAccess(self.file, fetched.read if fetched else None),
                 metadata=self._footer,
-                buffer_size=self.file.storage.largest_read if len(wanted) > 1 else _BUFFER_BYTES,
+                buffer_size=self.file.storage.largest_read if len(self._chunks(group, paths)) > 1 else _BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            # A dictionary hides how long its rows are once unpacked, so go by fewer at a time.
-            most = 256 if any(chunk.has_dictionary_page for chunk in wanted) else _MOST_BATCH_ROWS
-            batch_rows = max(1, min(BATCH_BYTES // row_bytes, most))
-            yield from file.iter_batches(batch_rows, [group], [path] if path else None, use_threads=False)
+            yield from file.iter_batches(rows, [group], paths if all(paths) else None, use_threads=False)

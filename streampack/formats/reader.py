@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any, NamedTuple
 
 from .._util.threads import Pool, prefetch
@@ -53,6 +54,15 @@ class Salvage(NamedTuple):
 NOT_A_ROW = ...
 
 
+class _Mark(Enum):
+    """Stands in for a row."""
+
+    FILTERED = "left out by the source's filter"
+
+
+FILTERED = _Mark.FILTERED
+
+
 def too_long(limit: int) -> BadRow:
     return BadRow(f"the row is longer than {limit:,} bytes. If it is meant to be, raise Source(max_row_bytes=...)")
 
@@ -70,7 +80,7 @@ class RawRows:
     """Rows as they were read. Decoding comes later, so that rows for other lanes cost little."""
 
     items: Any  # a list, or Arrow data
-    decode: Callable[[Any], list[Any]]  # gives, for each item, its text, None, a BadRow, a Salvage or NOT_A_ROW
+    decode: Callable[[Any], list[Any]]  # for each item: its text, None, a BadRow, a Salvage, NOT_A_ROW or FILTERED
     places: Sequence[int]  # what `Reader.locate` turns into rows of the file
     stored: float  # how much of the segment's weight has been read, up to and with this batch
     ordinals: Sequence[int] = ()  # each row's number within the segment
@@ -82,14 +92,14 @@ class RawRows:
     def select(self, indices: list[int]) -> "RawRows":
         return replace(
             self,
-            items=_take(self.items, indices),
+            items=take(self.items, indices),
             places=[self.places[index] for index in indices],
             ordinals=[self.ordinals[index] for index in indices],
             head=bisect_left(indices, self.head),
         )
 
 
-def _take(items: Any, indices: list[int]) -> Any:
+def take(items: Any, indices: list[int]) -> Any:
     if not isinstance(items, list):
         try:
             return items.take(indices)

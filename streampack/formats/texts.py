@@ -3,16 +3,17 @@
 from codecs import readbuffer_encode
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
+from operator import is_
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .._util.randomness import seeds
 from .pieces import Piece, lead_of, without_surrogates
-from .reader import NOT_A_ROW, BadRow, RawRows, Salvage, too_long
+from .reader import FILTERED, NOT_A_ROW, BadRow, RawRows, Salvage, too_long
 from .rows import Convert, Row, Sample, Seeded
 
 _BYTES_A_TOKEN = 4  # as in English text, so that a window of ready tokens is as large as one of text
@@ -36,12 +37,13 @@ class Texts:
     places: Sequence[int]
     ordinals: Sequence[int]
     issues: list[RowIssue] = field(default_factory=list)
+    filtered: list[int] = field(default_factory=list)  # the ordinals of the rows that a filter has left out
 
     def select(self, is_kept: list[bool]) -> "Texts":
         texts, sizes, places, ordinals = (
             list(compress(each, is_kept)) for each in (self.texts, self.sizes, self.places, self.ordinals)
         )
-        return Texts(texts, sizes, places, ordinals, self.issues)
+        return Texts(texts, sizes, places, ordinals, self.issues, self.filtered)
 
 
 class Limits(NamedTuple):
@@ -55,6 +57,11 @@ class Limits(NamedTuple):
 def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int = 0) -> Texts:
     """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place."""
     values, (max_row_bytes, max_characters, is_split) = batch.decode(batch.items), limits
+    if FILTERED in values:
+        rows = [row for row, value in enumerate(values) if value is not FILTERED]
+        found = texts_of(replace(batch, items=values, decode=list).select(rows), limits, convert, key)
+        found.filtered = list(compress(batch.ordinals, map(is_, values, repeat(FILTERED))))
+        return found
     if convert:
         convert = partial(_with_unseeded, convert) if is_split and isinstance(convert, Seeded) else convert
         row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()

@@ -14,6 +14,7 @@ from ..blocks.packing.pairs import PairFigures
 from ..blocks.packing.plan import Runs, best_fit, next_fit, one_a_block
 from ..blocks.phases import build_window
 from ..blocks.spec import StreamSpec
+from ..corpus.filter_checks import check_columns
 from ..errors import DataError, warn_once
 from ..order.bookmarks import LaneId
 from ..tokenization.encoder import Encoder
@@ -35,6 +36,7 @@ class Estimate:
     bytes: int  # of text, in UTF-8
     targets: int = 0  # about how many terms the loss has; 0 where the labels are your own
     sources: Mapping[str, "Estimate"] = field(default_factory=dict, hash=False, repr=False)  # the same for each
+    filtered_rows: int = 0  # that filters leave out
     _mixture: Mixture | None = field(default=None, compare=False, repr=False)
 
     def repeats(self, tokens: float) -> dict[str, float]:
@@ -98,9 +100,10 @@ def _raise_for_faults(spec: StreamSpec, samples: list[tuple[int, Sample]]) -> No
 
 
 def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
-    by_source = np.zeros((len(spec.sources), 5))  # as `_extrapolate` gives them
+    by_source = np.zeros((len(spec.sources), 6))  # as `_extrapolate` gives them
     samples: list[tuple[int, Sample]] = []
     for index, source in enumerate(spec.sources):
+        check_columns(source.corpus)
         for stratum in survey(spec, index, full, lambda share: on_progress(share / len(spec.sources))):
             by_source[index] += np.append(*_extrapolate(spec, spec.encoder_of(source), stratum))
             samples += [(index, sample) for sample in stratum.samples]
@@ -123,11 +126,10 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
         blocks, pairs, growths = _by_trial(spec, tokens)
 
     def estimate_of(totals: Array) -> Estimate:
-        own, documents, size, untrained = (round(total) for total in totals[:4])
+        own, documents, size, untrained, filtered = (round(total) for total in totals[:5])
         targets = round((own - untrained) * spec.stages.labeler.target_share)
-        return Estimate(
-            own, 2 * math.sqrt(totals[4]) / max(own, 1), round(blocks * own / tokens), documents, size, targets
-        )
+        error = 2 * math.sqrt(totals[5]) / max(own, 1)
+        return Estimate(own, error, round(blocks * own / tokens), documents, size, targets, filtered_rows=filtered)
 
     weights, limits = [each.weights for each in spec.sources], [each.most_epochs for each in spec.sources]
     found = replace(
@@ -146,7 +148,7 @@ def examine(spec: StreamSpec, full: bool, on_progress: OnProgress) -> Findings:
 
 
 def _extrapolate(spec: StreamSpec, encoder: Encoder, stratum: Stratum) -> tuple[Array, float]:
-    """Tokens, documents, bytes and untrained tokens, as a ratio to the stored size; and the variance of the tokens."""
+    """Tokens, documents, bytes, untrained tokens and filtered rows, by the stored size; and the tokens' variance."""
     marks = (spec.stages.packer.special.before is not None) + (spec.stages.packer.special.after is not None)
     rows, density_variance = [], 0.0
     densities = [_densities(spec, encoder, sample) for sample in stratum.samples]
@@ -158,12 +160,13 @@ def _extrapolate(spec: StreamSpec, encoder: Encoder, stratum: Stratum) -> tuple[
             density_variance += (size * scale) ** 2 * density.var(ddof=1) / len(density)
         else:
             tokens = sum(int(lengths.sum()) for lengths in sample.lengths)
-        rows.append(np.array([tokens, sum(sample.opens), size, sample.untrained, sample.stored]) * scale)
+        filtered = sample.issues["filtered_rows"]
+        rows.append(np.array([tokens, sum(sample.opens), size, sample.untrained, filtered, sample.stored]) * scale)
     table, count = np.array(rows), len(rows)
     sums = table.sum(axis=0)
-    totals = sums[:4] * (1.0 if count == stratum.segments else stratum.weight / max(sums[4], 1e-9))
+    totals = sums[:5] * (1.0 if count == stratum.segments else stratum.weight / max(sums[5], 1e-9))
     # The samples lie in the corpus's order, so neighbours' differences show the error that is left.
-    residuals = table[:, 0] - table[:, 4] * sums[0] / max(sums[4], 1e-9)
+    residuals = table[:, 0] - table[:, 5] * sums[0] / max(sums[5], 1e-9)
     between = (1 - count / stratum.segments) * (np.diff(residuals) ** 2).sum() / 2
     unseen = 0.0 if all(sample.is_complete for sample in stratum.samples) else (_UNSEEN_ERROR * totals[0] / 2) ** 2
     return totals, (totals[0] / max(sums[0], 1)) ** 2 * (between + density_variance) + unseen

@@ -82,6 +82,10 @@ def survey(spec: StreamSpec, index: int, full: bool, on_progress: OnProgress) ->
 
         samples = map_concurrently(read, _segments(corpus, chosen), 32 if corpus.remote else 1)
         strata.append(Stratum(segments, weight, samples))
+    samples = [sample for stratum in strata for sample in stratum.samples]
+    if corpus.options.filter and not any(sample.sizes or sample.faults or sample.damage for sample in samples):
+        warn_once(f"the filter {corpus.options.filter} keeps no row of a sample, so the estimate reads all the rows.")
+        return survey(spec, index, True, lambda share: None)
     return strata
 
 
@@ -154,8 +158,11 @@ def _read(
     is_unsized = not corpus.is_sized
     picks: list[tuple[float, str]] = []
     size, reported = 0, 0.0
+    if corpus.options.filter:  # a file may be sorted by its column, so the row groups are taken from all over
+        segment = segment._replace(key=segment.part)
     for batch in _until_damage(corpus, segment, sample):
-        texts = texts_of(batch, corpus.limits, corpus.options.convert, segment.part)
+        corpus.report_reading(corpus.label)
+        texts = corpus.noted(texts_of(batch, corpus.limits, corpus.options.convert, segment.part))
         if spec.held_out:
             texts = texts.select((~spec.held_out.copies_among(texts.texts)).tolist())
         _note(sample, segment.part, texts)
@@ -222,6 +229,7 @@ def _note(sample: Sample, part: int, texts: Texts) -> None:
     sample.sizes += texts.sizes
     sample.opens += [not lead_of(text) for text in texts.texts]
     sample.issues.update(issue.kind for issue in texts.issues)
+    sample.issues += Counter(filtered_rows=len(texts.filtered))
     sample.faults += [issue for issue in texts.issues if issue.fault]
     rows = zip(texts.sizes, texts.places, texts.texts, strict=True)
     candidates = [(size, part, place) for size, place, text in rows if not isinstance(text, Piece)]

@@ -17,6 +17,7 @@ from ..corpus.exclusion import EXCLUDED
 from ..corpus.files import FileCorpus
 from ..corpus.names import label_in, name_in
 from ..errors import StateError, warn_once
+from ..formats.filters import MOST_SAVED, Saved, are_apart, describe, saved_form
 from ..formats.options import Side
 from ..order.bookmarks import Cursor
 from ..storage.base import File
@@ -35,7 +36,7 @@ from .snapshot import (
     with_date_of,
 )
 
-KINDS = ("weights", "sources", "files", "block_size", "packing", "epochs", "objective", "added_tokens")
+KINDS = ("weights", "sources", "files", "block_size", "packing", "epochs", "objective", "added_tokens", "filters")
 _MOST_NAMES = 5
 _RESUME_ONCE = "This state is of format 1, which has no list of the files. Resume once with the files as they were"
 
@@ -102,8 +103,11 @@ def changed_options(old: SourceRecord, new: SourceRecord, of: str, corpus: Corpu
     ignored = ("sample_by",) * (not corpus.may_hold_text_files) + ("format", "split", "exclude") * (
         not corpus.may_hold_archives
     )
+    if old.options.filters != new.options.filters:
+        filters = describe(old.options.filters), describe(new.options.filters)
+        yield Change("filters{} (were {}; are {})".format(of, *filters), ("filters",))
     for name, was in asdict(old.options).items():
-        if was != (now := getattr(new.options, name)) and name not in ignored:
+        if was != (now := getattr(new.options, name)) and name not in (*ignored, "filters"):
             remedy = f"Pass Source(..., sample_by={was!r}), whose default depends on the packing."
             yield Change(f"{name}{of} (was {was!r}, is {now!r})", remedy=remedy * (name == "sample_by"))
     was, now = old.processor, new.processor
@@ -193,8 +197,11 @@ def match_sources(records: Sequence[SourceRecord], listed: Sequence[ListedSource
     matches: list[ListedSource | None] = [None] * len(records)
     free = list(listed)
     tests: list[Callable[[SourceRecord, ListedSource], bool]] = [  # the surest first
-        lambda record, source: record.name == source.name and _is_in_place(record, source),
+        lambda record, source: record.name == source.source.name and _is_in_place(record, source),
+        lambda record, source: record.name == source.name and _is_same(record, source),
         lambda record, source: record.name == source.source.name and source.corpus is None,
+        _is_same,
+        lambda record, source: record.name == source.name and _is_in_place(record, source),
         _is_in_place,
         lambda record, source: record.name == source.name and _has_same_rows(record, source),
         lambda record, source: _has_same_rows(record, source) and not os.path.isdir(record.root or ""),
@@ -204,7 +211,9 @@ def match_sources(records: Sequence[SourceRecord], listed: Sequence[ListedSource
     ]
     for test in tests:
         for number, record in enumerate(records):
-            if matches[number] is None and (found := next((one for one in free if test(record, one)), None)):
+            # Under another filter the same files hold other rows, so then only the name can tell.
+            likely = (one for one in free if one.name == record.name or record.options.filters == _filters_of(one))
+            if matches[number] is None and (found := next((one for one in likely if test(record, one)), None)):
                 matches[number] = found
                 free = [one for one in free if one is not found]
     return matches
@@ -236,6 +245,14 @@ def _is_in_place(record: SourceRecord, source: ListedSource) -> bool:
     return source.corpus is not None and _has_same_rows(record, source) and root_of(source.corpus) == record.root
 
 
+def _is_same(record: SourceRecord, source: ListedSource) -> bool:
+    return record.options.filters == _filters_of(source) and _is_in_place(record, source)
+
+
+def _filters_of(source: ListedSource) -> Saved | None:
+    return saved_form(source.options.filter)
+
+
 class SourceDiff:
     """Makes a record and a finder for each source, and notes how they differ from those of the state's last spec."""
 
@@ -243,7 +260,7 @@ class SourceDiff:
         """The files of the sources named in `excused` may differ without that being a change by the user."""
         self._request, self._saved, self._excused, self._is_upgrade = request, saved, excused, is_upgrade
         self._old = old = saved.run.specs[-1]
-        self._joining: set[FileKey] = set()
+        self._joining: list[tuple[set[FileKey], Saved | None]] = []  # with their filters
         self.parts = max(group.parts.stop for source in old.sources for group in source.groups)
         self.changes: list[Change] = []
         self.has_other_files = False
@@ -272,6 +289,12 @@ class SourceDiff:
         if old.is_active and finder.is_unchanged and (self._saved.slot or any(self._saved.history.tokens)):
             self.settled.add(listed.name)
         self.changes += changed_options(old, new, of, whole)
+        if old.is_active and self._saved.slot and finder.lacks_a_list():
+            remedy = (
+                "The state has only a digest of the old list, and the text that was read ahead cannot be found without "
+                "it. Pass the old filters too, as Source(..., earlier_filters=...), with allow_changes='filters'."
+            )
+            self.changes.append(Change(f"a list of more than {MOST_SAVED:,} values in the filters{of}", remedy=remedy))
         return new if finder.is_unchanged else self._with_new_files(number, new, whole, of)
 
     def _with_new_files(self, number: int, new: SourceRecord, whole: Corpus, of: str) -> SourceRecord:
@@ -347,9 +370,9 @@ class SourceDiff:
         group = describe_group(corpus, root, self.parts)
         self.parts = group.parts.stop
         finder.adopt(group, corpus)
-        files = listed_files(corpus)
-        self._joining |= files
-        left = (_files_left(None, old) for old in self._old.sources)
+        files, saved = listed_files(corpus), saved_form(corpus.options.filter)
+        self._joining += [(files, saved)] * bool(files)
+        left = (_files_left(None, old) for old in self._old.sources if not are_apart(old.options.filters, saved))
         repeats = 0, int(bool(self._saved.slot) and not all(map(files.isdisjoint, left)))
         return replace(group, count=EpochCount(self._saved.pass_number), repeats=repeats)
 
@@ -373,7 +396,9 @@ class SourceDiff:
     def _refuse_moves(self) -> None:
         """Each source keeps its own place, so a file that moves to another would be read again from its start."""
         for old, new in zip(self._old.sources, self.sources, strict=False):
-            if moved := {label for label, _, _ in (_files_left(old, new) & self._joining) - _files_read(new)}:
+            left = _files_left(old, new)
+            taken = (left & files for files, saved in self._joining if not are_apart(old.options.filters, saved))
+            if moved := {label for label, _, _ in set[FileKey]().union(*taken) - _files_read(new)}:
                 remedy = (
                     "Keep those files in their source. If you accept that their rows repeat, remove them at one "
                     "resume, save, and add them at the next."

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..blocks.spec import NO_EPOCHS, EpochCount
+from ..formats.filters import Saved
 from ..formats.options import Portion, Side
 from ..order.bookmarks import Bookmark
 
@@ -63,6 +64,7 @@ class RowOptions(Struct, frozen=True, omit_defaults=True):
     format: str | None = None  # these three choose the members of an archive
     split: str | None = None
     exclude: list[str] | None = None
+    filters: Saved | None = None  # they can change, since a cursor also counts the rows that they leave out
 
 
 class SourceRecord(Struct, frozen=True):

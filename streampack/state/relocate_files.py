@@ -14,6 +14,7 @@ from ..corpus.files import FileCorpus, text_plan_for
 from ..corpus.names import find_root, label_in
 from ..corpus.open_corpus import open_corpus
 from ..errors import DataError, StateError
+from ..formats.filters import Filter, Saved, saved_form
 from ..formats.options import ReadOptions, TextPlan
 from ..source import HubDataset, Source
 from ..storage.base import File, Missing
@@ -55,6 +56,7 @@ class SourceFinder:
         self._request, self.listed, self._record = request, listed, record
         self._corpora: dict[tuple[range, str | None], Corpus | None] = {}  # by each group's parts and plan
         self._processors: dict[str, Processor[Any] | None] = {}  # by their options
+        self._filtered: dict[tuple[Corpus, str], Corpus | None] = {}  # under earlier filters
         self._plans: dict[str, FilePlan] = {}
 
     def whole(self) -> Corpus | None:
@@ -65,6 +67,23 @@ class SourceFinder:
         if (key := (group.parts, group.plan)) not in self._corpora:
             self._corpora[key] = self._open(group)
         return self._corpora[key]
+
+    def filtered(self, group: GroupRecord, saved: Saved | None) -> Corpus | None:
+        """The group's corpus under the filters that the source had at some time. None if those cannot be had."""
+        if (corpus := self.corpus(group)) is None or saved == saved_form(corpus.options.filter):
+            return corpus
+        if (key := (corpus, ascii(saved))) not in self._filtered:
+            filter = self._filter(saved)
+            self._filtered[key] = corpus.with_filter(filter) if filter or not saved else None
+        return self._filtered[key]
+
+    def lacks_a_list(self) -> bool:
+        """Whether the state's filters have a long list that the user no longer passes."""
+        return bool(saved := self._record.options.filters) and not self._filter(saved)
+
+    def _filter(self, saved: Saved | None) -> Filter | None:
+        known = map(Filter.of, (self.source.filters, self.source.earlier_filters))
+        return Filter.from_saved(saved, known) if saved else None
 
     def plan_for_new_pass(self, group: GroupRecord) -> str | None:
         """With passages that suit the present block size. They change no row's place, and no row's side of a split."""

@@ -134,6 +134,7 @@ def _gone(saved: SavedState, finders: list[SourceFinder]) -> frozenset[int]:
     for number, source in enumerate(specs[-1].sources):
         if any(spec.reads(number) for spec in specs):
             gone |= finders[number].gone(source.groups)
+            gone.update(part for group in source.groups if finders[number].lacks_a_list() for part in group.parts)
     return frozenset(gone)
 
 

@@ -18,6 +18,7 @@ from ..blocks.stats import SourceProgress
 from ..config import Request
 from ..corpus.copies import HeldOutRows, HeldOutTexts
 from ..corpus.corpus import Corpus
+from ..corpus.filter_checks import check_columns
 from ..corpus.functions import check_repeatable
 from ..corpus.held_out import portion_of
 from ..corpus.ids import DocumentIds
@@ -42,9 +43,13 @@ class Run:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.unchecked = [listed.corpus for listed in request.sources if listed.corpus]  # those new to the run
+        self._with_unchecked_filters = list(self.unchecked)
 
     def check_sources(self) -> None:
         """Before the first batch, raise if the user has to say how a source is meant."""
+        while self._with_unchecked_filters:
+            check_columns(self._with_unchecked_filters[0])
+            del self._with_unchecked_filters[0]
         for listed in self.request.sources:
             has_function = callable(listed.options.given_text) or isinstance(listed.processor_options, Function)
             if listed.corpus and has_function and listed.corpus in self.unchecked:
@@ -151,7 +156,13 @@ class ResumedRun(Run):
             finder.listed.index if finder.listed else len(self.request.sources) + number,
             record.weights,
             tuple(
-                Group(one.parts, partial(finder.corpus, one), one.count, range(*one.repeats), one.rotation)
+                Group(
+                    one.parts,
+                    partial(finder.filtered, one, record.options.filters),
+                    one.count,
+                    range(*one.repeats),
+                    one.rotation,
+                )
                 for one in record.groups
             ),
             finder.whole,
@@ -159,6 +170,7 @@ class ResumedRun(Run):
             record.removed,
             finder.processor(record),
             record.parses,
+            record.options.filters,
         )
 
 

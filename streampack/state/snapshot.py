@@ -13,6 +13,7 @@ from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus, FilePlan
 from ..corpus.exclusion import member_globs
 from ..corpus.names import common_folder
+from ..formats.filters import Filter, saved_form
 from ..formats.options import TextPlan
 from ..tokenization import processors
 from ..tokenization.processors import ProcessorOptions
@@ -104,6 +105,7 @@ def describe_options(listed: ListedSource) -> RowOptions:
         delimiter=source.delimiter,
         csv_options=saved_csv_options(source.csv_options or {}),
         exclude=member_globs(source) or None,
+        filters=saved_form(listed.options.filter),
         **{name: plain(getattr(source, name)) or None for name in names},
     )
 
@@ -146,6 +148,7 @@ def source_arguments(record: SourceRecord) -> dict[str, Any]:
     """The options of a `Source` that reads as the record says."""
     options = {name: value for name, value in asdict(record.options).items() if value or value is False}
     return options | {
+        "filters": Filter.from_saved(saved) if (saved := record.options.filters) else None,
         "processor": processor_of(record.processor),
         "special_tokens": "parse" if record.parses else "text",
     }
