@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .integrations.evaluation import evaluate
     from .integrations.trainer import PackedTrainer as PackedTrainer
     from .loader import PackedLoader
+    from .recipes.weights import balance
     from .runtime.signals import Preemption
     from .runtime.tensors import guard_loss
 
@@ -42,6 +43,7 @@ __all__ = [
     "Step",
     "StreamPackError",
     "TokenIds",
+    "balance",
     "evaluate",
     "guard_loss",
 ]
@@ -54,6 +56,7 @@ _MODULE_OF = {
     "PackedTrainer": ".integrations.trainer",  # not in __all__, since `import *` must work without accelerate
     "Preemption": ".runtime.signals",
     "Step": ".dataset",
+    "balance": ".recipes.weights",
     "evaluate": ".integrations.evaluation",
     "guard_loss": ".runtime.tensors",
 }

@@ -20,7 +20,7 @@ from .formats.filters import Filter, saved_form
 from .formats.options import Portion, ReadOptions, Side, Text, TextPlan
 from .formats.rows import WholeRow
 from .order.phases import shares_of
-from .source import Source
+from .source import BalancedWeight, Source
 from .tokenization.adapter import TokenizerAdapter
 from .tokenization.cutting import Cutter
 from .tokenization.encoder import Encoder
@@ -259,6 +259,24 @@ class Request:
         other = copy(self)
         other.sources = [replace(listed, weights=own) for listed, own in zip(self.sources, shares, strict=True)]
         return other
+
+    @property
+    def balanced(self) -> dict[str, float]:
+        """The weights that `balance` gave, by their keys."""
+        weights = (listed.source.weight for listed in self.sources)
+        return {weight.key: float(weight) for weight in weights if isinstance(weight, BalancedWeight)}
+
+    def with_balanced(self, saved: Mapping[str, float]) -> "Request":
+        """A run keeps those, though a newer commit on the Hub or another release may give other estimates."""
+        if self.order.is_evaluation or all(saved.get(key, weight) == weight for key, weight in self.balanced.items()):
+            return self
+        sources = list(self.sources)
+        for at, listed in enumerate(sources):
+            if isinstance(now := listed.source.weight, BalancedWeight) and now.key in saved:
+                sources[at] = replace(
+                    listed, source=replace(listed.source, weight=BalancedWeight(saved[now.key], now.key))
+                )
+        return self.with_sources(sources).with_shares(shares_of([listed.source.schedule for listed in sources])[1])
 
     def only(self, listed: ListedSource) -> "Request":
         other = copy(self)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -24,6 +24,7 @@ from .formats.options import Text
 from .inspection.estimate import Estimate, estimate, steps_in_pass
 from .inspection.portions import split
 from .inspection.replay import blocks_of_step
+from .recipes.recipe import Config, Recipe
 from .runtime.cluster import share_lookups
 from .runtime.dataset_runtime import DatasetRuntime
 from .runtime.frameworks import refuse_accelerates_dataloader
@@ -194,6 +195,15 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         )
         self.runtime = DatasetRuntime(request, lanes, allowed, ranks, mask_dtype)
 
+    @classmethod
+    def from_config(cls, config: Config, /, **overrides: Any) -> "PackedDataset":
+        """The dataset of a recipe: a YAML, TOML or JSON file, or a mapping. No code in it is ever run.
+
+        Its keys are the names of the Python arguments, and `overrides` take their place. Relative paths start at the
+        file's folder. With the key `validation` this is the side to train on, and `held_out()` gives the other.
+        """
+        return cls.from_recipe(Recipe(config, PackedDataset, overrides))
+
     __len__ = NoLength()
 
     def __bool__(self) -> bool:
@@ -268,6 +278,14 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         read_held_out_early(train.runtime.run)
         return train, held_out
 
+    def held_out(self) -> "PackedDataset":
+        """The other side of the split that this dataset is the training side of."""
+        request = self.runtime.request
+        if not request.side or request.is_held_out:
+            raise ValueError("This dataset holds nothing out. Call split(), or give its recipe the key 'validation'.")
+        portions = {listed.index: listed.portion for listed in request.sources}
+        return self.with_request(request.on_side(replace(request.side, is_held_out=True), portions))
+
     def by_source(self) -> dict[str, "PackedDataset"]:
         """A dataset for each source, whatever its weight, by its name. Each begins at its start."""
         request = self.runtime.request.with_idle_sources()
@@ -286,6 +304,11 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         return Step(to_batch(fields, spec.stages.labeler, self.runtime.mask_dtype or torch.float32), spec)
 
     # The rest is for the package's own use, and no part of the public API.
+
+    @classmethod
+    def from_recipe(cls, recipe: Recipe) -> "PackedDataset":
+        dataset = cls(**recipe.arguments)
+        return dataset if recipe.validation is None else dataset.split(validation=recipe.validation)[0]
 
     @property
     def spec(self) -> StreamSpec:

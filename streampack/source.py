@@ -32,6 +32,17 @@ class HubDataset:
     revision: str | None
 
 
+class BalancedWeight(float):
+    """A weight from `balance`. Its key stands for all that `balance` was given, and a run keeps the weight of a key."""
+
+    key: str
+
+    def __new__(cls, value: float, key: str = "") -> "BalancedWeight":
+        weight = super().__new__(cls, value)
+        weight.key = key
+        return weight
+
+
 @dataclass(frozen=True)
 class Source:
     """One corpus, with the options for reading it.

@@ -4,7 +4,7 @@ import os
 import sys
 
 from ..errors import StreamPackError
-from .flags import in_flags, parse
+from .flags import parse, wording
 from .terminal import escaped, showing_warnings
 
 
@@ -17,13 +17,13 @@ def main(arguments: list[str] | None = None) -> int:
     from .peek import peek
 
     try:
-        with showing_warnings():
+        with showing_warnings(wording(options)):
             return inspect(options) if options.command == "inspect" else peek(options)
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (StreamPackError, OSError, ValueError, TypeError) as error:
-        print(f"streampack: error: {escaped(in_flags(str(error)), keep_lines=True)}", file=sys.stderr)
+        print(f"streampack: error: {escaped(wording(options)(str(error)), keep_lines=True)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

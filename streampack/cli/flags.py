@@ -8,6 +8,7 @@ import json
 import math
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from ..tokenization.processors.forms import DROPPABLE
 
 if TYPE_CHECKING:
     from ..dataset import PackedDataset
+    from ..recipes.recipe import Recipe
 
 # The arguments of `PackedDataset` and of `Source` that have a flag of the same name.
 _OF_DATASET = (
@@ -61,8 +63,10 @@ def _large_count(text: str) -> int:
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     shared = argparse.ArgumentParser(add_help=False)
     add = shared.add_argument
-    add("source", nargs="+", help="paths, globs, folders or URLs, read as one corpus")
-    add("--tokenizer", required=True, metavar="NAME", help="a Hub name, a folder, a tokenizer.json or a .model")
+    add(
+        "source", nargs="+", help="paths, globs, folders or URLs, read as one corpus; or a recipe in YAML, TOML or JSON"
+    )
+    add("--tokenizer", metavar="NAME", help="a Hub name, a folder, a tokenizer.json or a .model")
     add("--block-size", type=_count, metavar="N", help="tokens in a block (default: 1024)")
     add("--objective", choices=list(objectives.BY_NAME), help="default: clm, or mlm for a tokenizer like BERT's")
     add("--packing", choices=list(PACKERS), help="default: concat")
@@ -112,6 +116,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="the run's length, such as 1e10, to see how often each source repeats",
     )
     add("--ranks", type=_count, default=1, metavar="N", help="predict the memory for so many (default: 1)")
+    add("--by", metavar="COLUMN", help="show the tokens for each value or range of this column")
     add("--full", action="store_true", help="read everything: exact counts and every bad row")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -126,7 +131,28 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="show the batch after this state, with its settings: a JSON file, a torch checkpoint that holds a "
         "state, or a folder from PackedTrainer or torch.distributed.checkpoint",
     )
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    # A corpus can be a .json file too, but it needs a tokenizer.
+    suffixes = (".yaml", ".yml", ".toml", *[".json"] * (options.tokenizer is None))
+    options.is_recipe = len(options.source) == 1 and options.source[0].lower().endswith(suffixes) and not options.format
+    if options.is_recipe and (flags := _given(options, (*_OF_SOURCE, "weights", "may_drop", "too_long"))):
+        parser.error(f"--{next(iter(flags)).replace('_', '-')} is for a source, so with a recipe set it in the file")
+    if not (options.is_recipe or options.tokenizer):
+        parser.error("pass --tokenizer with a corpus, or name one recipe file")
+    return options
+
+
+def _given(options: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
+
+
+def read_recipe(options: argparse.Namespace, **settings: Any) -> "Recipe":
+    """The flags of the dataset take the place of its keys."""
+    from ..dataset import PackedDataset
+    from ..recipes.recipe import Recipe
+
+    overrides = _given(options, ("tokenizer", *_OF_DATASET)) | {"rank": 0, "world_size": 1}
+    return Recipe(options.source[0], PackedDataset, overrides | settings)
 
 
 def make_dataset(
@@ -135,14 +161,11 @@ def make_dataset(
     """`settings` and `of_sources` give what the options leave open. Several of the latter make a mixture."""
     from ..dataset import PackedDataset
 
-    def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(options, name, None)) is not None}
-
     of_sources = of_sources or [{}]
     if len(of_sources) not in (1, len(options.source)):
         raise ValueError(f"A mixture of {len(of_sources)} sources needs as many paths, in the same order.")
     paths = [options.source] if len(of_sources) == 1 else options.source
-    chosen = given(_OF_SOURCE)
+    chosen = _given(options, _OF_SOURCE)
     if options.processor:
         chosen["processor"] = processors.BY_NAME[options.processor]()
     if options.may_drop:
@@ -155,7 +178,7 @@ def make_dataset(
         chosen["processor"] = replace(chosen["processor"], too_long=options.too_long)
     sources = [Source(path, **(own | chosen)) for path, own in zip(paths, of_sources, strict=True)]
     tokenizer = _load(options.tokenizer)
-    settings = settings | given(_OF_DATASET)
+    settings = settings | _given(options, _OF_DATASET)
     if "objective" not in settings and "separator" not in settings and _is_for_masking(tokenizer):
         settings["objective"] = "mlm"
     if getattr(objective := settings.get("objective"), "name", objective) == "t5":
@@ -172,6 +195,11 @@ def _load(name: str) -> Any:
 
 def _is_for_masking(tokenizer: Any) -> bool:
     return getattr(tokenizer, "eos_token", "") is None and tokenizer.mask_token is not None
+
+
+def wording(options: argparse.Namespace) -> Callable[[str], str]:
+    """For messages. A recipe's keys have the names of the Python arguments, so there they stay as they are."""
+    return str if options.is_recipe else in_flags
 
 
 def in_flags(message: str) -> str:

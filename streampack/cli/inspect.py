@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -16,12 +17,14 @@ from .._util.threads import watched
 from ..blocks.spec import StreamSpec
 from ..corpus.corpus import Corpus
 from ..corpus.files import FileCorpus
+from ..dataset import PackedDataset
 from ..errors import DataError, warn_once
-from ..inspection.estimate import Findings, examine
+from ..inspection.breakdown import breakdown
+from ..inspection.estimate import Estimate, Findings, examine
 from ..inspection.predictions import memory_bytes
 from ..inspection.survey import Sample, faulty_starts
 from ..storage.retries import redact
-from .flags import in_flags, make_dataset
+from .flags import make_dataset, read_recipe, wording
 from .terminal import console, escaped, in_units, progress_bar
 
 _BAR_WIDTH = 36  # so that a line fits 80 columns
@@ -30,13 +33,9 @@ _FAULTS_FROM_A_SAMPLE = _LEFT_OUT_SHOWN = 10
 
 
 def inspect(options: argparse.Namespace) -> int:
-    names = options.source if len(set(options.source)) == len(options.source) else [None] * len(options.source)
-    mixture = [
-        {"weight": weight, "name": name and redact(name)} for weight, name in zip_longest(options.weights or (), names)
-    ]
-    if options.weights and len(options.weights) != len(options.source):
-        raise ValueError(f"--weights needs a weight for each of the {len(options.source)} sources.")
-    run = make_dataset(options, {"epochs": None}, mixture if options.weights else None).runtime.run
+    recipe = read_recipe(options) if options.is_recipe else None
+    dataset = PackedDataset.from_recipe(recipe) if recipe else _of_flags(options)
+    run = dataset.runtime.run
     run.check_sources()
     spec = run.spec
     with progress_bar("Reading" if options.full else "Sampling") as advance:
@@ -44,11 +43,17 @@ def inspect(options: argparse.Namespace) -> int:
         for index in range(len(spec.sources)):
             seen = {sample.part for owner, sample in findings.samples if owner == index}
             findings.samples += [(index, sample) for sample in faulty_starts(spec, index, seen)]
-    report = _report(spec, findings, options)
+    run_tokens = options.tokens or round((recipe and recipe.run_tokens) or findings.estimate.tokens)
+    report = _report(spec, findings, options, run_tokens)
+    report["not_read"] = [listed.name for listed in run.request.sources if not listed.corpus]
+    if run.request.side:
+        report["held_out"] = {name: own.tokens for name, own in dataset.held_out().estimate().sources.items()}
+    if options.by:
+        report["by"] = _by_column(spec, findings.estimate, options)
     if options.json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report, indent=2, default=str))
     else:
-        _show(report, spec.stages.packer.wastes_nothing and not options.processor)
+        _show(report, spec.stages.packer.wastes_nothing and not any(source.processor for source in spec.sources))
     for name, source in report["sources"].items():
         if source["repeats"] > _MOST_REPEATS:
             warn_once(
@@ -60,13 +65,44 @@ def inspect(options: argparse.Namespace) -> int:
         sample.damage and not spec.sources[index].corpus.passes_over(sample.damage)
         for index, sample in findings.samples
     )
-    return int(is_broken or (bool(report["bad_rows"]) and options.on_error in (None, "raise")))
+    stops = (sample for index, sample in findings.samples if spec.sources[index].corpus.source.on_error == "raise")
+    return int(is_broken or any(sample.faults or sample.damage for sample in stops))
 
 
-def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -> dict[str, Any]:
+def _of_flags(options: argparse.Namespace) -> PackedDataset:
+    names = options.source if len(set(options.source)) == len(options.source) else [None] * len(options.source)
+    mixture = [
+        {"weight": weight, "name": name and redact(name)} for weight, name in zip_longest(options.weights or (), names)
+    ]
+    if options.weights and len(options.weights) != len(options.source):
+        raise ValueError(f"--weights needs a weight for each of the {len(options.source)} sources.")
+    return make_dataset(options, {"epochs": None}, mixture if options.weights else None)
+
+
+def _by_column(spec: StreamSpec, estimate: Estimate, options: argparse.Namespace) -> dict[str, Any]:
+    """A mixture's other sources may lack the column."""
+    found, failures = {}, []
+    for index, (name, own) in enumerate(estimate.sources.items()):
+        try:
+            with progress_bar(f"Reading the column of source {index + 1}") as advance:
+                entries = watched(
+                    partial(breakdown, spec, index, options.by, options.full, advance), "reading a column"
+                )
+        except DataError as error:
+            failures.append(error)
+        else:
+            found[name] = [entry | {"tokens": round(entry["share"] * own.tokens)} for entry in entries]
+    if not found:
+        raise failures[0]
+    for failure in failures:
+        warn_once(str(failure))
+    return {"column": options.by, "sources": found}
+
+
+def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace, run_tokens: int) -> dict[str, Any]:
     corpora, estimate = [source.corpus for source in spec.sources], findings.estimate
     powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
-    repeats = estimate.repeats(run_tokens := options.tokens or estimate.tokens)
+    repeats, shares = estimate.repeats(run_tokens), estimate.shares(run_tokens)
     largest = heapq.nlargest(5, ((*row, index) for index, sample in findings.samples for row in sample.largest))
     return {
         "files": sum(len(corpus.counts) for corpus in corpora),
@@ -77,8 +113,10 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
         "sources": {
             source.name: {
                 "weight": source.weights[0],
+                "share": shares[source.name],
                 "tokens": own.tokens,
                 "documents": own.documents,
+                "filtered_rows": own.filtered_rows,
                 "repeats": repeats[source.name],
             }
             for source, own in zip(spec.sources, estimate.sources.values(), strict=True)
@@ -114,7 +152,10 @@ def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace) -
         "repaired_rows": findings.issues["repaired_rows"],
         "bad_row_count": findings.issues["bad_rows"],
         "bad_rows": list(
-            islice(map(in_flags, _faults(corpora, findings.samples)), None if options.full else _FAULTS_FROM_A_SAMPLE)
+            islice(
+                map(wording(options), _faults(corpora, findings.samples)),
+                None if options.full else _FAULTS_FROM_A_SAMPLE,
+            )
         ),
     }
 
@@ -183,10 +224,26 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
     section(
         f"Sources, in a run of {report['run_tokens']:,} tokens",
         [
-            f"{own['weight']:>6.1%} of the run, {own['tokens']:>15,} tokens, read {own['repeats']:>6.2f} times: {name}"
+            f"{own['share']:>6.1%} of the run, {own['tokens']:>15,} tokens, read {own['repeats']:>6.2f} times: {name}"
+            + f" (its weight at the start is {own['weight']:.1%})" * (abs(own["share"] - own["weight"]) > 0.001)
             for name, own in report["sources"].items()
+        ]
+        + [f"Not read, for its weight of 0: {name}" for name in report["not_read"]],
+    )
+    section(
+        "Rows filtered out",
+        [
+            f"{about}{own['filtered_rows']:,}, which leaves {own['documents']:,} documents: {name}"
+            for name, own in report["sources"].items()
+            if own["filtered_rows"]
         ],
     )
+    section("Held out", [f"{tokens:>15,} tokens: {name}" for name, tokens in report.get("held_out", {}).items()])
+    for name, entries in report["by"]["sources"].items() if "by" in report else ():
+        section(
+            escaped(f"Tokens of {name} by {report['by']['column']}{', from a sample' * (not is_exact)}"),
+            _value_lines(entries),
+        )
     section(
         f"On {report['ranks']:,} rank(s)",
         [
@@ -225,3 +282,22 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
     )
     counts = f"{report['skipped_rows']:,} null or blank, {report['repaired_rows']:,} repaired"
     section(f"Rows{seen}", [f"{counts}, {report['bad_row_count']:,} bad", *report["bad_rows"]])
+
+
+def _value_lines(entries: list[dict[str, Any]]) -> list[str]:
+    """A text is in quotes, so that "3" is told from 3, and "null" from a row with no value."""
+
+    def shown(value: Any) -> str:
+        return f"{value!r:.60}" if isinstance(value, str) else str(value).removesuffix(".0")
+
+    lines = [f"{'tokens':>15}{'share':>8}" + f"{'this or higher':>16}" * ("share_at_least" in entries[0])]
+    for entry in entries:
+        if "from" in entry:
+            label = f"from {shown(entry['from'])}" + f" to below {shown(entry['below'])}" * (entry["below"] is not None)
+        else:
+            label = (
+                "all others" if "others" in entry else "no value" if entry["value"] is None else shown(entry["value"])
+            )
+        above = f"{entry['share_at_least']:.1%}" if "share_at_least" in entry else ""
+        lines.append(f"{entry['tokens']:>15,}{entry['share']:>8.1%}{above:>{len(lines[0]) - 23}}  {label}")
+    return lines

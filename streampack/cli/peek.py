@@ -19,31 +19,15 @@ from ..state.records import FUNCTION, Settings, SourceRecord
 from ..state.snapshot import source_arguments
 from ..tokenization.encoded import IGNORED
 from .checkpoints import batch_sizes, read_state
-from .flags import make_dataset
+from .flags import make_dataset, read_recipe
 from .terminal import console, escaped
+
+_EXTRAS = ("document_ids", "special_tokens_mask")
 
 
 def peek(options: argparse.Namespace) -> int:
-    settings: dict[str, Any] = {"extras": ("document_ids", "special_tokens_mask")}
     state = read_state(Path(options.state)) if options.state else None
-    of_sources: list[dict[str, Any]] = [{"weight": weight} for weight in options.weights or ()]
-    if state:
-        saved = read(state).run.specs[-1]
-        of_sources = [_options_of(source, saved.thresholds) for source in saved.sources if source.is_active]
-        is_own = (
-            saved.settings.objective not in objectives.BY_NAME or FUNCTION in saved.settings.objective_options.values()
-        )
-        if is_own or any(source.needs_function for source in saved.sources if source.is_active):
-            raise StateError("This stream uses a Python function, so only a program with that function can show it.")
-        settings |= _settings_of(saved.settings)
-    dataset = make_dataset(options, settings, of_sources)
-    if state:
-        dataset = dataset.with_request(
-            dataset.runtime.request.with_shares([one.weights for one in saved.sources if one.is_active])
-        )
-        if side := saved.settings.side:
-            portions = {index: one.portion for index, one in enumerate(one for one in saved.sources if one.is_active)}
-            dataset = dataset.with_request(dataset.runtime.request.on_side(side, portions))
+    dataset = _of_recipe(options) if options.is_recipe else _of_flags(options, state)
     if options.step is None:
         batch, spec = _next_batch(dataset, state, options.batch_size or 2), dataset.runtime.spec
     elif not state or not (
@@ -64,6 +48,38 @@ def peek(options: argparse.Namespace) -> int:
         pieces = _pieces(spec, block) if "document_ids" in block else _input_and_target(spec, block)
         out.print(Text.assemble(*pieces), end="\n\n")
     return 0
+
+
+def _of_recipe(options: argparse.Namespace) -> PackedDataset:
+    """Isolation and extras do not change the tokens, so a state fits whatever they are."""
+    recipe = read_recipe(options, isolate=None, max_documents=None, mask_dtype=None, extras=())
+    if getattr(objective := recipe.arguments.get("objective"), "name", objective) != "t5":
+        recipe.arguments["extras"] = _EXTRAS
+    return PackedDataset.from_recipe(recipe)
+
+
+def _of_flags(options: argparse.Namespace, state: dict[str, Any] | None) -> PackedDataset:
+    """A state gives what the flags leave open."""
+    settings: dict[str, Any] = {"extras": _EXTRAS}
+    of_sources: list[dict[str, Any]] = [{"weight": weight} for weight in options.weights or ()]
+    if state:
+        saved = read(state).run.specs[-1]
+        of_sources = [_options_of(source, saved.thresholds) for source in saved.sources if source.is_active]
+        is_own = (
+            saved.settings.objective not in objectives.BY_NAME or FUNCTION in saved.settings.objective_options.values()
+        )
+        if is_own or any(source.needs_function for source in saved.sources if source.is_active):
+            raise StateError("This stream uses a Python function, so only a program with that function can show it.")
+        settings |= _settings_of(saved.settings)
+    dataset = make_dataset(options, settings, of_sources)
+    if state:
+        dataset = dataset.with_request(
+            dataset.runtime.request.with_shares([one.weights for one in saved.sources if one.is_active])
+        )
+        if side := saved.settings.side:
+            portions = {index: one.portion for index, one in enumerate(one for one in saved.sources if one.is_active)}
+            dataset = dataset.with_request(dataset.runtime.request.on_side(side, portions))
+    return dataset
 
 
 def _next_batch(dataset: PackedDataset, state: dict[str, Any] | None, size: int) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import logger
-from .flags import in_flags
 
 # Controls, line separators, marks that reorder text, and surrogates from file names.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,14 +40,18 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
 class _Escaping(logging.Formatter):
     """Formats log messages so that a file's name or text cannot control the terminal."""
 
+    def __init__(self, reword: Callable[[str], str]) -> None:
+        super().__init__()
+        self._reword = reword
+
     def format(self, record: logging.LogRecord) -> str:
-        return escaped(in_flags(record.getMessage()))
+        return escaped(self._reword(record.getMessage()))
 
 
 @contextmanager
-def showing_warnings() -> Iterator[None]:
+def showing_warnings(reword: Callable[[str], str]) -> Iterator[None]:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Escaping())
+    handler.setFormatter(_Escaping(reword))
     logger.addHandler(handler)
     try:
         yield

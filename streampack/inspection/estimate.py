@@ -46,6 +46,14 @@ class Estimate:
         sizes = [source.tokens for source in self.sources.values()]
         return dict(zip(self.sources, self._mixture.repeats(sizes, tokens), strict=True))
 
+    def shares(self, tokens: float) -> dict[str, float]:
+        """Each source's share of such a run. Schedules and limits on epochs make it differ from the weight."""
+        repeats, growths = self.repeats(tokens), self._mixture.growths if self._mixture else []
+        read = [
+            self.sources[name].tokens * repeats[name] * growth for name, growth in zip(repeats, growths, strict=True)
+        ]
+        return {name: own / (math.fsum(read) or 1) for name, own in zip(repeats, read, strict=True)}
+
     def steps(self, global_batch_size: int) -> int:
         """Optimizer steps in an epoch, for this many blocks a step over all ranks and accumulation."""
         if self._mixture and (self._mixture.epochs or 1) > 1:

@@ -75,7 +75,7 @@ def survey(spec: StreamSpec, index: int, full: bool, on_progress: OnProgress) ->
     strata = []
     is_plain = spec.sources[index].processor is None
     for segments, weight, chosen in _choose(corpus, is_plain):
-        budget = max(_READ_BYTES // len(chosen), 4 << 20) if is_plain else 1 << 20
+        budget = bytes_to_read(len(chosen)) if is_plain else 1 << 20
 
         def read(item: tuple[Segment, float], budget: int = budget, count: int = len(chosen)) -> Sample:
             return _read(spec, index, *item, (budget, 2 + _EXCERPTS // count), lambda part: on_progress(part / count))
@@ -87,6 +87,20 @@ def survey(spec: StreamSpec, index: int, full: bool, on_progress: OnProgress) ->
         warn_once(f"the filter {corpus.options.filter} keeps no row of a sample, so the estimate reads all the rows.")
         return survey(spec, index, True, lambda share: None)
     return strata
+
+
+def bytes_to_read(segments: int) -> int:
+    """Of each, in a sample of so many."""
+    return max(_READ_BYTES // segments, 4 << 20)
+
+
+def sampled_segments(corpus: Corpus, full: bool) -> list[tuple[Segment, float, float | None]]:
+    """Those that a survey reads, each with its weight and how many like it it stands for; None if all is read."""
+    if full or corpus.likely_text_bytes() <= _COUNTED_IN_FULL:
+        return [(*each, None) for each in _segments(corpus, np.arange(corpus.segments))]
+    strata = [(weight, _segments(corpus, chosen)) for _, weight, chosen in _choose(corpus, is_plain=True)]
+    scales = [weight / sum(own for _, own in chosen) for weight, chosen in strata]
+    return [(*each, scale) for (_, chosen), scale in zip(strata, scales, strict=True) for each in chosen]
 
 
 def faulty_starts(spec: StreamSpec, index: int, seen: set[int]) -> list[Sample]:

@@ -116,6 +116,7 @@ class RunRecord(Struct, frozen=True, omit_defaults=True, eq=False, weakref=True)
     first_parts: int  # as in `DocumentIds`
     specs: tuple[SpecRecord, ...]
     foreign_slots: int = 0  # as in `StreamSpec`
+    balanced: dict[str, float] = {}  # as in `Request`
 
 
 class Jump(Struct, frozen=True):

@@ -28,6 +28,8 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
             f"This state belongs to another stream. What changed: lanes (was {saved.lanes}, is {lanes}). "
             "Leave lanes= out: the state keeps it."
         )
+    request = request.with_balanced(saved.run.balanced)
+    saved = replace(saved, run=replace(saved.run, balanced=request.balanced))
     request = _with_saved_split(request, saved.run.specs[-1])
     if (
         saved.release != this_release() or _has_other_idle_text(request, saved.run.specs[-1])

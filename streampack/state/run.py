@@ -129,7 +129,8 @@ class ResumedRun(Run):
         spec = replace(last, sources=tuple(sources), first_slot=0, gone=frozenset())
         if (spec,) == self.record.specs and not self.record.foreign_slots:
             return self
-        return ResumedRun(self.request, RunRecord(self.record.first_parts, (spec,)), self._finders, self.settled)
+        record = replace(self.record, specs=(spec,), foreign_slots=0)
+        return ResumedRun(self.request, record, self._finders, self.settled)
 
     def _spec_of(self, record: SpecRecord, earlier: tuple[StreamSpec, ...]) -> StreamSpec:
         request, settings = self.request, record.settings

@@ -32,7 +32,7 @@ def describe_new_run(request: Request) -> RunRecord:
             sources.append(describe_source(listed, listed.corpus, (describe_group(listed.corpus, root, parts),), root))
             parts += len(listed.corpus.counts)
     spec = SpecRecord(describe_settings(request), tuple(sources), request.thresholds, **describe_idle(request))
-    return RunRecord(parts, (spec,))
+    return RunRecord(parts, (spec,), balanced=request.balanced)
 
 
 def describe_idle(request: Request) -> dict[str, Any]:

@@ -251,11 +251,11 @@ class TokenizerAdapter:
         return str(self.reference.backend.decode(ids, skip_special_tokens=False))
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, **options: Any) -> Any:
     if name.endswith(".json") and os.path.isfile(name):
         return tokenizers.Tokenizer.from_file(name)
     if os.path.isfile(name) or (name.endswith(".model") and not os.path.isdir(name)):
         return load_sentencepiece(name)
     from transformers import AutoTokenizer  # what it loads can differ from the tokenizer.json on the Hub
 
-    return AutoTokenizer.from_pretrained(name)
+    return AutoTokenizer.from_pretrained(name, **options)

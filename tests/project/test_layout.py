@@ -21,7 +21,7 @@ from streampack.tokenization.processors.text import PlainText
 
 PACKAGE = ROOT / "streampack"
 WITHOUT_TORCH = "errors _util storage formats source corpus order tokenization blocks config state inspection"
-LAYERS = f"{WITHOUT_TORCH} runtime dataset loader integrations cli".split()
+LAYERS = f"{WITHOUT_TORCH} runtime recipes dataset loader integrations cli".split()
 
 
 def layer_of(module):

@@ -1,0 +1,1 @@
+"""Describing a mixture: recipe files, and weights from the sources' sizes."""
