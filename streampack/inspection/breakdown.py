@@ -3,7 +3,7 @@
 import json
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -96,14 +96,14 @@ class _Tally:
     """The tokens of each value, in bounded memory."""
 
     def __init__(self) -> None:
-        self._tokens: dict[Any, float] = Counter()
+        self._tokens: dict[Any, float] = defaultdict(float)
         self._is_coarse = False
 
     def add(self, rows: list[tuple[Any, float]], scale: float) -> None:
         for value, tokens in rows:
             self._tokens[self._key(value)] += float(tokens) * scale
             if len(self._tokens) > _MOST_COUNTED and not self._is_coarse:
-                self._is_coarse, exact, self._tokens = True, self._tokens, Counter()
+                self._is_coarse, exact, self._tokens = True, self._tokens, defaultdict(float)
                 for key, count in exact.items():
                     self._tokens[key if (number := _number(key)) is None else _floor(number, _DIGITS)] += count
 

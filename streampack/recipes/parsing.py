@@ -58,7 +58,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-class _Loader(yaml.BaseLoader):
+class _Loader(yaml.BaseLoader):  # type: ignore[misc]
     """Marks the scalars without quotes, where other loaders guess their types."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:

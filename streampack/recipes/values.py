@@ -81,7 +81,8 @@ def typed(value: Any, annotation: Any, place: Place) -> Any:
     is_free = Any in kinds
     if isinstance(value, Mapping):
         if is_free or Mapping in kinds:
-            return _mapping(value, *(kinds.get(Mapping) or (Any, Any)), place)
+            of_keys, of_values = kinds.get(Mapping) or (Any, Any)
+            return _mapping(value, of_keys, of_values, place)
     elif is_list(value):
         if is_free or Sequence in kinds:
             of_items = (kinds.get(Sequence) or (Any,))[0]

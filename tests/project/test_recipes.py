@@ -11,7 +11,7 @@ from datetime import date, timedelta
 import pytest
 import torch
 from servers import Server
-from support import digests, documents, expected_documents, put, through_json, write, write_files
+from support import ROOT, digests, documents, expected_documents, put, through_json, write, write_files
 
 from streampack import Chat, FillInMiddle, MaskedLM, PackedDataset, PackedLoader, Source, balance
 from streampack.cli import main
@@ -449,3 +449,16 @@ def test_values_are_shown_as_text_and_a_wrong_column_gets_the_right_ones(tmp_pat
         assert f"  {label}\n" in shown
     assert "\x1b" not in shown and "Tokens of source0" not in shown
     assert "Its columns are: 'id', 'text'" in run("inspect", path, "--by", "knd", code=1)
+
+
+def test_the_recipe_in_the_docs(tmp_path, run, small_file):
+    (text,) = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs" / "mixtures.md").read_text(), re.DOTALL | re.M)
+    for seed, folder in enumerate(["web", "wiki", "code"]):
+        rows = [
+            {"text": one, "content": one, "int_score": at % 5, "language": ["en", "no", "sw"][at % 3]}
+            for at, one in enumerate(documents(60, seed))
+        ]
+        write(tmp_path / folder / "a.jsonl", rows)
+    report = run("inspect", put(tmp_path / "data.yaml", text), "--tokenizer", small_file, "--json")
+    assert list(report["sources"]) == ["web", "wiki/en", "wiki/no", "wiki/sw", "code"]
+    assert report["sources"]["web"]["share"] == pytest.approx(0.7)
