@@ -101,14 +101,16 @@ def _by_column(spec: StreamSpec, estimate: Estimate, options: argparse.Namespace
 
 def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace, run_tokens: int) -> dict[str, Any]:
     corpora, estimate = [source.corpus for source in spec.sources], findings.estimate
+    # The sources of `by` have the same files.
+    distinct = list({(corpus.label, corpus.identity): corpus for corpus in corpora}.values())
     powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
     repeats, shares = estimate.repeats(run_tokens), estimate.shares(run_tokens)
     largest = heapq.nlargest(5, ((*row, index) for index, sample in findings.samples for row in sample.largest))
     return {
-        "files": sum(len(corpus.counts) for corpus in corpora),
-        "file_bytes": sum(corpus.stored_bytes or 0 for corpus in corpora),
-        "formats": dict(Counter(kind for corpus in corpora for kind in corpus.kinds())),
-        "left_out": _left_out(corpora),
+        "files": sum(len(corpus.counts) for corpus in distinct),
+        "file_bytes": sum(corpus.stored_bytes or 0 for corpus in distinct),
+        "formats": dict(Counter(kind for corpus in distinct for kind in corpus.kinds())),
+        "left_out": _left_out(distinct),
         "run_tokens": run_tokens,
         "sources": {
             source.name: {

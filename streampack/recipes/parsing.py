@@ -39,7 +39,12 @@ def parse(path: Path) -> tuple[Any, dict[Keys, int]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ": ".join(filter(None, [error.context, error.problem]))
-        remedy = "Indent with spaces." if r"'\t'" in problem else f"Check the indentation and the brackets. {_QUOTE}"
+        has_odd_space = r"'\t'" in problem or "\xa0".encode() in data
+        remedy = (
+            "Use plain spaces, and no tabs or no-break spaces."
+            if has_odd_space
+            else f"Check the indentation and the brackets. {_QUOTE}"
+        )
         raise ValueError(f"{path}, line {line}: {problem}. {error.note or remedy}") from None
     except (UnicodeError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}. Save the file as UTF-8.") from None

@@ -245,7 +245,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n
         ("source: {data: en, by: {column: id, values: [1, 2], weights: [1]}}", "an entry for each of the 2 values"),
         ("source: {data: en, by: {column: id, weights: {1: 1}}}\nbalance: {}", "balance would replace this weight"),
         ("source: *.jsonl", "Put quotes around"),
-        ("source:\n\t- en", "Indent with spaces"),
+        ("source:\n\t- en", "Use plain spaces"),
         ("source: en\n---\nsource: no", "line 5: expected a single document"),
         ("source: &a [*a]", "an alias inside the value that it names"),
         (BOMB, "the aliases stand for more than"),
@@ -461,4 +461,4 @@ def test_the_recipe_in_the_docs(tmp_path, run, small_file):
         write(tmp_path / folder / "a.jsonl", rows)
     report = run("inspect", put(tmp_path / "data.yaml", text), "--tokenizer", small_file, "--json")
     assert list(report["sources"]) == ["web", "wiki/en", "wiki/no", "wiki/sw", "code"]
-    assert report["sources"]["web"]["share"] == pytest.approx(0.7)
+    assert (report["sources"]["web"]["share"], report["files"]) == (pytest.approx(0.7), 3)
