@@ -109,8 +109,7 @@ class Request:
             options = self.options_for(source, source.text or ("" if is_for_others else text), bound)
             corpus = self._open(source, options) if any(weights) else None
             meaning = source.special_tokens or ("text" if tokenizer.splits_special_tokens else None)
-            has_text = tokenizer.control_tokens and not isinstance(given, TokenIds)
-            sample = ControlSample(corpus, tokenizer.control_pattern) if corpus and has_text else None
+            sample = self._sample_of(corpus, given)
             self.sources.append(
                 ListedSource(name, index, source, options, weights, corpus, given, bound, meaning, sample, corpus)
             )
@@ -121,6 +120,10 @@ class Request:
             if options.filter and other.corpus and other.source.has_rows_of(source):
                 return other.corpus.with_filter(options.filter)
         return open_corpus(source, options, self.order.buffer_bytes)
+
+    def _sample_of(self, corpus: Corpus | None, given: ProcessorOptions | None) -> ControlSample | None:
+        has_text = self.tokenizer.control_tokens and not isinstance(given, TokenIds)
+        return ControlSample(corpus, self.tokenizer.control_pattern) if corpus and has_text else None
 
     def processor_for(self, given: ProcessorOptions | None, date: str | None = None) -> Processor[Any] | None:
         if given is None:
@@ -221,6 +224,7 @@ class Request:
         own = {listed.index: listed.portion for listed in self.sources}
         portions = {index: portions.get(index, own[index] if side.rule == saved.rule else None) for index in own}
         has_weight = {listed.name for listed in self.sources if any(listed.source.schedule.values())}
+        has_weight |= {listed.name for listed in self.sources if listed.corpus and not self.is_held_out}
         left_out = tuple(name for name in saved.left_out if name not in has_weight)
         if (kept := replace(side, rule=saved.rule, left_out=left_out)) == side and portions == own:
             return self
@@ -277,6 +281,34 @@ class Request:
                     listed, source=replace(listed.source, weight=BalancedWeight(saved[now.key], now.key))
                 )
         return self.with_sources(sources).with_shares(shares_of([listed.source.schedule for listed in sources])[1])
+
+    def with_weights(self, schedules: list[dict[int, float]]) -> "Request":
+        """As if the sources had these. Only one that gets its first weight is looked up."""
+        other = self.with_sources([])
+        other.thresholds, shares = shares_of(schedules)
+        for listed, weights in zip(self.sources, shares, strict=True):
+            found, sample, failure = listed.found, listed.sample, listed.failure
+            if any(weights) and not listed.corpus:
+                if not found or (found.may_hold_text_files and found.options.text_plan != listed.options.text_plan):
+                    found, failure = open_corpus(listed.source, listed.options, self.order.buffer_bytes), None
+                sample = sample or self._sample_of(found, listed.processor_options)
+            corpus = found if any(weights) else None
+            other.sources.append(
+                replace(listed, weights=weights, corpus=corpus, sample=sample, found=found, failure=failure)
+            )
+        return other
+
+    def with_block_size(self, size: int) -> "Request":
+        """Text files that have been looked up keep their passages, as a run's do until its next pass."""
+        if size == self.blocks.block_size:
+            return self
+        other = self.with_sources([])
+        other.blocks = replace(self.blocks, block_size=size)
+        other.stages = self.objective.stages(self.tokenizer, other.blocks)
+        for listed in self.sources:
+            plan = TextPlan.of(size, listed.options.text_plan.by_stories)
+            other.sources.append(replace(listed, options=replace(listed.options, text_plan=plan)))
+        return other
 
     def only(self, listed: ListedSource) -> "Request":
         other = copy(self)

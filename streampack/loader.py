@@ -2,11 +2,11 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from math import inf
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsFloat
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,10 +21,14 @@ from .runtime.device import Copier, Copy
 from .runtime.frameworks import Prepared, preparing_accelerator
 from .runtime.helpers import Helpers
 from .runtime.iterator import Batches
+from .runtime.leaks import expect_model
 from .runtime.loop import Caller
 from .runtime.replicas import Replicas, is_whole_in_evaluation, replicas_in, replicas_under
+from .runtime.splits import prepare_loop
 from .runtime.store import PEER_TIMEOUT
-from .state.resume import State
+from .state.live import describe, with_change
+from .state.records import LiveValues
+from .state.resume import State, changed
 
 _BATCHES_BEFORE_A_STEP = 16  # that a loop may look at, or gather for accumulation
 
@@ -96,6 +100,8 @@ class PackedLoader(FixedSettings):
         self._prepared: Prepared | None = None
         self._batches: Iterator[dict[str, Any]] | None = None  # the loop that `next` is in
         self._looks_ahead: Callable[[], bool] = lambda: False
+        self._held_batches: Callable[[], list[Any]] | None = None  # these two are for a caller that looks ahead
+        self._last: dict[str, Any] | None = None
         self._helpers = Helpers(self._processes) if self._processes else None
         if self._helpers:
             weakref.finalize(self, self._helpers.close)  # the dataset may remember the position for longer
@@ -144,7 +150,8 @@ class PackedLoader(FixedSettings):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_prepared": None, "_batches": None, "_looks_ahead": None, "_helpers": None}
+        left = "_prepared", "_batches", "_looks_ahead", "_held_batches", "_last", "_helpers"
+        return vars(self) | dict.fromkeys(left)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -209,6 +216,46 @@ class PackedLoader(FixedSettings):
         if not self._position.has_begun:
             self._begin(evaluates=False)
         return self._position.skip(self.batch_size, batches)
+
+    def change(self, *, weights: Mapping[str, SupportsFloat] | None = None, block_size: int | None = None) -> None:
+        """Go on with other weights or another block size, from the next batch on. No text is lost or repeated.
+
+        Call it on every rank after the same batch, with the same values. It waits for the other ranks. The state
+        remembers the change, so a job that is started again with the same script goes on with these values.
+
+        Args:
+            weights: By the sources' names. A source that is not named keeps its weight, and 0 pauses one.
+            block_size: Tokens in a block.
+        """
+        if self.is_evaluation:
+            raise StreamPackError("An evaluation always has the same blocks. Make another PackedDataset for it.")
+        iterator = self._position
+        self._runtime.registry.place(iterator)
+        old = iterator.standing.position
+        held = self._last if self._looks_ahead() and iterator.next_slot != old.slot else None
+        if held and self._held_batches and not any(batch is held for batch in self._held_batches()):
+            raise StreamPackError(
+                "Lightning has fetched a batch ahead, and your wrapper has made a copy of it, which a change cannot "
+                "replace. Give Lightning the PackedLoader itself, and edit batches in on_before_batch_transfer."
+            )
+        live = with_change(old.run, weights, block_size)
+        self._ranks.agree(old, iterator.next_slot, describe(live), self._peer_timeout)
+        if live == (old.run.record.live or LiveValues()):
+            return
+        new = changed(iterator.position_now(), live)  # only now have all ranks told their bookmarks
+        if self.context:
+            self.context.check(new.run.spec)
+        prepare_loop(new.run)
+        new.run.check_sources()
+        if new.run.spec.blocks != old.run.spec.blocks:
+            expect_model(new.run.spec.stages.labeler)
+        iterator.change(new)
+        self._runtime.go_on_with(new.run)
+        if held:  # the caller has this very dict
+            batch = self._take() or self._take()  # the change may have ended the pass
+            held.clear()
+            held.update(batch)
+            self._last = held
 
     def context_parallel(self, own_attention: bool = False) -> AbstractContextManager[None]:
         """Put the forward and backward pass in a `with` block of this, if the mesh has a dimension called "cp".
@@ -287,9 +334,9 @@ class PackedLoader(FixedSettings):
         """Within a loop: whether the pass has no further batch."""
         return self._position.is_at_end(self.batch_size)
 
-    def expect_look_ahead(self, looks_ahead: Callable[[], bool]) -> None:
+    def expect_look_ahead(self, looks_ahead: Callable[[], bool], held_batches: Callable[[], list[Any]]) -> None:
         """While that is true, the caller holds a batch that the model has not seen, so the state stands before it."""
-        self._looks_ahead = looks_ahead
+        self._looks_ahead, self._held_batches = looks_ahead, held_batches
 
     def with_guarded_loss(self) -> "PackedLoader":
         """For a caller that weighs each batch by its targets. A batch with none then needs no stand-in."""
@@ -323,7 +370,9 @@ class PackedLoader(FixedSettings):
             return None
         if self._copier.works_ahead:
             self._position.work_ahead(self._batch_size)
-        return self._copier.finish(made)
+        batch = self._copier.finish(made)
+        self._last = batch if self._held_batches else None
+        return batch
 
 
 def _finish(context: ContextPart | None, copier: Copier, batch: dict[str, Any]) -> Copy:

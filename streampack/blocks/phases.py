@@ -14,6 +14,7 @@ cannot be built again, because a file is gone or another release made it, the la
 bookmark instead. That repeats at most two windows. All of this depends on the slot alone, and not on the ranks.
 """
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
@@ -54,6 +55,12 @@ class LaneWindows(Iterator[Window]):
         self._has_ended = False
         self._phases = spec.phases(lane.tokens_before)
         self._first_blocks = [next_block(phase.first_slot, lane.number, lane.lanes) for phase in self._phases]
+        if not self._phases[start.phase if start else 0].weights:
+            raise StateError(
+                f"The state has no bookmark from which lane {lane.number} gets to this place, because it keeps only "
+                "the run's latest changes. To resume, give load_state_dict the list of all the ranks' states. To look "
+                "at an earlier step, use the first checkpoint after it."
+            )
         self._mark = start or self._continue_from((), (), window=0, phase=0, block=0)  # the latest that is known
 
     def __next__(self) -> Window:
@@ -136,7 +143,7 @@ class LaneWindows(Iterator[Window]):
         repeated: int = 0,
     ) -> Bookmark:
         """The start of a window at this block, in this phase or a later one that is due by then."""
-        phase = max(phase, *(number for number, first in enumerate(self._first_blocks) if first <= block))
+        phase = max(phase, bisect_right(self._first_blocks, block) - 1)
         weights = self._phases[phase].weights
         anew = [replace(cursor, tokens=None, bytes=0) for cursor in cursors]
         anew += [Cursor()] * (len(weights) - len(cursors))

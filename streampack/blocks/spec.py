@@ -2,8 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from ..errors import StreamPackError
 from ..formats.filters import Saved
 from ..formats.reader import Reader
 from ..order.bookmarks import LaneId
-from ..order.phases import Phase, WeightSchedule, phases_of
+from ..order.phases import Phase, Stretch, WeightSchedule, phases_of, tokens_in
 from ..tokenization.adapter import TokenizerAdapter
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
@@ -106,6 +105,8 @@ class StreamSpec:
     gone: frozenset[int] = frozenset()  # parts of those that could not be found at the change to this one
     foreign_slots: int = 0  # the pass's first slots, if a release made them whose windows differ from ours
     held_out: HeldOutTexts | None = None  # on the training side of a split: the texts whose copies are left out
+    fold: tuple[Stretch, ...] = ()  # if it stands for many old specs, as `state.folding` describes
+    _resized: dict[int, "StreamSpec"] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def so_far(self) -> tuple["StreamSpec", ...]:
@@ -119,10 +120,20 @@ class StreamSpec:
 
     def phases(self, tokens_before: int | None) -> list[Phase]:
         schedules = [
-            WeightSchedule(spec.first_slot, spec.blocks.block_size, spec.thresholds, [s.weights for s in spec.sources])
+            WeightSchedule(
+                spec.first_slot, spec.blocks.block_size, spec.thresholds, [s.weights for s in spec.sources], spec.fold
+            )
             for spec in self.so_far
         ]
         return phases_of(schedules, tokens_before)
+
+    def with_block_size(self, size: int) -> "StreamSpec":
+        """One of the specs that were folded into this one."""
+        if size != self.blocks.block_size and size not in self._resized:
+            blocks = replace(self.blocks, block_size=size)
+            stages = self.stages._replace(packer=self.objective.stages(self.tokenizer, blocks).packer)
+            self._resized[size] = replace(self, blocks=blocks, stages=stages)
+        return self._resized.get(size, self)
 
     @property
     def active(self) -> list[SourceSpec]:
@@ -157,10 +168,8 @@ class StreamSpec:
 
     def tokens_in(self, slots: int) -> int:
         """The tokens in the first `slots` slots of the pass, padding included."""
-        edges = pairwise([*(min(slots, spec.first_slot) for spec in self.so_far), slots])
-        return sum(
-            (end - start) * spec.blocks.block_size for spec, (start, end) in zip(self.so_far, edges, strict=True)
-        )
+        folds = (spec.fold or [Stretch(spec.first_slot, spec.blocks.block_size, 1)] for spec in self.so_far)
+        return tokens_in([stretch for fold in folds for stretch in fold], slots)
 
     def locate(self, document_id: int) -> tuple[SourceSpec, Reader, int]:
         """A document's source, the reader of its part, and its place in that part."""
@@ -195,4 +204,4 @@ class LanePhase(NamedTuple):
         return self.number + 1 == len(self.phases)
 
     def spec_of(self, phase: int) -> StreamSpec:
-        return self.specs[self.phases[phase].schedule]
+        return self.specs[self.phases[phase].schedule].with_block_size(self.phases[phase].block_size)

@@ -52,15 +52,15 @@ class Stats:
         for name, count in tallies.items():
             setattr(self, name, getattr(self, name) + count)
 
-    def add(self, other: "Stats") -> None:
+    def add(self, other: "Stats", times: int = 1) -> None:
         """Add what reading a window has found. A source's tokens count only as their blocks are handed out."""
-        self.count({name: count for name, count in vars(other).items() if isinstance(count, int | float)})
+        self.count({name: times * count for name, count in vars(other).items() if isinstance(count, int | float)})
         self.damaged_files += [label for label in other.damaged_files if label not in self.damaged_files]
         for name, theirs in other.sources.items():
             ours = self.sources.setdefault(name, SourceStats())
-            ours.documents += theirs.documents
-            ours.bytes += theirs.bytes
-            ours.filtered_rows += theirs.filtered_rows
+            ours.documents += times * theirs.documents
+            ours.bytes += times * theirs.bytes
+            ours.filtered_rows += times * theirs.filtered_rows
 
     def frozen(self, passes: Mapping[str, int]) -> "Stats":
         """A copy, with each source's passes."""

@@ -57,7 +57,8 @@ def _process_dataloader(trainer: Any, given: Any) -> Any:
                 "batches. Make a second PackedLoader for validation."
             )
         if trainer.training:
-            loader.expect_look_ahead(partial(_looks_ahead, weakref.ref(trainer.fit_loop)))
+            fit_loop = weakref.ref(trainer.fit_loop)
+            loader.expect_look_ahead(partial(_looks_ahead, fit_loop), partial(_held_batches, fit_loop))
         elif loader is given:
             given = loader.for_evaluation()
         else:
@@ -96,6 +97,15 @@ def _looks_ahead(fit_loop: "weakref.ref[Any]") -> bool:
             "reads ahead, so a resume could skip data. Use Lightning 2.6, or upgrade streampack."
         )
     return kind == "_PrefetchDataFetcher" and fetcher.length is None
+
+
+def _held_batches(fit_loop: "weakref.ref[Any]") -> list[Any]:
+    """The dicts in what it holds back. With several loaders, that is a list or a dict of batches."""
+    loop: Any = fit_loop()
+    found = list(loop._data_fetcher.batches)
+    for part in found:
+        found += part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
+    return found
 
 
 def _load_unused_states(fit_loop: Any) -> None:

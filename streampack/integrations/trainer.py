@@ -15,7 +15,7 @@ from transformers.data.data_collator import DataCollatorWithPadding
 from transformers.trainer_utils import EvalLoopOutput
 
 from .._util.hints import FixedSettings
-from ..blocks.objectives.base import EXTRAS
+from ..blocks.objectives.base import EXTRAS, BlockConfig
 from ..dataset import PackedDataset
 from ..errors import StreamPackError, warn_once
 from ..loader import PackedLoader
@@ -113,6 +113,7 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         self._mean_targets: torch.Tensor | None = None  # of this step's batches, if the model does not divide by it
         self._counted: int | None = None
         self._checks_left = _CHECKED_BATCHES
+        self._checked_blocks: BlockConfig | None = None
         self._replicas = replicas_under(self.accelerator)
         self._context = self._replicas.context if self._replicas else None
         # DeepSpeed's adapter would gather a batch from each rank and keep them, past the saved position. We cut ours.
@@ -217,6 +218,9 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         if self.is_in_train and not self._whole_passes and 0 < self.state.max_steps <= self.state.global_step:
             warn_once(f"this run has made its {self.state.max_steps:,} steps. To train on, raise max_steps.")
             return False
+        if self._checked_blocks not in (None, loader.dataset.spec.blocks):  # a callback has changed the block size
+            check_model(self.model, loader.dataset.spec)
+            self._checked_blocks = loader.dataset.spec.blocks
         self._steps.before_batch(self.state.global_step + 1, loader, self.args.gradient_accumulation_steps)
         return True
 
@@ -267,6 +271,7 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
             )
         check_model(self.model, spec)
         refuse_leaks(self.model, spec.stages.labeler, self._train_batch_size)
+        self._checked_blocks = spec.blocks
 
     def _should_stop(self) -> bool:
         # Trainer's own figure takes the whole run for one epoch, and begins again in each job.

@@ -10,6 +10,7 @@ from ..corpus.segments import SegmentCursor
 
 _ALWAYS_KEPT = 6
 _SAVED = (0, 3, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.
+_MOST_BACKLOG_BYTES = 200_000  # over all lanes, for one of those others
 
 
 class LaneId(NamedTuple):
@@ -114,4 +115,6 @@ class Bookmarks:
 def worth_saving(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Iterator[Bookmark]:
     """The newest bookmark whose window was in use before the slot, and a few before it."""
     used = (mark for mark in newest_first if mark.first_block < next_block(slot, mark.lane, lanes))
-    return (mark for age, mark in enumerate(islice(used, _SAVED[-1] + 1)) if age in _SAVED)
+    for age, mark in enumerate(islice(used, _SAVED[-1] + 1)):
+        if not age or (age in _SAVED and lanes * sum(len(one.backlog) for one in mark.cursors) <= _MOST_BACKLOG_BYTES):
+            yield mark

@@ -5,10 +5,19 @@ lane goes from each phase to the next in the same way.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import fsum, inf
 from typing import NamedTuple
 
 from ..errors import StreamPackError
+
+
+class Stretch(NamedTuple):
+    """Phases in a row that have one block size."""
+
+    first_slot: int
+    block_size: int
+    phases: int
 
 
 class WeightSchedule(NamedTuple):
@@ -18,6 +27,7 @@ class WeightSchedule(NamedTuple):
     block_size: int
     thresholds: tuple[int, ...]  # the trained tokens from which each step holds
     weights: list[tuple[float, ...]]  # for each source, its share in each step
+    fold: tuple[Stretch, ...] = ()  # if it stands for many old schedules, whose weights are forgotten
 
 
 class Phase(NamedTuple):
@@ -26,7 +36,8 @@ class Phase(NamedTuple):
     first_slot: int
     schedule: int  # its place in the list
     threshold: int
-    weights: tuple[float, ...]  # for each source
+    weights: tuple[float, ...]  # for each source; none if they are forgotten
+    block_size: int
 
 
 def phases_of(schedules: Sequence[WeightSchedule], tokens_before: int | None) -> list[Phase]:
@@ -39,13 +50,24 @@ def phases_of(schedules: Sequence[WeightSchedule], tokens_before: int | None) ->
             "that has begun can go on with plain weights and allow_changes='weights'."
         )
     phases, tokens = [], tokens_before or 0
-    for number, (first_slot, block_size, thresholds, weights) in enumerate(schedules):
+    for number, (first_slot, block_size, thresholds, weights, fold) in enumerate(schedules):
         end = schedules[number + 1].first_slot if number + 1 < len(schedules) else None
+        if fold:
+            for stretch in fold:
+                phases += [Phase(stretch.first_slot, number, 0, (), stretch.block_size)] * stretch.phases
+            tokens += tokens_in(fold, end or 0)
+            continue
         for threshold, shares in zip(thresholds, zip(*weights, strict=True), strict=True):
             slot = first_slot + max(0, -((tokens - threshold) // block_size))
-            phases.append(Phase(int(min(slot, inf if end is None else end)), number, threshold, shares))
+            phases.append(Phase(int(min(slot, inf if end is None else end)), number, threshold, shares, block_size))
         tokens += ((end or first_slot) - first_slot) * block_size
     return phases
+
+
+def tokens_in(stretches: Sequence[Stretch], end: int) -> int:
+    """From the first one's start up to a slot, padding included."""
+    edges = pairwise([*(min(end, stretch.first_slot) for stretch in stretches), end])
+    return sum((last - first) * stretch.block_size for stretch, (first, last) in zip(stretches, edges, strict=True))
 
 
 def shares_of(schedules: list[dict[int, float]]) -> tuple[tuple[int, ...], list[tuple[float, ...]]]:

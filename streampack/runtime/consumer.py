@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from math import gcd, inf
 from typing import Any, NamedTuple
@@ -78,7 +79,7 @@ class Consumer:
             for at, each in enumerate(spec.active)
         ]
         pass_number *= not spec.order.is_evaluation
-        self._present, self._pass_number = loop.present, pass_number
+        self._present, self._pass_number = partial(loop.present, spec.stages.labeler), pass_number
         any_lane = LaneId(pass_number, 0, lanes, position.tokens_before)
         sharing = self.coordinator if spec.is_finite else None
         self._others = OtherLanes(spec, any_lane, bookmarks, sharing) if sharing else None
@@ -86,6 +87,7 @@ class Consumer:
         self._ready: list[_Batch] = []  # the next one is last
         self._ready_size = 0
         self._uncounted: dict[int, Stats] = {}  # of the windows entered, by the slot of their first block
+        self._last: tuple[_Batch, list[Stats]] | None = None  # what was counted last, if the caller looks ahead
         common = gcd(lanes, consumer.size)
         self._stride = consumer.size // common  # also how many consumers share each lane
         if self._stride > _MOST_SHARING:
@@ -127,21 +129,40 @@ class Consumer:
             return None
         return self._spec.tokens_in(max((size - 1) * self._lane_count + lane + 1 for lane, size in lengths.items()))
 
-    def take(self, size: int) -> Any:
+    def take(self, size: int, may_return: bool = False) -> Any:
         """The next batch, or None at the end of the pass.
 
         After a training step this code is no longer in the CPU's caches, and each call costs microseconds. So
         whatever can be is done for many batches at once.
         """
         if self.coordinator:
+            self.coordinator.note_batch(self.slot)
             self.coordinator.check_agreement()
         if not self.has_batch(size):
             self._count_windows(before=inf)
             return None
-        batch, self.slot, blocks, counts, gaps, repeated, dropped = self._ready.pop()
-        self.gaps += gaps
-        if self._uncounted:
-            self._count_windows(before=self.slot)
+        batch = self._ready.pop()
+        self.slot, self.gaps = batch.next_slot, self.gaps + batch.gaps
+        windows = self._count_windows(before=self.slot) if self._uncounted else []
+        self._count(batch.blocks, batch.counts, batch.repeated_tokens, batch.dropped_tokens)
+        self._last = (batch, windows) if may_return else None
+        return batch.presented
+
+    def take_back(self) -> None:
+        """The last batch will not be trained on, so it does not count."""
+        assert self._last is not None
+        (_, _, blocks, counts, _, repeated, dropped), windows = self._last
+        self._count(-blocks, [-count for count in counts], -repeated, -dropped)
+        for window in windows:
+            self._stats.add(window, times=-1)
+
+    def wait_for_windows(self) -> None:
+        """A helper that is closed while it works is ended, and the next one would have to load its engine."""
+        for coming in (lane.coming for lane in self.lanes.values() if lane.coming):
+            with suppress(Exception):
+                threads.wait_for(coming, self._resources.pools, "no change")
+
+    def _count(self, blocks: int, counts: list[int], repeated: int, dropped: int) -> None:
         stats = self._stats
         stats.blocks += blocks
         stats.tokens += counts[TOKENS]
@@ -154,7 +175,6 @@ class Consumer:
         for at, source in self._of_sources:
             source.tokens += counts[at + TOKENS]
             source.targets += counts[at + TARGETS]
-        return batch
 
     def has_batch(self, size: int) -> bool:
         """Whether the pass has another. If so it is made ready, but the position stays."""
@@ -288,9 +308,11 @@ class Consumer:
     def _has_more(self, slot: int) -> bool:
         return any(lane.has(next_block(slot, number, self._lane_count)) for number, lane in self.lanes.items())
 
-    def _count_windows(self, before: float) -> None:
-        for slot in [slot for slot in self._uncounted if slot < before]:
-            self._stats.add(self._uncounted.pop(slot))
+    def _count_windows(self, before: float) -> list[Stats]:
+        windows = [self._uncounted.pop(slot) for slot in list(self._uncounted) if slot < before]
+        for window in windows:
+            self._stats.add(window)
+        return windows
 
     def _prefetch(self) -> None:
         """Build ahead for the lanes that will run out first. Doing so for many lanes would double their memory."""

@@ -44,7 +44,7 @@ class ContextPart:
         if size % multiple:
             raise ValueError(
                 f"{self.size} context ranks cut a block into {multiple} equal pieces, and {size:,} tokens do not "
-                f"divide so. Pass block_size={max(multiple, size - size % multiple)} to the PackedDataset."
+                f"divide so. Pass block_size={max(multiple, size - size % multiple)} instead."
             )
         form = None if self.is_cut_by_host else "flex" if self.is_balanced else "flash"
         if spec.blocks.isolate not in (None, form):

@@ -39,6 +39,29 @@ class Visit:
         return not self.users and self.number + _PASSES_KEPT <= passes
 
 
+class Place(NamedTuple):
+    """Where a batch begins."""
+
+    run: int = 0  # a digest
+    pass_number: int = 0
+    slot: int = 0
+
+
+def place_key(process: int) -> str:
+    return f"place/{process}"
+
+
+def polls(purpose: str) -> Iterator[float]:
+    """The seconds waited so far, at growing intervals and without end. A long wait is logged."""
+    began = logged = time.monotonic()
+    while True:
+        yield (now := time.monotonic()) - began
+        if now - logged > STALL_SECONDS:
+            logged = now
+            logger.warning("streampack: waited %.0f s for the other ranks %s", now - began, purpose)
+        time.sleep(min(0.5, 0.001 + (now - began) / 10))
+
+
 class Peers:
     """What this process keeps in the store: a heartbeat, the passes that it has begun, and their keys."""
 
@@ -50,7 +73,8 @@ class Peers:
         self._passes = 0
         self.began = time.time()
         self._heartbeats: set[str] = set()  # one for each rank and world size that it has had
-        self._farewells: list[str] = []
+        self.place = list(Place())  # of the batch that it took last; a heartbeat has this very list as its note
+        self._farewells: dict[str, Any] = {}
         self._process = os.getpid()
         Pool(1).submit(self._keep_sweeping)
         atexit.register(self._wait_for_farewells)
@@ -72,6 +96,10 @@ class Peers:
             self.store.beat(key, note=self._passes)
         return visit
 
+    def show(self, place: Place) -> None:
+        self.place[:] = place
+        self.store.beat(place_key(self.process_rank), self.place)
+
     def open(self, opening: str) -> None:
         self.openings.pop(opening, None)
         self.openings[opening] = None
@@ -92,15 +120,15 @@ class Peers:
                         del self._visits[at]
                         self.store.delete(visit.keys)
 
-    def stay_for(self, keys: list[str]) -> None:
-        """Rank 0 may host the store, so it must not exit before the others have read the end of the pass."""
+    def stay_for(self, keys: list[str], value: Any = True) -> None:
+        """Rank 0 may host the store, so it must not exit before the others have read what they wait for."""
         if self.process_rank == 0:
-            self._farewells = keys
+            self._farewells = dict.fromkeys(keys, value)
 
     def _wait_for_farewells(self) -> None:
         deadline = time.monotonic() + STALL_SECONDS
         with suppress(RuntimeError):
-            while os.getpid() == self._process and len(self.store.get(self._farewells)) < len(self._farewells):
+            while os.getpid() == self._process and self.store.get(self._farewells) != self._farewells:
                 if time.monotonic() > deadline:
                     return
                 time.sleep(0.02)
@@ -125,7 +153,7 @@ class PassCoordinator:
     """
 
     def __init__(
-        self, peers: Peers, name: str, rank: int, ranks: int, timeout: float, neighbour: Neighbour | None
+        self, peers: Peers, name: str, rank: int, ranks: int, timeout: float, neighbour: Neighbour | None, start: Place
     ) -> None:
         """There is no `neighbour` if the ranks need not agree."""
         self._peers, self._store, self._name, self._rank, self._ranks = peers, peers.store, name, rank, ranks
@@ -137,8 +165,14 @@ class PassCoordinator:
         self._next_check = 0.0
         self._disagreeing_since: float | None = None
         self._neighbour, self._listener = neighbour, Listener(self._store)
+        self._pass = start[:2]
+        peers.show(Place())
         if self._opening:
             peers.open(self._opening)
+
+    def note_batch(self, slot: int) -> None:
+        """A rank that waits for this one to change the run can then see that it has gone on."""
+        self._peers.place[:] = *self._pass, slot
 
     def _put(self, key: str, value: Any) -> None:
         self._visit.keys.add(f"{self._name}/{key}")
@@ -190,15 +224,9 @@ class PassCoordinator:
         return {keys[key]: value for key, value in self._store.get(keys).items()}
 
     def polls(self) -> Iterator[float]:
-        """The seconds waited so far, at growing intervals and without end. A long wait is logged."""
-        began = logged = time.monotonic()
-        while True:
-            yield (now := time.monotonic()) - began
+        for waited in polls("to reach this step"):
+            yield waited
             self.check_agreement()
-            if now - logged > STALL_SECONDS:
-                logged = now
-                logger.warning("streampack: waited %.0f s for the other ranks to reach this step", now - began)
-            time.sleep(min(0.5, 0.001 + (now - began) / 10))
 
     def finish(self, lanes: int) -> None:
         """Wait until every lane's holder has said that it ends. A rank that never does has not had its share."""

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._util.arrays import Columns
+from ..blocks.objectives.base import Labeler
 from ..blocks.spec import StreamSpec
 from ..config import Request
 from ..errors import StateError, StreamPackError
@@ -49,7 +50,7 @@ class DatasetRuntime:
 
     @property
     def run(self) -> Run:
-        """As the state that was loaded last has it. The held-out side of a split follows its training side's."""
+        """As the last state or change has left it. The held-out side of a split follows its training side's."""
         if self._link and self._given.is_held_out and self._followed != (mark := self._link.mark):
             self._followed = mark
             if (request := self._link.follow(self._run.request)) is not self._run.request:
@@ -81,11 +82,13 @@ class DatasetRuntime:
         return restore(self._given, state, self._given_lanes, self._allowed_changes)
 
     def restore(self, state: State) -> Position:
-        position = self.position_in(state)
-        self._run = position.run
-        if self._link and not self._given.is_held_out:
-            self._link.post(position.run)
+        self.go_on_with((position := self.position_in(state)).run)
         return position
+
+    def go_on_with(self, run: Run) -> None:
+        self._run = run
+        if self._link and not self._given.is_held_out:
+            self._link.post(run)
 
     def state(self) -> dict[str, Any]:
         """That of the one loop that has read the dataset for training."""
@@ -161,11 +164,11 @@ class DatasetRuntime:
 
         return take
 
-    def _presenter(self, caller: Caller, is_single: bool) -> Callable[[Columns], Any]:
+    def _presenter(self, caller: Caller, is_single: bool) -> Callable[[Labeler, Columns], Any]:
         # Not a method: a cycle through `self` would keep a dropped dataset's threads running.
-        labeler, mask_dtype = self.spec.stages.labeler, self.mask_dtype or torch.float32
+        mask_dtype = self.mask_dtype or torch.float32
 
-        def present(fields: Columns) -> Any:
+        def present(labeler: Labeler, fields: Columns) -> Any:
             caller.ranks.check_unchanged()
             return caller.finish(to_batch(fields, labeler, mask_dtype, is_single))
 

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ..blocks.stats import SourceProgress, Stats
 from ..errors import StateError
-from ..order.bookmarks import Bookmark, Bookmarks, worth_saving
+from ..order.bookmarks import Bookmark, Bookmarks, next_block, worth_saving
 from ..state import epochs
 from ..state.codec import save
 from ..state.epochs import Standing
@@ -129,6 +129,29 @@ class StreamIterator:
         history = structs.replace(position.history, gaps=self._gaps)
         return save(replace(position, slot=self._slot, bookmarks=bookmarks, history=history))
 
+    @property
+    def next_slot(self) -> int:
+        """After the batch that the caller holds, if it looks ahead."""
+        return self._consumer.slot if self._consumer else self._slot
+
+    def position_now(self) -> Position:
+        """As its state has it, but with more of the older bookmarks, which later states choose from."""
+        self._fetch_bookmarks()
+        position = self.standing.position
+        lanes = position.lanes or 1
+        used = (mark for mark in self._bookmarks if mark.first_block < next_block(self._slot, mark.lane, lanes))
+        return replace(position, bookmarks=tuple(used))
+
+    def change(self, position: Position) -> None:
+        """Go on at the same place, in a run that has changed. A batch that the caller holds is void."""
+        if self._consumer and self.next_slot != self._slot:
+            self._consumer.take_back()
+            self.batches -= 1
+        if self._consumer and self._loop and self._loop.helpers:
+            self._consumer.wait_for_windows()
+        self.move(self.standing._replace(position=position))
+        self.stay()
+
     def close(self) -> None:
         """Stop reading ahead. The position stays."""
         if self._consumer:
@@ -159,12 +182,12 @@ class StreamIterator:
             self._standing = epochs.take_batch(self._standing)
         try:
             consumer = self._consumer or self._open(loop)
-            before = consumer.slot, consumer.gaps
-            batch = consumer.take(size)
+            before, looks_ahead = (consumer.slot, consumer.gaps), loop.looks_ahead()
+            batch = consumer.take(size, may_return=looks_ahead)
         except BaseException:
             self.close()  # its lanes may be past the position; another try starts from the bookmarks
             raise
-        self._slot, self._gaps = before if batch is not None and loop.looks_ahead() else (consumer.slot, consumer.gaps)
+        self._slot, self._gaps = before if batch is not None and looks_ahead else (consumer.slot, consumer.gaps)
         self.batches += batch is not None
         if batch is None:
             self._leave_for(epochs.end_pass(self.standing, consumer.tokens_in_pass))

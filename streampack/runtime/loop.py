@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._util.arrays import Columns
+from ..blocks.objectives.base import Labeler
 from ..state.run import Position
 from .coordinator import PassCoordinator
 from .helpers import Helpers
@@ -30,7 +31,7 @@ class Loop:
 
     consumer: ConsumerRank
     threads: int
-    present: Callable[[Columns], Any]  # gives a batch the form in which it is handed out
+    present: Callable[[Labeler, Columns], Any]  # gives a batch the form in which it is handed out
     join: Callable[[Position], PassCoordinator | None] = lambda position: None
     looks_ahead: Callable[[], bool] = lambda: False  # these three are the `Caller`'s
     helpers: Helpers | None = None

@@ -7,7 +7,8 @@ from ..errors import StreamPackError, warn_once
 from ..state.codec import digest
 from ..state.run import Position
 from . import cluster
-from .coordinator import Neighbour, PassCoordinator, Peers
+from .agreement import agree
+from .coordinator import Neighbour, PassCoordinator, Peers, Place
 from .replicas import Replicas, split_dimension, unknown_replicas
 
 
@@ -97,7 +98,23 @@ class Ranks:
         # With chosen ranks, the processes may rightly read different datasets.
         following = (peers.process_rank + 1) % len(by_process)
         neighbour = None if self.chosen else Neighbour(following, by_process[following], position.slot)
-        return PassCoordinator(peers, name, rank, world_size, timeout, neighbour)
+        return PassCoordinator(
+            peers, name, rank, world_size, timeout, neighbour, Place(stream[1], position.pass_number)
+        )
+
+    def agree(self, position: Position, slot: int, values: str, timeout: float) -> None:
+        """Raise unless every process asks for this change at this position. `slot` is that of its next batch."""
+        world_size, processes = self.world_size, cluster.find_rank()[1]
+        peers = cluster.find_peers(processes)
+        if peers and (not self.chosen or world_size == processes):
+            place = Place(digest(position.run.record), position.pass_number, slot)
+            wish = f"{values} after {position.slot:,} blocks of pass {position.pass_number}"
+            agree(peers, processes, place, wish, timeout)
+        elif world_size > 1:
+            warn_once(
+                "loader.change() cannot check that all ranks pass the same values. For that check, call "
+                "init_process_group, and give the PackedLoader mesh= in place of the dataset's rank= and world_size=."
+            )
 
     def check_unchanged(self) -> None:
         if self._began_alone and cluster.has_group() and cluster.find_rank()[1] > 1:

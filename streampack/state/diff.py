@@ -256,8 +256,15 @@ def _filters_of(source: ListedSource) -> Saved | None:
 class SourceDiff:
     """Makes a record and a finder for each source, and notes how they differ from those of the state's last spec."""
 
-    def __init__(self, request: Request, saved: SavedState, excused: Collection[str], is_upgrade: bool) -> None:
-        """The files of the sources named in `excused` may differ without that being a change by the user."""
+    def __init__(
+        self,
+        request: Request,
+        saved: SavedState,
+        excused: Collection[str],
+        is_upgrade: bool,
+        known: Sequence[SourceFinder] = (),
+    ) -> None:
+        """The files of the sources in `excused` may differ without that being a change. A running job has `known`."""
         self._request, self._saved, self._excused, self._is_upgrade = request, saved, excused, is_upgrade
         self._old = old = saved.run.specs[-1]
         self._joining: list[tuple[set[FileKey], Saved | None]] = []  # with their filters
@@ -267,6 +274,8 @@ class SourceDiff:
         self.settled: set[str] = set()  # as in `Run`
         matches = match_sources(old.sources, request.sources)
         self.finders = [SourceFinder(request, *pair) for pair in zip(matches, old.sources, strict=True)]
+        for finder, earlier in zip(self.finders, known, strict=False):
+            finder.take_over(earlier)
         self.sources = [self._carry_on(number) for number in range(len(old.sources))]
         taken = {listed.index for listed in matches if listed}
         self.sources += [self._add(one) for one in request.sources if one.corpus and one.index not in taken]

@@ -9,6 +9,7 @@ from ..blocks.spec import NO_EPOCHS, EpochCount
 from ..formats.filters import Saved
 from ..formats.options import Portion, Side
 from ..order.bookmarks import Bookmark
+from ..order.phases import Stretch
 
 _MOST_JUMPS = 500
 FUNCTION = "<function>"  # a function has no stable identity; what it does shows in the windows' checksums
@@ -110,6 +111,18 @@ class SpecRecord(Struct, frozen=True):
         return source < len(self.sources) and self.sources[source].is_active
 
 
+Weights = dict[str, tuple[tuple[int, float], ...]]  # by each source's name, the steps of its schedule
+
+
+class LiveValues(Struct, frozen=True, omit_defaults=True):
+    """What `PackedLoader.change` has set, and what the script has in its place."""
+
+    block_size: int | None = None
+    scripts_block_size: int | None = None
+    weights: Weights = {}
+    scripts_weights: Weights = {}
+
+
 class RunRecord(Struct, frozen=True, omit_defaults=True, eq=False, weakref=True):
     """The description of a run: a spec for the start of its present pass, and one for each change since."""
 
@@ -117,6 +130,8 @@ class RunRecord(Struct, frozen=True, omit_defaults=True, eq=False, weakref=True)
     specs: tuple[SpecRecord, ...]
     foreign_slots: int = 0  # as in `StreamSpec`
     balanced: dict[str, float] = {}  # as in `Request`
+    folds: tuple[tuple[Stretch, ...], ...] = ()  # for each of the first specs, the old ones that it stands for
+    live: LiveValues | None = None
 
 
 class Jump(Struct, frozen=True):

@@ -59,6 +59,12 @@ class SourceFinder:
         self._filtered: dict[tuple[Corpus, str], Corpus | None] = {}  # under earlier filters
         self._plans: dict[str, FilePlan] = {}
 
+    def take_over(self, other: "SourceFinder") -> None:
+        """What a finder of the same source has found in this job, so that a change looks nothing up again."""
+        if (other.listed and other.listed.found) is (self.listed and self.listed.found):
+            names = "_corpora", "_processors", "_plans", "_whole"
+            vars(self).update({name: value for name, value in vars(other).items() if name in names})
+
     def whole(self) -> Corpus | None:
         """All that the user's source holds now. None if it is not listed, or is paused and cannot be looked up."""
         return self._whole
@@ -222,8 +228,10 @@ class SourceFinder:
         return [Entry(*row) for group in groups for row in zip(group.parts, *self._plan(group)[:3], strict=True)]
 
     def _open(self, group: GroupRecord) -> Corpus | None:
-        if self.is_unchanged or group.plan is None:
-            return self._whole if self.is_unchanged else None
+        if self.is_unchanged and self._record.groups[0].plan in (None, group.plan):
+            return self._whole
+        if group.plan is None:
+            return None
         plan = self._plan(group)
         if not self.listed and self._record.needs_function:
             return None

@@ -1,18 +1,21 @@
 """From a state to a position: the run goes on as it was, or with a change, or not at all."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from ..config import Request
 from ..corpus.ids import MOST_LATER_PARTS
-from ..errors import StateError, warn_once
+from ..errors import StateError, logger, warn_once
 from ..order.bookmarks import Bookmarks, next_block
 from . import migrations
 from .codec import digest, read, this_release, with_plans
 from .diff import Change, SourceDiff, changed_mixture, changed_settings, check_allowed, match_sources
-from .records import SavedState, SourceRecord, SpecRecord
+from .folding import folded
+from .live import applied, still_in_force
+from .records import LiveValues, SavedState, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
 from .run import Position, ResumedRun, Run
 from .snapshot import describe_idle, describe_settings, measured_digests
@@ -30,6 +33,23 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
         )
     request = request.with_balanced(saved.run.balanced)
     saved = replace(saved, run=replace(saved.run, balanced=request.balanced))
+    if live := saved.run.live:
+        live = still_in_force(live, request, saved.run.specs[-1].sources)
+        request, saved = applied(live, request), replace(saved, run=replace(saved.run, live=live))
+    return _go_on(request, saved, lanes, allowed_changes)
+
+
+def changed(position: Position, live: LiveValues) -> Position:
+    """What a job with these values would make of a state that was saved at this position."""
+    run, where = position.run, (position.pass_number, position.tokens_before, position.slot, position.worker)
+    record = replace(run.record, live=live)
+    saved = SavedState(record, position.lanes, *where, position.bookmarks, position.history, this_release())
+    return _go_on(applied(live, run.request), saved, None, ("weights", "sources", "block_size"), run)
+
+
+def _go_on(
+    request: Request, saved: SavedState, lanes: int | None, allowed: Collection[str], running: Run | None = None
+) -> Position:
     request = _with_saved_split(request, saved.run.specs[-1])
     if (
         saved.release != this_release() or _has_other_idle_text(request, saved.run.specs[-1])
@@ -42,7 +62,7 @@ def restore(request: Request, states: State, lanes: int | None, allowed_changes:
     was, now = saved.run.specs[-1].settings, describe_settings(request)
     if (was.tokenizer, was.stop) != (now.tokenizer, now.stop) and not saved.shares_lanes:
         saved = _upgraded(replace(saved, run=replace(saved.run, foreign_slots=saved.slot)))
-    run, tokens_before = _fit(request, saved, allowed_changes), saved.tokens_before
+    run, tokens_before = _fit(request, saved, allowed, running), saved.tokens_before
     if tokens_before is None and len(saved.run.specs[-1].thresholds) == 1 < len(request.thresholds):
         tokens_before = 0
         warn_once(
@@ -94,11 +114,14 @@ def _upgraded(saved: SavedState) -> SavedState:
     return replace(saved, bookmarks=tuple(bookmarks))
 
 
-def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
+def _fit(request: Request, saved: SavedState, allowed: Collection[str], running: Run | None) -> Run:
     """Raises StateError if the dataset differs from the state's in a way that is not allowed."""
     saved, excused = migrations.leave_first_release(saved, request) if saved.release == "0.1" else (saved, set())
     is_upgrade = saved.release not in (this_release(), "0.1")  # the migration has seen to that one's files
-    old, found = saved.run.specs[-1], SourceDiff(request, saved, excused, is_upgrade)
+    old, found = (
+        saved.run.specs[-1],
+        SourceDiff(request, saved, excused, is_upgrade, running.finders if running else ()),
+    )
     sources, idle = tuple(_named_apart(found.sources)), describe_idle(request)
     new = SpecRecord(describe_settings(request), sources, request.thresholds, saved.slot, **idle)
     changes = [*changed_settings(request, old.settings), *found.changes, *changed_mixture(old, new)]
@@ -106,7 +129,8 @@ def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
         changes.append(Change(f"more than {MOST_LATER_PARTS:,} files were added"))
     check_allowed(changes, allowed)
     for change in changes:
-        warn_once(f"the run changes after {saved.slot:,} blocks of pass {saved.pass_number}: {change.text}.")
+        log = partial(logger.info, "streampack: %s") if running else warn_once
+        log(f"the run changes after {saved.slot:,} blocks of pass {saved.pass_number}: {change.text}.")
 
     specs, has_changed = (
         tuple(with_plans(spec, new) for spec in saved.run.specs),
@@ -122,7 +146,7 @@ def _fit(request: Request, saved: SavedState, allowed: Collection[str]) -> Run:
         specs = (*specs, replace(new, gone=gone))
     else:
         specs = (new,)
-    run = ResumedRun(request, replace(saved.run, specs=specs), found.finders, found.settled)
+    run = ResumedRun(request, folded(replace(saved.run, specs=specs), saved.lanes or 1), found.finders, found.settled)
     run.has_changed = has_changed
     # A source that has been read keeps its rows, whatever they are.
     joining = found.finders[len(old.sources) if saved.slot or saved.pass_number else 0 :]
@@ -142,7 +166,8 @@ def _gone(saved: SavedState, finders: list[SourceFinder]) -> frozenset[int]:
 
 def _lags_behind(saved: SavedState) -> bool:
     """Whether some lane's newest bookmark is from before the last change."""
-    first_phase = sum(len(spec.thresholds) for spec in saved.run.specs[:-1])
+    first_phase = sum(len(spec.thresholds) for spec in saved.run.specs[len(saved.run.folds) : -1])
+    first_phase += sum(stretch.phases for fold in saved.run.folds for stretch in fold)
     return any(marks[-1].phase < first_phase for marks in Bookmarks(saved.bookmarks).by_lane.values())
 
 

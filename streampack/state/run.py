@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -26,6 +27,7 @@ from ..corpus.line_rows import check_rows
 from ..corpus.segments import ALL_READ
 from ..errors import DataError
 from ..order.bookmarks import Bookmark, next_block
+from ..order.phases import Stretch
 from ..storage.base import Missing
 from ..tokenization.processors import Function
 from ..tokenization.processors.base import Processor
@@ -39,6 +41,7 @@ class Run:
 
     has_changed = False  # whether it differs from the state that it was made from
     settled: Collection[str] = ()  # the sources for which the state says what the names of control tokens mean
+    finders: Sequence[SourceFinder] = ()
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -92,10 +95,10 @@ class ResumedRun(Run):
     """A run that a state describes. There is a finder for each of its sources."""
 
     def __init__(
-        self, request: Request, record: RunRecord, finders: list[SourceFinder], settled: Collection[str]
+        self, request: Request, record: RunRecord, finders: Sequence[SourceFinder], settled: Collection[str]
     ) -> None:
         super().__init__(request)
-        self._record, self._finders, self.settled, self.unchecked = record, finders, settled, []
+        self._record, self.finders, self.settled, self.unchecked = record, finders, settled, []
 
     @cached
     def record(self) -> RunRecord:
@@ -104,8 +107,16 @@ class ResumedRun(Run):
     @cached
     def spec(self) -> StreamSpec:
         specs: list[StreamSpec] = []
-        for record in self.record.specs:
-            specs.append(_without_copies(self._spec_of(record, tuple(specs)), record, self.request))
+        held_out: dict[bytes, HeldOutTexts | None] = {}  # it takes long to find for many files, and seldom changes
+        for record, fold in zip_longest(self.record.specs, self.record.folds, fillvalue=()):
+            assert isinstance(record, SpecRecord)
+            spec = self._spec_of(record, tuple(specs), fold)
+            if self.request.side and not fold:
+                sources = [replace(source, weights=(source.is_active,)) for source in record.sources]
+                if (key := msgspec.json.encode([sources, record.idle_digests])) not in held_out:
+                    held_out[key] = _without_copies(spec, record, self.request).held_out
+                spec = dataclasses.replace(spec, held_out=held_out[key])
+            specs.append(spec)
         return specs[-1]
 
     @property
@@ -118,7 +129,7 @@ class ResumedRun(Run):
         *earlier, last = self.record.specs
         sources = []
         for number, source in enumerate(last.sources):
-            plan_of = self._finders[number].plan_for_new_pass
+            plan_of = self.finders[number].plan_for_new_pass
             groups = [replace(group, plan=plan_of(group), repeats=(0, 0), rotation=None) for group in source.groups]
             if not source.is_active and (read_in := [spec for spec in earlier if spec.reads(number)]):
                 limits = read_in[-1].settings.epochs, source.most_epochs  # a pass that was cut short counts in full
@@ -129,10 +140,10 @@ class ResumedRun(Run):
         spec = replace(last, sources=tuple(sources), first_slot=0, gone=frozenset())
         if (spec,) == self.record.specs and not self.record.foreign_slots:
             return self
-        record = replace(self.record, specs=(spec,), foreign_slots=0)
-        return ResumedRun(self.request, record, self._finders, self.settled)
+        record = replace(self.record, specs=(spec,), foreign_slots=0, folds=())
+        return ResumedRun(self.request, record, self.finders, self.settled)
 
-    def _spec_of(self, record: SpecRecord, earlier: tuple[StreamSpec, ...]) -> StreamSpec:
+    def _spec_of(self, record: SpecRecord, earlier: tuple[StreamSpec, ...], fold: tuple[Stretch, ...]) -> StreamSpec:
         request, settings = self.request, record.settings
         return StreamSpec(
             tuple(self._source_of(number, source) for number, source in enumerate(record.sources)),
@@ -148,10 +159,11 @@ class ResumedRun(Run):
             earlier,
             record.gone,
             self.record.foreign_slots,
+            fold=fold,
         )
 
     def _source_of(self, number: int, record: SourceRecord) -> SourceSpec:
-        finder = self._finders[number]
+        finder = self.finders[number]
         return SourceSpec(
             self.record.specs[-1].sources[number].name,
             finder.listed.index if finder.listed else len(self.request.sources) + number,

@@ -117,6 +117,15 @@ def test_the_mixture_anneals(usual, run):
     assert before == pytest.approx(10, abs=2) and after == pytest.approx(70, abs=6)
 
 
+def test_weights_follow_the_loss_and_a_resume_keeps_them(run, tmp_path, small_folder, corpus):
+    easy = write(tmp_path / "easy.jsonl", [f"{number} " + "the same words " * 20 for number in range(200)])
+    command = ["weights_from_loss.py", corpus, easy, "--tokenizer", small_folder, "--output", tmp_path]
+    command += ["--block-size", 32, "--batch-size", 16, "--buffer-bytes", 50_000]
+    (weight,) = re.findall(r"step 20: .*easy.* gets (\d+)%", run(*command, "--steps", 20))
+    (share,) = re.findall(r"easy.* share of (\d+)%", run(*command, "--steps", 30))
+    assert int(weight) < 30 and int(share) == pytest.approx(int(weight), abs=7)
+
+
 def test_the_loss_falls_on_a_mixture_of_prose_code_and_chat(usual, run):
     output = run("train_on_a_mixture.py", *usual, "--steps", 80, "--block-size", 64, "--buffer-bytes", 100_000)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+),", output).groups())
