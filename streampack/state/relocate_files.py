@@ -62,7 +62,7 @@ class SourceFinder:
     def take_over(self, other: "SourceFinder") -> None:
         """What a finder of the same source has found in this job, so that a change looks nothing up again."""
         if (other.listed and other.listed.found) is (self.listed and self.listed.found):
-            names = "_corpora", "_processors", "_plans", "_whole"
+            names = "_corpora", "_filtered", "_processors", "_plans", "_whole"
             vars(self).update({name: value for name, value in vars(other).items() if name in names})
 
     def whole(self) -> Corpus | None:

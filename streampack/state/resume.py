@@ -148,6 +148,8 @@ def _fit(request: Request, saved: SavedState, allowed: Collection[str], running:
         specs = (new,)
     run = ResumedRun(request, folded(replace(saved.run, specs=specs), saved.lanes or 1), found.finders, found.settled)
     run.has_changed = has_changed
+    if running:
+        run.take_over(running)
     # A source that has been read keeps its rows, whatever they are.
     joining = found.finders[len(old.sources) if saved.slot or saved.pass_number else 0 :]
     run.unchecked = [one.listed.corpus for one in joining if one.listed and one.listed.corpus]

@@ -46,13 +46,13 @@ class Run:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.unchecked = [listed.corpus for listed in request.sources if listed.corpus]  # those new to the run
-        self._with_unchecked_filters = list(self.unchecked)
+        self.with_unchecked_filters = list(self.unchecked)
 
     def check_sources(self) -> None:
         """Before the first batch, raise if the user has to say how a source is meant."""
-        while self._with_unchecked_filters:
-            check_columns(self._with_unchecked_filters[0])
-            del self._with_unchecked_filters[0]
+        while self.with_unchecked_filters:
+            check_columns(self.with_unchecked_filters[0])
+            del self.with_unchecked_filters[0]
         for listed in self.request.sources:
             has_function = callable(listed.options.given_text) or isinstance(listed.processor_options, Function)
             if listed.corpus and has_function and listed.corpus in self.unchecked:
@@ -79,6 +79,11 @@ class Run:
 
     def in_another_pass(self) -> "Run":
         return self
+
+    def take_over(self, other: "Run") -> None:
+        """A running job does not check again what it has checked before a change."""
+        checked = {listed.corpus for listed in other.request.sources} - set(other.with_unchecked_filters)
+        self.with_unchecked_filters = [corpus for corpus in self.with_unchecked_filters if corpus not in checked]
 
     def _check_control_tokens(self) -> None:
         """Raise if a source seems to hold control tokens on purpose, and nothing says how to read them."""

@@ -212,6 +212,17 @@ def test_a_split_keeps_its_held_out_rows_out(files):
     assert words_of(seen + rest) + words_of(PackedLoader(held_out, 4)) == files.words()
 
 
+def test_sources_by_a_column_change_their_weights(tmp_path):
+    rows = [{"text": text, "kind": "xyz"[at % 3]} for at, text in enumerate(unique.Corpus(tmp_path).documents(1200))]
+    sources = Source(write(tmp_path / "a.parquet", rows), name="web").by("kind", {"x": 1, "y": 1, "z": 0})
+    live = unique.loader(list(sources), vocabulary=2000)
+    seen = list(islice(live, 3))
+    live.change(weights={"web/z": 2, "web/x": 3})
+    seen += islice(live, 3)
+    seen += unique.loader(list(sources), live.state_dict(), vocabulary=2000)
+    assert words_of(seen) == unique.words_in(row["text"] for row in rows)
+
+
 def test_text_files_get_the_passages_of_the_new_block_size_in_the_next_pass(tmp_path, small):
     book = put(tmp_path / "book.txt", "\n\n".join(documents(400)))
 
