@@ -17,7 +17,7 @@ from .corpus.ids import DocumentIds
 from .corpus.open_corpus import open_corpus
 from .errors import DataError
 from .formats.filters import Filter, saved_form
-from .formats.options import Portion, ReadOptions, Side, Text, TextPlan
+from .formats.options import Portion, ReadOptions, Side, Text, TextPlan, TokenRules
 from .formats.rows import WholeRow
 from .order.phases import shares_of
 from .source import BalancedWeight, Source
@@ -157,7 +157,15 @@ class Request:
             ),
             convert=convert,
             filter=Filter.of(source.filters),
+            tokens=self._token_rules(source),
         )
+
+    def _token_rules(self, source: Source) -> TokenRules:
+        starts, ends = self.tokenizer.document_marks
+        blanks = (*starts, *ends, *[pad for pad in [self.tokenizer.pad] if pad is not None])
+        needs_text = type(self.stages.processor) is not PlainText or self.encoder.in_detail
+        vocabulary, takes_masks = len(self.tokenizer.tokens), self.stages.labeler.predicts_next
+        return TokenRules(source.dtype, vocabulary, starts, ends, blanks, takes_masks, needs_text)
 
     @property
     def side(self) -> Side | None:

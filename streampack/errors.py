@@ -14,6 +14,10 @@ class DataError(StreamPackError):
     """The corpus cannot be read as it is."""
 
 
+class AbsentError(DataError):
+    """A server says that a file is not there, or refuses it, which is how many say the same."""
+
+
 class BadRowError(DataError):
     """One row cannot be read, but those after it can."""
 

@@ -10,13 +10,16 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Literal
 
+import numpy as np
+
 from ._util.checks import check_choice, check_count, check_text
 from .formats.filters import Condition, Filter
 from .formats.joining import start_pattern
 from .formats.options import Text
 from .storage.retries import RETRY_SECONDS
 
-FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
+FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "tokens")
+DTYPES = ("uint16", "uint32", "int32", "int64")
 SAMPLE_BY = ("document", "paragraph", "line")
 SPECIAL_TOKENS = ("text", "parse")
 ON_ERROR = ("raise", "skip", "skip-file")
@@ -70,7 +73,9 @@ class Source:
         special_tokens: What the name of a control token, such as "</s>", means in a document: "text" for just those
             characters, or "parse" for the token. By default it is text, but if a sample shows that the corpus holds
             such names on purpose, you are asked to choose.
-        format: "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default, from the extension.
+        format: "jsonl", "json", "parquet", "arrow", "csv", "tsv", "text" or "tokens". By default, from the extension.
+        dtype: The type of the ids in token files that have no header or index, such as nanoGPT's and OLMo's: "uint16",
+            "uint32", "int32" or "int64".
         sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
         delimiter: The text between the documents of a text file, such as "\\n%%\\n". The usual markers, such as
             "<|endoftext|>", are found by themselves, and False switches that off.
@@ -107,6 +112,7 @@ class Source:
     processor: Any = None
     special_tokens: str | None = None
     format: str | None = None
+    dtype: Any = None
     sample_by: str | None = None
     delimiter: str | Literal[False] | None = None
     join_rows: str | int | None = None
@@ -123,6 +129,9 @@ class Source:
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, (None, *FORMATS))
+        if isinstance(self.dtype, type | np.dtype):
+            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        check_choice("dtype", self.dtype, (None, *DTYPES))
         check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
         check_choice("special_tokens", self.special_tokens, (None, *SPECIAL_TOKENS))
         check_choice("on_error", self.on_error, ON_ERROR)

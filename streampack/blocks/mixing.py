@@ -10,7 +10,7 @@ import numpy as np
 from .._util.randomness import key_of, spread
 from ..corpus.segments import ReadCache, RowChunk
 from ..errors import NoTokensError, warn_once
-from ..formats.pieces import Piece
+from ..formats.rows import is_whole
 from ..order.bookmarks import Cursor
 from ..storage.disk import kept_open
 from .backlog import ReturnedChunk, ReturnedRow
@@ -178,7 +178,7 @@ class Mixer:
         if chunk.damaged_file:
             stats.damaged_files = list(dict.fromkeys([*stats.damaged_files, chunk.damaged_file]))
         longest = max(chunk.sizes, default=0)
-        if longest > order.buffer_bytes and order.shuffle and Piece not in map(type, chunk.texts):
+        if longest > order.buffer_bytes and order.shuffle and all(map(is_whole, chunk.texts)):
             _, reader, _ = spec.locate(int(spec.ids.encode(np.array(chunk.part), 0)))
             warn_once(
                 f"{reader.label} has a row of {longest:,} bytes, more than buffer_bytes. The next blocks on "

@@ -14,9 +14,11 @@ from ..corpus.resources import Resources
 from ..corpus.segments import RowChunk
 from ..errors import StreamPackError
 from ..formats.pieces import Piece
+from ..formats.rows import are_ids
 from ..tokenization.encoded import Encoded
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
+from ..tokenization.processors.token_ids import ReadyTokens
 from .backlog import ReturnedChunk
 from .examples import within_a_block, within_smaller_blocks
 from .packing.buffer import line_up
@@ -24,6 +26,8 @@ from .packing.documents import ABSENT, STOP, TRAINED, UNTRAINED, WHOLE_ROW, Docu
 from .spec import StreamSpec
 
 Chunks = list[RowChunk]
+
+_FOR_TOKEN_FILES = ReadyTokens()
 
 
 class TokenizingQueue:
@@ -88,8 +92,10 @@ def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
     )
     encoders = {source.index: spec.encoder_of(source) for source in spec.sources}
     for place, chunk in enumerate(chunks):
-        way = chunk.processor or spec.stages.processor, encoders[chunk.source]
-        by_way.setdefault(way, []).append(place)
+        processor = chunk.processor or spec.stages.processor
+        if are_ids(chunk.texts) and not isinstance(processor, ReadyTokens):
+            processor = _FOR_TOKEN_FILES
+        by_way.setdefault((processor, encoders[chunk.source]), []).append(place)
     groups = []
     for (processor, encoder), places in by_way.items():
         texts = list(chain.from_iterable(chunks[place].texts for place in places))
@@ -130,7 +136,10 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     sources = np.repeat(np.array([chunk.source for chunk in chunks], np.int32), counts)
     opens, closes = np.ones((2, len(texts)), bool)
     first_places, next_places = places.copy(), places + 1  # of each piece's document, and of what follows the piece
-    if Piece in set(map(type, texts)):
+    if are_ids(texts):
+        opens[:], closes[:] = [text.opens for text in texts], [text.closes for text in texts]
+        next_places[~closes] += np.array([len(texts[row].ids) - 1 for row in np.flatnonzero(~closes)], np.int64)
+    elif Piece in set(map(type, texts)):
         for row, text in enumerate(texts):
             if isinstance(text, Piece):
                 opens[row], closes[row] = not text.lead, text.is_last
@@ -208,9 +217,10 @@ def without_own_markers(spec: StreamSpec, documents: Documents, processor: Proce
     counts = np.arange(1, 5)  # of the tokens from a marker to the text's end
     is_last = np.equal.outer(ids[np.maximum((starts + lengths)[:, None] - counts, 0)], lasts).any(axis=2)
     is_last &= (documents.closes & is_framed)[:, None] & ((lengths - heads)[:, None] >= counts)
-    for row, count in (np.argwhere(is_last) + np.array([0, 1])).tolist():
+    tails[is_last[:, 0]] = 1
+    for row, count in (np.argwhere(is_last[:, 1:]) + np.array([0, 2])).tolist():
         after = ids[starts[row] + lengths[row] - count + 1 : starts[row] + lengths[row]].tolist()
-        if not tails[row] and (not after or not spec.tokenizer.decode(after).strip()):  # line ends go with it
+        if not tails[row] and not spec.tokenizer.decode(after).strip():  # line ends go with it
             tails[row] = count
     if "trained" in tokens.columns:
         ends = np.column_stack([starts, starts + lengths - np.maximum(tails, 1)])[is_framed]

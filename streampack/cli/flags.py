@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .. import __version__
 from ..blocks import objectives
 from ..blocks.packing.packers import PACKERS
-from ..source import FORMATS, ON_ERROR, SAMPLE_BY, SPECIAL_TOKENS, Source
+from ..source import DTYPES, FORMATS, ON_ERROR, SAMPLE_BY, SPECIAL_TOKENS, Source
 from ..tokenization import processors
 from ..tokenization.adapter import load_tokenizer
 from ..tokenization.processors.base import TOO_LONG
@@ -32,7 +32,7 @@ _OF_DATASET = (
 )
 _OF_SOURCE = (
     *("text", "format", "sample_by", "delimiter", "join_rows", "field", "csv_options", "encoding"),  # what a row is
-    *("processor", "special_tokens"),  # how it becomes tokens
+    *("processor", "special_tokens", "dtype"),  # how it becomes tokens
     *("split", "exclude", "allow_copies", "allow_missing_shards", "sequential"),  # which files are read, and how
     *("on_error", "max_row_bytes", "max_characters"),  # bad and long rows
 )
@@ -85,6 +85,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--special-tokens", choices=SPECIAL_TOKENS, help="what a name such as </s> means in a text (default: text)")
     add("--too-long", choices=TOO_LONG[1:], help="what becomes of an example that is longer than a block")
     add("--format", choices=FORMATS, help="default: from each file's extension")
+    add("--dtype", choices=DTYPES, help="the type of the ids in token files that have no header or index")
     add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
     add("--split", metavar="NAME", help="train, validation, test or all (default: train)")
     add("--delimiter", metavar="TEXT", help="the text between the documents of a text file")

@@ -94,7 +94,7 @@ def _next_batch(dataset: PackedDataset, state: dict[str, Any] | None, size: int)
 
 def _has_masks(spec: StreamSpec) -> bool:
     return spec.stages.labeler.predicts_next and any(
-        source.processor and source.processor.convert for source in spec.active
+        (source.processor and source.processor.convert) or source.corpus.has_loss_masks for source in spec.active
     )
 
 

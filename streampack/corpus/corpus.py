@@ -76,7 +76,7 @@ class Corpus(ABC):
     stored_bytes: int | None = None
     revision: str | None = None
     _filtered = 0  # the rows that the filter has left out since it last kept one
-    may_hold_text_files = may_hold_archives = False
+    may_hold_text_files = may_hold_archives = has_tokens = False
 
     def __init__(self, source: Source, options: ReadOptions, counts: Array, weights: Array | None) -> None:
         self.source, self.options = source, options
@@ -148,6 +148,11 @@ class Corpus(ABC):
     @property
     def total_weight(self) -> int:
         return self.segments if self.weights is None else int(self.weights.sum())
+
+    @property
+    def has_loss_masks(self) -> bool:
+        """Whether its files seem to have some, with no processor."""
+        return False
 
     def likely_text_bytes(self) -> float:
         """A rough upper guess, made without reading."""

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ..errors import DataError, warn_once
-from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_name, kind_by_name, stem_of
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, TOKENS, format_by_name, kind_by_name, stem_of
 from ..source import HubDataset, Source
 from ..storage.base import File
 from ..storage.disk import Disk
@@ -34,6 +34,7 @@ from .splits import (
     warn_of_doubt,
     words_of,
 )
+from .token_files import sidecars, take_token_files, with_token_files
 
 _IN_NO_SPLIT = "in none of the splits that `datasets` would load (name a file to include it)"
 _LEAST_SHARE = 10  # a table of another format that is smaller than the data by this factor is about the data
@@ -75,6 +76,7 @@ class _Discovery:
         self._finds: list[Found] = []
         self._unnamed: list[dict[File, str]] = []  # the names in each folder or glob that no publisher vouches for
         self._unsplit: set[File] = set()
+        self._sidecars: set[File] = set()
         self._has_code = False
 
     def listing(self, revision: str | None) -> Listing:
@@ -135,7 +137,8 @@ class _Discovery:
             )
 
     def _find(self, paths: list[str]) -> list[Found]:
-        finds = find_all(self._source, paths)
+        finds = with_token_files(self._source, find_all(self._source, paths))
+        self._sidecars |= sidecars([file for found in finds for file in found.files])
         self._excluded.update(excluded_files(self._source, [file for found in finds for file in found.files]))
         self._finds += finds
         return finds
@@ -154,7 +157,8 @@ class _Discovery:
             selection.sort_out(found.is_folder)
             stale = [file for file in superseded(files) if file in selection.kept and not self._source.allow_copies]
             selection.leave_out(stale, "left over from an earlier `save_to_disk`")
-        if files and not selection.kept and not self._excluded & set(found.files):
+        take_token_files(selection, self._source, found, self._sidecars)
+        if selection.left_out and not selection.kept and not self._excluded & set(found.files):
             raise _no_data(found.pattern, selection.left_out)
         if any(file.label == f"{root}/dataset_dict.json" for file in files) and self._source.split != "all":
             self._add_declared(root, _by_folder(selection), selection.kept)
@@ -374,7 +378,7 @@ def _no_data(pattern: str, left_out: dict[File, str]) -> DataError:
 
 def _warn_of_mixed_files(listing: Listing) -> None:
     texts = [file for file, format in zip(listing.files, listing.formats, strict=True) if format == PRESUMED_TEXT]
-    if texts and set(listing.formats) - {PRESUMED_TEXT, "text", *ARCHIVES}:
+    if texts and set(listing.formats) - {PRESUMED_TEXT, "text", TOKENS, *ARCHIVES}:
         warn_once(
             f"plain text files are trained on beside tables of rows: {some([file.label for file in texts])}. If they "
             "are no training text, leave them out with Source(exclude=...)."

@@ -39,6 +39,8 @@ def find_all(source: Source, patterns: list[str]) -> list[Found]:
         try:
             found = Found(label, *storages[index].find())
         except DataError:
+            if indexed := _megatron_prefix(source, patterns[index]):
+                return Found(label, "file", indexed)
             if not is_excluded(source, label):  # a file that is left out need not be there
                 raise
             return None
@@ -48,6 +50,16 @@ def find_all(source: Source, patterns: list[str]) -> list[Found]:
 
     indices, is_remote = range(len(patterns)), any(storage.remote for storage in storages)
     return list(filter(None, map_concurrently(find, indices) if is_remote else map(find, indices)))
+
+
+def _megatron_prefix(source: Source, pattern: str) -> list[File]:
+    """Megatron's users name a pair of files without its extensions."""
+    if "://" in pattern and not pattern.endswith(("_document", "_sentence")):  # a server that is down takes long
+        return []
+    try:
+        return next(storages_for([f"{pattern}.idx"], source.storage_options or {}, source.retry_seconds)).find()[1]
+    except DataError:
+        return []
 
 
 def _expanded(pattern: str) -> Iterator[str]:

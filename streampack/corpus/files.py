@@ -19,7 +19,7 @@ from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindE
 from ..formats.base import FileReader
 from ..formats.fields import TRUNCATED
 from ..formats.filters import Filter
-from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, extension, format_by_name, kind_by_content
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, TOKENS, extension, format_by_name, kind_by_content
 from ..formats.options import Portion, ReadOptions, Side, SplitRule, Stripes, TextPlan
 from ..formats.passages import PassageReader, StorySplitter
 from ..formats.reader import Reader
@@ -62,7 +62,11 @@ class FileCorpus(Corpus):
         self.is_sized = all(file.size != UNKNOWN_SIZE for file in self.files)
         self.stored_bytes = int(self.sizes.sum())
         self.is_compressed = np.array([extension(label, compression.EXTENSIONS)[1] for label in labels])
-        self.may_hold_archives = not set(ARCHIVES).isdisjoint(self.formats) or not all(map(format_by_name, labels))
+        self.has_tokens = TOKENS in self.formats
+        self.may_hold_archives = any(
+            format in ARCHIVES or not (format == TOKENS or format_by_name(label))
+            for label, format in zip(labels, self.formats, strict=True)
+        )
         self.may_hold_text_files = not {*TEXT_FORMATS, *ARCHIVES}.isdisjoint(self.formats)
         self.left_out_members: dict[str, dict[str, None]] = {}  # the first few, by the reason
         self._readers: dict[int, FileReader] = {}
@@ -78,7 +82,7 @@ class FileCorpus(Corpus):
         if options.sample_by == "document" and not options.delimiter:
             passages = map(self._text_plan.passage_bytes_in, self.sizes[formats == "text"].tolist())
             self._steps[formats == "text"] = [max(self._step, size) for size in passages]
-        self.has_ranges = np.isin(formats, ["jsonl", "json", "text"]) & ~self.is_compressed
+        self.has_ranges = np.isin(formats, ["jsonl", "json", "text", TOKENS]) & ~self.is_compressed
         self.has_ranges &= not source.sequential and (np.array(options.field is None) | (formats == "text"))
         self._may_have_ranges = self.has_ranges & (np.array([file.size for file in self.files]) > 0)
         self._planned = self.counts = np.where(self.has_ranges, -(-self.sizes // self._steps), self.sizes > 0)
@@ -95,6 +99,10 @@ class FileCorpus(Corpus):
     @property
     def total_weight(self) -> int:
         return super().total_weight if self.is_held_out else int(self.sizes.sum())
+
+    @property
+    def has_loss_masks(self) -> bool:
+        return self.has_tokens and self.files[0].label.endswith(".ds") and bool(self.files[0].beside("", ".loss"))
 
     def likely_text_bytes(self) -> float:
         return (
@@ -183,6 +191,8 @@ class FileCorpus(Corpus):
         if not self.sizes.any():
             raise DataError(f"{self.label} is empty. Check the path, and that the data has been written.")
         has_header = self.is_compressed | np.isin(self.formats, ["parquet", "arrow", *ARCHIVES])
+        # datatrove writes an empty file for a task that had no documents.
+        has_header |= (np.array(self.formats) == TOKENS) & ~np.char.endswith(labels, ".ds")
         for part in np.flatnonzero((self.sizes == 0) & has_header).tolist() if is_new else ():
             error = DamagedFileError(f"{labels[part]} has no bytes, not even a header, so it is {TRUNCATED}.")
             if not self.passes_over(error):
@@ -206,7 +216,7 @@ class FileCorpus(Corpus):
         return dict(once_a_job(f"survey {key}", lambda: list(self._survey(formats).items())))
 
     def _survey(self, formats: Array) -> dict[int, list[int]]:
-        parts = np.flatnonzero(self.sizes).tolist()
+        parts = np.flatnonzero((self.sizes > 0) | (formats == TOKENS)).tolist()
         if len(self.files) > _MOST_SURVEYED:
             # Only .json leaves the layout open. The first such file speaks for all; a wrong guess costs time alone.
             doubtful = np.flatnonzero((formats == "json") & (self.counts > 1)).tolist()
@@ -223,7 +233,8 @@ class FileCorpus(Corpus):
                     return None
                 is_of_file = isinstance(error, DamagedFileError | MissingColumnError)
                 damage.append(self.with_way_on(part, error) if is_of_file else error)
-                if self.remote:  # each further file could take as long to fail
+                # Each further file could take as long to fail, or would ask for the same dtype.
+                if self.remote or (formats[part] == TOKENS and not is_of_file):
                     raise damage[-1] from error
                 return None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._util.threads import watched
 from ..errors import DataError
-from ..formats.kinds import format_by_name
+from ..formats.kinds import TOKENS, format_by_name
 from ..formats.options import ReadOptions
 from ..formats.rows import WholeRow
 from ..source import HubDataset, Source
@@ -21,6 +21,7 @@ from .objects import IterableCorpus, TableCorpus, is_from_datasets
 from .readers import Readers
 
 _LONGEST_PATH = 8192  # a signed URL can be long
+_FOR_TEXT = ("text", "join_rows", "field", "max_characters")
 _IN_MEMORY = "For a list of texts, pass a function that returns it: PackedDataset(lambda: texts, ...)."
 
 
@@ -56,10 +57,11 @@ def open_corpus(source: Source, options: ReadOptions, buffer_bytes: int, revisio
                 f"delimiter= parts the documents of a text file, and {corpus.label} is none. For the delimiter of a "
                 "CSV file, pass csv_options={'delimiter': ...}."
             )
+        _check_token_options(source, options, corpus)
         return corpus
     if source.exclude:
         raise ValueError("exclude= leaves out files, and this source is not made of files. Filter its rows instead.")
-    if given := [name for name in ("split", "delimiter", "field", "csv_options") if getattr(source, name)]:
+    if given := [name for name in ("split", "delimiter", "field", "csv_options", "dtype") if getattr(source, name)]:
         raise ValueError(f"{given[0]}= is an option for files, and this source is not made of files. Leave it out.")
     if is_from_datasets(data, "Dataset"):
         return TableCorpus(source, options, buffer_bytes)
@@ -72,6 +74,22 @@ def open_corpus(source: Source, options: ReadOptions, buffer_bytes: int, revisio
     else:
         remedy = "For rows in memory, pass a function: lambda: rows."
     raise TypeError(f"A source is a path, URL, list of those, dataset or function, not {type(data).__name__}. {remedy}")
+
+
+def _check_token_options(source: Source, options: ReadOptions, corpus: FileCorpus) -> None:
+    if source.dtype and not corpus.has_tokens:
+        raise ValueError(f"dtype= is the type of the ids in a token file, and {corpus.label} is none. Leave it out.")
+    if not corpus.has_tokens:
+        return
+    if options.tokens.needs_text:
+        raise ValueError(
+            f"{corpus.label} holds token ids. Sentence pairs, whole-word masks and the extras 'offsets' and "
+            "'word_ids' need text, so leave those out."
+        )
+    given = [name for name in _FOR_TEXT if getattr(source, name)]
+    given += ["processor"] * (getattr(source.processor, "name", source.processor) not in (None, "text", "token-ids"))
+    if given and set(corpus.formats) == {TOKENS}:
+        raise ValueError(f"{given[0]}= is an option for text, and {corpus.label} holds token ids. Leave it out.")
 
 
 def _hint(path: Any) -> str:

@@ -8,13 +8,14 @@ from ..errors import DamagedFileError, DataError, WrongKindError
 from ..formats.base import FileReader
 from ..formats.csv_rows import CsvReader
 from ..formats.json_rows import JsonReader
-from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, format_by_name, kind_by_content, refusal
+from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, TOKENS, format_by_name, kind_by_content, refusal
 from ..formats.lines import LineReader
 from ..formats.options import ReadOptions
 from ..formats.paragraphs import DelimitedTextReader, ParagraphReader, StoryReader, WikiExtractorReader
 from ..formats.reader import NOT_A_ROW, BadRow, RawRows, Reader, Segment, Stretch
 from ..formats.running_text import RunningTextReader
 from ..formats.stories import STORY_HEAD_BYTES, Stories
+from ..formats.tokens import TokenReader
 from ..formats.warc import WarcReader
 from ..source import Source
 from ..storage.archives import held_in_memory
@@ -30,6 +31,7 @@ _READERS: dict[str, type[FileReader]] = {
     "json": JsonReader,
     "csv": CsvReader,
     "tsv": CsvReader,
+    TOKENS: TokenReader,
     "warc": WarcReader,
     "wikiextractor": WikiExtractorReader,
     # Plain text goes by `sample_by`.
@@ -52,7 +54,9 @@ class Readers:
     depth: int = 0  # of the archives that the files lie in
 
     def open(self, file: File, format: str, segments: int = 1, segment_bytes: int = 0) -> FileReader:
-        is_unsure = format in TEXT_FORMATS or (format not in ("parquet", "arrow") and not format_by_name(file.label))
+        is_unsure = format in TEXT_FORMATS or (
+            format not in ("parquet", "arrow", TOKENS) and not format_by_name(file.label)
+        )
         if is_unsure:
             return _ByContent(self, file, format, segments, segment_bytes)
         return self.of_format(file, format, segments, segment_bytes)

@@ -9,6 +9,7 @@ from ..storage.content import loosely_decoded
 
 PRESUMED_TEXT = "presumed text"  # the format of a file that is plain text, unless its first bytes show otherwise
 SPLIT_ARCHIVE = "archive of splits"  # the format of an archive in which only the members can tell the split asked for
+TOKENS = "tokens"  # the format of token files. A name alone does not give it, as so much else is called .bin or .npy.
 ARCHIVES = ("archive", SPLIT_ARCHIVE)
 
 
@@ -29,12 +30,18 @@ def _binary(name: str, extensions: str, signature: str = "", advice: str = "Leav
 
 _RENAME = "Give it its usual extension."
 _EXPORT = "Export its text as JSONL or Parquet first."
-_RAW_TEXT = "streampack tokenizes as it reads, so give it the text that these tokens were made from."
+_IF_TOKENS = "If it holds token ids, name it by itself and pass Source(..., format='tokens'). Otherwise leave it out."
 _JSON = r"""\s*(\{\s*["'][^"'\n]*["']\s*:|\[\s*(\{\s*"|\[\s*"|("[^\n]*"|\d+),\s*")|"\{\\"|\{\}\s+\{)"""
 _URL = r"(https?|ftp|s3|gs|hf)://\S+"
 _CODE = (
     "asm bash bat c cc cjs clj cmake cpp cs css cu cxx dart el erl ex f90 go h hpp hs ipynb java jl js jsx kt lua m "
     "mjs ml php pl ps1 pxd py pyi pyx r rb rs sbatch scala scss sh slurm sql swift tcl ts tsx vue zig"
+)
+TOKEN_FILES = _binary(
+    "an array, or tokens as Megatron, nanoGPT and datatrove write them",
+    "bin idx ds npy",
+    r"MMIDIDX\0|\x93NUMPY|\x88\xd8\x34\x01\x01\0|\xa1\xd9\x34\x01\x07\0",
+    _IF_TOKENS,
 )
 KINDS = (
     Kind("JSON lines", "jsonl ndjson jsonlines", format="jsonl"),
@@ -54,7 +61,7 @@ KINDS = (
     ),
     _binary("an office document", "doc docx odt xls xlsx ods ppt pptx epub", advice=_EXPORT),
     _binary("a program or a library", "pyc pyo so o a dll exe dylib class jar whl mo"),
-    _binary("an array or a checkpoint", "npy npz pt pth pkl pik pickle safetensors", r"\x93NUMPY", _RAW_TEXT),
+    _binary("an array or a checkpoint", "npz pt pth pkl pik pickle safetensors"),
     Kind("a tar archive", "tar tgz tbz2 txz tzst", r".{257}ustar[\0 ]", "archive", _RENAME, True),
     Kind("a zip archive", "zip", r"PK\x03\x04", "archive", _RENAME, True),
     Kind("a WARC file of Common Crawl", "", r"WARC/\d\.\d+\r?\n", "warc"),
@@ -75,7 +82,7 @@ KINDS = (
         signature=rf"\s*{_URL}(\s+{_URL}){{0,19}}(\s*\Z|(\s+{_URL}){{20}})",
         advice="If they are the addresses of your data files, pass them in a list as the source.",
     ),
-    _binary("a file of tokens, as Megatron, nanoGPT and datatrove write", "bin idx ds", r"MMIDIDX\0", _RAW_TEXT),
+    TOKEN_FILES,
     _binary("an MDS shard of MosaicML Streaming", "mds", advice=_EXPORT),
     _binary("a TFRecord file", "tfrecord tfrecords array_record", advice=_EXPORT),
     _binary("a database", "db sqlite duckdb lmdb mdb lance", r"SQLite format 3\0", _EXPORT),
@@ -90,6 +97,7 @@ _BINARY = _binary("binary data", "", advice="Leave it out, or export its text as
 _BY_EXTENSION = {extension: kind for kind in KINDS for extension in kind.extensions.split()}
 _SIGNATURES = [(kind, re.compile(kind.signature, re.DOTALL)) for kind in KINDS if kind.signature]
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_TOKEN_ENDING = re.compile(r"((_text_(document|sentence))?\.(bin|idx)|(_(un|doc_|chunk_)?shuffled)?\.ds|\.npy)$")
 CODE = _BY_EXTENSION["py"]
 
 
@@ -110,8 +118,10 @@ def format_by_name(label: str) -> str | None:
 
 
 def stem_of(label: str) -> str:
-    """Without the extensions that tell the format and the compression."""
+    """Without the extensions that tell the format and the compression, or what a writer of tokens adds to a name."""
     ending, is_compressed = extension(label)
+    if _BY_EXTENSION.get(ending) is TOKEN_FILES:
+        return _TOKEN_ENDING.sub("", label)
     return label.rsplit(".", is_compressed + bool(ending in _BY_EXTENSION and _BY_EXTENSION[ending].format))[0]
 
 

@@ -109,6 +109,18 @@ class TextPlan(NamedTuple):
         return max(PIECE_BYTES, self.passage_bytes, BOOK_BYTES * (0 < size <= self.book_bytes))
 
 
+class TokenRules(NamedTuple):
+    """What the reader of a token file must know of the tokenizer and the objective."""
+
+    dtype: str | None = None  # as in `Source`
+    vocabulary: int = 0
+    starts: tuple[int, ...] = ()  # the ids that begin a document,
+    ends: tuple[int, ...] = ()  # those that end one,
+    blanks: tuple[int, ...] = ()  # and those that are no document by themselves
+    takes_masks: bool = False
+    needs_text: bool = False  # whether the objective or the extras cannot do with ids
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """The options of a `Source` that readers need, with the dataset's defaults filled in."""
@@ -126,6 +138,7 @@ class ReadOptions:
     convert: Convert | None = None  # of a processor that takes whole rows
     side: Side | None = None
     filter: Filter | None = None
+    tokens: TokenRules = TokenRules()  # noqa: RUF009 - it is frozen
 
     @property
     def given_text(self) -> Text:

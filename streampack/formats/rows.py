@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._util.arrays import Array
+from .pieces import Piece
 
 
 class Row(NamedTuple):
@@ -37,6 +38,18 @@ class Sample(NamedTuple):
     quotes: Sequence[tuple[int, int]] | None = None
     unseeded: str | None = None  # what a `Seeded` makes of the row with the seed 0, by which its copies are known
     document_starts: Array | None = None  # for each of the ids, whether a later document of the row begins with it
+    opens: bool = True  # these two say whether the ids have the start and the end of their document
+    closes: bool = True
+
+
+def is_whole(text: str | Sample) -> bool:
+    """Whether a row is all of its document."""
+    return text.opens and text.closes if isinstance(text, Sample) else not isinstance(text, Piece)
+
+
+def are_ids(texts: Sequence[Any]) -> bool:
+    """Whether some rows of one file are tokens already."""
+    return bool(texts) and isinstance(texts[0], Sample) and texts[0].ids is not None
 
 
 Convert = Callable[[Row, int], Any]  # from a row and its seed to a Sample, a BadRow or None

@@ -14,7 +14,7 @@ import numpy as np
 from .._util.randomness import seeds
 from .pieces import Piece, lead_of, without_surrogates
 from .reader import FILTERED, NOT_A_ROW, BadRow, RawRows, Salvage, too_long
-from .rows import Convert, Row, Sample, Seeded
+from .rows import Convert, Row, Sample, Seeded, are_ids
 
 _BYTES_A_TOKEN = 4  # as in English text, so that a window of ready tokens is as large as one of text
 
@@ -74,6 +74,10 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
                 return Texts(values, sizes, batch.places, batch.ordinals)
         except UnicodeEncodeError:
             pass
+    if set(map(type, values)) == {Sample} and are_ids(values):
+        sizes = [_BYTES_A_TOKEN * len(value.ids) for value in values]
+        if max(sizes) <= max_row_bytes:
+            return Texts(values, sizes, batch.places, batch.ordinals)
     texts: list[Any] = []
     sizes, places, ordinals, issues = [], [], [], []
     for value, place, ordinal in zip(values, batch.places, batch.ordinals, strict=True):

@@ -17,8 +17,10 @@ from ..blocks.tokenizing import tokenize
 from ..corpus.corpus import Corpus
 from ..corpus.segments import RowChunk
 from ..errors import DataError, warn_once
-from ..formats.pieces import Piece, lead_of
+from ..formats.pieces import lead_of
 from ..formats.reader import RawRows, Segment
+from ..formats.rows import Sample as ReadyRow
+from ..formats.rows import are_ids, is_whole
 from ..formats.texts import RowIssue, Texts, texts_of
 
 # Budgets are in bytes and not in seconds, so that every rank comes to the same estimate.
@@ -181,7 +183,7 @@ def _read(
             texts = texts.select((~spec.held_out.copies_among(texts.texts)).tolist())
         _note(sample, segment.part, texts)
         size, sample.stored = size + sum(texts.sizes), batch.stored
-        if (limits is None or source.processor) and texts.texts:
+        if (limits is None or source.processor or are_ids(texts.texts)) and texts.texts:
             chunk = RowChunk(source.groups[0].parts[segment.part], source.index, texts.texts, list(texts.places))
             _count(spec, sample, tokenize(spec, [replace(chunk, processor=source.processor, key=segment.part)]))
         elif limits and (added := sum(texts.sizes)):
@@ -241,12 +243,12 @@ def _count(spec: StreamSpec, sample: Sample, documents: Documents) -> None:
 
 def _note(sample: Sample, part: int, texts: Texts) -> None:
     sample.sizes += texts.sizes
-    sample.opens += [not lead_of(text) for text in texts.texts]
+    sample.opens += [text.opens if isinstance(text, ReadyRow) else not lead_of(text) for text in texts.texts]
     sample.issues.update(issue.kind for issue in texts.issues)
     sample.issues += Counter(filtered_rows=len(texts.filtered))
     sample.faults += [issue for issue in texts.issues if issue.fault]
     rows = zip(texts.sizes, texts.places, texts.texts, strict=True)
-    candidates = [(size, part, place) for size, place, text in rows if not isinstance(text, Piece)]
+    candidates = [(size, part, place) for size, place, text in rows if is_whole(text)]
     sample.largest = heapq.nlargest(_LARGEST, sample.largest + candidates)
 
 

@@ -66,6 +66,7 @@ class RowOptions(Struct, frozen=True, omit_defaults=True):
     split: str | None = None
     exclude: list[str] | None = None
     filters: Saved | None = None  # they can change, since a cursor also counts the rows that they leave out
+    dtype: str | None = None
 
 
 class SourceRecord(Struct, frozen=True):

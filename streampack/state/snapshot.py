@@ -97,7 +97,7 @@ def describe_source(
 
 def describe_options(listed: ListedSource) -> RowOptions:
     source = listed.source
-    names = ("encoding", "open_files", "join_rows", "field", "max_characters", "format", "split")
+    names = ("encoding", "open_files", "join_rows", "field", "max_characters", "format", "split", "dtype")
     return RowOptions(
         text=plain(listed.options.given_text),
         sample_by=listed.options.sample_by,

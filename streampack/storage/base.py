@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import xxhash
 
-from ..errors import DataError
+from ..errors import AbsentError, DataError
 
 Origin = Literal["file", "glob", "folder"]
 Span = tuple[int, int]  # the start and the end of some bytes
@@ -37,6 +37,13 @@ class File(NamedTuple):
         end = end if self.size == UNKNOWN_SIZE else min(end, self.size)
         return self.storage.read(self, start, end) if start < end else b""
 
+    def beside(self, ending: str, other: str) -> "File | None":
+        """The file whose name has the `other` ending in place of ours, if there is one."""
+        try:
+            return self.storage.beside(self.path, ending, other)
+        except AbsentError:
+            return None
+
     def chunks(self, start: int, end: int) -> Iterator[bytes]:
         """The bytes from `start` on. The first request covers up to `end` and a little more, for the last row."""
         later = min(self.storage.overshoot, max(1 << 10, (end - start) // 2))
@@ -60,6 +67,10 @@ class Storage(ABC):
     def find(self) -> tuple[Origin, list[File]]:
         """The files under the path, glob or folder that this storage was made for, sorted by name."""
         raise NotImplementedError
+
+    def beside(self, path: str, ending: str, other: str) -> File | None:
+        """As `File.beside`, but it may raise an AbsentError."""
+        return None
 
     @abstractmethod
     def read(self, file: File, start: int, end: int) -> bytes:

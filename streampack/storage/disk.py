@@ -98,6 +98,10 @@ class Disk(Storage):
             )
         return "glob", self._files(list(paths))
 
+    def beside(self, path: str, ending: str, other: str) -> File | None:
+        path = path.removesuffix(ending) + other
+        return self._files([path])[0] if self._exists(path) else None
+
     def read(self, file: File, start: int, end: int) -> bytes:
         with kept_open:
             data = self.read_unchecked(file, start, end)

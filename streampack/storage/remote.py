@@ -92,6 +92,11 @@ class Remote(Storage):
         files = {child.path: child.details for child in found if not child.is_folder and not child.path.endswith("/")}
         return "folder" if entry else "glob", [self._file(*pair) for pair in sorted(files.items())]
 
+    def beside(self, path: str, ending: str, other: str) -> File | None:
+        path = path.removesuffix(ending) + other
+        entry = self._retries(self.label(path)).attempt_in_time(lambda: self._open()[0].info(path), "looking up")
+        return self._file(path, entry)
+
     def _look_up(self) -> tuple[str, dict[str, Any] | None]:
         """Our path, and its entry unless it is a glob."""
         filesystem, path = self._open()

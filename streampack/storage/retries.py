@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._util.threads import pause, report, watched
-from ..errors import DataError, StallError, StreamPackError, logger
+from ..errors import AbsentError, DataError, StallError, StreamPackError, logger
 
 T = TypeVar("T")
 
@@ -94,7 +94,9 @@ class Retries:
             if status is None and isinstance(causes[0], ImportError | ValueError | TypeError):
                 what += f": {redact(str(causes[0]))}"
             remedy = _REMEDIES.get(status or (404 if isinstance(causes[0], FileNotFoundError) else 403), "")
-            raise DataError(f"Cannot read {self._label}: {what}. {_RENEW if has_expired else remedy}".rstrip())
+            is_absent = status in (403, 404) or isinstance(causes[0], FileNotFoundError | PermissionError)
+            kind = AbsentError if is_absent and not has_expired else DataError
+            raise kind(f"Cannot read {self._label}: {what}. {_RENEW if has_expired else remedy}".rstrip())
         wait, limit = max(_stated_wait(cause, status) for cause in causes)
         if not wait or self._resets == _MOST_RESETS:
             return self.back_off(what)

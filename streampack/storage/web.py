@@ -70,6 +70,10 @@ class Web(Remote):
         urls = sorted({child.path for child in found if not child.is_folder})
         return "glob" if "*" in path else "folder", map_concurrently(self._measure, urls)
 
+    def beside(self, path: str, ending: str, other: str) -> File | None:
+        path, mark, query = path.partition("?")
+        return self._measure(path.removesuffix(ending) + other + mark + query)
+
     def _links(self, folder: str) -> Any:
         """An index page also has links that sort it, and that lead up or back to it."""
         if not (found := self._list(folder)):

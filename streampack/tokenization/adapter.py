@@ -125,12 +125,22 @@ class TokenizerAdapter:
             self.starts_separate = self.separator is None and (self.end_of_text == self.bos or has_no_end)
 
     def _start_token(self) -> int:
+        if (start := self._usual_start()) is None:
+            raise ValueError("The tokenizer has no token that starts or ends a text. Name one with bos=.")
+        return start
+
+    def _usual_start(self) -> int | None:
         """An instruct tokenizer may call the start of a turn its BOS. Its base model began a text with another one."""
         ids = {name: id for id, name in self.control_tokens.items() if name != "<|im_start|>"}
         named = (ids.get(name or "") for name in (self.token_names.get("bos_token"), *_STARTS_OF_TEXT))
-        if (start := next((id for id in (*self.prefix, *named, self.end_of_text) if id is not None), None)) is None:
-            raise ValueError("The tokenizer has no token that starts or ends a text. Name one with bos=.")
-        return start
+        return next((id for id in (*self.prefix, *named, self.end_of_text) if id is not None), None)
+
+    @property
+    def document_marks(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """In tokens that another program has made: the ids that begin a document, and those that end one."""
+        ends = {self.end_of_text, self.separator, *self.suffix[-1:]} & self.control_tokens.keys()
+        starts = ({self._usual_start()} & self.control_tokens.keys()) - ends
+        return tuple(sorted(starts)), tuple(sorted(ends))
 
     def how_to_add(self, tokens: str, in_transformers: str) -> str:
         """Advice for an error, without its full stop."""

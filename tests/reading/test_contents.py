@@ -201,10 +201,10 @@ MARKUP = {
 }
 BINARY = {
     "c_text_document.bin": (TOKENS, "Megatron"),
-    "c_text_document.idx": (b"MMIDIDX\0\0", "Megatron"),
+    "c_text_document.idx": (b"MMIDIDX\0\0", "is an index, and no .bin"),
     "shard.00000.mds": (struct.pack("<4I", 2, 16, 5000, 9000) + b"plain words " * 900, "MDS"),
     "shard.00000.mds.gz": (gzip.compress(bytes(9) + b"plain words " * 900), "MDS"),
-    "part-0-00000.npy": (TOKENS, "the text that these tokens"),
+    "part-0-00000.npy": (TOKENS, "how wide its token ids are"),
     "tokens": (TOKENS, "binary data"),
     "a.docx": (packed({"word/document.xml": "<w/>"}, "zip"), "office document"),
     "paper.txt": (b"%PDF-1.4\nstream", "PDF"),
@@ -235,7 +235,7 @@ def test_binary_files_are_named_and_no_encoding_lets_them_in(tmp_path, small, na
 def test_a_folder_of_token_files_says_what_they_are(tmp_path, small):
     for name in ("c_text_document.bin", "c_text_document.idx"):
         put(tmp_path / name, BINARY[name][0])
-    refused(tmp_path, small, "holds no data files.*Megatron.*give it the text")
+    refused(tmp_path, small, "is no Megatron index")
 
 
 def test_a_table_under_an_unknown_name(tmp_path, small):

@@ -36,14 +36,30 @@ class TokenIds(ProcessorOptions):
         check_choice("too_long", self.too_long, TOO_LONG)
 
     def processor(self, setting: Setting) -> Processor[Any]:
-        return _Ready(setting, self.too_long)
+        return _FromRows(setting, self.too_long)
 
 
-class _Ready(Processor[list[Sample]]):
-    """Checks the ids of each row, and joins them."""
+class ReadyTokens(Processor[list[Sample]]):
+    """Joins rows that are ids already, as those of a token file are."""
 
     is_exact = True
     least_prompt = 2  # many tools take the label off the first token of plain text
+
+    def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
+        rows: list[Any] = [sample.ids for sample in prepared]
+        columns = {"ids": np.concatenate([np.zeros(0, np.int32), *rows], dtype=np.int32, casting="unsafe")}
+        for name, otherwise in (("trained", True), ("document_starts", False)):
+            masks = [getattr(sample, name) for sample in prepared]
+            if any(mask is not None for mask in masks):
+                pairs = zip(rows, masks, strict=True)
+                columns[name] = np.concatenate(
+                    [np.full(len(ids), otherwise) if mask is None else mask for ids, mask in pairs]
+                )
+        return Processed(Encoded(columns, np.array(list(map(len, rows)), np.int64)), None)
+
+
+class _FromRows(ReadyTokens):
+    """Takes the ids from the fields of each row, and checks them."""
 
     def __init__(self, setting: Setting, too_long: str | None) -> None:
         self._vocabulary, self._takes_masks = len(setting.tokenizer.tokens), setting.takes_masks
@@ -90,18 +106,6 @@ class _Ready(Processor[list[Sample]]):
             trained=trained if self._takes_masks else None,
             document_starts=starts if starts.any() else None,
         )
-
-    def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
-        rows: list[Any] = [sample.ids for sample in prepared]
-        columns = {"ids": np.concatenate([np.zeros(0, np.int32), *rows])}
-        for name, otherwise in (("trained", True), ("document_starts", False)):
-            masks = [getattr(sample, name) for sample in prepared]
-            if any(mask is not None for mask in masks):
-                pairs = zip(rows, masks, strict=True)
-                columns[name] = np.concatenate(
-                    [np.full(len(ids), otherwise) if mask is None else mask for ids, mask in pairs]
-                )
-        return Processed(Encoded(columns, np.array(list(map(len, rows)), np.int64)), None)
 
 
 def _is_unwanted(fields: Mapping[str, Any]) -> bool:
