@@ -1,12 +1,13 @@
 """Tokens per CPU second from a Megatron token file, beside Megatron's own GPTDataset with a DataLoader.
 
-It needs `pip install --no-deps megatron-core`. Megatron gets its quickest settings: no attention mask, no worker
-processes, and an index that was built beforehand. The ids are random, since neither loader looks at the text.
+It needs `pip install --no-deps megatron-core`. Megatron makes no attention mask, and building its index is not
+counted. The ids are random, since neither loader looks at the text.
 """
 
 import argparse
+import os
 import tempfile
-import time
+from functools import partial
 from statistics import median
 from types import SimpleNamespace
 
@@ -33,7 +34,7 @@ def write(prefix, tokens, mean, eos):
     builder.finalize(f"{prefix}.idx")
 
 
-def megatron(prefix, tokenizer, block_size):
+def megatron(prefix, tokenizer, block_size, workers):
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=block_size,
@@ -45,7 +46,7 @@ def megatron(prefix, tokenizer, block_size):
     )
     indexed = IndexedDataset(prefix)
     dataset = GPTDataset(indexed, prefix, np.arange(len(indexed), dtype=np.int32), None, Split.train, config)
-    return (batch["tokens"] for batch in torch.utils.data.DataLoader(dataset, BATCH))
+    return (batch["tokens"] for batch in torch.utils.data.DataLoader(dataset, BATCH, num_workers=workers))
 
 
 def streampack(prefix, tokenizer, block_size):
@@ -54,25 +55,35 @@ def streampack(prefix, tokenizer, block_size):
 
 def speed(batches):
     """Of one epoch, with its first batch."""
-    began = time.process_time()
-    return sum(ids.numel() for ids in batches) / (time.process_time() - began) / 1e6
+    began = sum(os.times()[:4])  # with the workers, once they have ended
+    return sum(ids.numel() for ids in batches) / (sum(os.times()[:4]) - began) / 1e6
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=50_000_000)
+    parser.add_argument("--workers", type=int, nargs="+", default=[2, 0], help="Megatron's own default is 2")
     parser.add_argument("--runs", type=int, default=3, help="how many runs each median is of")
     options, tokenizer, rows = parser.parse_args(), AutoTokenizer.from_pretrained(GPT2), []
+    loaders = [streampack, *(partial(megatron, workers=count) for count in options.workers)]
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         for mean in {mean for _, mean in CASES}:
             write(f"{folder}/{mean}", options.tokens, mean, tokenizer.eos_token_id)
         for block_size, mean in CASES:
             given = f"{folder}/{mean}", tokenizer, block_size
-            runs = [[speed(make(*given)) for make in (streampack, megatron)] for _ in range(options.runs)]
-            ours, theirs = map(median, zip(*runs, strict=True))
-            rows.append([f"{block_size:,}", f"{mean:,}", f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"])
-    print_table(["Block", "Mean document", "streampack, M tokens", "Megatron, M tokens", "Ratio"], rows)
+            runs = [[speed(make(*given)) for make in loaders] for _ in range(options.runs)]
+            ours, *theirs = map(median, zip(*runs, strict=True))
+            rows.append([f"{block_size:,}", f"{mean:,}", f"{ours:.0f}", *(f"{ours / one:.2f}" for one in theirs)])
+    print_table(
+        [
+            "Block",
+            "Mean document",
+            "M tokens per CPU second",
+            *(f"Times Megatron, {n} workers" for n in options.workers),
+        ],
+        rows,
+    )
 
 
 if __name__ == "__main__":

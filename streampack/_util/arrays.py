@@ -32,9 +32,10 @@ def gather(values: Array, starts: Array, lengths: Array) -> Array:
     view, width = values.data.cast("B"), values.strides[0]
     # NumPy asks for huge pages. In a `bytearray`, the page faults of a whole window cost as much as the copying.
     joined = np.empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
-    target, runs = joined.data.cast("B"), np.stack([starts_of(lengths), starts, lengths]) * width
-    for place, start, size in zip(*runs.tolist(), strict=True):
-        target[place : place + size] = view[start : start + size]
+    target, runs = joined.data.cast("B"), np.stack([np.cumsum(lengths), starts, starts + lengths]) * width
+    place = 0
+    for stop, start, end in zip(*runs.tolist(), strict=True):
+        target[place:stop], place = view[start:end], stop
     return joined
 
 

@@ -14,7 +14,7 @@ from ..corpus.resources import Resources
 from ..corpus.segments import RowChunk
 from ..errors import StreamPackError
 from ..formats.pieces import Piece
-from ..formats.rows import are_ids
+from ..formats.rows import are_ids, samples_among
 from ..tokenization.encoded import Encoded
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
@@ -137,8 +137,9 @@ def _encode_group(spec: StreamSpec, chunks: Chunks, group: _Prepared) -> Documen
     opens, closes = np.ones((2, len(texts)), bool)
     first_places, next_places = places.copy(), places + 1  # of each piece's document, and of what follows the piece
     if are_ids(texts):
-        opens[:], closes[:] = [text.opens for text in texts], [text.closes for text in texts]
-        next_places[~closes] += np.array([len(texts[row].ids) - 1 for row in np.flatnonzero(~closes)], np.int64)
+        for row, sample in samples_among(texts).items():
+            opens[row], closes[row] = sample.opens, sample.closes
+            next_places[row] += 0 if sample.closes else len(texts[row].ids) - 1
     elif Piece in set(map(type, texts)):
         for row, text in enumerate(texts):
             if isinstance(text, Piece):

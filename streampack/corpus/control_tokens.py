@@ -14,7 +14,7 @@ from .._util.threads import cached, map_concurrently
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import Segment
-from ..formats.rows import Sample
+from ..formats.rows import Sample, are_ids
 from ..formats.texts import texts_of
 from .corpus import Corpus
 
@@ -69,7 +69,7 @@ class ControlSample:
                         texts = texts_of(first, corpus.limits, corpus.options.convert).texts
         except DataError as error:
             raise corpus.with_way_on(segment.part, error) from error.__cause__
-        return [text if isinstance(text, str) else self._own_names(text) for text in texts]
+        return [text if isinstance(text, str) else self._own_names(text) for text in texts if not are_ids([text])]
 
     def _own_names(self, sample: Sample) -> str:
         """Its text without the names that a template wrote. In a conversation, only those in the answers count."""

@@ -21,7 +21,7 @@ from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..formats.passages import row_of
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import RawRows, Segment
-from ..formats.rows import Convert, Sample
+from ..formats.rows import Convert, Sample, id_bytes
 from ..formats.texts import Texts, texts_of
 from ..storage.sharing import once_a_job
 from .corpus import Corpus
@@ -160,10 +160,10 @@ def _digests_of(texts: list[Any]) -> Iterator[int]:
     return map(xxh3_64_intdigest, map(str.encode if set(map(type, texts)) == {str} else _content, texts))
 
 
-def _content(text: str | Sample) -> bytes:
-    if not isinstance(text, Sample):
+def _content(text: str | bytes | Sample) -> bytes:
+    if isinstance(text, str):
         return text[lead_of(text) :].encode()
-    return (text.unseeded or text.text).encode() if text.ids is None else text.ids.astype("<i8").tobytes()
+    return (text.unseeded or text.text).encode() if isinstance(text, Sample) and text.ids is None else id_bytes(text)
 
 
 def segments_of(corpus: Corpus) -> Iterator[Segment]:

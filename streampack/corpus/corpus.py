@@ -26,6 +26,7 @@ SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
 MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
 _MANY_FILTERED = 1_000_000  # rows in a row
 _SEGMENTS_WANTED = 1 << 14
+_LEAST_TOKEN_SEGMENTS = 256
 _STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
 
@@ -45,6 +46,11 @@ def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
     """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones."""
     wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)
     return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
+
+
+def token_segment_size(corpus_bytes: int, step: int) -> int:
+    """With nothing to tokenize, opening segments is much of the cost. So they are larger, if that leaves enough."""
+    return min(max(step, min(4 * step, corpus_bytes // _LEAST_TOKEN_SEGMENTS)), LARGEST_SEGMENT)
 
 
 class Stratum(NamedTuple):

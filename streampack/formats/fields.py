@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..storage.content import ENCODING_REMEDY
 from .options import Text
 from .reader import BadRow
-from .rows import Row, Sample, WholeRow
+from .rows import Row, WholeRow, are_ids, id_bytes
 
 TRUNCATED = "truncated. Download or write it again"
 _thread = threading.local()
@@ -80,8 +80,8 @@ def text_of(row: Any, text: Text, is_from_table: bool = False) -> Any:
 
 def bytes_of(value: Any) -> bytes:
     """What a state remembers a decoded row by."""
-    if isinstance(value, Sample) and value.ids is not None:
-        return value.ids.astype("<u4").tobytes()
+    if are_ids([value]):
+        return id_bytes(value)
     if isinstance(value, Row):
         try:
             value = json.dumps(value.value, default=lambda item: item.tolist() if hasattr(item, "tolist") else "")

@@ -27,11 +27,15 @@ class WholeRow:
 
 
 class Sample(NamedTuple):
-    """What a processor has made of a row: a text with the parts to train on, or tokens."""
+    """What a processor has made of a row: a text with the parts to train on, or tokens.
+
+    A whole document of a token file needs none unless it has a mask. It is just `bytes`, of int32 ids, which cost far
+    less to make, to collect and to join.
+    """
 
     text: str
     edges: Sequence[int] | None = None  # where each trained part starts and ends, in characters; None for all the text
-    ids: Array | None = None
+    ids: Array | None = None  # int32
     trained: Array | None = None  # for each of the ids; None for all
     is_framed: bool = True  # whether it gets a BOS and an EOS
     # If a template made the text, its control tokens are real, but for those that overlap one of these spans.
@@ -42,14 +46,24 @@ class Sample(NamedTuple):
     closes: bool = True
 
 
-def is_whole(text: str | Sample) -> bool:
+def is_whole(text: str | bytes | Sample) -> bool:
     """Whether a row is all of its document."""
     return text.opens and text.closes if isinstance(text, Sample) else not isinstance(text, Piece)
 
 
 def are_ids(texts: Sequence[Any]) -> bool:
     """Whether some rows of one file are tokens already."""
-    return bool(texts) and isinstance(texts[0], Sample) and texts[0].ids is not None
+    return bool(texts) and (type(texts[0]) is bytes or getattr(texts[0], "ids", None) is not None)
+
+
+def id_bytes(row: bytes | Sample) -> bytes:
+    """Of a row that is tokens already."""
+    return row if isinstance(row, bytes) else b"" if row.ids is None else row.ids.tobytes()
+
+
+def samples_among(rows: Sequence[Any]) -> dict[int, Sample]:
+    """By their indices."""
+    return {at: row for at, row in enumerate(rows) if type(row) is Sample} if Sample in map(type, rows) else {}
 
 
 Convert = Callable[[Row, int], Any]  # from a row and its seed to a Sample, a BadRow or None

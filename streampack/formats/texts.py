@@ -14,7 +14,7 @@ import numpy as np
 from .._util.randomness import seeds
 from .pieces import Piece, lead_of, without_surrogates
 from .reader import FILTERED, NOT_A_ROW, BadRow, RawRows, Salvage, too_long
-from .rows import Convert, Row, Sample, Seeded, are_ids
+from .rows import Convert, Row, Sample, Seeded
 
 _BYTES_A_TOKEN = 4  # as in English text, so that a window of ready tokens is as large as one of text
 
@@ -32,7 +32,7 @@ class RowIssue(NamedTuple):
 class Texts:
     """The usable texts of some rows, where each came from, and what was wrong with the others."""
 
-    texts: list[Any]  # strings, or each a Sample
+    texts: list[Any]  # strings, Samples, or the bytes of ids
     sizes: list[int]  # in UTF-8 bytes
     places: Sequence[int]
     ordinals: Sequence[int]
@@ -66,7 +66,7 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         convert = partial(_with_unseeded, convert) if is_split and isinstance(convert, Seeded) else convert
         row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()
         values = [_converted(value, convert, seed) for value, seed in zip(values, row_seeds, strict=True)]
-    if set(map(type, values)) == {str} and not any(map(str.isspace, values)):
+    if (kinds := set(map(type, values))) == {str} and not any(map(str.isspace, values)):
         try:
             # Unlike `encode`, this leaves the UTF-8 cached in the string, where the engine then finds it.
             sizes = [len(value) if value.isascii() else readbuffer_encode(value)[1] for value in values]
@@ -74,10 +74,8 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
                 return Texts(values, sizes, batch.places, batch.ordinals)
         except UnicodeEncodeError:
             pass
-    if set(map(type, values)) == {Sample} and are_ids(values):
-        sizes = [_BYTES_A_TOKEN * len(value.ids) for value in values]
-        if max(sizes) <= max_row_bytes:
-            return Texts(values, sizes, batch.places, batch.ordinals)
+    if kinds == {bytes} and max(sizes := list(map(len, values))) <= max_row_bytes:
+        return Texts(values, sizes, batch.places, batch.ordinals)
     texts: list[Any] = []
     sizes, places, ordinals, issues = [], [], [], []
     for value, place, ordinal in zip(values, batch.places, batch.ordinals, strict=True):
@@ -89,6 +87,7 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         if isinstance(value, Salvage):
             issues += [RowIssue(ordinal, place, "bad_rows", fault) for fault in value.faults]
             value = value.text
+        value = Sample("", ids=np.frombuffer(value, np.int32)) if isinstance(value, bytes) else value
         sample = value if isinstance(value, Sample) else None
         value, lead = sample.text if sample else value, lead_of(value)
         if not (sample or isinstance(value, Piece)) and (not value or value.isspace()):

@@ -75,6 +75,8 @@ class MegatronIndex:
     def starts(self, low: int, high: int) -> tuple[int, Array]:
         """How many documents start before the token `low`, and where those start that do so before `high`."""
         first, offsets = self.offsets.between(low * self.width, high * self.width)
+        if self.firsts.size == self.offsets.size + 1:  # each is one, which spares a read
+            return first, offsets // self.width
         before, sequences = self.firsts.between(first, first + len(offsets))
         return before, offsets[sequences - first] // self.width
 

@@ -1,7 +1,8 @@
 """Files of token ids, as Megatron, nanoGPT, llm.c, OLMo and datatrove write them."""
 
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,8 @@ class TokenReader(RangedReader):
             ids, known, starts = None, horizon, layout.index.starts(low, horizon)[1]
         else:
             ids, known, starts = self._scan(first, low, high, horizon)
-        starts = np.unique(np.concatenate([np.zeros(int(low == 0), np.int64), starts, [known]]))
+        starts = np.concatenate([[0] if low == 0 else starts[:0], starts, [known]])
+        starts = starts[np.append(starts[:-1] < starts[1:], True)]  # an index may list empty documents
         marks = np.arange(low + -low % PIECE_TOKENS, known, PIECE_TOKENS)
         cuts = marks[starts[starts.searchsorted(marks)] >= marks + PIECE_TOKENS]
         edges = np.union1d(starts, cuts) if len(cuts) else starts
@@ -109,19 +111,22 @@ class TokenReader(RangedReader):
 
     def _samples(self, edges: Array, is_real: Array, ids: Array) -> list[Any]:
         rules, bounds = self.options.tokens, edges - edges[0]
-        slices = list(map(slice, bounds[:-1].tolist(), bounds[1:].tolist()))
-        rows: list[Any] = list(map(partial(Sample, "", None), map(ids.__getitem__, slices)))
-        for row in np.flatnonzero(~(is_real[:-1] & is_real[1:])).tolist():
-            rows[row] = rows[row]._replace(opens=bool(is_real[row]), closes=bool(is_real[row + 1]))
-        if self._layout.mask:
-            trained = np.frombuffer(self._layout.mask.read(int(edges[0]), int(edges[-1])), np.uint8) != 0
-            for row in np.flatnonzero(~np.logical_and.reduceat(trained, bounds[:-1])).tolist():
-                if not rules.takes_masks:
-                    raise DataError(f"{self._layout.mask.label} is a loss mask, which only objective='clm' can heed.")
-                rows[row] = rows[row]._replace(trained=trained[slices[row]])
+        wide = ids.astype(np.int32, copy=False)
+        data, offsets = wide.data.cast("B"), (bounds * wide.itemsize).tolist()
+        rows: list[Any] = [data[start:end].tobytes() for start, end in pairwise(offsets)]
+        is_plain, trained = is_real[:-1] & is_real[1:], None
+        if mask := self._layout.mask:
+            trained = np.frombuffer(mask.read(int(edges[0]), int(edges[-1])), np.uint8) != 0
+            if not (rules.takes_masks or trained.all()):
+                raise DataError(f"{mask.label} is a loss mask, which only objective='clm' can heed.")
+            is_plain &= np.logical_and.reduceat(trained, bounds[:-1])
+        for row in np.flatnonzero(~is_plain).tolist():
+            own, (opens, closes) = slice(*bounds[row : row + 2]), is_real[row : row + 2].tolist()
+            targets = None if trained is None or trained[own].all() else trained[own]
+            rows[row] = Sample("", ids=wide[own], trained=targets, opens=opens, closes=closes)
         # Padding, and the separator with which llm.c begins a file, are no documents.
-        for row in np.flatnonzero(_is_any(ids[(bounds[:-1] + bounds[1:]) // 2], rules.blanks)).tolist():
-            if _is_any(ids[slices[row]], rules.blanks).all():
+        for row in np.flatnonzero(_is_any(ids[(bounds[:-1] + bounds[1:] - 1) // 2], rules.blanks)).tolist():
+            if _is_any(ids[bounds[row] : bounds[row + 1]], rules.blanks).all():
                 rows[row] = None
         if ids.max() >= rules.vocabulary or (ids.dtype.kind == "i" and ids.min() < 0):
             wrong = np.flatnonzero((ids < 0) | (ids >= rules.vocabulary))

@@ -117,10 +117,13 @@ def line_up(
     is_new |= is_example | np.roll(is_example, 1)
     reserve = [*special.head, *special.tail, *[special.pad] * width]
 
-    # One gather copies a column. For all that is added it copies the column's start, which is then written over.
+    # One gather copies a column. For all that is added it copies other entries, which are then written over: the
+    # document's neighbours if it has any, as that takes no further run, and otherwise the column's start.
     own_starts, zeros = starts_of(tokens.lengths)[order], np.zeros(len(order), np.int64)
-    run_starts = np.append(np.column_stack([zeros, own_starts, zeros]).ravel(), 0)
-    run_lengths = np.append(np.column_stack([has_before, tokens.lengths[order], has_after]).ravel(), len(reserve))
+    is_inner = (own_starts > 0) & (own_starts + tokens.lengths[order] < len(tokens.ids))
+    leads, trails = has_before & ~is_inner, has_after & ~is_inner
+    run_starts = np.append(np.column_stack([zeros, own_starts - (has_before & is_inner), zeros]).ravel(), 0)
+    run_lengths = np.append(np.column_stack([leads, lengths - leads - trails, trails]).ravel(), len(reserve))
     run_starts, run_lengths = run_starts[run_lengths > 0], run_lengths[run_lengths > 0]
 
     def lined_up(column: Array) -> Array:

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..._util.arrays import Array
+from ..._util.arrays import Array, starts_of
 from ..._util.checks import check_choice
 from ...formats.fields import missing_column
 from ...formats.reader import BadRow
-from ...formats.rows import Row, Sample
+from ...formats.rows import Row, Sample, id_bytes, samples_among
 from ..encoded import IGNORED, Encoded
 from ..encoder import Encoder
 from .base import TOO_LONG, Processed, Processor, ProcessorOptions, Setting
@@ -39,23 +39,25 @@ class TokenIds(ProcessorOptions):
         return _FromRows(setting, self.too_long)
 
 
-class ReadyTokens(Processor[list[Sample]]):
+class ReadyTokens(Processor[list[Any]]):
     """Joins rows that are ids already, as those of a token file are."""
 
     is_exact = True
     least_prompt = 2  # many tools take the label off the first token of plain text
 
-    def encode(self, encoder: Encoder, prepared: list[Sample], seeds: Array) -> Processed:
-        rows: list[Any] = [sample.ids for sample in prepared]
-        columns = {"ids": np.concatenate([np.zeros(0, np.int32), *rows], dtype=np.int32, casting="unsafe")}
+    def encode(self, encoder: Encoder, prepared: list[Any], seeds: Array) -> Processed:
+        samples = samples_among(prepared)
+        rows = list(map(id_bytes, prepared)) if samples else prepared
+        columns = {"ids": np.frombuffer(bytearray().join(rows), np.int32)}
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // columns["ids"].itemsize
+        starts = starts_of(lengths)
         for name, otherwise in (("trained", True), ("document_starts", False)):
-            masks = [getattr(sample, name) for sample in prepared]
-            if any(mask is not None for mask in masks):
-                pairs = zip(rows, masks, strict=True)
-                columns[name] = np.concatenate(
-                    [np.full(len(ids), otherwise) if mask is None else mask for ids, mask in pairs]
-                )
-        return Processed(Encoded(columns, np.array(list(map(len, rows)), np.int64)), None)
+            for row, sample in samples.items():
+                if (mask := getattr(sample, name)) is not None:
+                    if name not in columns:
+                        columns[name] = np.full(len(columns["ids"]), otherwise)
+                    columns[name][starts[row] : starts[row] + len(mask)] = mask
+        return Processed(Encoded(columns, lengths), None)
 
 
 class _FromRows(ReadyTokens):
