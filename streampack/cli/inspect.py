@@ -19,6 +19,7 @@ from ..corpus.corpus import Corpus
 from ..corpus.files import FileCorpus
 from ..dataset import PackedDataset
 from ..errors import DataError, warn_once
+from ..formats.rows import are_ids
 from ..inspection.breakdown import breakdown
 from ..inspection.estimate import Estimate, Findings, examine
 from ..inspection.predictions import memory_bytes
@@ -189,7 +190,7 @@ def _engine_speed(spec: StreamSpec, findings: Findings) -> int:
     wanted, texts = 2 * spec.encoder.engine.job_bytes, []
     with suppress(DataError):  # the report lists it
         for found in corpus.texts_in(part):
-            texts += [getattr(text, "text", text)[:wanted] for text in found.texts]
+            texts += [getattr(text, "text", text)[:wanted] for text in found.texts if not are_ids([text])]
             if (wanted := wanted - sum(found.sizes)) <= 0:
                 break
     began = time.perf_counter()
@@ -198,7 +199,7 @@ def _engine_speed(spec: StreamSpec, findings: Findings) -> int:
 
 def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
     out = console()
-    is_exact = report["error"] == 0
+    is_exact, speed = report["error"] == 0, report["tokens_per_second"]  # there is none for ready tokens
     about, seen = ("", "") if is_exact else ("about ", " in the sample")
     roughly = about if blocks_follow_tokens else "about "
 
@@ -219,7 +220,7 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
             f"Targets      about {report['targets']:,}, or {share:.0%} of the tokens",
             f"Blocks       {roughly}{report['blocks']:,} of {report['block_size']:,} tokens ({report['objective']})",
             f"Steps        {roughly}{report['steps']:,} at a global batch of {report['global_batch']:,}",
-            f"Engine       {report['engine']}, {report['tokens_per_second']:,} tokens a second on one thread",
+            f"Engine       {report['engine']}" + f", {speed:,} tokens a second on one thread" * bool(speed),
             f"Disk saved   {in_units(report['cache_bytes'])}, the size of a token cache at 4 bytes a token",
         ],
     )

@@ -112,8 +112,8 @@ class TokenReader(RangedReader):
     def _samples(self, edges: Array, is_real: Array, ids: Array) -> list[Any]:
         rules, bounds = self.options.tokens, edges - edges[0]
         wide = ids.astype(np.int32, copy=False)
-        data, offsets = wide.data.cast("B"), (bounds * wide.itemsize).tolist()
-        rows: list[Any] = [data[start:end].tobytes() for start, end in pairwise(offsets)]
+        data, offsets = wide.tobytes(), (bounds * wide.itemsize).tolist()
+        rows: list[Any] = [data[start:end] for start, end in pairwise(offsets)]
         is_plain, trained = is_real[:-1] & is_real[1:], None
         if mask := self._layout.mask:
             trained = np.frombuffer(mask.read(int(edges[0]), int(edges[-1])), np.uint8) != 0

@@ -401,8 +401,17 @@ def test_options_that_do_not_suit(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             dataset(source, **options)
+    with pytest.raises(DataError, match="has no columns"):
+        read(Source(path, filters=[("score", ">", 1)]))
     assert read(path, processor=Chat(template=unique.CHAT_TEMPLATE)) == read(path, text=str) == DOCUMENTS
     assert unique.words_of(loader(path, objective=MaskedLM())) == Counter(chain.from_iterable(DOCUMENTS))
+
+
+@pytest.mark.slow
+def test_a_helper_process_gives_the_same_batches():
+    source = HERE / "datatrove_wide_masked"
+    with PackedLoader(dataset(source), 16, processes=1) as helped:
+        assert digests(helped) == digests(loader(source))
 
 
 def test_the_state_remembers_the_width(tmp_path):
