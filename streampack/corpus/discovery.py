@@ -34,7 +34,7 @@ from .splits import (
     warn_of_doubt,
     words_of,
 )
-from .token_files import sidecars, take_token_files, with_token_files
+from .token_files import sidecars, take_token_files, with_their_tokens, with_token_files
 
 _IN_NO_SPLIT = "in none of the splits that `datasets` would load (name a file to include it)"
 _LEAST_SHARE = 10  # a table of another format that is smaller than the data by this factor is about the data
@@ -137,9 +137,10 @@ class _Discovery:
             )
 
     def _find(self, paths: list[str]) -> list[Found]:
-        finds = with_token_files(self._source, find_all(self._source, paths))
-        self._sidecars |= sidecars([file for found in finds for file in found.files])
-        self._excluded.update(excluded_files(self._source, [file for found in finds for file in found.files]))
+        finds = with_token_files(self._source, as_named := find_all(self._source, paths))
+        files = list(dict.fromkeys(file for found in (*as_named, *finds) for file in found.files))
+        self._sidecars |= sidecars(files)
+        self._excluded.update(with_their_tokens(excluded_files(self._source, files), files))
         self._finds += finds
         return finds
 

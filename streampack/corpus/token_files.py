@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 
+from .._util.threads import map_concurrently
 from ..errors import DataError
 from ..formats.kinds import CODE, TOKEN_FILES, TOKENS, extension, kind_by_name
 from ..formats.token_layouts import NUMPY_MAGIC
@@ -14,22 +15,29 @@ from .selection import Selection, is_suspect
 _SIDECAR = re.compile(r"(.*)\.(idx|ds\.index|ds\.metadata|ds\.loss|csv\.gz)")
 _DATA_ENDINGS = {"idx": "bin", "csv.gz": "npy"}  # of the file that a sidecar belongs to; otherwise "ds"
 _TRAINING_FILE = re.compile(r".*[/_]train(_\d+)?\.bin")  # as nanoGPT and llm.c call it
+_MOST_SCRIPTS = 3  # that may have written such a file
 _LEAST_SHARE = 10  # text that is smaller than the tokens by this factor is about them
 
 
 def with_token_files(source: Source, finds: list[Found]) -> list[Found]:
     """An index that is named without its tokens stands for them."""
-    labels = {file.label for found in finds for file in found.files}
-
-    def meant(file: File) -> File:
-        data = _data_label(file.label)
-        if not data or data in labels or not file.label.endswith((".idx", ".ds.index")):
-            return file
-        return file.beside(*((".idx", ".bin") if data.endswith(".bin") else (".index", ""))) or file
-
-    if source.format not in (None, TOKENS):
+    indexes = [file for found in finds if not found.is_folder for file in found.files if _is_index(file)]
+    if not indexes or source.format not in (None, TOKENS):
         return finds
-    return [found if found.is_folder else found._replace(files=list(map(meant, found.files))) for found in finds]
+    labels = {file.label for found in finds for file in found.files}
+    lone = [file for file in indexes if _data_label(file.label) not in labels]
+
+    def tokens_of(index: File) -> File:
+        return index.beside(*((".idx", ".bin") if index.label.endswith(".idx") else (".index", ""))) or index
+
+    meant = dict(zip(lone, map_concurrently(tokens_of, lone), strict=True))
+    return [found._replace(files=[meant.get(file, file) for file in found.files]) for found in finds]
+
+
+def with_their_tokens(excluded: list[File], files: list[File]) -> list[File]:
+    """To leave out an index is to leave out its tokens."""
+    labels = {_data_label(file.label) for file in excluded if _is_index(file)}
+    return excluded + [file for file in files if labels and file.label in labels]
 
 
 def sidecars(files: list[File]) -> set[File]:
@@ -58,16 +66,16 @@ def take_token_files(selection: Selection, source: Source, found: Found, belongi
     by_ending = defaultdict(list)
     for file in named:
         by_ending[extension(file.label)[0]].append(file)
-    indexed = {extension(_data_label(file.label) or "")[0] for file in belonging if file in names}
+    # With an index or a list of documents, they are surely tokens.
+    indexed = {extension(_data_label(file.label) or "")[0] for file in belonging.intersection(names)}
     # Megatron keeps its shuffled indices in .npy files beside the tokens.
     largest = sorted(by_ending.keys() - {"idx"}, key=lambda ending: _size(by_ending[ending]))[-1:]
     endings = {*(indexed & by_ending.keys() or largest), "idx"}
     tokens = [file for file in named if extension(file.label)[0] in endings and file not in belonging]
     others = selection.kept.keys() - named - belonging
     is_sure = bool(indexed) and _LEAST_SHARE * _size(others) < _size(tokens)
-    is_prepared = all(kind_by_name(file.label) is CODE for file in others) and any(
-        _TRAINING_FILE.fullmatch(names[file]) for file in tokens
-    )
+    has_few_scripts = len(others) <= _MOST_SCRIPTS and all(kind_by_name(file.label) is CODE for file in others)
+    is_prepared = has_few_scripts and any(_TRAINING_FILE.fullmatch(names[file]) for file in tokens)
     if others and not (tokens and (is_told or is_sure or is_prepared)):
         return
     if lone := next((file for file in tokens if file.label.endswith(".idx")), None):
@@ -79,6 +87,10 @@ def take_token_files(selection: Selection, source: Source, found: Found, belongi
     selection.kept, selection.is_code = dict.fromkeys(tokens, TOKENS), selection.is_code and not tokens
     for file in (*tokens, *belonging.intersection(names)):
         selection.left_out.pop(file, None)
+
+
+def _is_index(file: File) -> bool:
+    return file.label.endswith((".idx", ".ds.index"))
 
 
 def _data_label(label: str) -> str | None:

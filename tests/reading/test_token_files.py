@@ -270,7 +270,10 @@ def test_ways_to_name_a_pair_of_files(tmp_path, names):
     write_tokens(tmp_path / "a", "megatron", DOCUMENTS)
     put(tmp_path / "notes.txt", "w9")
     np.save(tmp_path / "a_train_indexmap_doc_idx.npy", np.arange(5000))
-    assert read([f"{tmp_path}/{name}" for name in names]) == DOCUMENTS
+    assert read(paths := [f"{tmp_path}/{name}" for name in names]) == DOCUMENTS
+    write_tokens(tmp_path / "b", "megatron", documents(50))
+    for exclude in ("b.bin", "b.idx") if not names[0].startswith("a") else ():
+        assert read(Source(paths, exclude=exclude)) == DOCUMENTS
 
 
 @pytest.mark.parametrize(
