@@ -87,8 +87,9 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         if isinstance(value, Salvage):
             issues += [RowIssue(ordinal, place, "bad_rows", fault) for fault in value.faults]
             value = value.text
-        value = Sample("", ids=np.frombuffer(value, np.int32)) if isinstance(value, bytes) else value
         sample = value if isinstance(value, Sample) else None
+        if type(value) is bytes:
+            sample = Sample("", ids=np.frombuffer(value, np.int32))
         value, lead = sample.text if sample else value, lead_of(value)
         if not (sample or isinstance(value, Piece)) and (not value or value.isspace()):
             issues.append(RowIssue(ordinal, place, "skipped_rows"))

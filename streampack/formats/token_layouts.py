@@ -3,7 +3,7 @@
 import io
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -92,7 +92,8 @@ class DatatroveIndex:
         return (before + 1, ends) if low else (0, np.append(0, ends))
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """Where a file's tokens lie."""
 
     dtype: np.dtype[Any]
@@ -184,10 +185,10 @@ def _datatrove(file: File, head: bytes, dtype: str | None, vocabulary: int) -> L
     if index:
         if index.size % 8 or last < layout.tokens:
             raise DamagedFileError(f"{index.label} ends before the tokens do, so it is truncated. {_AGAIN}")
-        layout = layout._replace(tokens=last, index=DatatroveIndex(SortedColumn(index, 0, index.size // 8, last)))
+        layout = replace(layout, tokens=last, index=DatatroveIndex(SortedColumn(index, 0, index.size // 8, last)))
     if mask:
         _check_size(mask, layout.tokens, "the number of tokens")
-    return layout._replace(mask=mask)
+    return replace(layout, mask=mask)
 
 
 def _bare(file: File, head: bytes, dtype: str | None, vocabulary: int) -> Layout:

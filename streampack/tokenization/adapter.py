@@ -138,9 +138,9 @@ class TokenizerAdapter:
     @property
     def document_marks(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """In tokens that another program has made: the ids that begin a document, and those that end one."""
-        ends = {self.end_of_text, self.separator, *self.suffix[-1:]} & self.control_tokens.keys()
-        starts = ({self._usual_start()} & self.control_tokens.keys()) - ends
-        return tuple(sorted(starts)), tuple(sorted(ends))
+        start, last = self._usual_start(), (self.end_of_text, self.separator, *self.suffix[-1:])
+        ends = tuple(id for id in self.control_tokens if id in last)
+        return tuple(id for id in self.control_tokens if id == start and id not in ends), ends
 
     def how_to_add(self, tokens: str, in_transformers: str) -> str:
         """Advice for an error, without its full stop."""

@@ -272,7 +272,7 @@ def test_ways_to_name_a_pair_of_files(tmp_path, names):
     np.save(tmp_path / "a_train_indexmap_doc_idx.npy", np.arange(5000))
     assert read(paths := [f"{tmp_path}/{name}" for name in names]) == DOCUMENTS
     write_tokens(tmp_path / "b", "megatron", documents(50))
-    for exclude in ("b.bin", "b.idx") if not names[0].startswith("a") else ():
+    for exclude in {"": ["b.bin", "b.idx"], "*.idx": ["b.bin", "b.idx"], "*.bin": ["b.bin"]}.get(names[0], []):
         assert read(Source(paths, exclude=exclude)) == DOCUMENTS
 
 
