@@ -8,10 +8,11 @@ import shutil
 from collections import Counter
 from datetime import date, timedelta
 
+import numpy as np
 import pytest
 import torch
 from servers import Server
-from support import ROOT, digests, documents, expected_documents, put, through_json, write, write_files
+from support import ROOT, digests, documents, expected_documents, expected_stream, put, through_json, write, write_files
 
 from streampack import Chat, FillInMiddle, MaskedLM, PackedDataset, PackedLoader, Source, balance
 from streampack.cli import main
@@ -411,6 +412,17 @@ def test_filters_and_values_of_a_column(home, recipe, python, run, small):
     lengths = {entry["value"]: entry["tokens"] for entry in report["by"]["sources"]["w/no"]}
     assert lengths == tokens_by(norwegian, small, lambda row: len(row["text"]))
     assert f"{own['filtered_rows']}, which leaves {len(norwegian)} documents: w/no" in run("inspect", path)
+
+
+def test_token_files_beside_text(home, recipe, python, run, small):
+    ids = expected_stream(small, documents(50, 3))
+    np.array(ids, np.uint16).tofile(home / "ready.bin")
+    path = recipe(HEAD + "source: [{data: ready.bin, dtype: uint16}, no]\nbalance: {alpha: 1}")
+    sources = [Source(home / "ready.bin", dtype="uint16"), Source(home / "no")]
+    assert_same(from_config(path), python(balance(sources, small, alpha=1)))
+    report, others = run("inspect", path, "--json", "--by", "id"), len(expected_stream(small, documents(40, 1)))
+    assert report["sources"]["source0"]["weight"] == pytest.approx(len(ids) / (len(ids) + others), rel=1e-5)
+    assert list(report["by"]["sources"]) == ["source1"] and "ready.bin" in run("peek", path, "--batch-size", 9)
 
 
 def test_nested_columns_dates_and_very_many_values(tmp_path, by, small, monkeypatch):

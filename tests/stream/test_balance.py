@@ -151,6 +151,15 @@ def test_a_run_keeps_its_weights_when_the_estimates_move(folder, small, monkeypa
     assert found == expected
 
 
+def test_a_live_change_outlasts_a_restart_with_other_estimates(folder, small, monkeypatch):
+    digests(loader := loader_of(balance(sources_in(folder), small), small), 5)
+    loader.change(weights={"sw": 0.9})
+    state, expected = through_json(loader.state_dict()), digests(loader, 20)
+    monkeypatch.setattr(module, "_sizes", lambda request, full: [1, 2, 3])
+    (resumed := loader_of(balance(sources_in(folder), small), small)).load_state_dict(state)
+    assert digests(resumed, 20) == expected
+
+
 def test_a_run_keeps_its_weights_when_the_hub_has_a_new_commit(tmp_path, small):
     def make():
         hub = Source.from_hub("org/data", storage_options={"endpoint": server.url})
