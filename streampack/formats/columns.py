@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -63,13 +64,16 @@ class TextColumn:
         return [one if isinstance(one, BadRow) else text_of({"value": one}, path) for one in self._values(data)]
 
     def kept(self, data: Any, verdicts: list[Any]) -> tuple[list[Any], Callable[[list[Any]], list[Any]]]:
-        """The `items` and the `decode` of rows that a filter has judged. An item is a verdict, or a place in `data`."""
-        items = [row if verdict is None else verdict for row, verdict in enumerate(verdicts)]
-        return items, partial(self._decode_kept, data)
+        """The `items` and the `decode` of rows that a filter has judged. Only the data of the kept ones is held."""
+        rows, numbers = [row for row, verdict in enumerate(verdicts) if verdict is None], count()
+        items = [next(numbers) if verdict is None else verdict for verdict in verdicts]
+        return items, partial(self._decode_kept, data if len(rows) in (0, len(items)) else take(data, rows))
 
     def _decode_kept(self, data: Any, items: list[Any]) -> list[Any]:
         verdicts = [None if type(item) is int else item for item in items]
-        return decode_kept(lambda rows: self.decode(take(data, rows)), items, verdicts)
+        return decode_kept(
+            lambda rows: self.decode(data if len(rows) == len(data) else take(data, rows)), items, verdicts
+        )
 
     def filter_values(self, batch: Any, is_length: bool) -> list[Any]:
         data, values = self.of(batch), list[Any]()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timezone
 from decimal import Decimal
+from functools import partial, reduce
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -104,7 +105,7 @@ class Condition:
     def matches(self, values: list[Any], faults: dict[int, BadRow]) -> list[bool]:
         """Notes in `faults` the rows whose value cannot be compared."""
         types = set(map(type, values))
-        if not types <= self._types - {datetime} or (float in types and any(map(operator.ne, values, values))):
+        if not types <= self._types or datetime in types or (float in types and any(map(operator.ne, values, values))):
             values = list(map(self._comparable, values))
             faults |= {row: value for row, value in enumerate(values) if type(value) is BadRow}
             return [value is not None and type(value) is not BadRow and self._holds(value) for value in values]
@@ -188,6 +189,10 @@ class Filter:
         return None
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached
+    def _text(self) -> str:
         return repr(self.clauses[0] if len(self.clauses) == 1 else self.clauses)
 
     def __eq__(self, other: object) -> bool:
@@ -204,12 +209,11 @@ class Filter:
     def verdicts(self, values_of: Callable[[Column], list[Any]]) -> list[Any]:
         """For each row of some columns: None if it is kept, FILTERED if not, or a BadRow."""
         columns, faults = {column: values_of(column) for column in self.columns}, dict[int, BadRow]()
-        is_kept = np.zeros(len(columns[self.columns[0]]), bool)
-        for clause in self.clauses:
-            is_kept |= np.array([each.matches(columns[each.column], faults) for each in clause], bool).all(axis=0)
-        verdicts: list[Any] = [FILTERED] * len(is_kept)
-        for row in np.flatnonzero(is_kept).tolist():
-            verdicts[row] = None
+        met: list[list[Any]] = [
+            [each.matches(columns[each.column], faults) for each in clause] for clause in self.clauses
+        ]
+        is_kept = reduce(partial(map, operator.or_), [reduce(partial(map, operator.and_), each) for each in met])
+        verdicts: list[Any] = [None if keeps else FILTERED for keeps in is_kept]
         for row, fault in faults.items():
             verdicts[row] = fault
         return verdicts

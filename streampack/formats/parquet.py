@@ -23,6 +23,7 @@ from .reader import FILTERED, WHOLE, RawRows, Segment, Stretch, spans_of, too_lo
 _MOST_BATCH_ROWS, _SKIPPED_ROWS = 2048, 16_384
 _BUFFER_BYTES = 128 << 10
 _BLOCK_BYTES = 2 << 20
+_MOST_READ_AHEAD, _MOST_HELD = 64 << 20, 1 << 20  # of a row group, and of the rows that a filter keeps of it
 
 
 class _Block(NamedTuple):
@@ -242,20 +243,34 @@ class ParquetReader(FileReader):
                 yield [FILTERED] * min(_SKIPPED_ROWS, end - start), list
             return
         rows = self._batch_rows(group, paths)
-        batches = self._record_batches(group, self._first_paths, rows, fetched)
         if self._judged is None:
+            batches = self._record_batches(group, paths, rows, fetched)
             yield from ((column.of(batch), column.decode) for batch in batches)
             return
-        # The text is read only as far as a kept row needs it. Both have the same number of rows in each batch.
+        # If few rows are kept, they take less memory than an open reader. A mixture may have a hundred of those.
+        judged, ahead, held = self._judged_batches(group, paths, rows, fetched), deque[Any](), 0
+        size = self._footer.row_group(group).total_byte_size
+        row_bytes = size // (self._edges[group + 1] - self._edges[group])
+        for items, decode in judged if size <= _MOST_READ_AHEAD else ():
+            ahead.append((items, decode))
+            if (held := held + 8 * len(items) + row_bytes * (len(items) - items.count(FILTERED))) > _MOST_HELD:
+                break
+        while ahead:
+            yield ahead.popleft()
+        yield from judged
+
+    def _judged_batches(self, group: int, paths: list[str], rows: int, fetched: _FetchedAhead | None) -> Iterator[Any]:
+        """The filter's columns come first, and the text is read only as far as a kept row needs it."""
+        assert self._judged is not None
         texts, read = self._text_batches(group, paths, rows, fetched), 0
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(self._record_batches(group, self._first_paths, rows, fetched)):
             if None not in (verdicts := self._judged.verdicts(batch)):
                 yield verdicts, list
                 continue
             if paths[0] not in self._first_paths:
                 batch, read = next(islice(texts, number - read, None)), number + 1
             assert len(batch) == len(verdicts)
-            yield column.kept(column.of(batch), verdicts)
+            yield self._column.kept(self._column.of(batch), verdicts)
 
     def _text_batches(self, group: int, paths: list[str], rows: int, other: _FetchedAhead | None) -> Iterator[Any]:
         fetched = other and _FetchedAhead(self.file, iter([self._largest_column(group, paths)]), other.network)

@@ -3,10 +3,10 @@
 from codecs import readbuffer_encode
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, repeat
-from operator import is_
+from operator import is_, is_not
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -57,11 +57,10 @@ class Limits(NamedTuple):
 def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int = 0) -> Texts:
     """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place."""
     values, (max_row_bytes, max_characters, is_split) = batch.decode(batch.items), limits
-    if FILTERED in values:
-        rows = [row for row, value in enumerate(values) if value is not FILTERED]
-        found = texts_of(replace(batch, items=values, decode=list).select(rows), limits, convert, key)
-        found.filtered = list(compress(batch.ordinals, map(is_, values, repeat(FILTERED))))
-        return found
+    if filtered := list(compress(batch.ordinals, map(is_, values, repeat(FILTERED)))):
+        is_kept = list(map(is_not, values, repeat(FILTERED)))
+        values, places = list(compress(values, is_kept)), list(compress(batch.places, is_kept))
+        batch = RawRows(values, list, places, 0, list(compress(batch.ordinals, is_kept)))
     if convert:
         convert = partial(_with_unseeded, convert) if is_split and isinstance(convert, Seeded) else convert
         row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()
@@ -71,7 +70,7 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
             # Unlike `encode`, this leaves the UTF-8 cached in the string, where the engine then finds it.
             sizes = [len(value) if value.isascii() else readbuffer_encode(value)[1] for value in values]
             if min(sizes) > 0 and max(sizes) <= min(max_row_bytes, max_characters or max_row_bytes):
-                return Texts(values, sizes, batch.places, batch.ordinals)
+                return Texts(values, sizes, batch.places, batch.ordinals, [], filtered)
         except UnicodeEncodeError:
             pass
     if kinds == {bytes} and max(sizes := list(map(len, values))) <= max_row_bytes:
@@ -115,7 +114,7 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         sizes.append(size)
         places.append(place)
         ordinals.append(ordinal)
-    return Texts(texts, sizes, places, ordinals, issues)
+    return Texts(texts, sizes, places, ordinals, issues, filtered)
 
 
 def _with_unseeded(convert: Convert, row: Row, seed: int) -> Any:
