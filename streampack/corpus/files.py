@@ -28,7 +28,7 @@ from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE
 from ..storage.content import Content, Head, ReadSizes, measured
 from ..storage.sharing import once_a_job
-from .corpus import MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size, token_segment_size
+from .corpus import LARGEST_SEGMENT, MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size, token_segment_size
 from .discovery import Listing
 from .exclusion import EXCLUDED
 from .held_out import HeldOut, stripe_scale
@@ -75,6 +75,8 @@ class FileCorpus(Corpus):
 
         formats = np.array(self._plain_formats())
         self._step = plan.step if isinstance(plan, FilePlan) else segment_size(self.stored_bytes, plan)
+        if options.filter and not isinstance(plan, FilePlan):  # only a part of each range is kept
+            self._step = min(4 * self._step, LARGEST_SEGMENT)
         self._steps = np.where(formats == TOKENS, token_segment_size(self.stored_bytes, self._step), self._step)
         self._text_plan = (
             plan.text if isinstance(plan, FilePlan) else text_plan_for(options, self.formats, self.stored_bytes)
