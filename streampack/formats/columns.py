@@ -76,12 +76,11 @@ class TextColumn:
         )
 
     def filter_values(self, batch: Any, is_length: bool) -> list[Any]:
-        data, values = self.of(batch), list[Any]()
+        data = self.of(batch)
         if is_length and self.is_plain and data.type in (pa.string(), pa.large_string()):
             import pyarrow.compute as pc  # it is slow to import
 
-            values = pc.utf8_length(data).to_pylist()
-            return values
+            return list(pc.utf8_length(data).to_pylist())
         try:
             values = self._values(data)
         except UnicodeDecodeError:

@@ -283,7 +283,7 @@ def plain(value: Any) -> Any:
         return value
     value = _unwrapped(value)
     if isinstance(value, float | Decimal):
-        return None if value != value else int(value) if abs(value) < 1e30 and value % 1 == 0 else float(value)
+        return None if value != value else int(value) if float(value).is_integer() else float(value)
     if isinstance(value, datetime):
         return None if value != value else datetime.combine((utc := _in_utc(value)).date(), utc.time())
     if isinstance(value, date):

@@ -3,6 +3,8 @@
 import json
 import logging
 import random
+import sys
+import weakref
 from collections import Counter
 from datetime import date, datetime, timedelta, timezone
 from itertools import count, islice
@@ -217,8 +219,10 @@ def test_filters_of_the_wrong_form_are_refused_at_once(filters, message):
 
 
 def test_a_file_without_columns_is_refused(tmp_path):
-    with pytest.raises(DataError, match="has no columns"):
-        list(loader(Source(write(tmp_path / "a.txt", ["w5", "w6"]), filters=GOOD)))
+    np.save(tmp_path / "a.npy", np.arange(5, 500, dtype=np.uint16))
+    for path in (write(tmp_path / "a.txt", ["w5", "w6"]), tmp_path / "a.npy"):
+        with pytest.raises(DataError, match="has no columns"):
+            list(loader(Source(path, filters=GOOD)))
 
 
 def test_a_long_search_is_logged_and_goes_on(tmp_path, monkeypatch, caplog):
@@ -370,3 +374,40 @@ def test_mistakes_with_by(folder):
         Source(folder).by("language", {"en": 1}, epochs={"de": 1})
     with pytest.raises(ValueError, match="a weight for each value"):
         Source(folder).by("language", ["en"])
+
+
+def test_values_take_live_changes(folder):
+    made = loader(Source(folder, name="wiki").by("language", {"en": 1, "de": 1}))
+    before = words_of(islice(made, 4))
+    made.change(weights={"wiki/en": 1, "wiki/de": 5}, block_size=24)
+    assert before + words_of(made) == language("en") + language("de")
+
+
+def test_values_hold_no_parquet_reader_open(tmp_path, monkeypatch):
+    pq.write_table(pa.Table.from_pylist(make_rows(700)), path := tmp_path / "a.parquet", row_group_size=350)
+    readers, counts = weakref.WeakSet(), []
+
+    class Counted(pq.ParquetFile):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            readers.add(self)
+            counts.append(len(readers))
+
+    monkeypatch.setattr(pq, "ParquetFile", Counted)
+    sources = Source(path, special_tokens="text").by("id", {f"doc-{row}": 1 for row in range(0, 700, 20)})
+    assert len(list(islice(loader(sources, epochs=None), 3))) == 3 and max(counts) < 8
+
+
+def test_a_sampled_estimate_of_a_sorted_corpus(tmp_path):
+    table = pa.table({"text": ["w5 w6 w7 " * 40] * 8000, "rank": range(8000)})
+    pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=100, use_dictionary=False, compression=None)
+    found = dataset(Source(path, filters=[("rank", ">=", 7200)])).estimate()
+    assert (found.documents, found.filtered_rows) == (800, 7200) and found.tokens == pytest.approx(800 * 122, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="helper processes need Linux")
+def test_helper_processes_give_the_same_batches(folder):
+    source = Source(folder, text=lambda row: row["text"], filters=[*GOOD, ("id", "not in", map(str, range(2000)))])
+    made = PackedLoader(dataset(source), 4, processes=2)
+    assert digests(made) == digests(PackedLoader(dataset(source), 4)) and made.stats.filtered_rows
