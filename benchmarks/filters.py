@@ -6,9 +6,11 @@ import re
 import tempfile
 import time
 from itertools import islice
+from operator import truediv
 from pathlib import Path
+from statistics import median
 
-from harness import BATCH, BLOCK, GPT2, medians, parser, print_table, read_texts
+from harness import BATCH, BLOCK, GPT2, medians, parser, print_table, read_texts, run_case
 
 ROWS_A_GROUP, FILES = 200, 4
 
@@ -36,6 +38,10 @@ def write(folder, texts):
         pq.write_table(pa.Table.from_pylist(own), folder / f"parquet/{index}.parquet", row_group_size=ROWS_A_GROUP)
 
 
+def not_in(ids):
+    return [("id", "not in", [f"<urn:uuid:{100 * number:036}>" for number in range(ids)])]
+
+
 def measure(path, filters, values, ids, batches):
     """`values` mixes by so many scores, and `ids` leaves out so many ids."""
     import tokenizers
@@ -45,9 +51,7 @@ def measure(path, filters, values, ids, batches):
 
     sizes, read = [], File.read
     File.read = lambda file, start, end: sizes.append(end - start) or read(file, start, end)
-    if ids:
-        filters = [("id", "not in", [f"<urn:uuid:{100 * number:036}>" for number in range(ids)])]
-    source = Source(path, filters=filters, special_tokens="text")
+    source = Source(path, filters=not_in(ids) if ids else filters, special_tokens="text")
     sources = source.by("score" if values > 3 else "third", dict.fromkeys(range(values), 1)) if values else source
     dataset = PackedDataset(sources, tokenizers.Tokenizer.from_pretrained(GPT2), BLOCK, epochs=None if batches else 1)
     loader = PackedLoader(dataset, BATCH, threads=1, processes=0)
@@ -64,6 +68,28 @@ def measure(path, filters, values, ids, batches):
     }
 
 
+def ratios(path, rounds=5):
+    """Of the speeds with and without a filter. They take turns in one process, as the machine's speed drifts."""
+    import tokenizers
+
+    from streampack import PackedDataset, PackedLoader, Source
+
+    tokenizer = tokenizers.Tokenizer.from_pretrained(GPT2)
+    sources = {"none": Source(path), "half": Source(path, filters=[("score", "<", 50)])}
+    sources["ids"] = Source(path, filters=not_in(1_000_000))
+    speeds = {name: [] for name in sources}
+    for seed in range(rounds):
+        for name, source in sources.items():
+            loader = PackedLoader(PackedDataset(source, tokenizer, BLOCK, seed=seed), BATCH, threads=1, processes=0)
+            batches = iter(loader)
+            next(batches)
+            began, before = time.process_time(), loader.stats.tokens
+            for _ in islice(batches, 2400):
+                pass
+            speeds[name].append((loader.stats.tokens - before) / (time.process_time() - began))
+    return {name: median(map(truediv, own, speeds["none"])) for name, own in speeds.items()}
+
+
 def main():
     arguments = parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -71,24 +97,29 @@ def main():
         jsonl, parquet = f"{scratch}/jsonl", f"{scratch}/parquet"
         half, tenth = [("score", "<", 50)], [("rank", "<", 10)]
         cases = {  # each with the case that it is compared with
-            "JSONL": (None, jsonl, None, 0, 0, 1000),
-            "JSONL, half of the rows": ("JSONL", jsonl, half, 0, 0, 1000),
-            "JSONL, not in a million ids": ("JSONL", jsonl, None, 0, 1_000_000, 1000),
-            "JSONL, by 3 values": ("JSONL", jsonl, None, 3, 0, 1000),
-            "JSONL, by 100 values": ("JSONL", jsonl, None, 100, 0, 1000),
-            "Parquet": (None, parquet, None, 0, 0, 1000),
-            "Parquet, half of the rows": ("Parquet", parquet, half, 0, 0, 1000),
-            "Parquet, by 3 values": ("Parquet", parquet, None, 3, 0, 1000),
-            "Parquet, by 100 values": ("Parquet", parquet, None, 100, 0, 1000),
+            "JSONL": (None, jsonl, None, 0, 0, 2000),
+            "JSONL, half of the rows": ("JSONL", jsonl, half, 0, 0, 2000),
+            "JSONL, not in a million ids": ("JSONL", jsonl, None, 0, 1_000_000, 2000),
+            "JSONL, by 3 values": (None, jsonl, None, 3, 0, 700),
+            "JSONL, by 100 values": ("JSONL, by 3 values", jsonl, None, 100, 0, 700),
+            "Parquet": (None, parquet, None, 0, 0, 2000),
+            "Parquet, half of the rows": ("Parquet", parquet, half, 0, 0, 2000),
+            "Parquet, by 3 values": (None, parquet, None, 3, 0, 700),
+            "Parquet, by 100 values": ("Parquet, by 3 values", parquet, None, 100, 0, 700),
             "Parquet, one epoch": (None, parquet, None, 0, 0, None),
             "Parquet, one epoch of a sorted tenth": ("Parquet, one epoch", parquet, tenth, 0, 0, None),
         }
         found = medians({name: ("filters", "measure", *case[1:]) for name, case in cases.items()}, arguments.runs)
+        speeds = {format: run_case("filters", "ratios", f"{scratch}/{format}") for format in ("jsonl", "parquet")}
+    print_table(
+        ["Format", "Half of the rows", "Not in a million ids"],
+        [[format, f"{own['half']:.2f}", f"{own['ids']:.2f}"] for format, own in speeds.items()],
+    )
     rows = []
     for name, (other, *_) in cases.items():
         own, base = found[name], found[other or name]
-        ratios = (f"{own[key] / base[key]:.2f}" for key in ("speed", "read"))
-        rows.append([name, *ratios, f"{own['peak'] - base['peak']:+.0f}", f"{own['state']:,.0f}"])
+        shares = (f"{own[key] / base[key]:.2f}" for key in ("speed", "read"))
+        rows.append([name, *shares, f"{own['peak'] - base['peak']:+.0f}", f"{own['state']:,.0f}"])
     print_table(["Case", "Tokens a CPU second", "Bytes read", "Peak memory, MB", "State, bytes"], rows)
 
 
