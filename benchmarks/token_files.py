@@ -61,7 +61,7 @@ def speed(batches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=50_000_000)
+    parser.add_argument("--tokens", type=int, default=120_000_000)
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 0], help="Megatron's own default is 2")
     parser.add_argument("--runs", type=int, default=3, help="how many runs each median is of")
     options, tokenizer, rows = parser.parse_args(), AutoTokenizer.from_pretrained(GPT2), []
