@@ -49,7 +49,7 @@ class Location:
     source: str
     file: str
     row: int  # from 0: the line in a JSONL, CSV or text file, and the row in anything else
-    start: int  # for a piece of a long text file or of a long document of tokens: the characters or tokens before it
+    start: int  # for a piece of a long text file or document of tokens: the characters or tokens before it; else 0
 
 
 @dataclass(frozen=True)
