@@ -17,7 +17,7 @@ NAMES, STEPS = "abc", 100
 
 
 def make(folder, tokenizer, options):
-    sources = [Source(f"{folder}/{name}", name=name, weight=1) for name in NAMES]
+    sources = [Source(f"{folder}/{name}", name=name, weight=1, max_characters=options.max_characters) for name in NAMES]
     settings = {"epochs": None, "buffer_bytes": options.buffer_bytes, "lanes": options.lanes}
     return PackedLoader(PackedDataset(sources, tokenizer, options.block_size, **settings), options.batch, threads=1)
 
@@ -43,6 +43,7 @@ def main():
     parser.add_argument("--changes", type=int, nargs="+", default=[1, 10, 100, 1000], help="after which to measure")
     for name, default in [("buffer-bytes", 8 << 20), ("block-size", 1024), ("batch", 8), ("lanes", 1)]:
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--max-characters", type=int, help="of a row, for a small window")
     options, tokenizer, rng = parser.parse_args(), tokenizers.Tokenizer.from_pretrained(GPT2), random.Random(0)
     texts, rows, misses, times = harness.read_texts(options.corpus), [], [], []
     with tempfile.TemporaryDirectory() as folder:
