@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -9,7 +10,7 @@ from torch.utils.data import get_worker_info
 from ..errors import StateError, StreamPackError
 from ..state import epochs
 from ..state.epochs import Standing
-from ..state.run import Position
+from ..state.run import Position, ResumedRun
 from .iterator import StreamIterator
 from .workers import WorkerChannel
 
@@ -62,7 +63,10 @@ class IteratorRegistry:
         if self._channel.workers_have_run:
             self.own.move(epochs.follow_workers(self.own.standing, self._channel.resumed_pass))
             self._start = epochs.follow_workers(self._start, self._channel.resumed_pass)
-        self._start = epochs.select(self._start, epoch)
+        self._start = start = epochs.select(self._start, epoch)
+        run = self._leader.standing.position.run if self._leader else None
+        if isinstance(run, ResumedRun) and run.record.live and not start.position.slot:  # a new loader keeps a change
+            self._start = start._replace(position=replace(start.position, run=run.in_another_pass()))
         self._forget_training()
         for iterator in (self.own, *self._of_loaders):
             iterator.set_epoch(epoch)

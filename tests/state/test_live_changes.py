@@ -112,6 +112,18 @@ def test_a_refused_change_changes_nothing(job, values, text):
     assert found + digests(live, 3) == expected and not read(live.state_dict()).run.live
 
 
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_a_loader_that_is_made_for_the_next_epoch_keeps_the_change(job, sets_epoch):
+    live = job()
+    digests(live, 2)
+    live.change(weights={"b": 0}, block_size=64)
+    list(live)
+    expected = digests(job(live.state_dict()), 2)
+    if sets_epoch:
+        live.dataset.set_epoch(1)
+    assert digests(PackedLoader(live.dataset, 4), 2) == expected
+
+
 def test_an_evaluation_cannot_change(job):
     with pytest.raises(StreamPackError, match="evaluation"):
         PackedLoader(job().dataset, 2, evaluation=True).change(block_size=8)
