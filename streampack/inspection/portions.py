@@ -80,8 +80,6 @@ class _Trials:
     def portion(self) -> Portion:
         size = self._side.share
         size = size[self._listed.name] if isinstance(size, dict) else size
-        if size < 1:  # a share holds out the same rows under any filter, so that runs can be compared
-            self._listed = replace(self._listed, options=replace(self._listed.options, filter=None))
         portion = self._of_share(size) if size < 1 else self._of_tokens(size)
         if not self._has_text(portion, is_held_out=True):
             return self._with_one_row(portion)

@@ -292,9 +292,13 @@ def test_a_filter_moves_no_row_across_a_split(folder):
     train, held_out = (words_of(PackedLoader(side, 4)) for side in dataset(folder).split(validation=0.2))
     assert held_out and train + held_out == words()
     only_trained = [("id", "in", [row["id"] for row in ROWS if not words([row]) & held_out])]
-    for filters, kept in [(GOOD, words(keeps=is_good)), (only_trained, train)]:
-        sides = dataset(Source(folder, filters=filters)).split(validation=0.2)
-        assert [words_of(PackedLoader(side, 4)) for side in sides] == [train & kept, held_out & kept]
+    sides, kept = dataset(Source(folder, filters=GOOD)).split(validation=0.2), words(keeps=is_good)
+    assert [words_of(PackedLoader(side, 4)) for side in sides] == [train & kept, held_out & kept]
+    # Except one, where the source would otherwise hold out nothing.
+    rest, one = (
+        words_of(PackedLoader(side, 4)) for side in dataset(Source(folder, filters=only_trained)).split(validation=0.2)
+    )
+    assert rest + one == train and one in [words([row]) for row in ROWS]
 
 
 def test_a_run_keeps_its_held_out_rows_when_its_filter_changes(folder):
