@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .runtime.signals import Preemption
     from .runtime.tensors import guard_loss
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "CausalLM",
     "Chat",
