@@ -20,6 +20,7 @@ from ..errors import StreamPackError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
 from ..order.steps import real_slots, takers_of
 from ..state.run import Position
+from .automatic_helper import AutomaticHelper
 from .coordinator import PassCoordinator
 from .helpers import HelperWindows
 from .lane import Lane
@@ -97,7 +98,11 @@ class Consumer:
                 f"times over. The batches are right, but these numbers would suit better: {suitable}."
             )
         self._resources = resources = Resources(loop.threads, lanes_held=lanes // common)
-        elsewhere = loop.helpers.begin(spec, loop.threads, lanes // common) if loop.helpers else None
+        elsewhere: HelperWindows | AutomaticHelper | None = None
+        if loop.helpers:
+            elsewhere = loop.helpers.begin(spec, loop.threads, lanes // common)
+        elif loop.may_move:
+            elsewhere = AutomaticHelper(spec, resources, lanes // common)
         self.close: Callable[[], object] = weakref.finalize(self, _close, resources, elsewhere)
         windows_of = elsewhere.of if elsewhere else partial(LaneWindows, resources=resources)
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
@@ -348,7 +353,7 @@ def _publish_length(coordinator: PassCoordinator | None, window: Window) -> None
         coordinator.publish_length(window.bookmark.lane, window.end, window.is_last)
 
 
-def _close(resources: Resources, elsewhere: HelperWindows | None) -> None:
+def _close(resources: Resources, elsewhere: HelperWindows | AutomaticHelper | None) -> None:
     resources.close()
     if elsewhere:
         elsewhere.close()

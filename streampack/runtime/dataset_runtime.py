@@ -16,6 +16,7 @@ from ..state import epochs
 from ..state.resume import State, restore
 from ..state.run import Position, Run
 from . import cluster
+from .automatic_helper import can_start_helpers
 from .frameworks import refuse_accelerates_dataloader, require_lightning_callback
 from .iterator import StreamIterator
 from .leaks import expect_model
@@ -132,7 +133,10 @@ class DatasetRuntime:
             partial(caller.ranks.join, consumer, caller.timeout),
             caller.threads or cluster.default_threads(),
         )
-        iterator.begin(Loop(consumer, threads, present, join, caller.looks_ahead, caller.helpers, caller.guards_loss))
+        may_move = caller.may_move and can_start_helpers() and cluster.default_threads() > 1  # a helper needs a CPU
+        iterator.begin(
+            Loop(consumer, threads, present, join, caller.looks_ahead, caller.helpers, caller.guards_loss, may_move)
+        )
         if not evaluates or iterator is self.registry.own:
             self.registry.note_training(iterator)
 

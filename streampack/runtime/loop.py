@@ -23,6 +23,7 @@ class Caller(NamedTuple):
     helpers: Helpers | None = None
     guards_loss: bool = False  # whether it copes with a batch that has no target
     finish: Callable[[dict[str, Any]], Any] = lambda batch: batch  # for each batch, as soon as it has been made
+    may_move: bool = False  # whether a long run may get an `AutomaticHelper`
 
 
 @dataclass
@@ -36,3 +37,4 @@ class Loop:
     looks_ahead: Callable[[], bool] = lambda: False  # these three are the `Caller`'s
     helpers: Helpers | None = None
     guards_loss: bool = False
+    may_move: bool = False  # the same, if this machine allows it too
