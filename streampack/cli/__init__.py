@@ -3,9 +3,11 @@
 import os
 import sys
 
+from .._util.printing import escaped
 from ..errors import StreamPackError
-from .flags import parse, wording
-from .terminal import escaped, showing_warnings
+from ..storage.base import label_watchers
+from .flags import parse
+from .terminal import showing_warnings
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -15,15 +17,22 @@ def main(arguments: list[str] | None = None) -> int:
     # Only now, because these import torch, which takes seconds.
     from .inspect import inspect
     from .peek import peek
+    from .wording import Wording
 
+    wording = Wording(options.flags, options.is_recipe)
+    for name in (os.getcwd(), *options.source, options.tokenizer or "", getattr(options, "state", None) or ""):
+        wording.note_name(name)
+    label_watchers.append(wording.note_name)
     try:
-        with showing_warnings(wording(options)):
-            return inspect(options) if options.command == "inspect" else peek(options)
+        with showing_warnings(wording):
+            return inspect(options, wording) if options.command == "inspect" else peek(options)
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (StreamPackError, OSError, ValueError, TypeError) as error:
-        print(f"streampack: error: {escaped(wording(options)(str(error)), keep_lines=True)}", file=sys.stderr)
+        print(f"streampack: error: {escaped(wording(str(error)), keep_lines=True)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        label_watchers.remove(wording.note_name)

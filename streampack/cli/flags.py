@@ -1,4 +1,4 @@
-"""The command's flags, the dataset that they describe, and their names in messages.
+"""The command's flags, and the dataset that they describe.
 
 Importing this imports no torch, so that `--help` answers at once.
 """
@@ -6,10 +6,10 @@ Importing this imports no torch, so that `--help` answers at once.
 import argparse
 import json
 import math
-import re
-import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
@@ -35,13 +35,8 @@ _OF_SOURCE = (
     *("processor", "special_tokens", "dtype"),  # how it becomes tokens
     *("split", "exclude", "allow_copies", "allow_missing_shards", "sequential"),  # which files are read, and how
     *("on_error", "max_row_bytes", "max_characters"),  # bad and long rows
+    *("open_files", "retry_seconds"),
 )
-
-_NAMES = "|".join((*_OF_DATASET, *_OF_SOURCE, "too_long"))
-_VALUE = r"""'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|\.\.\.|\w+(?:\(\))?"""
-_IN_A_SOURCE = re.compile(rf"Source\((?:\.\.\., )?((?:{_NAMES})=(?:{_VALUE})?)\)")
-_ARGUMENT = re.compile(rf"(?<![\w/(.-])({_NAMES})=({_VALUE})?")
-_BARE = re.compile(r"(?<![\w/.=-])(block_size|buffer_bytes|max_row_bytes)\b")
 
 
 def _count(text: str) -> int:
@@ -55,91 +50,134 @@ def _joining(text: str) -> str | int:
 
 
 def _large_count(text: str) -> int:
-    if not 1 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number such as 1e10, not {text!r}")
-    return round(float(text))
+    with suppress(ValueError):
+        if 1 <= float(text) < math.inf:
+            return round(float(text))
+    raise argparse.ArgumentTypeError(f"expected a number such as 1e10, not {text!r}")
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
-    shared = argparse.ArgumentParser(add_help=False)
-    add = shared.add_argument
-    add(
-        "source", nargs="+", help="paths, globs, folders or URLs, read as one corpus; or a recipe in YAML, TOML or JSON"
-    )
-    add("--tokenizer", metavar="NAME", help="a Hub name, a folder, a tokenizer.json or a .model")
-    add("--block-size", type=_count, metavar="N", help="tokens in a block (default: 1024)")
-    add("--objective", choices=list(objectives.BY_NAME), help="default: clm, or mlm for a tokenizer like BERT's")
-    add("--packing", choices=list(PACKERS), help="default: concat")
-    add("--bos", action="store_true", default=None, help="start each document with the tokenizer's start token")
-    add("--bos-token", dest="bos", metavar="TOKEN", help="start each document with this token")
-    add("--no-bos", dest="bos", action="store_false", default=None, help="with none (default: as the tokenizer does)")
-    add("--separator", metavar="TOKEN", help="the token after each document (default: the tokenizer's own)")
-    add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order of the files")
-    add("--seed", type=int, metavar="N", help="default: 0")
-    add("--buffer-bytes", type=_count, metavar="N", help="text in a window (default: 8 MiB)")
-    add("--engine", choices=["auto", "tokenizers"], help="default: auto")
-    add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
-    add("--text", metavar="COLUMN", help="the column with the text (default: text)")
-    add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
-    add("--may-drop", nargs="+", choices=list(DROPPABLE), help="what a chat template may leave out of a conversation")
-    add("--special-tokens", choices=SPECIAL_TOKENS, help="what a name such as </s> means in a text (default: text)")
-    add("--too-long", choices=TOO_LONG[1:], help="what becomes of an example that is longer than a block")
-    add("--format", choices=FORMATS, help="default: from each file's extension")
-    add("--dtype", choices=DTYPES, help="the type of the ids in token files that have no header or index")
-    add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
-    add("--split", metavar="NAME", help="train, validation, test or all (default: train)")
-    add("--delimiter", metavar="TEXT", help="the text between the documents of a text file")
-    add("--no-delimiter", dest="delimiter", action="store_false", default=None, help="take <|endoftext|> for text")
-    add("--join-rows", type=_joining, metavar="START", help="wikitext, blank, a regular expression or a number of rows")
-    add("--no-join-rows", dest="join_rows", action="store_false", default=None, help="each row is a document")
-    add("--field", metavar="KEY", help="the key under which a JSON file has its rows")
-    add("--csv-options", type=json.loads, metavar="JSON", help='for the CSV reader, such as {"delimiter": ";"}')
-    add("--encoding", metavar="NAME", help="default: UTF-8")
-    add("--on-error", choices=ON_ERROR, help="what to do with a bad row or a damaged file (default: raise)")
-    add("--exclude", action="append", metavar="GLOB", help="files to leave out; can be given several times")
-    add("--allow-copies", action="store_true", default=None, help="read files that hold the same text")
-    add("--allow-missing-shards", action="store_true", default=None, help="read an incomplete set of shards")
-    add("--sequential", action="store_true", default=None, help="read each file from its start only")
-    add("--max-row-bytes", type=_count, metavar="N", help="a longer row is a bad row (default: 256 MiB)")
-    add("--max-characters", type=_count, metavar="N", help="keep only the start of a longer document")
+def _json_object(text: str) -> Any:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"""expected JSON, such as '{{"delimiter": ";"}}', not {text!r}""") from None
 
-    parser = argparse.ArgumentParser(prog="streampack", description="Look at a corpus as streampack will read it.")
-    parser.add_argument("--version", action="version", version=f"streampack {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
 
-    about = "estimate a corpus's tokens, blocks and steps, and find its bad rows"
-    add = commands.add_parser("inspect", parents=[shared], help=about, description=about).add_argument
-    add("--global-batch", type=_count, default=512, metavar="N", help="blocks in an optimizer step (default: 512)")
-    add(
-        "--tokens",
-        type=_large_count,
-        metavar="N",
-        help="the run's length, such as 1e10, to see how often each source repeats",
-    )
-    add("--ranks", type=_count, default=1, metavar="N", help="predict the memory for so many (default: 1)")
-    add("--by", metavar="COLUMN", help="show the tokens for each value or range of this column")
-    add("--full", action="store_true", help="read everything: exact counts and every bad row")
+def _add_inspect(add: Callable[..., None]) -> None:
     add("--json", action="store_true", help="print one JSON object")
+    add("--full", action="store_true", help="read everything: exact counts and every bad row")
+    add("--by", metavar="COLUMN", help="show the tokens for each value or range of this column")
+    add("--global-batch", type=_count, default=512, metavar="N", help="blocks in an optimizer step (default: 512)")
+    add("--tokens", type=_large_count, metavar="N", help="the run's length, such as 1e10 (default: one epoch)")
+    add("--ranks", type=_count, default=1, metavar="N", help="how many GPUs read the corpus (default: 1)")
 
-    about = "show decoded blocks, with their documents, masks and padding"
-    add = commands.add_parser("peek", parents=[shared], help=about, description=about).add_argument
+
+def _add_peek(add: Callable[..., None]) -> None:
     add("--batch-size", type=_count, metavar="N", help="blocks to show: the global batch (default: 2)")
-    add("--step", type=_count, metavar="N", help="show this step of the state's run, counted from 1")
-    add("--lanes", type=_count, metavar="N", help="the ranks that the run began with, if no state tells (default: 1)")
     add(
         "--state",
         metavar="PATH",
         help="show the batch after this state, with its settings: a JSON file, a torch checkpoint that holds a "
         "state, or a folder from PackedTrainer or torch.distributed.checkpoint",
     )
+    add("--step", type=_count, metavar="N", help="show this step of the state's run, counted from 1")
+    add("--lanes", type=_count, metavar="N", help="the ranks that the run began with, if no state tells (default: 1)")
+
+
+def _add_blocks(add: Callable[..., None]) -> None:
+    add("--tokenizer", metavar="NAME", help="a Hub name such as gpt2, a folder, a tokenizer.json or a .model")
+    add("--block-size", type=_count, metavar="N", help="tokens in a block (default: 1024)")
+    add("--objective", choices=list(objectives.BY_NAME), help="default: clm, or mlm for a tokenizer like BERT's")
+    add("--packing", choices=list(PACKERS), help="default: concat")
+    add("--bos", action="store_true", default=None, help="start each document with the tokenizer's start token")
+    add("--bos-token", dest="bos", metavar="TOKEN", help="start each document with this token")
+    add(
+        "--no-bos",
+        dest="bos",
+        action="store_false",
+        default=None,
+        help="start with no token (default: as it tokenizes)",
+    )
+    add("--separator", metavar="TOKEN", help="the token after each document (default: the tokenizer's own)")
+    add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
+    add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order of the files")
+    add("--seed", type=int, metavar="N", help="default: 0")
+    add("--buffer-bytes", type=_count, metavar="N", help="text in a window (default: 8 MiB)")
+    add("--engine", choices=["auto", "tokenizers"], help="default: auto")
+
+
+def _add_rows(add: Callable[..., None]) -> None:
+    add("--text", metavar="COLUMN", help="the column with the text (default: text)")
+    add("--processor", choices=list(processors.BY_NAME), help="how rows become tokens (default: as plain text)")
+    add("--may-drop", nargs="+", choices=list(DROPPABLE), help="what a chat template may leave out of a conversation")
+    add("--too-long", choices=TOO_LONG[1:], help="what becomes of an example that is longer than a block")
+    add("--special-tokens", choices=SPECIAL_TOKENS, help="what a name such as </s> means in a text (default: text)")
+    add("--sample-by", choices=SAMPLE_BY, help="what a document is in a text file")
+    add("--delimiter", metavar="TEXT", help="the text between the documents of a text file")
+    add("--no-delimiter", dest="delimiter", action="store_false", default=None, help="take <|endoftext|> for text")
+    add("--join-rows", type=_joining, metavar="START", help="wikitext, blank, a regular expression or a number of rows")
+    add("--no-join-rows", dest="join_rows", action="store_false", default=None, help="each row is a document")
+    add("--on-error", choices=ON_ERROR, help="what to do with a bad row or a damaged file (default: raise)")
+    add("--max-row-bytes", type=_count, metavar="N", help="a longer row is a bad row (default: 256 MiB)")
+    add("--max-characters", type=_count, metavar="N", help="keep only the start of a longer document")
+
+
+def _add_files(add: Callable[..., None]) -> None:
+    add("--format", choices=FORMATS, help="default: from each file's extension")
+    add("--field", metavar="KEY", help="the key under which a JSON file has its rows")
+    add("--csv-options", type=_json_object, metavar="JSON", help='for the CSV reader, such as {"delimiter": ";"}')
+    add("--encoding", metavar="NAME", help="default: UTF-8")
+    add("--dtype", choices=DTYPES, help="the type of the ids in token files that have no header or index")
+    add("--split", metavar="NAME", help="train, validation, test or all (default: train)")
+    add("--exclude", action="append", metavar="GLOB", help="files to leave out; can be given several times")
+    add("--allow-copies", action="store_true", default=None, help="read files that hold the same text")
+    add("--allow-missing-shards", action="store_true", default=None, help="read an incomplete set of shards")
+    add("--sequential", action="store_true", default=None, help="read each file from its start only")
+    add("--open-files", type=_count, metavar="N", help="how many files or ranges a lane reads at once")
+    add("--retry-seconds", type=float, metavar="S", help="how long a read may go on failing")
+
+
+def _add(add_argument: Callable[..., argparse.Action], flags: list[argparse.Action], name: str, **how: Any) -> None:
+    flags.append(add_argument(name, **how))
+
+
+_COMMANDS = {
+    "inspect": ("Estimate a corpus's tokens, blocks and steps, and find its bad rows.", _add_inspect),
+    "peek": ("Show decoded blocks, with their documents, masks and padding.", _add_peek),
+}
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    """`flags` of the result are those of its command."""
+    parser = argparse.ArgumentParser(
+        prog="streampack",
+        description="Look at a corpus as streampack will read it.",
+        epilog="To begin: streampack inspect corpus/ --tokenizer gpt2 --html report.html",
+    )
+    parser.add_argument("--version", action="version", version=f"streampack {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (about, add_own) in _COMMANDS.items():
+        usage = "%(prog)s SOURCE [SOURCE ...] --tokenizer NAME [flags]\n       %(prog)s RECIPE [flags]"
+        command = commands.add_parser(name, help=about, description=about, usage=usage, prog=f"streampack {name}")
+        command.add_argument(
+            "source",
+            nargs="+",
+            metavar="SOURCE",
+            help="paths, globs, folders or URLs, read as one corpus; or a recipe in YAML, TOML or JSON",
+        )
+        command.set_defaults(flags=(flags := list[argparse.Action]()))
+        groups = {"what to show": add_own, "the blocks": _add_blocks, "the rows": _add_rows, "the files": _add_files}
+        for title, add_flags in groups.items():
+            add_flags(partial(_add, command.add_argument_group(title).add_argument, flags))
     options = parser.parse_args(arguments)
+    parser = commands.choices[options.command]
     # A corpus can be a .json file too, but it needs a tokenizer.
     suffixes = (".yaml", ".yml", ".toml", *[".json"] * (options.tokenizer is None))
     options.is_recipe = len(options.source) == 1 and options.source[0].lower().endswith(suffixes) and not options.format
     if options.is_recipe and (flags := _given(options, (*_OF_SOURCE, "weights", "may_drop", "too_long"))):
         parser.error(f"--{next(iter(flags)).replace('_', '-')} is for a source, so with a recipe set it in the file")
     if not (options.is_recipe or options.tokenizer):
-        parser.error("pass --tokenizer with a corpus, or name one recipe file")
+        parser.error("a corpus needs your model's tokenizer, as in --tokenizer gpt2")
     return options
 
 
@@ -196,28 +234,3 @@ def _load(name: str) -> Any:
 
 def _is_for_masking(tokenizer: Any) -> bool:
     return getattr(tokenizer, "eos_token", "") is None and tokenizer.mask_token is not None
-
-
-def wording(options: argparse.Namespace) -> Callable[[str], str]:
-    """For messages. A recipe's keys have the names of the Python arguments, so there they stay as they are."""
-    return str if options.is_recipe else in_flags
-
-
-def in_flags(message: str) -> str:
-    """What only a program can do, such as passing a function, is marked as that."""
-    message = re.sub(r"([Pp])ass text= a function", r"\1ass, in Python, `text` a function", message)
-    message = re.sub(r"Chat\(may_drop=\[(.*?)\]\)", lambda found: "--may-drop " + re.sub("[',]", "", found[1]), message)
-    message = _ARGUMENT.sub(_flag, _IN_A_SOURCE.sub(r"\1", message))
-    return _BARE.sub(lambda found: f"--{found[1].replace('_', '-')}", message)
-
-
-def _flag(found: re.Match[str]) -> str:
-    name, value = found[1].replace("_", "-"), found[2] or "..."
-    switches = ("sequential", "shuffle", "delimiter", "join-rows", "allow-", "bos")
-    if value in ("True", "False") and name.startswith(switches):
-        return f"--{'no-' * (value == 'False')}{name}"
-    name = "bos-token" if name == "bos" else name
-    if value[0] in "{[":
-        value = value.replace("'", '"').replace("None", "null") if value[0] == "{" else value[1:-1]
-    value = value[:-2].lower() if value.endswith("()") else value.strip("'\"")
-    return f"--{name}" if value == "..." else f"--{name} {shlex.quote(value)}"

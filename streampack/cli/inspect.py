@@ -1,39 +1,31 @@
 """`streampack inspect`."""
 
 import argparse
-import heapq
 import json
-import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
+from .._util.printing import escaped, in_units
 from .._util.threads import watched
 from ..blocks.spec import StreamSpec
-from ..corpus.corpus import Corpus
-from ..corpus.files import FileCorpus
 from ..dataset import PackedDataset
 from ..errors import DataError, warn_once
-from ..formats.rows import are_ids
 from ..inspection.breakdown import breakdown
-from ..inspection.estimate import Estimate, Findings, examine
-from ..inspection.predictions import memory_bytes
-from ..inspection.survey import Sample, faulty_starts
+from ..inspection.estimate import Estimate, examine
+from ..inspection.report import report_of
+from ..inspection.survey import faulty_starts
 from ..storage.retries import redact
-from .flags import make_dataset, read_recipe, wording
-from .terminal import console, escaped, in_units, progress_bar
+from .flags import make_dataset, read_recipe
+from .terminal import console, progress_bar
+from .wording import Wording
 
 _BAR_WIDTH = 36  # so that a line fits 80 columns
 _MOST_REPEATS = 4
-_FAULTS_FROM_A_SAMPLE = _LEFT_OUT_SHOWN = 10
+_LEFT_OUT_SHOWN = 10
 
 
-def inspect(options: argparse.Namespace) -> int:
+def inspect(options: argparse.Namespace, wording: Wording) -> int:
     recipe = read_recipe(options) if options.is_recipe else None
     dataset = PackedDataset.from_recipe(recipe) if recipe else _of_flags(options)
     run = dataset.runtime.run
@@ -45,7 +37,9 @@ def inspect(options: argparse.Namespace) -> int:
             seen = {sample.part for owner, sample in findings.samples if owner == index}
             findings.samples += [(index, sample) for sample in faulty_starts(spec, index, seen)]
     run_tokens = options.tokens or round((recipe and recipe.run_tokens) or findings.estimate.tokens)
-    report = _report(spec, findings, options, run_tokens)
+    report = report_of(spec, findings, options.full, run_tokens, options.global_batch, options.ranks)
+    report["bad_rows"] = list(map(wording, report["bad_rows"]))
+    report["left_out"] = {wording(reason): labels for reason, labels in report["left_out"].items()}
     report["not_read"] = [listed.name for listed in run.request.sources if not listed.corpus]
     if run.request.side:
         report["held_out"] = {name: own.tokens for name, own in dataset.held_out().estimate().sources.items()}
@@ -98,103 +92,6 @@ def _by_column(spec: StreamSpec, estimate: Estimate, options: argparse.Namespace
     for failure in failures:
         warn_once(str(failure))
     return {"column": options.by, "sources": found}
-
-
-def _report(spec: StreamSpec, findings: Findings, options: argparse.Namespace, run_tokens: int) -> dict[str, Any]:
-    corpora, estimate = [source.corpus for source in spec.sources], findings.estimate
-    # The sources of `by` have the same files.
-    distinct = list({(corpus.label, corpus.identity): corpus for corpus in corpora}.values())
-    powers = np.bincount(np.log2(np.maximum(findings.lengths, 1)).astype(np.int64))
-    repeats, shares = estimate.repeats(run_tokens), estimate.shares(run_tokens)
-    largest = heapq.nlargest(5, ((*row, index) for index, sample in findings.samples for row in sample.largest))
-    return {
-        "files": sum(len(corpus.counts) for corpus in distinct),
-        "file_bytes": sum(corpus.stored_bytes or 0 for corpus in distinct),
-        "formats": dict(Counter(kind for corpus in distinct for kind in corpus.kinds())),
-        "left_out": _left_out(distinct),
-        "run_tokens": run_tokens,
-        "sources": {
-            source.name: {
-                "weight": source.weights[0],
-                "share": shares[source.name],
-                "tokens": own.tokens,
-                "documents": own.documents,
-                "filtered_rows": own.filtered_rows,
-                "repeats": repeats[source.name],
-            }
-            for source, own in zip(spec.sources, estimate.sources.values(), strict=True)
-        },
-        "ranks": options.ranks,
-        "memory_bytes": memory_bytes(spec, estimate.tokens, estimate.bytes, options.ranks),
-        "tokens": estimate.tokens,
-        "error": estimate.error,
-        "targets": estimate.targets,
-        "documents": estimate.documents,
-        "text_bytes": estimate.bytes,
-        "objective": spec.objective.name,
-        "packing": spec.blocks.packing,
-        "block_size": spec.blocks.block_size,
-        "blocks": estimate.blocks,
-        "global_batch": options.global_batch,
-        "steps": estimate.steps(options.global_batch),
-        "lengths": [
-            {"from": 1 << power, "documents": count}
-            for power, count in enumerate(powers.tolist())
-            if powers[: power + 1].any()
-        ],
-        "largest_rows": [
-            {"where": corpora[index].reader(part).describe(place), "bytes": size}
-            for size, part, place, index in largest
-        ],
-        "packings": {name: packing._asdict() for name, packing in findings.packings.items()},
-        "pairs": findings.pairs and findings.pairs._asdict(),
-        "engine": spec.encoder.engine.name,
-        "tokens_per_second": _engine_speed(spec, findings),
-        "cache_bytes": estimate.tokens * 4,
-        "skipped_rows": findings.issues["skipped_rows"],
-        "repaired_rows": findings.issues["repaired_rows"],
-        "bad_row_count": findings.issues["bad_rows"],
-        "bad_rows": list(
-            islice(
-                map(wording(options), _faults(corpora, findings.samples)),
-                None if options.full else _FAULTS_FROM_A_SAMPLE,
-            )
-        ),
-    }
-
-
-def _left_out(corpora: list[Corpus]) -> dict[str, list[str]]:
-    """The names, by the reason. Of the members of archives, only the first few that were met."""
-    by_reason = defaultdict(list)
-    for corpus in corpora:
-        assert isinstance(corpus, FileCorpus)
-        for file, reason in corpus.listing.left_out.items():
-            by_reason[reason].append(file.label)
-        for reason, labels in corpus.left_out_members.items():
-            by_reason[reason] += labels
-    return by_reason
-
-
-def _faults(corpora: list[Corpus], samples: list[tuple[int, Sample]]) -> Iterator[str]:
-    yield from dict.fromkeys(str(sample.damage) for _, sample in samples if sample.damage)
-    for index, sample in samples:
-        for issue in sample.faults:
-            assert issue.fault is not None
-            fault = f"{corpora[index].reader(sample.part).describe(issue.place)}: {issue.fault.cause}."
-            is_first = issue is sample.faults[0]
-            yield corpora[index].explain(sample.part, fault, issue.fault.lacks_column) if is_first else fault
-
-
-def _engine_speed(spec: StreamSpec, findings: Findings) -> int:
-    corpus, part = next((spec.sources[index].corpus, sample.part) for index, sample in findings.samples if sample.sizes)
-    wanted, texts = 2 * spec.encoder.engine.job_bytes, []
-    with suppress(DataError):  # the report lists it
-        for found in corpus.texts_in(part):
-            texts += [getattr(text, "text", text)[:wanted] for text in found.texts if not are_ids([text])]
-            if (wanted := wanted - sum(found.sizes)) <= 0:
-                break
-    began = time.perf_counter()
-    return round(len(spec.encoder.encode(texts).ids) / (time.perf_counter() - began))
 
 
 def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:

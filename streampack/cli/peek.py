@@ -1,28 +1,25 @@
 """`streampack peek`."""
 
 import argparse
-from collections.abc import Callable, Iterator
-from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
 from ..blocks import objectives
-from ..blocks.spec import StreamSpec
 from ..dataset import PackedDataset
 from ..errors import DataError, StateError
+from ..inspection.block_text import Span, has_masks, pair_of, spans_of
 from ..inspection.replay import blocks_of_step
 from ..loader import PackedLoader
 from ..state.codec import read
 from ..state.records import FUNCTION, Settings, SourceRecord
 from ..state.snapshot import source_arguments
-from ..tokenization.encoded import IGNORED
 from .checkpoints import batch_sizes, read_state
 from .flags import make_dataset, read_recipe
-from .terminal import console, escaped
+from .terminal import console
 
-_EXTRAS = ("document_ids", "special_tokens_mask")
+_EXTRAS = ("document_ids",)
 
 
 def peek(options: argparse.Namespace) -> int:
@@ -37,17 +34,27 @@ def peek(options: argparse.Namespace) -> int:
     else:
         spec, batch = blocks_of_step(dataset.runtime.position_in(state), options.step, sizes, "document_ids")
     out = console()
-    if _has_masks(spec):
+    if has_masks(spec):
         out.print("The loss is on the text in [[double brackets]].", end="\n\n")
     elif spec.objective.name in ("mlm", "mlm-nsp"):
         out.print("A word with a token to predict is shown as [[what the model sees -> the true word]].", end="\n\n")
     for row in range(len(batch["input_ids"])):
         block = {name: values[row].tolist() for name, values in batch.items()}
-        pair = {0: ", true next segment", 1: ", random next segment"}.get(block.get("next_sentence_label", -1), "")
-        out.print(f"=== Block {row}{pair} ===", style="bold")
-        pieces = _pieces(spec, block) if "document_ids" in block else _input_and_target(spec, block)
-        out.print(Text.assemble(*pieces), end="\n\n")
+        out.print(f"=== Block {row}{pair_of(block)} ===", style="bold")
+        out.print(Text.assemble(*(_styled(span, at) for at, span in enumerate(spans_of(spec, block)))), end="\n\n")
     return 0
+
+
+def _styled(span: Span, number: int) -> tuple[str, str]:
+    """Brackets mark the same things where there is no colour."""
+    return {
+        "heading": ("\n" * bool(number) + f"--- {span.text} ---\n", "cyan"),
+        "target": (f"[[{span.text}]]", "black on green"),
+        "masked": (f"[[{span.seen} -> {span.text}]]", "black on yellow"),
+        "added": (span.text, "bold magenta"),
+        "padding": (f"\n--- {span.text} ---", "dim"),
+        "text": (span.text, ""),
+    }[span.kind]
 
 
 def _of_recipe(options: argparse.Namespace) -> PackedDataset:
@@ -90,77 +97,6 @@ def _next_batch(dataset: PackedDataset, state: dict[str, Any] | None, size: int)
     if batch is None:
         raise DataError("The corpus gives no block: the tokenizer turns none of its text into tokens.")
     return batch
-
-
-def _has_masks(spec: StreamSpec) -> bool:
-    return spec.stages.labeler.predicts_next and any(
-        (source.processor and source.processor.convert) or source.corpus.has_loss_masks for source in spec.active
-    )
-
-
-def _input_and_target(spec: StreamSpec, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """For a model with an encoder and a decoder."""
-    inputs = block["input_ids"][: sum(block["attention_mask"])]
-    for title, ids in (("input", inputs), ("target", [id for id in block["labels"] if id != IGNORED])):
-        yield "\n" * (title == "target") + f"--- {title} ---\n", "cyan"
-        yield escaped(spec.tokenizer.decode(ids), keep_lines=True), ""
-
-
-def _pieces(spec: StreamSpec, block: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Stretches of text, each with its style. Brackets mark the same things where there is no colour."""
-    decode, ids, documents = spec.tokenizer.decode, block["input_ids"], block["document_ids"]
-    predicts_next = spec.stages.labeler.predicts_next
-    labels = block["labels"] if "labels" in block else [IGNORED, *block.get("shift_labels", [IGNORED] * len(ids))]
-    labels = [IGNORED] * len(ids) if predicts_next and not _has_masks(spec) else labels
-    filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(
-        spec.stages.packer.special.tail
-    )
-
-    originals = (
-        ids if predicts_next else [id if label == IGNORED else label for id, label in zip(ids, labels, strict=True)]
-    )
-    # A masked model's stretches are whole words, so that "un ##believ ##able" is not torn apart.
-    words = [0] * filled if predicts_next else list(accumulate(map(_word_start_test(spec), originals[:filled])))
-
-    def kind(at: int) -> tuple[int, int, str]:
-        is_target = predicts_next and labels[at] != IGNORED
-        return (
-            documents[at],
-            words[at],
-            "target" if is_target else "added" if block["special_tokens_mask"][at] else "text",
-        )
-
-    current, before = -1, list[int]()
-    for (document, _, what), places in groupby(range(filled), kind):
-        run = list(places)
-        if document >= 0 and document != current:
-            _, reader, place = spec.locate(document)
-            where = escaped(reader.describe(place))
-            yield ("\n" if run[0] else "") + f"--- {where} ---\n", "cyan"
-            current, before = document, []
-        # Decoded after the stretch before it, since a decoder drops the space at the start of a text.
-        own = [originals[at] for at in run]
-        text, lead = decode([*before, *own]), decode(before)
-        text, before = text.removeprefix(lead) if text.startswith(lead) else decode(own), own
-        shown = escaped(text, keep_lines=True)
-        if what == "target":
-            yield f"[[{shown}]]", "black on green"
-        elif not predicts_next and any(labels[at] != IGNORED for at in run):
-            word = text.strip() or text
-            yield escaped(text[: text.index(word)], keep_lines=True), ""
-            yield f"[[{escaped(decode([ids[at] for at in run]).strip())} -> {escaped(word)}]]", "black on yellow"
-            yield escaped(text[text.index(word) + len(word) :], keep_lines=True), ""
-        else:
-            yield shown, "bold magenta" if what == "added" else ""
-    if filled < len(ids):
-        yield f"\n--- {len(ids) - filled:,} tokens of padding ---", "dim"
-
-
-def _word_start_test(spec: StreamSpec) -> Callable[[int], bool]:
-    tokens, model = spec.tokenizer.tokens, getattr(spec.tokenizer.reference.backend, "model", None)
-    if prefix := getattr(model, "continuing_subword_prefix", None):
-        return lambda id: not tokens[id].startswith(prefix)
-    return lambda id: tokens[id].startswith(("\u0120", "\u010a", "\u2581"))  # how vocabularies spell space and line end
 
 
 def _options_of(source: SourceRecord, thresholds: tuple[int, ...]) -> dict[str, Any]:

@@ -1,24 +1,14 @@
-"""Writing to a terminal, or to a pipe. Nothing from a corpus reaches either as a control character."""
+"""Writing to a terminal, or to a pipe."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress
 
+from .._util.printing import escaped
 from ..errors import logger
-
-# Controls, line separators, marks that reorder text, and surrogates from file names.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def escaped(text: str, keep_lines: bool = False) -> str:
-    def escape(match: re.Match[str]) -> str:
-        return "\n" if keep_lines and match[0] == "\n" else match[0].encode("unicode_escape").decode()
-
-    return _UNSAFE.sub(escape, text)
 
 
 def console() -> Console:
@@ -51,17 +41,10 @@ class _Escaping(logging.Formatter):
 @contextmanager
 def showing_warnings(reword: Callable[[str], str]) -> Iterator[None]:
     handler = logging.StreamHandler()
+    handler.setLevel(logging.WARNING)
     handler.setFormatter(_Escaping(reword))
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
-
-
-def in_units(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.2f} TB"

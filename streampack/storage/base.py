@@ -19,6 +19,8 @@ LONGEST_SPAN = 256 << 10  # that a digest is made of
 _MOST_LOGGED_FILES, _MOST_READS, _MOST_VERSIONS = 8192, 6, 8
 _TAIL_BYTES = 16
 
+label_watchers: list[Callable[[str], None]] = []  # so that the command line can tell names from a message's own words
+
 
 class File(NamedTuple):
     """One file, with the size and the version that it had when it was listed."""
@@ -31,7 +33,10 @@ class File(NamedTuple):
     @property
     def label(self) -> str:
         """The name for messages: never with credentials."""
-        return self.storage.label(self.path)
+        label = self.storage.label(self.path)
+        for watch in label_watchers:
+            watch(label)
+        return label
 
     def read(self, start: int, end: int) -> bytes:
         end = end if self.size == UNKNOWN_SIZE else min(end, self.size)

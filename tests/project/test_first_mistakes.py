@@ -1,5 +1,6 @@
 """What a new user tries first gets an answer, and the answer works."""
 
+import json
 import os
 import pty
 import re
@@ -8,13 +9,14 @@ import sys
 
 import pytest
 import torch
-from support import BERT, GPT2, ROOT, assert_resumes, run_python, trained_texts, write
+from support import BERT, GPT2, ROOT, assert_resumes, put, run_python, trained_texts, write
 from tqdm import tqdm
 
 import streampack
 from streampack import Chat, DataError, PackedDataset, PackedLoader, Source, StateError
 from streampack.cli import main
-from streampack.cli.flags import in_flags
+from streampack.cli.flags import parse
+from streampack.cli.wording import Wording
 
 
 def test_length_and_index(corpus, small):
@@ -135,10 +137,36 @@ def test_the_trainer_is_imported_only_when_asked_for():
         ("Pass processor=Chat() for those", "Pass --processor chat for those"),
         ("Source(..., join_rows=200), or join_rows=False", "--join-rows 200, or --no-join-rows"),
         ("data/split=train/a.jsonl, line 3", "data/split=train/a.jsonl, line 3"),
+        ("Source(..., exclude=['a [1]/*', '-b', \"it's\"])", "--exclude 'a [1]/*' --exclude=-b --exclude 'it'\"'\"'s'"),
+        ("csv_options={'fieldnames': ['id', 'text']}", """--csv-options '{"fieldnames": ["id", "text"]}'"""),
+        ("Count all of it with full=True.", "Count all of it with --full."),
+        ("seed must be a number, not 'seed=1'", "--seed must be a number, not 'seed=1'"),
+        ("pass Source.from_hub('a/b').", "pass hf://datasets/a/b."),
+        ("the file's columns are: 'block_size'. Pass text=", "the file's columns are: 'block_size'. Pass --text"),
+        ("the column holds 'a long text=1 that was cut", "the column holds 'a long text=1 that was cut"),
+        ("Pass text= a function that does", "Pass text= a function (in Python) that does"),
+        ("needs allow_changes='files'.", "needs allow_changes='files' (in Python)."),
     ],
 )
 def test_messages_name_flags(message, wanted):
-    assert in_flags(message) == wanted
+    assert Wording(parse(["inspect", "a", "--tokenizer", "b"]).flags)(message) == wanted
+
+
+@pytest.mark.parametrize("name", ["a seed=3 b", "block_size", "it's 'a", "pass Source(..., on_error='skip') now"])
+def test_names_that_look_like_arguments_stay_as_they_are(tmp_path, small_file, capsys, name):
+    path = put(tmp_path / f"in {name} too" / f"my {name} .jsonl", json.dumps({f"{name} ": "a"}))
+    assert main(["peek", str(tmp_path), "--tokenizer", small_file]) == 1
+    message = capsys.readouterr().err
+    assert f"{path}, line 1" in message and repr(f"{name} "[:40]) in message
+    assert "Pass --text the right one" in message and "--on-error skip skips" in message
+
+
+def test_with_a_recipe_the_remedy_is_a_key_that_works(tmp_path, small_file, capsys):
+    put(tmp_path / "a.jsonl", '{"text": "one"}\n{broken\n')
+    recipe = put(tmp_path / "data.yaml", text := f"tokenizer: {small_file}\nsource:\n- data: a.jsonl\n")
+    assert main(["peek", str(recipe)]) == 1
+    put(recipe, text + "  " + re.search("`(.*?)` in the recipe skips", capsys.readouterr().err)[1])
+    assert main(["peek", str(recipe)]) == 0
 
 
 def test_the_commands_remedy_is_a_flag_that_works_and_its_histogram_fits(tmp_path, texts, small_file, capsys):

@@ -11,7 +11,8 @@ from servers import Server
 from support import documents, expected_counts, put, real_tokens, trained_texts, write
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
-from streampack.cli.flags import in_flags
+from streampack.cli.flags import parse
+from streampack.cli.wording import Wording
 from streampack.corpus import duplicate_files
 
 TEXTS = documents(120, seed=7, lines=3)
@@ -64,7 +65,7 @@ def test_text_that_is_there_twice_is_refused_and_both_remedies_work(tmp_path, sm
     assert Counter(real_tokens(PackedLoader(dataset, 16))) == expected_counts(small, TEXTS)
     every = [text for each in exports for text in (*each, TEXTS)[2]]
     assert sorted(trained_texts(Source(tmp_path, allow_copies=True), small)) == sorted(every)
-    assert "pass --allow-copies." in in_flags(message)
+    assert "pass --allow-copies." in Wording(parse(["peek", "a", "--tokenizer", "b"]).flags)(message)
 
 
 def test_a_file_named_for_two_splits_is_asked_about(tmp_path, small):
