@@ -31,7 +31,10 @@ _FOR_TOKEN_FILES = ReadyTokens()
 
 
 class TokenizingQueue:
-    """Gathers chunks into jobs of a size that suits the engine, and tokenizes those while reading goes on."""
+    """Gathers chunks into jobs of a size that suits the engine, and tokenizes those while reading goes on.
+
+    While the engine loads, the chunks wait here, so that reading goes on then too.
+    """
 
     def __init__(self, spec: StreamSpec, resources: Resources) -> None:
         self._spec, self._resources = spec, resources
@@ -45,7 +48,7 @@ class TokenizingQueue:
             return self._submit(chunk.spec, [chunk])
         self._chunks.append(chunk)
         self._weight += chunk.weight
-        if self._weight >= self._spec.encoder.engine.job_bytes:
+        if self._spec.encoder.is_loaded and self._weight >= self._spec.encoder.engine.job_bytes:
             self._flush()
 
     def finish(self) -> list[Documents]:
@@ -56,12 +59,23 @@ class TokenizingQueue:
         return [job.result() for job in jobs]
 
     def _flush(self) -> None:
-        if self._chunks:
-            chunks, self._chunks, self._weight = self._chunks, [], 0
-            self._submit(self._spec, chunks)
+        if not self._chunks:
+            return
+        report("loading the tokenizer's engine")
+        jobs, weight, most = [Chunks()], 0, self._spec.encoder.engine.job_bytes
+        for chunk in self._chunks:
+            if weight >= most:
+                jobs, weight = [*jobs, []], 0
+            jobs[-1].append(chunk)
+            weight += chunk.weight
+        self._chunks, self._weight = [], 0
+        # There are several only at the start, when the loop is waiting and this thread has nothing left to read.
+        own = len(jobs) // self._resources.threads * self._spec.encoder.is_fast
+        for number, job in enumerate(jobs):
+            self._submit(self._spec, job, is_own=number >= len(jobs) - own)
 
-    def _submit(self, spec: StreamSpec, chunks: Chunks) -> None:
-        if (threads := self._resources.threads) > 1:
+    def _submit(self, spec: StreamSpec, chunks: Chunks, is_own: bool = False) -> None:
+        if (threads := self._resources.threads) > 1 and not is_own:
             # With a fast engine, reading and packing keep one CPU busy; and each thread warms a cache of its own.
             self._resources.tokenizers.size = threads - spec.encoder.is_fast
             self._jobs.append(self._resources.tokenizers.submit(_encode, spec, chunks, _prepare(spec, chunks)))

@@ -30,8 +30,9 @@ from ..blocks.phases import LaneWindows
 from ..blocks.spec import StreamSpec
 from ..blocks.windows import Window
 from ..corpus.resources import Resources
-from ..errors import DataError, StreamPackError, _warned, logger
+from ..errors import StreamPackError, _warned, logger
 from ..order.bookmarks import Bookmark, LaneId
+from ..storage.base import EditedFileError
 
 LONG_RUN_SECONDS = 10.0  # that the windows have been ready before they were needed
 LEAST_COST = 0.002  # the CPU time of building them, as a share of the run's time
@@ -122,7 +123,7 @@ class AutomaticHelper:
         assert self._helper is not None
         try:
             return self._helper.call(_window_after, lane, self._last[lane])
-        except DataError:
+        except EditedFileError:  # only the helper knows what the file held
             raise
         except Exception as error:  # a fault of the data comes again here, but stale credentials do not
             self._stay(f"the helper process has failed. {error}", logging.WARNING)

@@ -22,6 +22,10 @@ _TAIL_BYTES = 16
 label_watchers: list[Callable[[str], None]] = []  # so that the command line can tell names from a message's own words
 
 
+class EditedFileError(DataError):
+    """A file holds other bytes than this process has read from it."""
+
+
 class File(NamedTuple):
     """One file, with the size and the version that it had when it was listed."""
 
@@ -211,7 +215,7 @@ def changed_size(file: File) -> DataError:
 
 
 def _edited(file: File) -> DataError:
-    return DataError(
+    return EditedFileError(
         f"{file.label} was edited while this job was reading it, so rows could be lost or repeated. Restore it, or "
         "resume from the last checkpoint with PackedDataset(..., allow_changes='files')."
     )

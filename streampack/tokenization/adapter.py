@@ -199,8 +199,16 @@ class TokenizerAdapter:
         """By id; empty where an id is unused."""
         if isinstance(self.reference, Library):
             return self.reference.tokens
-        ids = self.reference.backend.get_vocab()
-        tokens = [""] * (max(ids.values()) + 1)
+        backend, tokens = self.reference.backend, list[str]()
+        if isinstance(
+            self.reference, Tokenizers
+        ):  # several times as quick as `get_vocab`, if each id has its own token
+            tokens = list(map(backend.model.id_to_token, range(backend.get_vocab_size(with_added_tokens=False))))
+        if tokens and all(tokens) and len(set(tokens)) == len(tokens):
+            ids = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
+        else:
+            ids, tokens = backend.get_vocab(), []
+        tokens += [""] * (max(ids.values(), default=0) + 1 - len(tokens))
         for token, id in ids.items():
             tokens[id] = max(token, tokens[id])
         return tokens

@@ -79,6 +79,11 @@ class Encoder:
         return self._engines[os.getpid()]
 
     @property
+    def is_loaded(self) -> bool:
+        """Whether `engine` is there without a wait."""
+        return os.getpid() in self._engines or not self._allow_fast
+
+    @property
     def is_fast(self) -> bool:
         return self.engine is not self._reference
 
