@@ -4,13 +4,14 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ._util.checks import check_choice, check_count, check_text
+from ._util import limits
+from ._util.checks import BLOCK_SIZE, FROM_0, NOT_EMPTY, OWN, Between, check_batch, checked
 from ._util.hints import FixedSettings, NoLength
 from ._util.threads import watched
 from .blocks import objectives
@@ -19,7 +20,7 @@ from .blocks.packing.packers import PACKERS
 from .blocks.spec import OrderConfig, StreamSpec
 from .config import Request
 from .corpus.open_corpus import sources_of
-from .errors import StreamPackError
+from .errors import ArgumentError, StreamPackError
 from .formats.options import Text
 from .inspection.estimate import Estimate, estimate, steps_in_pass
 from .inspection.portions import split
@@ -38,7 +39,7 @@ from .state.resume import State
 from .state.run import ResumedRun
 from .tokenization.adapter import TokenizerAdapter
 
-_MASK_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_MASK_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _UNSAID = Constant(0)  # the usual first position, told from a 0 that the user has chosen
 
 
@@ -65,7 +66,12 @@ class Step:
 
 
 def _locate_all(spec: StreamSpec, given: Any) -> Any:
-    ids = torch.as_tensor(given)
+    try:
+        ids = torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError):
+        ids = None
+    if ids is None or (ids.numel() and ids.dtype not in (torch.int64, torch.int32)):
+        raise ArgumentError("document_id must be an entry of a batch's 'document_ids', or a tensor of those.")
     if ids.numel() == 1:
         return _locate(spec, int(ids))
     # In order, so that each file is read through once.
@@ -76,7 +82,7 @@ def _locate_all(spec: StreamSpec, given: Any) -> Any:
 
 def _locate(spec: StreamSpec, document_id: int) -> Location:
     if document_id < 0:
-        raise ValueError(f"{document_id} marks padding or a block's frame, which come from no document")
+        raise ValueError(f"The document_id {document_id} marks padding or a block's frame, which come from no document")
     source, reader, place = spec.locate(document_id)
     return watched(
         lambda: Location(source.name, reader.label_of(place), *reader.locate(place)), f"reading {reader.label}"
@@ -123,6 +129,25 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
 
     _settable = ("runtime",)
 
+    @checked(
+        block_size=BLOCK_SIZE,
+        text=NOT_EMPTY,
+        objective=objectives.BY_NAME,
+        packing=PACKERS,
+        isolate=ISOLATIONS,
+        max_documents=BLOCK_SIZE,
+        first_position=Between(0, limits.BLOCK_TOKENS),
+        bos=FROM_0,
+        separator=FROM_0,
+        seed=Between(0, limits.SEED),
+        buffer_bytes=Between(1, limits.WINDOW_BYTES),
+        extras=EXTRAS,
+        engine=("auto", "tokenizers"),
+        allow_changes=KINDS,
+        lanes=Between(1, limits.LANES),
+        rank=Between(0, limits.LANES - 1),
+        world_size=Between(1, limits.LANES),
+    )
     def __init__(
         self,
         source: Any,
@@ -138,12 +163,12 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         first_position: int = _UNSAID,
         mask_dtype: torch.dtype | None = None,
         bos: bool | str | int | None = None,
-        separator: str | int | None = None,
+        separator: str | int | Literal[False] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         epochs: int | None = 1,
         buffer_bytes: int = 8 << 20,
-        extras: Sequence[str] = (),
+        extras: str | Sequence[str] = (),
         skip_repetition: bool = False,
         engine: str = "auto",
         allow_changes: bool | str | Collection[str] = False,
@@ -152,30 +177,17 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         world_size: int | None = None,
     ) -> None:
         extras = (extras,) if isinstance(extras, str) else tuple(dict.fromkeys(extras))
-        for extra in extras:
-            check_choice("An extra", extra, EXTRAS)
         allowed = (
             KINDS if allow_changes is True else [allow_changes] if isinstance(allow_changes, str) else allow_changes
         )
-        for kind in (allowed := tuple(allowed or ())):
-            check_choice("An entry of allow_changes", kind, KINDS)
-        if callable(objective) and not isinstance(objective, type):
+        if isinstance(objective, type):
+            raise ArgumentError(f"objective must be an object, and not its class. Pass {objective.__name__}().")
+        if callable(objective):
             objective = objectives.BlockFunction(partial(on_tensor, objective))
-        elif not isinstance(objective, Objective):
-            check_choice("objective", objective, tuple(objectives.BY_NAME))
-            objective = objectives.BY_NAME[str(objective)]()
-        check_choice("packing", packing, tuple(PACKERS))
-        check_choice("isolate", isolate, (None, *ISOLATIONS))
-        check_choice("mask_dtype", mask_dtype, _MASK_DTYPES)
-        check_choice("engine", engine, ("auto", "tokenizers"))
-        check_count("block_size", block_size)
-        check_count("max_documents", max_documents, optional=True)
-        check_count("first_position", first_position, least=0)
-        check_count("seed", seed, least=0)
-        check_count("buffer_bytes", buffer_bytes)
-        check_count("epochs", epochs, optional=True)
-        check_count("lanes", lanes, optional=True)
-        check_text(text)
+        elif isinstance(objective, str):
+            objective = objectives.BY_NAME[objective]()
+        if mask_dtype not in (None, *_MASK_DTYPES):
+            raise ArgumentError(f"mask_dtype must be one of {', '.join(map(str, _MASK_DTYPES))}, not {mask_dtype}.")
 
         adapter = TokenizerAdapter(tokenizer, separator, bos)
         if first_position is _UNSAID:  # a causal model is seldom a RoBERTa, whichever tokenizer it has
@@ -189,13 +201,14 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
             processor,
             adapter,
             objective,
-            BlockConfig(block_size, packing, isolate, first_position, extras, bool(skip_repetition), max_documents),
-            OrderConfig(bool(shuffle), seed, epochs, buffer_bytes),
+            BlockConfig(block_size, packing, isolate, first_position, extras, skip_repetition, max_documents),
+            OrderConfig(shuffle, seed, epochs, buffer_bytes),
             allow_fast=engine == "auto",
         )
-        self.runtime = DatasetRuntime(request, lanes, allowed, ranks, mask_dtype)
+        self.runtime = DatasetRuntime(request, lanes, tuple(allowed or ()), ranks, mask_dtype)
 
     @classmethod
+    @checked()
     def from_config(cls, config: Config, /, **overrides: Any) -> "PackedDataset":
         """The dataset of a recipe: a YAML, TOML or JSON file, or a mapping. No code in it is ever run.
 
@@ -236,9 +249,9 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         runtime.begin(own, runtime.is_evaluation, Caller(runtime.ranks))
         return Batches(own, partial(own.take, 1))
 
+    @checked(epoch=FROM_0)
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
-        check_count("epoch", epoch, least=0)
         refuse_accelerates_dataloader()  # it calls this in the parent, whatever kind of workers it has
         if not self.runtime.is_evaluation:
             self.runtime.registry.set_epoch(epoch)
@@ -251,6 +264,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
         self.runtime.registry.load(self.runtime.restore(state))
 
+    @checked()
     def estimate(self, *, full: bool = False) -> Estimate:
         """The tokens and blocks in one epoch over all ranks, from a sample; with `full`, from reading everything."""
         return watched(partial(estimate, self.runtime.run.as_new, full), "reading the corpus for an estimate")
@@ -262,6 +276,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         """
         return _locate_all(self.runtime.spec, document_id)
 
+    @checked(validation=Between(0, remedy="It is a share above 0 and below 1, or a number of tokens."))
     def split(self, *, validation: float | Mapping[str, float]) -> tuple["PackedDataset", "PackedDataset"]:
         """A dataset to train on, and one with some of each source, whatever its weight, which is ready for evaluation.
 
@@ -293,10 +308,10 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         sources = (listed for listed in request.sources if listed.measured and listed.measured.segments)
         return {listed.name: self.with_request(request.only(listed)) for listed in sources}
 
+    @checked(state=OWN)
     def peek(self, state: State, step: int, global_batch_size: int) -> Step:
         """Any step of the run that `state` belongs to, counted from 1. The dataset's own position does not move."""
-        check_count("step", step)
-        check_count("global_batch_size", global_batch_size)
+        check_batch("global_batch_size", global_batch_size, self.spec.blocks.block_size)
         position = self.runtime.position_in(state)
         spec, fields = watched(
             partial(blocks_of_step, position, step, {1: global_batch_size}, "document_ids"), "replaying the run"

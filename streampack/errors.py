@@ -10,6 +10,10 @@ class StreamPackError(Exception):
     """The base of streampack's errors."""
 
 
+class ArgumentError(TypeError, ValueError):
+    """An argument has the wrong type, or is out of its range."""
+
+
 class DataError(StreamPackError):
     """The corpus cannot be read as it is."""
 

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from math import inf
+from threading import TIMEOUT_MAX
 from typing import Any, NoReturn, SupportsFloat
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ._util.checks import check_count
+from ._util.checks import BLOCK_SIZE, FROM_0, PROCESSES, THREADS, WEIGHT, Between, check_batch, checked
 from ._util.hints import FixedSettings, NoLength, refuse_loader_options
 from .blocks.stats import SourceProgress, Stats
 from .dataset import PackedDataset
-from .errors import StreamPackError, warn_once
+from .errors import ArgumentError, StreamPackError, warn_once
 from .runtime.context_parallel import ContextPart
 from .runtime.device import Copier, Copy
 from .runtime.frameworks import Prepared, preparing_accelerator
@@ -54,6 +55,7 @@ class PackedLoader(FixedSettings):
 
     _settable, _made_from = ("batch_size",), (PackedDataset,)
 
+    @checked(threads=THREADS, processes=PROCESSES, device=FROM_0, peer_timeout=Between(0, inf, is_above=True))
     def __init__(
         self,
         dataset: PackedDataset,
@@ -70,21 +72,21 @@ class PackedLoader(FixedSettings):
         **_others: Any,
     ) -> None:
         refuse_loader_options(_others)
-        if not isinstance(dataset, PackedDataset):
-            raise TypeError(f"PackedLoader takes a PackedDataset, not {type(dataset).__name__}")
-        check_count("threads", threads, optional=True)
-        check_count("processes", processes, least=0)
-        check_count("steps", steps, optional=True)
+        try:
+            device = None if device is None else torch.device(device)
+        except (RuntimeError, ValueError) as error:
+            raise ArgumentError(f"torch does not take device={device!r}: {error}") from None
         if pin_memory and not torch.accelerator.is_available():
             warn_once("pin_memory=True has no effect, as there is no accelerator")
             pin_memory = False
         self._dataset, self._runtime, self._guards_loss = dataset, dataset.runtime, False
-        self._threads, self._processes, self._steps, self._peer_timeout = threads, processes, steps, peer_timeout
-        self._copier = Copier(None if device is None else torch.device(device), pin_memory)
+        self._threads, self._processes, self._steps = threads, processes, steps
+        self._peer_timeout = min(peer_timeout, TIMEOUT_MAX / 4)  # a thread cannot wait for longer
+        self._copier = Copier(device, pin_memory)
         self._ranks = dataset.ranks
         self._context: ContextPart | None = None
         self._batches_until_attention = inf
-        self._is_evaluation = bool(evaluation) or self._runtime.is_evaluation
+        self._is_evaluation = evaluation or self._runtime.is_evaluation
         # Not `_iterator`: Lightning takes an attribute of that name for a DataLoader's, and clears it.
         self._position = self._runtime.new_iterator(counts_steps=steps is not None)
         self.use_replicas(None if mesh is None else replicas_in(mesh))
@@ -116,9 +118,10 @@ class PackedLoader(FixedSettings):
         return self._batch_size
 
     @batch_size.setter
-    def batch_size(self, size: int) -> None:
-        check_count("batch_size", size)
-        self._batch_size = size
+    @checked()
+    def batch_size(self, batch_size: int) -> None:
+        check_batch("batch_size", batch_size, self.dataset.spec.blocks.block_size)
+        self._batch_size = batch_size
 
     __len__ = NoLength()
 
@@ -205,18 +208,19 @@ class PackedLoader(FixedSettings):
             found |= {f"data/{name}/tokens": progress.tokens, f"data/{name}/epochs": progress.epochs}
         return found
 
+    @checked(batches=FROM_0)
     def skip(self, batches: int) -> int:
         """Move on by so many batches without making them. Call it on every rank at the same step.
 
         It stops at the end of the pass, and gives the number that it has skipped.
         """
-        check_count("batches", batches, least=0)
         if self._prepared:
             self._prepared.lacks_position = None
         if not self._position.has_begun:
             self._begin(evaluates=False)
         return self._position.skip(self.batch_size, batches)
 
+    @checked(weights=WEIGHT, block_size=BLOCK_SIZE)
     def change(self, *, weights: Mapping[str, SupportsFloat] | None = None, block_size: int | None = None) -> None:
         """Go on with other weights or another block size, from the next batch on. No text is lost or repeated.
 
@@ -229,6 +233,7 @@ class PackedLoader(FixedSettings):
         """
         if self.is_evaluation:
             raise StreamPackError("An evaluation always has the same blocks. Make another PackedDataset for it.")
+        check_batch("batch_size", self.batch_size, block_size or 1)
         iterator = self._position
         self._runtime.registry.place(iterator)
         old = iterator.standing.position
@@ -257,6 +262,7 @@ class PackedLoader(FixedSettings):
             held.update(batch)
             self._last = held
 
+    @checked()
     def context_parallel(self, own_attention: bool = False) -> AbstractContextManager[None]:
         """Put the forward and backward pass in a `with` block of this, if the mesh has a dimension called "cp".
 
@@ -267,9 +273,9 @@ class PackedLoader(FixedSettings):
         context = None if own_attention or self.dataset.spec.blocks.isolate else self.context
         return context.ring_attention() if context else nullcontext()
 
+    @checked(epoch=FROM_0)
     def set_epoch(self, epoch: int) -> None:
         """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
-        check_count("epoch", epoch, least=0)
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
-from ._util.checks import check_choice, check_count, check_text
+from ._util import limits
+from ._util.checks import NOT_EMPTY, OWN, WEIGHT, Between, check, check_fields, checked
 from .formats.filters import Condition, Filter
 from .formats.joining import start_pattern
 from .formats.options import Text
@@ -23,6 +23,17 @@ DTYPES = ("uint16", "uint32", "int32", "int64")
 SAMPLE_BY = ("document", "paragraph", "line")
 SPECIAL_TOKENS = ("text", "parse")
 ON_ERROR = ("raise", "skip", "skip-file")
+_RULES = {
+    **dict.fromkeys(("split", "text", "delimiter", "join_rows", "field"), NOT_EMPTY),
+    **dict.fromkeys(("filters", "earlier_filters"), OWN),
+    "weight": WEIGHT,
+    "special_tokens": SPECIAL_TOKENS,
+    "format": FORMATS,
+    "sample_by": SAMPLE_BY,
+    "on_error": ON_ERROR,
+    "open_files": Between(1, limits.OPEN_FILES),
+    "retry_seconds": Between(0, math.inf, is_above=True),
+}
 
 
 @dataclass(frozen=True)
@@ -115,7 +126,7 @@ class Source:
     dtype: Any = None
     sample_by: str | None = None
     delimiter: str | Literal[False] | None = None
-    join_rows: str | int | None = None
+    join_rows: str | int | Literal[False] | None = None
     field: str | None = None
     csv_options: Mapping[str, Any] | None = None
     encoding: str | None = None
@@ -128,26 +139,14 @@ class Source:
     retry_seconds: float = RETRY_SECONDS
 
     def __post_init__(self) -> None:
-        check_choice("format", self.format, (None, *FORMATS))
-        if isinstance(self.dtype, type | np.dtype):
-            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
-        check_choice("dtype", self.dtype, (None, *DTYPES))
-        check_choice("sample_by", self.sample_by, (None, *SAMPLE_BY))
-        check_choice("special_tokens", self.special_tokens, (None, *SPECIAL_TOKENS))
-        check_choice("on_error", self.on_error, ON_ERROR)
-        check_count("max_row_bytes", self.max_row_bytes)
-        check_count("max_characters", self.max_characters, optional=True)
-        check_count("open_files", self.open_files, optional=True)
-        check_text(self.text, optional=True)
-        check_count("epochs", self.epochs, optional=True)
-        if isinstance(self.weight, Mapping) and not (0 in self.weight and all(map(_is_count, self.weight))):
+        check_fields(self, Source, **_RULES)
+        dtype = np.dtype(self.dtype).name if isinstance(self.dtype, type | np.dtype) else self.dtype
+        object.__setattr__(self, "dtype", check("dtype", dtype, str | None, DTYPES))
+        if isinstance(self.weight, Mapping) and 0 not in self.weight:
             raise ValueError(
                 "The keys of a weight schedule must be whole numbers of trained tokens, and the first must be 0, as "
                 f"in {{0: 0.8, 9_000_000_000: 0.4}}. These are {list(self.weight)}."
             )
-        for weight in self.schedule.values():
-            if not 0 <= weight < math.inf:
-                raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
         for name in ("filters", "earlier_filters"):  # once, as a list may be long, and the user may alter it later
             object.__setattr__(self, name, Filter.of(getattr(self, name)))
         if self.filters and self.join_rows:
@@ -155,17 +154,12 @@ class Source:
         _check_join_rows(self.join_rows)
         if self.join_rows and self.sample_by == "document":
             raise ValueError("join_rows= joins the lines of a text file, so leave sample_by='document' out.")
-        for name in ("split", "field", *["delimiter"] * (self.delimiter is not False)):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value):
-                raise ValueError(f"{name} must be a string that is not empty, not {value!r}")
         if self.delimiter and self.sample_by not in (None, "document"):
             raise ValueError("delimiter= and sample_by= both say what a document is in a text file. Pass only one.")
         _check_csv_options(dict(self.csv_options or {}))
-        if not self.retry_seconds > 0:
-            raise ValueError(f"retry_seconds must be above 0, not {self.retry_seconds!r}")
         try:
             "a".encode(self.encoding or "utf-8")
-        except LookupError:
+        except (LookupError, ValueError):
             raise ValueError(f"encoding {self.encoding!r} is no text encoding that Python knows") from None
 
     @property
@@ -175,6 +169,7 @@ class Source:
             return {int(tokens): self.weight[tokens] for tokens in sorted(self.weight)}
         return {0: 1.0 if self.weight is None else self.weight}
 
+    @checked(weights=OWN)
     def by(
         self,
         column: str,
@@ -191,11 +186,14 @@ class Source:
                 By default, this source's `epochs`.
         """
         if not (isinstance(weights, Mapping) and weights and None not in weights.values()):
-            raise ValueError(f"by() takes a weight for each value, as in {{'en': 0.8, 'de': 0.2}}, not {weights!r}")
+            raise ValueError(
+                f"weights must have a weight for each value, as in {{'en': 0.8, 'de': 0.2}}, not {weights!r}"
+            )
         if self.weight is not None:
             raise ValueError("by() gives each value its weight in the whole mixture, so leave the source's own out.")
-        limits = epochs if isinstance(epochs, Mapping) else dict.fromkeys(weights, epochs) if epochs is not None else {}
-        if unknown := [value for value in limits if value not in weights]:
+        weights = check("weights", weights, Mapping[Any, float | Mapping[int, float]], WEIGHT)
+        caps = epochs if isinstance(epochs, Mapping) else dict.fromkeys(weights, epochs) if epochs is not None else {}
+        if unknown := [value for value in caps if value not in weights]:
             raise ValueError(f"epochs has the value {unknown[0]!r}, and the weights have only {list(weights)}.")
         clauses = own.clauses if (own := Filter.of(self.filters)) else [[]]
         return [
@@ -203,7 +201,7 @@ class Source:
                 self,
                 name=f"{self.name or column}/{value}",
                 weight=weight,
-                epochs=limits.get(value, self.epochs),
+                epochs=caps.get(value, self.epochs),
                 filters=Filter([*clause, Condition((column, "==", value))] for clause in clauses),
             )
             for value, weight in weights.items()
@@ -215,6 +213,7 @@ class Source:
         return all(value is getattr(other, name) for name, value in vars(self).items() if name not in own)
 
     @classmethod
+    @checked(name=NOT_EMPTY)
     def from_hub(
         cls, name: str, config: str | None = None, split: str = "train", *, revision: str | None = None, **options: Any
     ) -> "Source":
@@ -243,16 +242,8 @@ def _check_csv_options(options: dict[str, Any]) -> None:
 
 
 def _check_join_rows(value: Any) -> None:
-    if isinstance(value, str) and value:
+    if isinstance(value, str):
         try:
             start_pattern(value)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"join_rows={value!r} is no valid regular expression: {error}") from None
-    elif not (value is None or value is False or (type(value) is int and value > 0)):
-        raise ValueError(
-            f"join_rows must be 'wikitext', 'blank', a regular expression, a number of rows or False, not {value!r}"
-        )
-
-
-def _is_count(tokens: Any) -> bool:
-    return isinstance(tokens, Real) and 0 <= float(tokens) < math.inf and tokens % 1 == 0

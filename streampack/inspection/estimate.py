@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array, starts_of
+from .._util.checks import FROM_0, checked
 from ..blocks.packing.pairs import PairFigures
 from ..blocks.packing.plan import Runs, best_fit, next_fit, one_a_block
 from ..blocks.phases import build_window
@@ -39,6 +40,7 @@ class Estimate:
     filtered_rows: int = 0  # that filters leave out
     _mixture: Mixture | None = field(default=None, compare=False, repr=False)
 
+    @checked(tokens=FROM_0)
     def repeats(self, tokens: float) -> dict[str, float]:
         """How many epochs of each source a run of so many tokens reads."""
         if self._mixture is None:
@@ -46,6 +48,7 @@ class Estimate:
         sizes = [source.tokens for source in self.sources.values()]
         return dict(zip(self.sources, self._mixture.repeats(sizes, tokens), strict=True))
 
+    @checked(tokens=FROM_0)
     def shares(self, tokens: float) -> dict[str, float]:
         """Each source's share of such a run. Schedules and limits on epochs make it differ from the weight."""
         repeats, growths = self.repeats(tokens), self._mixture.growths if self._mixture else []
@@ -54,6 +57,7 @@ class Estimate:
         ]
         return {name: own / (math.fsum(read) or 1) for name, own in zip(repeats, read, strict=True)}
 
+    @checked()
     def steps(self, global_batch_size: int) -> int:
         """Optimizer steps in an epoch, for this many blocks a step over all ranks and accumulation."""
         if self._mixture and (self._mixture.epochs or 1) > 1:

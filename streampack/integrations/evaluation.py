@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import cross_entropy, pad
 
-from .._util.checks import check_count
+from .._util.checks import checked
 from ..blocks.objectives import MaskedLM, SentencePairs
 from ..blocks.objectives.base import EXTRAS
 from ..dataset import PackedDataset
@@ -24,6 +24,7 @@ from ..tokenization.encoded import IGNORED
 _ABOUT_TARGETS = ("labels", "shift_labels", "target_count", "num_items_in_batch")
 
 
+@checked()
 def evaluate(
     model: Callable[..., Any],
     dataset: PackedDataset,
@@ -44,7 +45,6 @@ def evaluate(
         max_batches: Stop after so many batches on each rank. They are the same ones in every call.
         mesh: As for a `PackedLoader`.
     """
-    check_count("max_batches", max_batches, optional=True)
     if not (dataset.spec.is_finite or max_batches):
         raise ValueError("An evaluation set with epochs=None would never end. Leave that out, or pass max_batches=.")
     modes = {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}

@@ -8,6 +8,7 @@ import weakref
 from functools import partial
 from typing import Any
 
+from .._util.checks import NOT_EMPTY, TIME_LIMIT, checked
 from .._util.hints import FixedSettings
 from ..dataset import PackedDataset
 from ..errors import StreamPackError
@@ -146,6 +147,7 @@ class SaveOnPreemption(FixedSettings, LogData):
 
     _is_closed = False
 
+    @checked(path=NOT_EMPTY, time_limit=TIME_LIMIT)
     def __init__(self, path: str | os.PathLike[str], time_limit: float | None = None) -> None:
         self._path, self._preemption = path, Preemption(time_limit)
         self._step = 0

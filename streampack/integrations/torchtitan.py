@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._util.checks import OWN, PROCESSES, THREADS, check_fields
 from ..blocks.objectives import CausalLM
 from ..dataset import PackedDataset
 from ..errors import StreamPackError
@@ -74,6 +75,8 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
         num_tokens_per_microbatch: int,
         **_others: Any,
     ) -> None:
+        # Only now, since a recipe sets the fields of a config one by one.
+        check_fields(config, TitanLoader.Config, validation=OWN, threads=THREADS, processes=PROCESSES, _split=OWN)
         block_size = min(max_context_length, num_tokens_per_microbatch)
         batch_size, rest = divmod(num_tokens_per_microbatch, block_size)
         if rest:

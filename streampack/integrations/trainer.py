@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, default_da
 from transformers.data.data_collator import DataCollatorWithPadding
 from transformers.trainer_utils import EvalLoopOutput
 
+from .._util.checks import PROCESSES, TIME_LIMIT, checked
 from .._util.hints import FixedSettings
 from ..blocks.objectives.base import EXTRAS, BlockConfig
 from ..dataset import PackedDataset
@@ -63,6 +64,7 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
 
     _is_closed = False
 
+    @checked(time_limit=TIME_LIMIT, processes=PROCESSES)
     def __init__(
         self,
         *arguments: Any,
@@ -138,6 +140,7 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         is_ours = isinstance(self._from_placeholder(dataset), PackedDataset)
         return dataset if is_ours else super()._prepare_dataset(dataset, *arguments, **options)
 
+    @checked()
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *rest: Any, **options: Any
     ) -> Any:

@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from .._util.checks import check_count
+from .._util.checks import checked
 from ..dataset import PackedDataset
 from ..errors import StateError, logger
 from ..loader import PackedLoader
@@ -72,8 +72,7 @@ class StepRecord:
     """It is saved in each checkpoint, so that a requeue repeats no skip and `peek` can count the steps."""
 
     def __init__(self, skip_steps: Iterable[int]) -> None:
-        for step in (steps := sorted(set(skip_steps))):
-            check_count("Each of skip_steps", step)
+        steps = sorted(set(skip_steps))
         runs = (list(run) for _, run in groupby(enumerate(steps), lambda pair: pair[1] - pair[0]))
         self._wanted = {run[0][1]: len(run) for run in runs}  # the length of each run of steps, by its first
         self.load(None)
@@ -109,6 +108,7 @@ class StepRecord:
                 next(iter(loader), None)
 
 
+@checked()
 def last_complete_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """The newest checkpoint that was written to its end, or None. It suits `train(resume_from_checkpoint=...)`."""
     for folder in _checkpoints(output_dir):

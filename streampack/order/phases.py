@@ -9,6 +9,7 @@ from itertools import pairwise
 from math import fsum, inf
 from typing import NamedTuple
 
+from .._util import limits
 from ..errors import StreamPackError
 
 
@@ -78,7 +79,8 @@ def shares_of(schedules: list[dict[int, float]]) -> tuple[tuple[int, ...], list[
         weights = [schedule.get(tokens, weight) for schedule, weight in zip(schedules, weights, strict=True)]
         if not any(weights):
             raise ValueError(f"From {tokens:,} tokens on, every source has the weight 0. Give one a weight above it.")
-        shares = [float(f"{weight / fsum(weights):.12g}") for weight in weights]
+        total = fsum(weights)
+        shares = [float(f"{max(weight / total, bool(weight) / limits.WEIGHT):.12g}") for weight in weights]
         if [shares] != list(steps.values())[-1:]:
             steps[tokens] = shares
     return tuple(steps), list(zip(*steps.values(), strict=True))

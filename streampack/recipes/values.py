@@ -131,8 +131,7 @@ def _readings(value: str | float | None, kinds: Collection[Any], place: Place) -
         meant = [first, str(value)] if value else [first]
     if isinstance(meant[0], float) and meant[0].is_integer() and float not in kinds:
         meant[0] = int(meant[0])
-    # False stands for "none" among tokens and ids, as in separator=False.
-    also = [int] * (float in kinds) + [bool] * (int in kinds and str in kinds)
+    also = [int] * (float in kinds)
     return [one for one in meant if (str if isinstance(one, str) else type(one)) in (*kinds, *also)]
 
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import xxhash
 
-from .._util.checks import check_text
+from .._util.checks import FROM_0, NOT_EMPTY, OWN, WEIGHT, Between, checked
 from .._util.threads import watched
 from ..blocks.objectives import CausalLM, MaskedLM
 from ..blocks.objectives.base import BlockConfig
@@ -31,6 +31,14 @@ _BLOCKS = BlockConfig(1 << 16, "concat", None, 0, ())
 _ORDER = OrderConfig(True, 0, 1, 8 << 20)
 
 
+@checked(
+    sources=OWN,
+    alpha=Between(0, 1, remedy="For a temperature T, pass 1 / T."),
+    weight=WEIGHT._replace(is_above=True),
+    text=NOT_EMPTY,
+    bos=FROM_0,
+    separator=FROM_0,
+)
 def balance(
     sources: Iterable[Source],
     tokenizer: Any,
@@ -43,7 +51,7 @@ def balance(
     text: Text = "text",
     processor: Any = None,
     bos: bool | str | int | None = None,
-    separator: str | int | None = None,
+    separator: str | int | Literal[False] | None = None,
 ) -> list[Source]:
     """The same sources, with weights from their estimated tokens. Every rank and every job gets the same ones.
 
@@ -57,27 +65,23 @@ def balance(
         full: Count every token, and not a sample.
     """
     sources = _checked(sources)
-    check_text(text)
     if (tokens is None) != (max_epochs is None) or not (alpha is None or tokens is None):
         raise ValueError("Pass alpha= for weights by temperature, or both tokens= and max_epochs= for UniMax.")
-    for name, value in {"tokens": tokens, "max_epochs": max_epochs, "weight": weight}.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a finite number above 0, not {value!r}")
-    if not 0 <= (alpha := _ALPHA if alpha is None else alpha) <= 1:
-        raise ValueError(f"alpha must be from 0 to 1, not {alpha!r}. For a temperature T, pass 1 / T.")
+    alpha = _ALPHA if alpha is None else alpha
 
     share_lookups()
-    adapter, even = TokenizerAdapter(tokenizer, separator, bos), [replace(one, weight=_is_read(one)) for one in sources]
+    adapter = TokenizerAdapter(tokenizer, separator, bos)
+    even = [replace(one, weight=float(_is_read(one))) for one in sources]
     is_like_bert = adapter.mask is not None and adapter.end_of_text is None and separator is None
     request = Request(
         even, text, processor, adapter, MaskedLM() if is_like_bert else CausalLM(), _BLOCKS, _ORDER, allow_fast=True
     )
     read = [listed for listed in request.sources if listed.corpus]
-    measured = _digest([*map(_facts, read), bool(full)])
+    measured = _digest([*map(_facts, read), full])
     sizes = once_a_job(f"sizes {measured} {adapter.digest} {bos} {separator}", partial(_sizes, request, full))
     if tokens and max_epochs:
-        limits = [size * min(max_epochs, one.source.epochs or math.inf) for size, one in zip(sizes, read, strict=True)]
-        amounts = _unimax(limits, tokens)
+        most = [size * min(max_epochs, one.source.epochs or math.inf) for size, one in zip(sizes, read, strict=True)]
+        amounts = _unimax(most, tokens)
     else:
         amounts = [size**alpha for size in sizes]
     caps = [listed.source.epochs for listed in read if tokens]
@@ -92,7 +96,7 @@ def balance(
 def _checked(given: Iterable[Source]) -> list[Source]:
     sources = list(given) if isinstance(given, Iterable) else []
     if not (sources and all(isinstance(source, Source) for source in sources)):
-        raise TypeError("balance takes a list of Source objects, such as [Source('en/'), Source('sw/')].")
+        raise TypeError("sources must be a list of Source objects, such as [Source('en/'), Source('sw/')].")
     if any(len(source.schedule) > 1 for source in sources):
         raise ValueError("balance would replace a source's weight schedule. Add that source to the mixture afterwards.")
     if not any(map(_is_read, sources)):

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from .._util.checks import check_count
 from ..errors import StreamPackError, warn_once
 from ..state.codec import digest
 from ..state.run import Position
@@ -31,8 +30,8 @@ class Ranks:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self.chosen: tuple[int, int] | None = None
         if rank is not None and world_size is not None:
-            check_count("rank", rank, least=0)
-            check_count("world_size", world_size, least=rank + 1)
+            if rank >= world_size:
+                raise ValueError(f"Ranks count from 0, so rank={rank} has to be below world_size={world_size}.")
             self.chosen = rank, world_size
         elif rank is not None or world_size is not None:
             raise ValueError("Give both rank and world_size, or neither.")

@@ -11,12 +11,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._util.checks import TIME_LIMIT, checked
 from .._util.hints import FixedSettings
 from ..errors import StreamPackError, logger
 from .cluster import find_peers, find_rank
 from .votes import VoteInStore, vote_on_cpus
 
 _USUAL_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_CAUGHT_SIGNALS = sorted(
+    int(one) for one in signal.valid_signals() if getattr(one, "name", "") not in ("SIGKILL", "SIGSTOP")
+)
 
 
 def shared_zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
@@ -47,6 +51,7 @@ class Preemption(FixedSettings):
 
     _settable = ("stopped",)
 
+    @checked(time_limit=TIME_LIMIT, signals=_CAUGHT_SIGNALS)
     def __init__(self, time_limit: float | None = None, *, signals: Sequence[int] = _USUAL_SIGNALS) -> None:
         self._deadline = None if time_limit is None else time.monotonic() + time_limit
         self._signals = list(signals)
@@ -57,6 +62,16 @@ class Preemption(FixedSettings):
         self._were_guarded = guarded_signals.clone()
         self._vote: Callable[[bool], bool] | None = None
         self.stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `should_stop` has said so."""
+        return self._stopped
+
+    @stopped.setter
+    @checked()
+    def stopped(self, stopped: bool) -> None:
+        self._stopped = stopped
 
     def __enter__(self) -> "Preemption":
         self.stopped = self._is_signalled = False

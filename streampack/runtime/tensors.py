@@ -8,6 +8,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .._util.arrays import Array, Columns
+from .._util.checks import check
 from ..blocks.objectives.base import BlockConfig, Labeler
 from ..errors import warn_once
 from ..tokenization.encoded import IGNORED
@@ -117,6 +118,9 @@ def guard_loss(loss: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
     The loader's batches always have one, so you need this only if you take labels off yourself. Unlike `nan_to_num`,
     it leaves a real NaN visible. It keeps the graph, so the rank still takes part in the backward pass.
     """
+    if not torch.compiler.is_compiling():  # which could not trace the checks
+        check("loss", loss, torch.Tensor)
+        check("batch", batch, Mapping[Any, Any])
     is_target = batch["shift_labels" if "shift_labels" in batch else "labels"].to(loss.device) != IGNORED
     # A label in position 0 alone is a target only if the model does not shift, and then the loss is a number.
     has_target = is_target[..., 1:].any() | (is_target.any() & ~loss.isnan())

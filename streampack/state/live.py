@@ -5,12 +5,10 @@ which goes on with the changed values, from one that has been edited, which asks
 """
 
 from collections.abc import Mapping, Sequence
-from math import inf
 from typing import Any
 
 from msgspec.structs import replace
 
-from .._util.checks import check_count
 from ..config import Request
 from ..order.phases import shares_of
 from .diff import match_sources
@@ -23,7 +21,6 @@ _PAUSED = ((0, 0.0),)
 def with_change(run: Run, weights: Mapping[str, Any] | None, size: int | None) -> LiveValues:
     """A source that `weights` does not name keeps its own."""
     live, request = run.record.live or LiveValues(), run.request
-    check_count("block_size", size, optional=True)
     if size is not None:
         live = replace(live, block_size=size, scripts_block_size=live.scripts_block_size or request.blocks.block_size)
     if weights is None:
@@ -32,11 +29,9 @@ def with_change(run: Run, weights: Mapping[str, Any] | None, size: int | None) -
         listed.name: tuple((tokens, float(weight)) for tokens, weight in listed.source.schedule.items())
         for listed in request.sources
     }
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"weights must be a dict with some of the names {list(scripts)}, not {type(weights).__name__}")
     if unknown := [name for name in weights if name not in scripts]:
         raise ValueError(f"The dataset has no source called {unknown[0]!r}. Its sources are {list(scripts)}.")
-    given = {name: ((0, _number(name, weight)),) for name, weight in weights.items()}
+    given = {name: ((0, float(weight)),) for name, weight in weights.items()}
     return replace(live, weights=(live.weights or scripts) | given, scripts_weights=scripts)
 
 
@@ -45,13 +40,6 @@ def describe(live: LiveValues) -> str:
     weights = {name: dict(steps) if len(steps) > 1 else steps[0][1] for name, steps in live.weights.items()}
     found = [f"weights={weights}"] * bool(weights) + [f"block_size={live.block_size}"] * bool(live.block_size)
     return " and ".join(found) or "no change"
-
-
-def _number(name: str, weight: Any) -> float:
-    """It may be a tensor, as weights that come from a loss are."""
-    if isinstance(weight, str) or not hasattr(weight, "__float__") or not 0 <= float(weight) < inf:
-        raise ValueError(f"The weight of {name} must be a finite number of at least 0, not {weight!r}")
-    return float(weight)
 
 
 def still_in_force(live: LiveValues, request: Request, sources: Sequence[SourceRecord]) -> LiveValues:

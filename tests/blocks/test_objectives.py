@@ -140,5 +140,5 @@ def test_separator_false_means_none(corpus, texts, small, bert):
     assert stream_of(corpus, small, separator=False) == [id for ids in ids_of(small, texts) for id in ids]
     (block,) = PackedDataset(lambda: ["one", "two"], bert, 5, objective="tokens", separator=False, shuffle=False)
     assert bert.decode(block["input_ids"]) == "[CLS] one two [SEP] [PAD]"
-    with pytest.raises(ValueError, match="separator must be one token"):
+    with pytest.raises(ValueError, match="separator must be a string, a whole number"):
         PackedDataset(corpus, small, separator=True)

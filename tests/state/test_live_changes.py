@@ -98,8 +98,8 @@ def test_a_source_that_is_not_named_keeps_its_weight_or_schedule_across_a_restar
     [
         ({"weights": {"d": 1}}, r"no source called 'd'.*'a', 'b', 'c'"),
         ({"weights": [1, 2, 3]}, "must be a dict"),
-        ({"weights": {"a": float("nan")}}, "weight of a must be"),
-        ({"weights": {"a": -1}}, "weight of a must be"),
+        ({"weights": {"a": float("nan")}}, r"weights\['a'\] must be"),
+        ({"weights": {"a": -1}}, r"weights\['a'\] must be"),
         ({"weights": {"a": 0, "b": 0}}, "every source has the weight 0"),
         ({"weights": {"a": 1}, "block_size": 0}, "block_size must be"),
     ],

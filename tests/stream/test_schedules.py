@@ -136,7 +136,7 @@ def test_another_schedule_is_a_change_of_weights(mix):
 
 @pytest.mark.parametrize(
     ("weight", "message"),
-    [({5: 1}, "first must be 0"), ({0: 1, 2.5: 1}, "whole numbers"), ({0: -1}, "at least 0"), ({0: 1, 9: 0}, "From 9")],
+    [({5: 1}, "first must be 0"), ({0: 1, 2.5: 1}, "whole number"), ({0: -1}, "at least 0"), ({0: 1, 9: 0}, "From 9")],
 )
 def test_bad_schedules_are_refused(mix, weight, message):
     with pytest.raises(ValueError, match=message):

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..._util.arrays import Array, Columns
+from ..._util.checks import check_fields
 from ...tokenization.adapter import TokenizerAdapter
 from ...tokenization.encoded import IGNORED
 from ...tokenization.processors.text import PlainText
@@ -25,6 +26,9 @@ class CausalLM(Objective):
     shift: bool = False
     name: ClassVar[str] = "clm"
     saved_options: ClassVar[tuple[str, ...]] = ("shift",)
+
+    def __post_init__(self) -> None:
+        check_fields(self, CausalLM)
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
         packer = PACKERS[config.packing](config.block_size, around_documents(tokenizer), look_ahead=int(self.shift))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..._util.arrays import Array, Columns, run_indices
+from ..._util.checks import SHARE, Between, check_fields
 from ..._util.randomness import below, hashes, key_of, uniform
 from ...tokenization.adapter import TokenizerAdapter
 from ...tokenization.encoded import IGNORED
@@ -50,12 +51,9 @@ class MaskedLM(Objective):
     )
 
     def __post_init__(self) -> None:
-        if not 0 < self.probability <= 1:
-            raise ValueError(f"probability must be above 0 and at most 1, not {self.probability!r}")
-        if not (min(self.mask_share, self.random_share) >= 0 and self.mask_share + self.random_share <= 1 + 1e-9):
-            raise ValueError("mask_share and random_share must be at least 0, and together at most 1")
-        if self.max_predictions is not None and self.max_predictions < 1:
-            raise ValueError(f"max_predictions must be at least 1, or None, not {self.max_predictions!r}")
+        check_fields(self, MaskedLM, probability=Between(0, 1, is_above=True), mask_share=SHARE, random_share=SHARE)
+        if self.mask_share + self.random_share > 1 + 1e-9:
+            raise ValueError("mask_share and random_share must together be at most 1.")
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
         labeler = _MaskLabeler(self, tokenizer, config)
@@ -144,8 +142,7 @@ class SentencePairs(MaskedLM):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (0 <= self.short_probability <= 1 and 0 <= self.random_next_probability <= 1):
-            raise ValueError("short_probability and random_next_probability must lie between 0 and 1")
+        check_fields(self, SentencePairs, short_probability=SHARE, random_next_probability=SHARE)
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
         if config.packing != "concat" or config.isolate:

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..._util.arrays import Array, Columns
+from ..._util.checks import Between, check_fields
 from ..._util.randomness import hashes, key_of
 from ...tokenization.adapter import TokenizerAdapter
 from ...tokenization.encoded import IGNORED
@@ -33,10 +34,8 @@ class SpanCorruption(Objective):
     saved_options: ClassVar[tuple[str, ...]] = ("noise_density", "mean_span_length")
 
     def __post_init__(self) -> None:
-        if not 0 < self.noise_density < 1:
-            raise ValueError(f"noise_density must be above 0 and below 1, not {self.noise_density!r}")
-        if not self.mean_span_length >= 1:
-            raise ValueError(f"mean_span_length must be at least 1, not {self.mean_span_length!r}")
+        # A block takes 1 / (1 - noise_density) times its size in text.
+        check_fields(self, SpanCorruption, noise_density=Between(0, 0.99, is_above=True), mean_span_length=Between(1))
 
     def stages(self, tokenizer: TokenizerAdapter, config: BlockConfig) -> Stages:
         if config.isolate or config.extras:

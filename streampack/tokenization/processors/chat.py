@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import xxhash
 
-from ..._util.checks import check_choice
+from ..._util.checks import check_fields
 from ...formats.reader import BadRow
 from ...formats.rows import Row, Sample
 from ...storage.sharing import once_a_job
@@ -42,15 +42,12 @@ class Chat(ProcessorOptions):
     template: str | None = None
     template_kwargs: Mapping[str, Any] | None = None
     too_long: str | None = None
-    may_drop: Collection[str] | None = None
+    may_drop: str | Collection[str] | None = None
     name: ClassVar[str] = "chat"
 
     def __post_init__(self) -> None:
-        check_choice("train", self.train, ("assistant", "last", "all"))
-        check_choice("too_long", self.too_long, TOO_LONG)
+        check_fields(self, Chat, train=("assistant", "last", "all"), too_long=TOO_LONG, may_drop=DROPPABLE)
         kinds = [self.may_drop] if isinstance(self.may_drop, str) else list(self.may_drop or ())
-        for kind in kinds:
-            check_choice("may_drop", kind, tuple(DROPPABLE))
         object.__setattr__(self, "may_drop", tuple(sorted(set(kinds))) or None)  # so that a state sees equals as equal
         try:
             json.dumps(dict(self.template_kwargs or {}))

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Array, gather, run_indices, run_sums, starts_of
+from ..._util.checks import FROM_0, SHARE, check_fields
 from ..._util.randomness import below, hashes, key_of, uniform
 from ...formats.pieces import Piece, lead_of
 from ..adapter import TokenizerAdapter
@@ -50,9 +51,8 @@ class FillInMiddle(ProcessorOptions):
     name: ClassVar[str] = "fill-in-middle"
 
     def __post_init__(self) -> None:
-        if not (0 <= self.rate <= 1 and 0 <= self.spm_rate <= 1):
-            raise ValueError(f"rate and spm_rate must lie between 0 and 1, not {self.rate!r} and {self.spm_rate!r}")
-        if self.sentinels is not None and (isinstance(self.sentinels, str) or len(set(self.sentinels)) != 3):
+        check_fields(self, FillInMiddle, rate=SHARE, spm_rate=SHARE, sentinels=FROM_0)
+        if self.sentinels is not None and not len(self.sentinels) == len(set(self.sentinels)) == 3:
             raise ValueError(_THREE_SENTINELS)
 
     def processor(self, setting: Setting) -> Processor[Any]:

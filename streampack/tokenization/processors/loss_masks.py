@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..._util.arrays import Array, run_indices, run_sums, starts_of
-from ..._util.checks import check_choice
+from ..._util.checks import check_fields
 from ..._util.threads import cached
 from ...formats.fields import missing_column
 from ...formats.reader import BadRow
@@ -38,7 +38,7 @@ class Completion(ProcessorOptions):
     name: ClassVar[str] = "completion"
 
     def __post_init__(self) -> None:
-        check_choice("too_long", self.too_long, TOO_LONG)
+        check_fields(self, Completion, too_long=TOO_LONG)
 
     def processor(self, setting: Setting) -> Processor[Any]:
         self.check_takes_masks(setting)
@@ -60,7 +60,7 @@ class Function(ProcessorOptions):
     name: ClassVar[str] = "function"
 
     def __post_init__(self) -> None:
-        check_choice("too_long", self.too_long, TOO_LONG)
+        check_fields(self, Function, too_long=TOO_LONG)
 
     def processor(self, setting: Setting) -> Processor[Any]:
         self.check_takes_masks(setting)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..._util.arrays import Array, starts_of
-from ..._util.checks import check_choice
+from ..._util.checks import check_fields
 from ...formats.fields import missing_column
 from ...formats.reader import BadRow
 from ...formats.rows import Row, Sample, id_bytes, samples_among
@@ -33,7 +33,7 @@ class TokenIds(ProcessorOptions):
     name: ClassVar[str] = "token-ids"
 
     def __post_init__(self) -> None:
-        check_choice("too_long", self.too_long, TOO_LONG)
+        check_fields(self, TokenIds, too_long=TOO_LONG)
 
     def processor(self, setting: Setting) -> Processor[Any]:
         return _FromRows(setting, self.too_long)
