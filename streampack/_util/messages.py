@@ -17,6 +17,7 @@ import cloudpickle
 import numpy as np
 
 from ..errors import StreamPackError
+from .arrays import empty
 
 Key = tuple[str, int]
 
@@ -94,7 +95,7 @@ def receive(connection: socket.socket) -> tuple[str, list[Any]]:
     if not descriptors:
         raise ConnectionResetError
     kind, *sizes = json.loads(header)
-    parts = [np.empty(size, np.uint8) for size in sizes]
+    parts = [empty((size,), np.uint8) for size in sizes]
     with open(descriptors[0], "rb") as file:
         file.seek(0)
         for part in parts:

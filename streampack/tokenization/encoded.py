@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._util.arrays import Array, Columns, gather, run_sums, starts_of
+from .._util.arrays import Array, Columns, concatenate, gather, run_sums, starts_of
 
 IGNORED = -100  # the label that a loss passes over
 _IF_ABSENT = {"trained": True, "document_starts": False}
@@ -43,7 +43,7 @@ class Encoded:
             return parts[0]
         names = {name for part in parts for name in part.columns if name in parts[0].columns or name in _IF_ABSENT}
         return cls(
-            {name: np.concatenate([part.column(name) for part in parts]) for name in names},
+            {name: concatenate([part.column(name) for part in parts]) for name in names},
             np.concatenate([part.lengths for part in parts]),
             sum((part.tallies for part in parts), Counter()),
         )

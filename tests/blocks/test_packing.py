@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -21,6 +22,7 @@ from support import (
 from torch.utils.data import DataLoader
 
 from streampack import CausalLM, PackedDataset, PackedLoader, Source, StreamPackError
+from streampack._util import arrays
 from streampack.integrations.isolation import check_isolation
 
 SHORT = [" ".join(line.split()[: 1 + number % 7]) for number, line in enumerate(prose()[:60])]
@@ -206,3 +208,15 @@ def test_masked_best_fit_keeps_what_just_fits(bert):
         "l m n o p q",
         "r s",
     ]
+
+
+def test_memory_is_used_again_only_when_no_view_of_it_is_left():
+    def filled(value):
+        values = arrays.empty((1 << 20, 2), np.int32)
+        values[:] = value
+        return values
+
+    views = [torch.from_numpy(filled(0)[5:].ravel()), filled(1).data, filled(2).T[1]]
+    addresses = {filled(3).ctypes.data for _ in range(5)}
+    assert [np.unique(np.asarray(view)).tolist() for view in views] == [[0], [1], [2]]
+    assert len(addresses) == 1 and (arrays.empty((1 << 20, 2), np.int32) == 3).all()
