@@ -35,18 +35,22 @@ _BATCHES_BEFORE_A_STEP = 16  # that a loop may look at, or gather for accumulati
 
 
 class PackedLoader(FixedSettings):
-    """Batches of a `PackedDataset`, built on background threads, with a state that fits any number of ranks.
+    """Takes the place of torch's DataLoader for a `PackedDataset`. Its batches go straight into a transformers model.
 
-    It is no DataLoader, because Accelerate rebuilds those and splits their data a second time.
+    Use it in a `for` loop, or call `next(loader)`. It works ahead in the background, and its state fits any number of
+    ranks. All batches have the same shape, since the last one of a pass is filled up with padding. It is no subclass of
+    DataLoader, because Accelerate rebuilds those and splits their data a second time.
 
     Args:
         dataset: What to batch. A new loader goes on where the last one that trained on it has stopped.
         batch_size: Blocks in this rank's batch.
-        mesh: The job's `DeviceMesh`, if a model is split over several ranks. Those then get the same batches, and
-            along a dimension called "cp" each gets its part of every block. Trainer, Accelerate and Lightning say it.
-        threads: How many tokenize. By default, this rank's share of the CPUs. It never changes the data.
+        mesh: The job's `DeviceMesh`, if a model is split over several ranks. Ranks along a dimension such as "dp" or
+            "fsdp" get different batches, and along "tp", "pp" or "sp" the same ones. Along "cp", each gets its part of
+            every block. Trainer, Accelerate and Lightning supply the mesh by themselves.
+        threads: How many threads tokenize. By default, this rank's share of the CPUs. It never changes the data.
         processes: So many helper processes read and tokenize, in place of this one. It never changes the data.
-        device: Where to move the batches. To a CUDA device they are copied ahead, from pinned memory.
+        device: Where to move the batches. To a CUDA device they are copied ahead, from pinned memory. That is untested
+            on a GPU.
         pin_memory: Put batches in pinned memory, so that your own copy to a GPU need not block.
         steps: End each `for` loop after this many batches. The next one goes on from there.
         evaluation: Start each loop at the beginning of pass 0, with the same blocks and masks.
@@ -114,7 +118,7 @@ class PackedLoader(FixedSettings):
 
     @property
     def batch_size(self) -> int:
-        """You can set it between steps, on every rank."""
+        """The blocks in this rank's batch. You can set it between steps, on every rank. A state does not hold it."""
         return self._batch_size
 
     @batch_size.setter
@@ -192,7 +196,10 @@ class PackedLoader(FixedSettings):
         return self._position.stats.frozen({name: int(own.epochs) for name, own in progress.items()})
 
     def progress(self) -> dict[str, SourceProgress]:
-        """Each source's tokens and epochs in the whole run so far. Any one rank can ask, as it is no collective."""
+        """Each source's tokens and epochs in the whole run so far. Any one rank can ask, as it is no collective.
+
+        The figures are off by less than one window for each lane. Batches that you skip count as read.
+        """
         return self._position.progress()
 
     def metrics(self) -> dict[str, float]:
@@ -213,6 +220,9 @@ class PackedLoader(FixedSettings):
         """Move on by so many batches without making them. Call it on every rank at the same step.
 
         It stops at the end of the pass, and gives the number that it has skipped.
+
+        Args:
+            batches: How many. With gradient accumulation, a step takes several.
         """
         if self._prepared:
             self._prepared.lacks_position = None
@@ -227,8 +237,15 @@ class PackedLoader(FixedSettings):
         Call it on every rank after the same batch, with the same values. It waits for the other ranks. The state
         remembers the change, so a job that is started again with the same script goes on with these values.
 
+        A change takes about as long as a resume, and cuts the documents that were partly handed out. If you change
+        often, begin the run with a `buffer_bytes` of about the text that one rank trains on between two changes.
+
+        With `PackedTrainer`, call `trainer.train_loader.change` in a callback's `on_step_end`. With Lightning, call
+        `trainer.train_dataloader.change` in `on_train_batch_end`.
+
         Args:
-            weights: By the sources' names. A source that is not named keeps its weight, and 0 pauses one.
+            weights: By the sources' names. A source that is not named keeps its weight, and 0 pauses one. A weight
+                takes the place of that source's schedule.
             block_size: Tokens in a block.
         """
         if self.is_evaluation:
@@ -266,8 +283,19 @@ class PackedLoader(FixedSettings):
     def context_parallel(self, own_attention: bool = False) -> AbstractContextManager[None]:
         """Put the forward and backward pass in a `with` block of this, if the mesh has a dimension called "cp".
 
-        Inside it, torch's `scaled_dot_product_attention` also attends over the other ranks' parts of each block. If
-        your model exchanges keys and values by itself, pass `own_attention=True`, or use isolate="flex".
+        Inside it, torch's `scaled_dot_product_attention` also attends over the other ranks' parts of each block. The
+        objective must be "clm", and `block_size` must divide by twice the number of those ranks, since each gets a
+        piece from the head and one from the tail. A batch has the `shift_labels` and `position_ids` from before the
+        cut. It also has the `target_count` of the whole blocks, and `num_items_in_batch`, by which a model divides the
+        sum of its losses.
+
+        torch's way cannot keep documents apart. For that, pass isolate="flex", and let your model gather the keys and
+        values in the order of the ranks. With `PackedTrainer`, `ParallelismConfig(cp_size=...)` is all that you need. A
+        loader that Accelerate has prepared gives whole blocks, for `accelerator.maybe_context_parallel`. None of this
+        has run on a GPU.
+
+        Args:
+            own_attention: True if your model exchanges keys and values by itself.
         """
         self._batches_until_attention = inf
         context = None if own_attention or self.dataset.spec.blocks.isolate else self.context
@@ -275,7 +303,13 @@ class PackedLoader(FixedSettings):
 
     @checked(epoch=FROM_0)
     def set_epoch(self, epoch: int) -> None:
-        """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
+        """Go to the start of a pass. You do not need this, since each whole loop leads to the next pass.
+
+        It does nothing if that pass is under way, and never undoes a state that was just loaded.
+
+        Args:
+            epoch: The number of the pass, from 0.
+        """
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -285,7 +319,11 @@ class PackedLoader(FixedSettings):
         return self._position.state()
 
     def load_state_dict(self, state: State) -> None:
-        """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
+        """Go on from a saved position. Call it on every rank. It raises StateError if the state does not fit.
+
+        Args:
+            state: What `state_dict` gave. If the ranks have no process group, pass the list of all their states.
+        """
         self._position.load(self._runtime.restore(state))
 
     def close(self) -> None:

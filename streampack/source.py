@@ -62,49 +62,55 @@ class Source:
     """One corpus, with the options for reading it.
 
     Args:
-        data: A path, glob, folder or URL, or a list of them; a `datasets.Dataset` or `IterableDataset`;
-            or a function that returns an iterable of rows, the same ones on every call.
+        data: A path, glob, folder or URL, or a list of them; a `datasets.Dataset` or `IterableDataset`; or a function
+            that returns an iterable of rows, the same ones on every call.
         weight: This source's share of the tokens in a mixture, relative to the other weights. It can also be a
             schedule, such as {0: 0.8, 9_000_000_000: 0.4}: each weight holds from that many trained tokens on.
         epochs: The most times that this source is read in the whole run.
         name: What statistics, messages and saved states call it.
         filters: Keep only the rows that meet all of these conditions, such as [("score", ">=", 3), ("meta.lang", "in",
-            ["en", "de"]), ("len(text)", ">", 1000)]. With a list of such lists, a row has to match one of them.
-        earlier_filters: The filters that a saved run has, when you change a list of more than 1,000 values in them.
-            The state has only a digest of such a list, and the first batches after the change need the list itself.
-        exclude: Globs of files or folders to leave out, such as "*-0017.*". They match the end of a path.
-        split: Which files to read where names or a dataset card show splits: "train", "validation", "test" or "all".
-            By default, those for training.
+            ["en", "de"]), ("len(text)", ">", 1000)]. With a list of such lists, a row has to match one of them. The
+            operators are ==, !=, <, <=, >, >=, "in" and "not in". A null or missing value never matches, and a time
+            without a zone is taken as UTC. Plain text and token files have no columns to filter by.
+        earlier_filters: The filters that a saved run has, when you change a list of more than 1,000 values in them. The
+            state has only a digest of such a list, and the first batches after the change need the list itself.
+        exclude: Globs of files or folders to leave out, such as `"*-0017.*"`. They match the end of a path.
+            `"*.tar/*.txt"` leaves out members of archives.
+        split: Which files to read where names or a dataset card show splits: "train", "validation", "test" or "all". By
+            default, those for training.
         allow_copies: Read all the files, though some of them hold the same text.
         allow_missing_shards: Read a set of numbered files, such as train-00000-of-00008, though some are not there.
-        text: A column (dots reach nested fields), or a function from a row to its text or None.
-            By default, the dataset's `text`.
+        text: A column (dots reach nested fields), or a function from a row to its text or None. By default, the
+            dataset's `text`.
         processor: How rows become tokens: `Chat()`, `Completion()`, `FillInMiddle()`, `TokenIds()`, "text", or a
             function `(row, seed) -> [(text, is_trained), ...]`. By default, the dataset's `processor`.
-        special_tokens: What the name of a control token, such as "</s>", means in a document: "text" for just those
+        special_tokens: What the name of a special token, such as `</s>`, means in a document: "text" for just those
             characters, or "parse" for the token. By default it is text, but if a sample shows that the corpus holds
-            such names on purpose, you are asked to choose.
+            such names on purpose, you are asked to choose. Added tokens such as `<think>` are always found.
         format: "jsonl", "json", "parquet", "arrow", "csv", "tsv", "text" or "tokens". By default, from the extension.
         dtype: The type of the ids in token files that have no header or index, such as nanoGPT's and OLMo's: "uint16",
             "uint32", "int32" or "int64".
-        sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line".
-        delimiter: The text between the documents of a text file, such as "\\n%%\\n". The usual markers, such as
-            "<|endoftext|>", are found by themselves, and False switches that off.
+        sample_by: What a document is in a text file: "document" (the file), "paragraph" or "line". By default it is the
+            file, but a paragraph for sentence pairs, and a line with packing="none".
+        delimiter: The text between the documents of a text file, such as `"\\n%\\n"`. The usual markers, such as
+            `<|endoftext|>`, are found by themselves, and False switches that off.
         join_rows: For rows that are only the lines of a document: which row starts a document. It is "wikitext" for
-            that corpus's titles, "blank" for a blank row, or a regular expression that matches the start of the row.
-            A number joins about so many rows, and False says that each row is a document.
-        field: The key under which a JSON file has its rows. Dots reach nested keys.
+            that corpus's titles, "blank" for a blank row, or a regular expression that matches the start of the row. A
+            number joins about so many rows, and False says that each row is a document.
+        field: The key under which a JSON file has its rows. Dots reach nested keys. For the default layout of pandas,
+            name the text's column.
         csv_options: Passed to Python's `csv.reader`, such as {"quoting": csv.QUOTE_NONE} if quotes are just text.
-            "fieldnames" names the columns of a file that has no header.
+            "fieldnames" names the columns of a file that has no header. For Spark's files, pass an "escapechar".
         encoding: Of files that have no byte-order mark. By default, UTF-8.
-        on_error: "raise"; "skip" to skip and count bad rows; or "skip-file" to do that, and also to give up
-            on a damaged file from the damage on.
+        on_error: "raise"; "skip" to skip and count bad rows; or "skip-file" to do that, and also to give up on a
+            damaged file from the damage on.
         sequential: Read each file from its start only, as a server without range requests needs.
-        storage_options: Passed to fsspec.
+        storage_options: Passed to fsspec. The Hub takes a "token" here.
         max_row_bytes: A longer row is a bad row.
-        max_characters: Keep only so many characters of a longer row of plain text, and count it as truncated.
-        open_files: How many files or ranges a lane reads at once when shuffling. By default, the
-            sources share 4 to 32 by their weights; the more lanes there are, the fewer.
+        max_characters: Keep only so many characters of a longer row of plain text, and count it as truncated. It does
+            not apply to a text file that is read as one document.
+        open_files: How many files or ranges a lane reads at once when shuffling. By default, the sources share 4 to 32
+            by their weights; the more lanes there are, the fewer.
         retry_seconds: How long a read may go on failing before it is an error.
     """
 
@@ -179,11 +185,14 @@ class Source:
     ) -> list["Source"]:
         """One source for each of these values of a column, named such as "wiki/en". Other rows are left out.
 
+        Each of them goes through the files at its own pace. So a value with a hundredth of the rows reads a hundred
+        rows for each that it keeps, unless the files are Parquet that is sorted by the column.
+
         Args:
             column: As in `filters`, which still hold.
             weights: For each value, its `weight` in the whole mixture.
-            epochs: The most times that each value is read, or a dict with that for some of the values.
-                By default, this source's `epochs`.
+            epochs: The most times that each value is read, or a dict with that for some of the values. By default, this
+                source's `epochs`.
         """
         if not (isinstance(weights, Mapping) and weights and None not in weights.values()):
             raise ValueError(
@@ -217,10 +226,17 @@ class Source:
     def from_hub(
         cls, name: str, config: str | None = None, split: str = "train", *, revision: str | None = None, **options: Any
     ) -> "Source":
-        """The files of a Hub dataset, at one commit.
+        """The files of a dataset on the Hugging Face Hub, as `load_dataset` would choose them.
 
-        Without `revision` that is the newest commit at the first start, and a saved state returns to it.
-        `options` are those of `Source`; a token goes in `storage_options={"token": ...}`.
+        They are streamed, and a loading script is never run.
+
+        Args:
+            name: Such as "allenai/c4".
+            config: Its subset, such as "en".
+            split: Which of its splits to read.
+            revision: A commit or branch. By default, the newest commit when the run begins. A saved state returns to
+                it.
+            **options: Those of `Source`. A token goes in `storage_options={"token": ...}`.
         """
         return cls(HubDataset(name, config, split, revision), split=split, **options)
 

@@ -7,12 +7,21 @@ from typing import Any
 
 @dataclass
 class SourceStats:
-    """One rank's counts for one source."""
+    """One rank's counts for one source.
+
+    Attributes:
+        documents: The documents read.
+        bytes: Their text, in UTF-8.
+        tokens: The tokens handed out in batches.
+        passes: How often the whole run has been through all of it.
+        targets: The tokens that the model had to predict.
+        filtered_rows: The rows that its filters have left out.
+    """
 
     documents: int = 0
     bytes: int = 0
     tokens: int = 0
-    passes: int = 0  # how often the whole run has been through all of it
+    passes: int = 0
     targets: int = 0
     filtered_rows: int = 0
 
@@ -21,32 +30,58 @@ class SourceStats:
 class Stats:
     """One rank's counts since its loader was made. Those of the ranks, and of a run's jobs, add up to the whole.
 
-    Blocks, tokens, targets and padding count as batches are handed out. What reading finds counts a window at
-    a time, with the window's first block.
+    Blocks, tokens, targets and padding count as batches are handed out. What reading finds counts a window at a time,
+    with the window's first block.
+
+    Attributes:
+        blocks: The blocks handed out.
+        tokens: Their positions that are not padding.
+        targets: The tokens that the model had to predict.
+        padding: The other positions.
+        documents: The documents read.
+        bytes: Their text, in UTF-8. A token from a token file counts as 4 bytes.
+        skipped_rows: Rows that were null or blank, or had nothing to learn.
+        bad_rows: Rows that could not be read, under on_error="skip".
+        repaired_rows: Rows with half of a Unicode surrogate pair, which became U+FFFD.
+        inexact_cuts: Cuts in long documents where the tokens may differ from those of the whole.
+        dropped_tokens: Tokens lost to shortening sentence pairs or conversations, or replaced for a batch with no
+            target.
+        wait_seconds: The time that the training loop spent getting its batches.
+        sources: A `SourceStats` for each source's name.
+        repeated_tokens: At most so many came a second time: after a file was removed or replaced, after an upgrade, or
+            in a batch that had no other target.
+        damaged_files: The files given up on under on_error="skip-file".
+        dropped_documents: Conversations and the like that were left out for being longer than a block.
+        truncated_documents: Those that were cut short instead, and rows beyond a source's `max_characters`.
+        blocks_without_targets: Causal blocks that hold text, but nothing to predict.
+        repetitive_blocks: Blocks that lost their labels under skip_repetition=True.
+        skipped_blocks: Blocks that `skip` has moved past.
+        held_out_copies: Rows left out because a held-out row has the same text.
+        filtered_rows: Rows that a source's filters have left out.
     """
 
     blocks: int = 0
-    tokens: int = 0  # positions that are not padding
-    targets: int = 0  # terms of the language-modelling loss
-    padding: int = 0  # filler included
+    tokens: int = 0
+    targets: int = 0
+    padding: int = 0
     documents: int = 0
-    bytes: int = 0  # of text, in UTF-8
-    skipped_rows: int = 0  # null or blank
-    bad_rows: int = 0  # skipped under on_error="skip"
-    repaired_rows: int = 0  # had a lone surrogate
-    inexact_cuts: int = 0  # of long documents, where the tokens may differ from those of the whole
-    dropped_tokens: int = 0  # by the recipe for sentence pairs, or of examples that are longer than a block
-    wait_seconds: float = 0.0  # that the training loop spent getting its batches
+    bytes: int = 0
+    skipped_rows: int = 0
+    bad_rows: int = 0
+    repaired_rows: int = 0
+    inexact_cuts: int = 0
+    dropped_tokens: int = 0
+    wait_seconds: float = 0.0
     sources: dict[str, SourceStats] = field(default_factory=dict)
-    repeated_tokens: int = 0  # at most so many came a second time, because a file was removed or replaced
-    damaged_files: list[str] = field(default_factory=list)  # given up on under on_error="skip-file"
-    dropped_documents: int = 0  # examples that are longer than a block
-    truncated_documents: int = 0  # the same, and rows beyond a source's `max_characters`
-    blocks_without_targets: int = 0  # causal ones that hold text, mostly because a loss mask leaves all of it out
-    repetitive_blocks: int = 0  # that lost their labels under skip_repetition=True
-    skipped_blocks: int = 0  # that `skip` has moved past
-    held_out_copies: int = 0  # rows that are left out because a held-out row has the same text
-    filtered_rows: int = 0  # that a source's filter has left out
+    repeated_tokens: int = 0
+    damaged_files: list[str] = field(default_factory=list)
+    dropped_documents: int = 0
+    truncated_documents: int = 0
+    blocks_without_targets: int = 0
+    repetitive_blocks: int = 0
+    skipped_blocks: int = 0
+    held_out_copies: int = 0
+    filtered_rows: int = 0
 
     def count(self, tallies: Mapping[str, float]) -> None:
         for name, count in tallies.items():
@@ -94,7 +129,12 @@ class FrozenStats(_Frozen, Stats):
 
 @dataclass(frozen=True)
 class SourceProgress:
-    """How much of one source the whole run has had: all its ranks, jobs and passes."""
+    """How much of one source the whole run has had: all its ranks, jobs and passes.
+
+    Attributes:
+        tokens: The tokens handed out.
+        epochs: How often the source has been read, going by its stored bytes.
+    """
 
     tokens: int
     epochs: float

@@ -38,11 +38,16 @@ def evaluate(
     A masked objective gives `masked_accuracy` in place of the bits, and sentence pairs add `next_sentence_accuracy`.
     Every source counts in full, whatever its weight. Call this on every rank.
 
+    The loss is the mean over all targets, and leaves out BERT's loss for sentence pairs. Bits per byte is the summed
+    loss in bits, divided by the UTF-8 bytes that the targets stand for, with special tokens left out of both. For T5,
+    evaluate each dataset of `by_source()` to get the loss of each source.
+
     Args:
         model: It takes a batch's inputs as keyword arguments, and gives logits or an output that has them.
         dataset: What to measure on.
         batch_size: Blocks in this rank's batch.
-        max_batches: Stop after so many batches on each rank. They are the same ones in every call.
+        max_batches: Stop after so many batches on each rank. They are the same ones in every call. They come from the
+            start of the held-out text, and may lack some sources. For a quick and fair score, hold out less instead.
         mesh: As for a `PackedLoader`.
     """
     if not (dataset.spec.is_finite or max_batches):

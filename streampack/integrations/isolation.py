@@ -10,9 +10,15 @@ from ..runtime.leaks import fit_masks_to, refuse_leaks
 
 @checked()
 def check_isolation(model: Callable[..., Any], dataset: PackedDataset, batch_size: int = 2) -> None:
-    """Raise if a transformers model, as it is configured, would not honour the dataset's `isolate`.
+    """Raise an error if a transformers model, as it is configured, would not heed the dataset's `isolate`.
 
-    It runs three tiny batches, so under DDP or FSDP every rank must call it.
+    A model's first call makes this check by itself, but cannot once the model is compiled or sharded. It runs three
+    tiny batches, so under DDP or FSDP every rank must call it.
+
+    Args:
+        model: The model to try.
+        dataset: A dataset with `isolate`.
+        batch_size: The blocks in each of those batches.
     """
     check_batch("batch_size", batch_size, dataset.spec.blocks.block_size)
     fit_masks_to(model, dataset.spec.blocks)

@@ -140,6 +140,9 @@ class SaveOnPreemption(FixedSettings, LogData):
 
     It also logs what `LogData` does.
 
+    Afterwards, its attribute `preempted` says whether it stopped the run. If you wrap the loader in an iterable of your
+    own, keep it as an attribute of that, and pass `state_dict` and `load_state_dict` on to it.
+
     Args:
         path: The checkpoint's file.
         time_limit: Seconds from now; see `Preemption`.

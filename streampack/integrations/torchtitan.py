@@ -32,11 +32,24 @@ _SET_BY_TORCHTITAN = {
 
 
 class TitanLoader(BaseDataLoader):  # type: ignore[misc]
-    """A `PackedLoader` in the form that torchtitan takes. In a recipe, set `config.dataloader` to its `Config`."""
+    """A `PackedLoader` in the form that torchtitan takes. In a recipe, set `config.dataloader` to its `Config`.
+
+    - The tokenizer, the ranks and the block size, `max_context_length`, come from torchtitan. A microbatch must be a
+      whole number of blocks. For `Chat`, pass a tokenizer that has the template in `options`.
+    - You can resume on another data-parallel size. Keep `num_tokens_per_train_step`, and each step has the same blocks.
+    - The ids and targets are those of torchtitan's own loader, but a document's EOS is an input too, with no target.
+    - With `repeat=False`, torchtitan saves no checkpoint at the end, and drops a step whose microbatches are not all
+      there.
+
+    It works with torchtitan 0.4.0 only. It is tested on CPUs, and not with tensor, pipeline or context parallelism.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
-        """Beside torchtitan's own `max_num_documents` and `num_mtp_layers`.
+        """The loader's settings, of which `max_num_documents` and `num_mtp_layers` are torchtitan's own.
+
+        A microbatch with more than `max_num_documents` is an error, so be generous, such as one for every 64 tokens.
+        Set `num_mtp_layers` for multi-token prediction, as for torchtitan's loader.
 
         Args:
             source: As for `PackedDataset`.

@@ -144,7 +144,12 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *rest: Any, **options: Any
     ) -> Any:
-        """As Trainer's. True resumes from the newest complete checkpoint, and begins the run if there is none yet."""
+        """Train as Trainer does. A run that has finished makes no further step.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest complete one. If there is none yet,
+                True begins the run.
+        """
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoint_to_resume(self.args.output_dir)
         self._resumed_state = None
@@ -213,6 +218,9 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         """Override this to change a batch, such as to set some labels to -100, before its targets are counted.
 
         It is called for training and for evaluation. In `compute_loss` it is too late, as the count is made by then.
+
+        Args:
+            batch: The batch. Return it, or another in its place.
         """
         return batch
 
@@ -365,7 +373,15 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
 
 
 class PackedTrainer(PackedTrainerMixin, Trainer):  # type: ignore[misc]
-    """Trainer for a `PackedDataset`. Its length is set by `num_train_epochs` or by `max_steps`."""
+    """transformers' Trainer for a `PackedDataset`. It takes Trainer's arguments, and those of `PackedTrainerMixin`.
+
+    It needs `accelerate`, and no collator. `num_train_epochs=2` makes exactly two passes, and the learning-rate
+    schedule gets an estimate of their steps that errs on the long side. With `max_steps`, a new pass begins whenever
+    one ends. The loss is the mean over all the targets of a step.
+
+    Its logs have `loader.metrics()`, and an evaluation gives the figures of `evaluate`, such as `eval_web_loss`. Your
+    `compute_metrics` may also see blocks of padding, whose labels are all -100. `train_loader` is its `PackedLoader`.
+    """
 
 
 def _all_targets_in(batch: dict[str, Any]) -> torch.Tensor:

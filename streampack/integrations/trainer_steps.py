@@ -110,7 +110,11 @@ class StepRecord:
 
 @checked()
 def last_complete_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """The newest checkpoint that was written to its end, or None. It suits `train(resume_from_checkpoint=...)`."""
+    """The path of the newest checkpoint that was written to its end, or None if there is none.
+
+    Args:
+        output_dir: The folder in which the trainer saves its checkpoints.
+    """
     for folder in _checkpoints(output_dir):
         with suppress(StateError):
             read_state(folder)

@@ -55,14 +55,22 @@ def balance(
 ) -> list[Source]:
     """The same sources, with weights from their estimated tokens. Every rank and every job gets the same ones.
 
+    Give the dataset `epochs=None`, or each source stops after one epoch whatever its weight. A run keeps these weights
+    in its state. If you change the files, the filters or these arguments, a resume needs "weights" in `allow_changes`.
+
     Args:
         sources: Their own weights are replaced, except that a weight of 0 stays.
-        tokenizer: As for `PackedDataset`, like `text`, `processor`, `bos` and `separator`.
+        tokenizer: The dataset's tokenizer.
         alpha: Weight each source by its tokens to this power: 1 goes by size, and 0 makes all equal. By default 0.3.
-        tokens: With `max_epochs`, for UniMax: how many tokens the run takes from these sources in all.
+        tokens: With `max_epochs`, for UniMax (Chung et al. 2023): how many tokens the run takes from these sources in
+            all.
         max_epochs: UniMax shares those tokens as evenly as it can without reading a source more often than this.
         weight: What the weights add up to, for a mixture that has other sources too.
         full: Count every token, and not a sample.
+        text: The dataset's `text`.
+        processor: The dataset's `processor`.
+        bos: The dataset's `bos`.
+        separator: The dataset's `separator`.
     """
     sources = _checked(sources)
     if (tokens is None) != (max_epochs is None) or not (alpha is None or tokens is None):

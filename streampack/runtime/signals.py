@@ -34,19 +34,25 @@ guarded_signals = shared_zeros(signal.NSIG, torch.bool)
 
 
 class Preemption(FixedSettings):
-    """Turns a scheduler's signal, or a nearing time limit, into one step boundary that all ranks agree on.
+    """Tells all ranks to stop at the same step, when a scheduler sends a signal or a time limit comes near.
 
-        with Preemption(time_limit=23.5 * 3600) as preemption:
-            for batch in loader:
-                train_on(batch)
-                if preemption.should_stop():
-                    save()
-                    break
+    ```python
+    with Preemption(time_limit=23.5 * 3600) as preemption:
+        for batch in loader:
+            train_on(batch)
+            if preemption.should_stop():
+                save()
+                break
+    ```
+
+    Afterwards, its attribute `stopped` says whether that happened. If the process group has only NCCL, the stop can
+    come a step or two after the signal, so that no CPU has to wait for its GPU.
 
     Args:
-        time_limit: Seconds from now. It stops when two more of the longest steps so far would pass them.
-            Leave time for saving.
-        signals: Those that ask for a stop. Their earlier handlers return when the `with` block ends.
+        time_limit: Seconds from now. It stops when two more of the longest steps so far would pass them. Leave time for
+            saving.
+        signals: Those that ask for a stop, by default SIGTERM and SIGUSR1. Their earlier handlers return when the
+            `with` block ends.
     """
 
     _settable = ("stopped",)

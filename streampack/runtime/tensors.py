@@ -115,8 +115,12 @@ def targets_in(batch: Mapping[str, Any]) -> torch.Tensor:
 def guard_loss(loss: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
     """The loss, or zero if the batch has no target.
 
-    The loader's batches always have one, so you need this only if you take labels off yourself. Unlike `nan_to_num`,
-    it leaves a real NaN visible. It keeps the graph, so the rank still takes part in the backward pass.
+    The loader's batches always have one, so you need this only if you take labels off yourself. Unlike `nan_to_num`, it
+    leaves a real NaN visible. It keeps the graph, so the rank still takes part in the backward pass.
+
+    Args:
+        loss: What the model gave for the batch.
+        batch: The batch, with your labels.
     """
     if not torch.compiler.is_compiling():  # which could not trace the checks
         check("loss", loss, torch.Tensor)

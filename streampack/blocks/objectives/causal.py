@@ -16,11 +16,13 @@ from .base import BlockConfig, Labeler, Objective, Stages, around_documents
 
 @dataclass(frozen=True)
 class CausalLM(Objective):
-    """Causal language modelling.
+    """Predict each next token, as GPT does. A batch has `input_ids` and `labels`, which are -100 on padding.
+
+    Padding is known by its place and never by its id, so the end-of-text token stays a target even if it also pads.
 
     Args:
-        shift: Give `shift_labels`, each position's next token, instead of `labels` for the model to shift.
-            A block's last position then has a target too.
+        shift: Give `shift_labels`, each position's next token, instead of `labels` for the model to shift. A block's
+            last position then has a target too.
     """
 
     shift: bool = False

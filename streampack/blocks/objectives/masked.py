@@ -25,11 +25,14 @@ _SPARE = 1.4  # so many times the words that a block needs are in the first roun
 
 @dataclass(frozen=True)
 class MaskedLM(Objective):
-    """Masked language modelling.
+    """Predict tokens that are hidden, as BERT does. A batch has `input_ids`, `labels` and `attention_mask`.
+
+    A block is running text between `[CLS]` and `[SEP]`, with a separator between its documents. A special token is
+    never chosen, and never used as a replacement.
 
     Args:
         probability: The share of a block's unpadded length to predict; at least one token.
-        whole_word: Choose all the pieces of a word together.
+        whole_word: Choose all the pieces of a word together. A word that would make too many targets is passed over.
         mask_share: The share of chosen tokens that become the mask token.
         random_share: The share that become a random token. The rest stay as they are.
         max_predictions: The most targets in a block.
@@ -119,13 +122,29 @@ class _MaskLabeler(Labeler):
 
 @dataclass(frozen=True)
 class SentencePairs(MaskedLM):
-    """Masked language modelling with next-sentence prediction. It takes the arguments of `MaskedLM`, and:
+    """BERT's two tasks: masked tokens, and whether the second part of a block follows the first.
+
+    A batch also has `token_type_ids`, and `next_sentence_label`, which is 1 for a random second part. A pair that is
+    too long is shortened, which `stats.dropped_tokens` counts. This differs from BERT's `create_pretraining_data.py` in
+    four ways:
+
+    - A random part comes from the documents of the same source that are in memory.
+    - A replacement is never a special token.
+    - Every epoch draws new pairs.
+    - Prose has many lone sentences, such as headings, which always get a random part. The others get one less often, so
+      that half of all pairs are random. A long document of prose also draws a new length for every 64 sentences.
 
     Args:
-        sentences: A function from a document to its sentences. By default it is cut at its line ends, and at the
-            stops inside lines of prose.
+        sentences: A function from a document to its sentences. By default, a sentence ends at a full stop, a question
+            mark or an exclamation mark, but not after a common abbreviation. It also ends with its line, unless the
+            text is wrapped at a fixed width.
         short_probability: How often a document's pairs aim at a random, shorter length.
         random_next_probability: How often the second segment comes from another document, given a choice.
+        probability: As for `MaskedLM`.
+        whole_word: As for `MaskedLM`.
+        mask_share: As for `MaskedLM`.
+        random_share: As for `MaskedLM`.
+        max_predictions: As for `MaskedLM`.
     """
 
     _: KW_ONLY

@@ -21,11 +21,14 @@ _KEPT, _NOISE, _PADDING = range(3)
 
 @dataclass(frozen=True)
 class SpanCorruption(Objective):
-    """Replaces spans of the text by sentinels, and makes those spans the target. `block_size` is the input's length.
+    """T5's task: spans of the text are replaced by the tokens `<extra_id_0>` and so on, and `labels` lists the spans.
+
+    `block_size` is the length of the input. The original puts nothing between documents, which `separator=False` gives.
+    `isolate` and `extras` cannot be used, since the tokens move.
 
     Args:
         noise_density: The share of the text's tokens that lie in those spans.
-        mean_span_length: In tokens.
+        mean_span_length: The mean length of a span, in tokens.
     """
 
     noise_density: float = 0.15

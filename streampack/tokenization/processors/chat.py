@@ -27,12 +27,24 @@ from .turns import TurnFinder
 class Chat(ProcessorOptions):
     """Rows that are conversations. The tokens are those of the tokenizer's `apply_chat_template`.
 
+    The targets are the assistant's turns, each with the token that ends it. What the template's prompt supplies, such
+    as the role's name, is no target. The name of a special token inside a message stays text. A row can have:
+
+    - `messages` or `conversations`, with OpenAI's, ShareGPT's or Anthropic's keys. `text=` names another column.
+    - `prompt` and `completion`; `instruction`, `input` and `output`; or a pair such as `question` and `answer`.
+    - `system`, `history`, `tools`, `documents`, `enable_thinking` and `chat_template_kwargs`, which go to the template.
+    - `weight`, `loss` or `train` set to 0 or false, on a message or a part of it, which keeps that out of the loss.
+
+    The template needs no `{% generation %}` tags, since the turns are found by rendering it again with stand-ins for
+    the answers. If it writes today's date, a run keeps that of its first day. Templates such as Qwen3's drop the
+    reasoning of earlier answers, and `train="last"` keeps those answers out of the loss.
+
     Args:
         train: What the loss is on: "assistant" for each of its turns, "last" for its last turn, or "all".
         template: A chat template, or the name of one of the tokenizer's. By default, the tokenizer's own.
         template_kwargs: Variables for the template, such as {"enable_thinking": False}. A row's own come first.
-        too_long: What becomes of a conversation that is longer than a block: "truncate", "drop" or "split". By
-            default it is truncated, but the run does not start if most are too long.
+        too_long: What becomes of a conversation that is longer than a block: "truncate", "drop" or "split". By default
+            it is truncated, but the run does not start if most are too long.
         may_drop: What the template may leave out of a conversation, which is otherwise an error: a list of some of
             "reasoning", "answers", "calls", "messages", "tools" and "documents".
     """

@@ -37,11 +37,14 @@ class FillInMiddle(ProcessorOptions):
 
     A document that is too long for a block is first divided into excerpts that fit, and each of those is rearranged.
 
+    The order is `PRE prefix SUF suffix MID middle`, or `PRE SUF suffix MID prefix middle`. No text is lost, and the
+    cuts differ in each epoch.
+
     Args:
         rate: The share of documents that are rearranged. The others stay as they are.
         spm_rate: The share of those in which the suffix comes before the prefix.
-        sentinels: The three tokens, or ids, that mark the prefix, the suffix and the middle. By default they are
-            found by their usual names.
+        sentinels: The three tokens, or ids, that mark the prefix, the suffix and the middle. By default they are found
+            by their usual names. Those of StarCoder, SantaCoder, Qwen, Code Llama and DeepSeek are known.
     """
 
     rate: float = 0.5

@@ -29,6 +29,8 @@ from .marks import replaced
 class Completion(ProcessorOptions):
     """Rows with the strings `prompt` and `completion`. The loss is on the completion and the EOS after it.
 
+    The two are joined and tokenized as one text. For other columns, pass a `text=` function that returns such a dict.
+
     Args:
         too_long: What becomes of a row that is longer than a block, as for `Chat`.
     """
@@ -47,10 +49,20 @@ class Completion(ProcessorOptions):
 
 @dataclass(frozen=True)
 class Function(ProcessorOptions):
-    """A user's function from a row and a seed to the parts of a document. Given by itself, it gets the defaults.
+    """Your own processor. You can also pass the function itself as `processor=`.
+
+    ```python
+    def question_and_answer(row, seed):
+        return [(row["question"], False), (row["answer"], True)]
+    ```
+
+    The texts are joined and tokenized as one. Draw any random numbers from `seed`, so that a resume gives the same
+    tokens. The name of a special token is that token where the function writes it, and text where it comes from the
+    row.
 
     Args:
-        function: It returns pairs of a text and whether to train on it, or None to drop the row.
+        function: It gets a row and a seed. It returns pairs of a text and whether to train on it, or None to drop the
+            row.
         too_long: What becomes of a row that is longer than a block, as for `Chat`.
     """
 

@@ -24,6 +24,10 @@ _EDGES = ("seq_lengths", "cu_seqlens", "cu_seq_lens_q")  # of the documents in a
 class TokenIds(ProcessorOptions):
     """Rows with `input_ids`, and perhaps `labels` or a mask such as `loss_mask`, that this very tokenizer made.
 
+    A row gets a BOS and an EOS like any document, unless it has them. With `seq_lengths`, `cu_seqlens`, or
+    `position_ids` that start again, it holds several documents. The mask can also be `label_mask`, `completion_mask` or
+    `assistant_masks`, and with several, a target has to be in all. Token files need no processor.
+
     Args:
         too_long: What becomes of a row that is longer than a block, as for `Chat`.
     """
