@@ -8,7 +8,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 
 def escaped(text: str, keep_lines: bool = False) -> str:
     def escape(match: re.Match[str]) -> str:
-        return "\n" if keep_lines and match[0] == "\n" else match[0].encode("unicode_escape").decode()
+        return match[0] if keep_lines and match[0] in "\n\t" else match[0].encode("unicode_escape").decode()
 
     return _UNSAFE.sub(escape, text)
 

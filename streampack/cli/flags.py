@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
@@ -56,6 +57,15 @@ def _large_count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"expected a number such as 1e10, not {text!r}")
 
 
+def _page(text: str) -> Path:
+    """It is checked at once, since it is written last. A forgotten path would put a data file in its place."""
+    if (path := Path(text)).suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise argparse.ArgumentTypeError(f"expected the name of a page to write, such as report.html, not {text!r}")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
+    return path
+
+
 def _json_object(text: str) -> Any:
     try:
         return dict(json.loads(text))
@@ -64,6 +74,7 @@ def _json_object(text: str) -> Any:
 
 
 def _add_inspect(add: Callable[..., None]) -> None:
+    add("--html", type=_page, metavar="PATH", help="also write a web page, with charts and sample blocks")
     add("--json", action="store_true", help="print one JSON object")
     add("--full", action="store_true", help="read everything: exact counts and every bad row")
     add("--by", metavar="COLUMN", help="show the tokens for each value or range of this column")

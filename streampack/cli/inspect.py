@@ -2,17 +2,20 @@
 
 import argparse
 import json
+import re
+import sys
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from .._util.printing import escaped, in_units
+from .._util.printing import counted, escaped, in_units
 from .._util.threads import watched
 from ..blocks.spec import StreamSpec
 from ..dataset import PackedDataset
 from ..errors import DataError, warn_once
 from ..inspection.breakdown import breakdown
 from ..inspection.estimate import Estimate, examine
+from ..inspection.page import corpus_page
 from ..inspection.report import report_of
 from ..inspection.survey import faulty_starts
 from ..storage.retries import redact
@@ -45,10 +48,15 @@ def inspect(options: argparse.Namespace, wording: Wording) -> int:
         report["held_out"] = {name: own.tokens for name, own in dataset.held_out().estimate().sources.items()}
     if options.by:
         report["by"] = _by_column(spec, findings.estimate, options)
+    if options.html:
+        page = watched(partial(corpus_page, run, findings, report, wording), "reading the first blocks")
+        options.html.write_text(page, "utf-8")
     if options.json:
         print(json.dumps(report, indent=2, default=str))
     else:
-        _show(report, spec.stages.packer.wastes_nothing and not any(source.processor for source in spec.sources))
+        _show(report)
+    if options.html:
+        print(f"Wrote {escaped(str(options.html))}. Open it in a browser.", file=sys.stderr)
     for name, source in report["sources"].items():
         if source["repeats"] > _MOST_REPEATS:
             warn_once(
@@ -94,11 +102,11 @@ def _by_column(spec: StreamSpec, estimate: Estimate, options: argparse.Namespace
     return {"column": options.by, "sources": found}
 
 
-def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
+def _show(report: dict[str, Any]) -> None:
     out = console()
     is_exact, speed = report["error"] == 0, report["tokens_per_second"]  # there is none for ready tokens
     about, seen = ("", "") if is_exact else ("about ", " in the sample")
-    roughly = about if blocks_follow_tokens else "about "
+    roughly = "" if report["blocks_are_exact"] else "about "
 
     def section(title: str, lines: list[str]) -> None:
         if lines:
@@ -125,6 +133,7 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
         f"Sources, in a run of {report['run_tokens']:,} tokens",
         [
             f"{own['share']:>6.1%} of the run, {own['tokens']:>15,} tokens, read {own['repeats']:>6.2f} times: {name}"
+            + f", which is {own['files']}" * bool(re.fullmatch(r"source\d+", name))
             + f" (its weight at the start is {own['weight']:.1%})" * (abs(own["share"] - own["weight"]) > 0.001)
             for name, own in report["sources"].items()
         ]
@@ -145,7 +154,7 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
             _value_lines(entries),
         )
     section(
-        f"On {report['ranks']:,} rank(s)",
+        f"On {counted(report['ranks'], 'rank')}",
         [
             f"Memory       about {in_units(report['memory_bytes'])} for the loader on each",
         ],
@@ -164,7 +173,7 @@ def _show(report: dict[str, Any], blocks_follow_tokens: bool) -> None:
         section(f"Left out as {reason}", [*labels[:_LEFT_OUT_SHOWN], *more])
     most = max(row["documents"] for row in report["lengths"])
     section(
-        f"Document lengths in tokens{seen}",
+        f"Lengths of the documents{seen}, in tokens",
         [
             f"{row['from']:>11,} to {2 * row['from'] - 1:<11,} {row['documents']:>11,}  "
             + "#" * -(-_BAR_WIDTH * row["documents"] // most)

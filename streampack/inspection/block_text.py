@@ -36,9 +36,9 @@ def spans_of(spec: StreamSpec, block: Block, quickly: bool = False) -> Iterator[
 
 
 def _input_and_target(spec: StreamSpec, block: Block) -> Iterator[Span]:
-    """For a model with an encoder and a decoder, or a function's own inputs."""
-    inputs = block.get("input_ids", [])[: sum(block["attention_mask"]) if "attention_mask" in block else None]
-    for title, ids in (("input", inputs), ("target", [id for id in block.get("labels", ()) if id != IGNORED])):
+    """For a model with an encoder and a decoder."""
+    inputs = block["input_ids"][: sum(block["attention_mask"])]
+    for title, ids in (("input", inputs), ("target", [id for id in block["labels"] if id != IGNORED])):
         yield Span("heading", title)
         yield Span("text", escaped(spec.tokenizer.decode(ids), keep_lines=True))
 

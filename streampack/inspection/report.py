@@ -40,6 +40,7 @@ def report_of(
         "run_tokens": run_tokens,
         "sources": {
             source.name: {
+                "files": source.corpus.label,
                 "weight": source.weights[0],
                 "share": shares[source.name],
                 "tokens": own.tokens,
@@ -60,6 +61,8 @@ def report_of(
         "packing": spec.blocks.packing,
         "block_size": spec.blocks.block_size,
         "blocks": estimate.blocks,
+        "blocks_are_exact": spec.stages.packer.wastes_nothing
+        and not (estimate.error or any(source.processor for source in spec.sources)),
         "global_batch": global_batch,
         "steps": estimate.steps(global_batch),
         "lengths": [
