@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ._util import limits
+from ._util.arrays import Columns
 from ._util.checks import BLOCK_SIZE, FROM_0, NOT_EMPTY, OWN, Between, check_batch, checked
 from ._util.hints import FixedSettings, NoLength
 from ._util.threads import watched
@@ -23,6 +24,7 @@ from .corpus.open_corpus import sources_of
 from .errors import ArgumentError, StreamPackError
 from .formats.options import Text
 from .inspection.estimate import Estimate, estimate, steps_in_pass
+from .inspection.page import corpus_view, step_view
 from .inspection.portions import split
 from .inspection.replay import blocks_of_step
 from .recipes.recipe import Config, Recipe
@@ -36,7 +38,7 @@ from .runtime.splits import SplitLink, read_held_out_early
 from .runtime.tensors import Constant, on_tensor, to_batch
 from .state.diff import KINDS
 from .state.resume import State
-from .state.run import ResumedRun
+from .state.run import ResumedRun, Run
 from .tokenization.adapter import TokenizerAdapter
 
 _MASK_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -59,6 +61,12 @@ class Step:
 
     batch: dict[str, Any]  # the blocks of all ranks, without filler, and with the extra `document_ids`
     _spec: StreamSpec = field(repr=False)
+    _fields: Columns = field(repr=False)
+    _number: int = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        return step_view(self._spec, self._fields, self._number)
 
     def locate(self, document_id: int | torch.Tensor) -> Any:
         """As `PackedDataset.locate`, for `batch["document_ids"]`."""
@@ -238,6 +246,11 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         ]
         return "PackedDataset(\n" + "".join(f"  {line}\n" for line in lines) + ")"
 
+    def _repr_html_(self) -> str:
+        """For a notebook: the page of `streampack inspect --html`. It reads a sample, and moves no position."""
+        run = Run(self.runtime.request)
+        return watched(partial(corpus_view, run, self.ranks.world_size), "reading a sample of the corpus")
+
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         runtime, own = self.runtime, self.runtime.registry.own
         if (isolate := runtime.spec.blocks.isolate) in ("flash", "flex"):
@@ -316,7 +329,7 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         spec, fields = watched(
             partial(blocks_of_step, position, step, {1: global_batch_size}, "document_ids"), "replaying the run"
         )
-        return Step(to_batch(fields, spec.stages.labeler, self.runtime.mask_dtype or torch.float32), spec)
+        return Step(to_batch(fields, spec.stages.labeler, self.runtime.mask_dtype or torch.float32), spec, fields, step)
 
     # The rest is for the package's own use, and no part of the public API.
 

@@ -1,9 +1,12 @@
-"""The errors that streampack raises, and its logger."""
+"""The errors that streampack raises, and its logger. Nothing from a corpus reaches a log as a control character."""
 
 import logging
+import re
 
 logger = logging.getLogger("streampack")
 _warned: set[str] = set()
+# Controls, line separators, marks that reorder text, and surrogates from file names.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class StreamPackError(Exception):
@@ -60,3 +63,19 @@ def warn_once(message: str, topic: str | None = None) -> None:
     if topic not in _warned:
         _warned.add(topic)
         logger.warning("streampack: %s", message)
+
+
+def escaped(text: str, keep_lines: bool = False) -> str:
+    def escape(match: re.Match[str]) -> str:
+        return match[0] if keep_lines and match[0] in "\n\t" else match[0].encode("unicode_escape").decode()
+
+    return _UNSAFE.sub(escape, text)
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    if _UNSAFE.search(message := record.getMessage()):
+        record.msg, record.args = escaped(message), ()
+    return True
+
+
+logger.addFilter(_escape)

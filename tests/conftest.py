@@ -1,5 +1,6 @@
 import gc
 import importlib.metadata
+import logging
 import os
 import shutil
 
@@ -18,6 +19,7 @@ from streampack.storage import sharing
 from streampack.tokenization import encoder
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+logging.getLogger("streampack.start").setLevel(logging.WARNING)  # many tests check that nothing is logged
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

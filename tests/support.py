@@ -231,7 +231,9 @@ def finish(processes, code=0, timeout=240):
 
 
 def run_python(program, *arguments, **options):
-    return finish(start_ranks(1, "-c", program, *arguments, **options))[0]
+    """What it prints, without the lines of a run's start."""
+    quiet = "import logging; logging.getLogger('streampack.start').setLevel(logging.WARNING)\n"
+    return finish(start_ranks(1, "-c", quiet + program, *arguments, **options))[0]
 
 
 def conversations(count, seed=0, most_rounds=4):

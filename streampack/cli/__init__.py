@@ -3,8 +3,7 @@
 import os
 import sys
 
-from .._util.printing import escaped
-from ..errors import StreamPackError
+from ..errors import StreamPackError, escaped
 from ..storage.base import label_watchers
 from .flags import parse
 from .terminal import showing_warnings

@@ -8,11 +8,11 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from .._util.printing import counted, escaped, in_units
+from .._util.printing import counted, in_units
 from .._util.threads import watched
 from ..blocks.spec import StreamSpec
 from ..dataset import PackedDataset
-from ..errors import DataError, warn_once
+from ..errors import DataError, escaped, warn_once
 from ..inspection.breakdown import breakdown
 from ..inspection.estimate import Estimate, examine
 from ..inspection.page import corpus_page
@@ -79,7 +79,7 @@ def _of_flags(options: argparse.Namespace) -> PackedDataset:
     ]
     if options.weights and len(options.weights) != len(options.source):
         raise ValueError(f"--weights needs a weight for each of the {len(options.source)} sources.")
-    return make_dataset(options, {"epochs": None}, mixture if options.weights else None)
+    return make_dataset(options, {"epochs": None}, mixture) if options.weights else make_dataset(options, {})
 
 
 def _by_column(spec: StreamSpec, estimate: Estimate, options: argparse.Namespace) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
-from .._util.printing import escaped
 from ..errors import logger
 
 
@@ -27,22 +26,22 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
         yield lambda share: progress.advance(task, share)
 
 
-class _Escaping(logging.Formatter):
-    """Formats log messages so that a file's name or text cannot control the terminal."""
+class _Rewording(logging.Formatter):
+    """Formats log messages in the words of the command line."""
 
     def __init__(self, reword: Callable[[str], str]) -> None:
         super().__init__()
         self._reword = reword
 
     def format(self, record: logging.LogRecord) -> str:
-        return escaped(self._reword(record.getMessage()))
+        return self._reword(record.getMessage())
 
 
 @contextmanager
 def showing_warnings(reword: Callable[[str], str]) -> Iterator[None]:
     handler = logging.StreamHandler()
     handler.setLevel(logging.WARNING)
-    handler.setFormatter(_Escaping(reword))
+    handler.setFormatter(_Rewording(reword))
     logger.addHandler(handler)
     try:
         yield

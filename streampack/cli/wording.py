@@ -16,8 +16,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
-from .._util.printing import escaped
 from ..dataset import PackedDataset
+from ..errors import escaped
 from ..loader import PackedLoader
 from ..source import Source
 from ..tokenization.processors import Chat

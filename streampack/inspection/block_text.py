@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
 
-from .._util.printing import counted, escaped
+from .._util.printing import counted
 from ..blocks.spec import StreamSpec
+from ..errors import escaped
 from ..tokenization.encoded import IGNORED
 
 Block = dict[str, Any]  # one row of each of a batch's entries, as lists

@@ -247,6 +247,7 @@ def _with_examples(
     best = _simulate(spec, examples, round(in_examples), round(size * in_examples / tokens), fit)["best-fit"]
     blocks = max(best.blocks, plain.blocks)
     cut = plain.cut * (1 - np.count_nonzero(examples) / np.count_nonzero(lengths))
+    cut = max(cut, float((lengths > spec.stages.packer.room).mean()))
     return Packing(blocks, max(0.0, 1 - tokens / (blocks * spec.stages.packer.room)), cut)
 
 

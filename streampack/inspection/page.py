@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Array, Columns
-from .._util.printing import counted, escaped, in_units
+from .._util.printing import counted, in_units
+from ..blocks.objectives import BlockFunction
 from ..blocks.spec import StreamSpec
-from ..errors import StreamPackError
+from ..errors import StreamPackError, escaped
 from ..state.run import Position, Run
 from .block_text import Block, has_masks, pair_of, spans_of
 from .estimate import Estimate, Findings, examine
@@ -111,7 +112,7 @@ def _first_blocks(run: Run) -> dict[str, Any]:
 
 def _blocks(spec: StreamSpec, fields: Columns, most: int) -> dict[str, Any]:
     labeler, count = spec.stages.labeler, len(next(iter(fields.values())))
-    if not (labeler.keeps_places or spec.objective.name == "t5"):
+    if isinstance(spec.objective, BlockFunction):
         return {"blocks": [], "no_blocks": "Your own function makes the model's inputs, so they are not shown as text."}
     quickly = any(one.corpus.remote or (one.corpus.stored_bytes or 0) > _MOST_COUNTED for one in spec.active)
     rows = _telling(spec, fields["document_ids"], most) if "document_ids" in fields else range(min(most, count))

@@ -1,6 +1,7 @@
 """What a dataset and its loaders share."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from .ranks import ConsumerRank, Ranks
 from .registry import IteratorRegistry
 from .signals import SignalGuard
 from .splits import NOTHING_POSTED, SplitLink, prepare_loop
+from .start_log import StartLog
 from .tensors import to_batch
 from .workers import hide_workers_from_sources
 
@@ -46,7 +48,7 @@ class DatasetRuntime:
         self._link, self._followed = link, NOTHING_POSTED
         self.ranks, self.mask_dtype = ranks, mask_dtype
         self.registry = IteratorRegistry(Position(self._run, lanes))
-        self._guard = SignalGuard()
+        self._guard, self._start_log = SignalGuard(), StartLog()
         expect_model(request.stages.labeler)  # now, since a loop over DataLoader workers begins in other processes
 
     @property
@@ -84,6 +86,7 @@ class DatasetRuntime:
 
     def restore(self, state: State) -> Position:
         self.go_on_with((position := self.position_in(state)).run)
+        self._start_log.note_load()
         return position
 
     def go_on_with(self, run: Run) -> None:
@@ -134,9 +137,8 @@ class DatasetRuntime:
             caller.threads or cluster.default_threads(),
         )
         may_move = caller.may_move and can_start_helpers() and cluster.default_threads() > 1  # a helper needs a CPU
-        iterator.begin(
-            Loop(consumer, threads, present, join, caller.looks_ahead, caller.helpers, caller.guards_loss, may_move)
-        )
+        loop = Loop(consumer, threads, present, join, caller.looks_ahead, caller.helpers, caller.guards_loss, may_move)
+        iterator.begin(self._with_start_log(loop, evaluates))
         if not evaluates or iterator is self.registry.own:
             self.registry.note_training(iterator)
 
@@ -160,7 +162,8 @@ class DatasetRuntime:
         self._guard.install()
         consumer = ConsumerRank(rank * worker.num_workers + worker.id, world_size * worker.num_workers, is_worker=True)
         threads = cluster.default_threads(worker.num_workers)
-        self.registry.own.begin(Loop(consumer, threads, self._presenter(Caller(self.ranks), is_single=True)))
+        loop = Loop(consumer, threads, self._presenter(Caller(self.ranks), is_single=True))
+        self.registry.own.begin(self._with_start_log(loop, self.is_evaluation))
 
         def take() -> Any:
             note((block := self.registry.own.take(1)) is None)
@@ -168,12 +171,16 @@ class DatasetRuntime:
 
         return take
 
+    def _with_start_log(self, loop: Loop, evaluates: bool) -> Loop:
+        return loop if evaluates or loop.consumer.rank else replace(loop, on_open=self._start_log.begin)
+
     def _presenter(self, caller: Caller, is_single: bool) -> Callable[[Labeler, Columns], Any]:
         # Not a method: a cycle through `self` would keep a dropped dataset's threads running.
-        mask_dtype = self.mask_dtype or torch.float32
+        mask_dtype, start_log = self.mask_dtype or torch.float32, self._start_log
 
         def present(labeler: Labeler, fields: Columns) -> Any:
             caller.ranks.check_unchanged()
+            start_log.note_batch(caller.helpers)
             return caller.finish(to_batch(fields, labeler, mask_dtype, is_single))
 
         return present

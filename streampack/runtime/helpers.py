@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Helpers:
         self._processes = processes
         self._helper: Helper | None = None
         self._surroundings: object = None  # that the helper has inherited
+        self.engine: str | None = None  # that made the first window of a lane
 
     def start(self, spec: StreamSpec) -> Helper:
         surroundings = os.getcwd(), dict(os.environ), list(sys.path)
@@ -43,7 +45,7 @@ class Helpers:
         helper.forget("spec")  # the variables that its functions refer to may have changed
         helper.share("spec", spec)
         helper.post(_begin, threads, lanes_held)
-        return HelperWindows(helper, spec)
+        return HelperWindows(helper, spec, partial(setattr, self, "engine"))
 
     def close(self) -> None:
         if self._helper:
@@ -54,8 +56,8 @@ class Helpers:
 class HelperWindows:
     """The windows of one consumer."""
 
-    def __init__(self, helper: Helper, spec: StreamSpec) -> None:
-        self._helper, self._spec = helper, spec
+    def __init__(self, helper: Helper, spec: StreamSpec, note_engine: Callable[[str], None]) -> None:
+        self._helper, self._spec, self._note_engine = helper, spec, note_engine
         self._has_failed = False
 
     @cached
@@ -68,10 +70,12 @@ class HelperWindows:
         for number in count():
             try:
                 _ = self._is_checked
-                window = [self._helper.call(_next_window, lane.number, None if number else (spec, lane, start))]
+                window = list(self._helper.call(_next_window, lane.number, None if number else (spec, lane, start)))
             except BaseException:
                 self._has_failed = True
                 raise
+            if engine := window.pop():
+                self._note_engine(engine)
             is_last = window[0].is_last
             yield window.pop()  # while suspended, this must keep no window alive
             if is_last:
@@ -81,6 +85,12 @@ class HelperWindows:
         """A helper that is at work, or has failed, may be stuck. A new one is started when it is needed."""
         if self._helper.is_busy or self._has_failed:
             self._helper.close()
+
+
+def loaded_engine(spec: StreamSpec) -> str | None:
+    """The name of the one that this process tokenizes with. Token files need none."""
+    encoders = (spec.encoder_of(source) for source in spec.active if not source.corpus.has_tokens)
+    return next((encoder.engine.name for encoder in encoders if encoder.is_loaded), None)
 
 
 class Trial(NamedTuple):
@@ -141,8 +151,8 @@ def _begin(threads: int, lanes_held: int) -> None:
     _lanes.clear()
 
 
-def _next_window(number: int, start: tuple[StreamSpec, LaneId, Bookmark | None] | None) -> Window:
+def _next_window(number: int, start: tuple[StreamSpec, LaneId, Bookmark | None] | None) -> tuple[Window, str | None]:
     assert _resources is not None
     if start:
         _lanes[number] = LaneWindows(*start, _resources)
-    return next(_lanes[number])
+    return next(_lanes[number]), loaded_engine(start[0]) if start else None

@@ -214,6 +214,7 @@ class StreamIterator:
             self._slot, self._gaps = self._consumer.slot, self._consumer.gaps
 
     def _open(self, loop: Loop) -> Consumer:
+        loop.on_open(self.standing.position)
         self._standing.position.run.check_sources()
         self._update(lanes=(lanes := self._standing.position.lanes or loop.consumer.size))
         self._consumer = consumer = Consumer(position := self.standing.position, loop, self._bookmarks, self.stats)

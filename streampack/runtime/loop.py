@@ -38,3 +38,4 @@ class Loop:
     helpers: Helpers | None = None
     guards_loss: bool = False
     may_move: bool = False  # the same, if this machine allows it too
+    on_open: Callable[[Position], None] = lambda position: None  # before it reads from a position
