@@ -1,10 +1,12 @@
 """What the loader costs a loop that holds the GIL, and what helper processes gain for a slow `text=` function."""
 
+import logging
 import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from statistics import median
 
@@ -12,6 +14,7 @@ from harness import BATCH, BLOCK, GPT2, medians, parser, print_table, read_texts
 from processors import SMOL2, write_chats
 
 TOKENS_A_SECOND = 500_000
+LOOPS = [("text", "default"), ("Chat", "default"), ("text", 0), ("text", 1), ("Chat", 1), ("function", 1)]
 
 
 def cleaned(row):
@@ -29,11 +32,14 @@ def make_loader(source, kind, processes):
 
     options = {"text": {}, "Chat": {"processor": Chat()}, "function": {"text": cleaned}}[kind]
     dataset = PackedDataset(source, SMOL2 if kind == "Chat" else GPT2, BLOCK, epochs=None, **options)
-    return PackedLoader(dataset, BATCH, processes=processes)
+    return PackedLoader(dataset, BATCH, **({} if processes == "default" else {"processes": processes}))
 
 
-def slowdown(source, kind, processes, method, windows):
-    """A loop of small torch calls: on the loader, and on batches held in memory. It is the median over windows."""
+def slowdown(source, kind, processes, methods, windows):
+    """A loop of small torch calls: on the loader, and on batches held in memory. It is the median over windows.
+
+    With the default settings it first trains until the loader has moved to a helper process.
+    """
     import torch
 
     torch.set_num_threads(1)
@@ -51,7 +57,13 @@ def slowdown(source, kind, processes, method, windows):
         return time.perf_counter() - began
 
     calls = round(10_000 * BATCH * BLOCK / TOKENS_A_SECOND / (train(islice(held, 20), 10_000) / 20))
-    lane, batches = loader._position._consumer.lanes[0], iter(loader)
+    lane, batches, began = loader._position._consumer.lanes[0], iter(loader), time.perf_counter()
+    logging.getLogger("streampack").setLevel(logging.INFO)
+    logging.getLogger("streampack").addHandler(log := BufferingHandler(10_000))
+    while processes == "default" and not any("from here on" in record.getMessage() for record in log.buffer):
+        if train(islice(batches, 1), calls) and time.perf_counter() - began > 300:
+            raise SystemExit("The loader has not moved to a helper process. That needs Linux and two CPUs.")
+    moved = time.perf_counter() - began
     lane.coming.result()
 
     def in_turns():
@@ -72,7 +84,8 @@ def slowdown(source, kind, processes, method, windows):
             in_memory += seconds
         return 1 + (extra + time.process_time() - time.thread_time()) / in_memory
 
-    return {"ratio": median((step_by_step if method == "step by step" else in_turns)() for _ in range(windows))}
+    ways = {"in turns": in_turns, "step by step": step_by_step}
+    return {"moved": moved} | {name: median(ways[name]() for _ in range(windows)) for name in methods}
 
 
 def function_alone(source, processes):
@@ -97,32 +110,35 @@ def throughput(source, processes):
     return {"speed": (max(ends) - first) * BLOCK / (time.perf_counter() - began)}
 
 
+def print_throughput(source, runs):
+    cases = {("loader", n): ("training_loop", "throughput", source, n) for n in (0, 2)}
+    cases |= {("alone", n): ("training_loop", "function_alone", source, n) for n in (1, 2)}
+    speeds = {name: found["speed"] for name, found in medians(cases, runs).items()}
+    rows = [
+        ["`processes=2`, to threads", f"{speeds['loader', 2] / speeds['loader', 0]:.2f}"],
+        ["The function alone in two processes, to one", f"{speeds['alone', 2] / speeds['alone', 1]:.2f}"],
+    ]
+    print_table([f"Tokens a second (threads give {speeds['loader', 0] / 1e6:.2f} million)", "Ratio"], rows)
+
+
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--windows", type=int, default=3, help="how many each slowdown is the median of")
+    arguments.add_argument("--only", default="", help="run the loops with this `processes`, such as default")
     options = arguments.parse_args()
     texts = read_texts(options.corpus)
     with tempfile.TemporaryDirectory() as scratch:
         sources = dict.fromkeys(["text", "function"], write_jsonl(Path(scratch, "text"), texts))
         sources["Chat"] = write_chats(Path(scratch, "chat.jsonl"), "\n".join(texts)[:90_000_000], 2, 300, 1200)
-        cases = {("loader", n): ("training_loop", "throughput", sources["text"], n) for n in (0, 2)}
-        cases |= {("alone", n): ("training_loop", "function_alone", sources["text"], n) for n in (1, 2)}
-        speeds = {name: found["speed"] for name, found in medians(cases, options.runs).items()}
-        rows = [
-            ["`processes=2`, to threads", f"{speeds['loader', 2] / speeds['loader', 0]:.2f}"],
-            ["The function alone in two processes, to one", f"{speeds['alone', 2] / speeds['alone', 1]:.2f}"],
-        ]
-        print_table([f"Tokens a second (threads give {speeds['loader', 0] / 1e6:.2f} million)", "Ratio"], rows)
-
-        def cost(kind, processes, method):
-            found = run_case("training_loop", "slowdown", sources[kind], kind, processes, method, options.windows)
-            return f"{found['ratio'] - 1:.2%}"
-
-        rows = [["text", 0, cost("text", 0, "in turns"), ""]]
-        rows += [
-            [kind, 1, cost(kind, 1, "in turns"), cost(kind, 1, "step by step")] for kind in ("text", "Chat", "function")
-        ]
-        print_table(["Source", "`processes`", "Slower by, in turns", "Slower by, step by step"], rows)
+        if not options.only:
+            print_throughput(sources["text"], options.runs)
+        rows = []
+        for kind, processes in (case for case in LOOPS if options.only in str(case[1])):
+            methods = ["in turns", "step by step"] if processes else ["in turns"]
+            found = run_case("training_loop", "slowdown", sources[kind], kind, processes, methods, options.windows)
+            costs = [f"{found[name] - 1:.2%}" if name in found else "" for name in ("in turns", "step by step")]
+            rows.append([kind, processes, *costs, f"{found['moved']:.0f}" * (processes == "default")])
+        print_table(["Source", "`processes`", "Slower by, in turns", "Slower by, step by step", "Moved after, s"], rows)
 
 
 if __name__ == "__main__":
