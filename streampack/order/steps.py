@@ -36,12 +36,12 @@ def slot_after(blocks: int, lengths: Array) -> int:
     return low
 
 
-def takers_of(slots: Array, ranks: int) -> Array:
-    """All ranks take equally many, and as far as possible those that they make themselves."""
-    takers = slots % ranks
+def takers_of(makers: Array, ranks: int) -> Array:
+    """All ranks take equally many of a step's blocks, and as far as possible those that they make themselves."""
+    takers = makers.copy()
     made = np.bincount(takers, minlength=ranks)
-    due = len(slots) // ranks + (np.arange(ranks) < len(slots) % ranks)
+    due = len(makers) // ranks + (np.arange(ranks) < len(makers) % ranks)
     by_maker = np.argsort(takers, kind="stable")
-    is_spare = np.arange(len(slots)) - np.repeat(np.cumsum(made) - made, made) >= np.repeat(due, made)
+    is_spare = np.arange(len(makers)) - np.repeat(np.cumsum(made) - made, made) >= np.repeat(due, made)
     takers[by_maker[is_spare]] = np.repeat(np.arange(ranks), np.maximum(0, due - made))
     return takers

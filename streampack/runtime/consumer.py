@@ -1,15 +1,16 @@
 """The global order, as one rank or worker sees it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from math import gcd, inf
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._util import threads
+from .._util.arrays import Array
 from ..blocks.phases import LaneWindows, start_of
 from ..blocks.rendering import BY_SOURCE, REPETITIVE, TARGETS, TOKENS, WITHOUT_TARGETS, Blocks, mask_key
 from ..blocks.stand_ins import needed_count, stand_in
@@ -18,12 +19,15 @@ from ..blocks.windows import Window, filler
 from ..corpus.resources import Resources
 from ..errors import StreamPackError, warn_once
 from ..order.bookmarks import Bookmarks, LaneId, next_block
+from ..order.dealing import Deal
 from ..order.steps import real_slots, takers_of
 from ..state.run import Position
+from . import cluster
 from .automatic_helper import AutomaticHelper
 from .coordinator import PassCoordinator
 from .helpers import HelperWindows
 from .lane import Lane
+from .lending import BorrowedLane, Loans, lent_lanes
 from .loop import Loop
 from .other_lanes import OtherLanes
 
@@ -33,7 +37,7 @@ _RENDERED_VALUES = 1 << 18  # of a batch's largest field, at a time
 
 _UNMADE = Blocks({}, np.zeros(1))  # a block that is skipped
 
-_Found = list[tuple[range, Blocks]]  # runs of blocks, each with its rows among those that were asked for
+_Found = list[tuple[Sequence[int], Blocks]]  # runs of blocks, each with its rows among those that were asked for
 
 
 class _Batch(NamedTuple):
@@ -51,14 +55,9 @@ class _Batch(NamedTuple):
 class Consumer:
     """Makes batches from the slots of one pass, from `slot` on.
 
-    With 3 lanes a, b, c and 2 ranks:
-
-        slot    0   1   2   3   4   5   6  ...
-        block   a0  b0  c0  a1  b1  c1  a2
-        rank    0   1   0   1   0   1   0
-
-    A step covers consecutive slots, so its blocks are the same however they are dealt to ranks. Once a lane has
-    ended, a step passes over its slots, and the ranks share the other lanes' blocks, as `order.steps` shows.
+    A step covers consecutive slots, so its blocks are the same however they are dealt to ranks, which
+    `order.dealing` does. Once a lane has ended, a step passes over its slots, and the ranks share the other lanes'
+    blocks, as `order.steps` shows.
     """
 
     def __init__(self, position: Position, loop: Loop, bookmarks: Bookmarks, stats: Stats) -> None:
@@ -89,35 +88,34 @@ class Consumer:
         self._ready_size = 0
         self._uncounted: dict[int, Stats] = {}  # of the windows entered, by the slot of their first block
         self._last: tuple[_Batch, list[Stats]] | None = None  # what was counted last, if the caller looks ahead
-        common = gcd(lanes, consumer.size)
-        self._stride = consumer.size // common  # also how many consumers share each lane
-        if self._stride > _MOST_SHARING:
-            suitable = ", ".join(str(count) for count in range(1, lanes + 1) if lanes % count == 0)
-            warn_once(
-                f"{consumer.size} ranks or workers share {lanes} lane(s), so the text is tokenized {self._stride} "
-                f"times over. The batches are right, but these numbers would suit better: {suitable}."
-            )
-        self._resources = resources = Resources(loop.threads, lanes_held=lanes // common)
+        # Steps that pass over gaps have whole rounds of real blocks, so this origin stays the same through the pass.
+        origin = self.slot - self.gaps if self._others else self.slot
+        in_turn = consumer.is_worker and position.history.workers_take_turns
+        self._deal = deal = Deal.of(lanes, consumer.size, origin, in_turn)
+        loans = Loans(self.coordinator, deal, consumer.rank, self.slot) if self.coordinator else None
+        lent = lent_lanes(deal, spec.order.buffer_bytes, cluster.find_rank()[1]) if loans else set()
+        _warn_of_repeats(deal, lent)
+        held = deal.lanes_of(consumer.rank)
+        self._owned = {lane for lane in held if deal.owner(lane) == consumer.rank}
+        self._resources = resources = Resources(loop.threads, lanes_held=len(held))
         elsewhere: HelperWindows | AutomaticHelper | None = None
         if loop.helpers:
-            elsewhere = loop.helpers.begin(spec, loop.threads, lanes // common)
+            elsewhere = loop.helpers.begin(spec, loop.threads, len(held))
         elif loop.may_move:
-            elsewhere = AutomaticHelper(spec, resources, lanes // common)
-        self.close: Callable[[], object] = weakref.finalize(self, _close, resources, elsewhere)
+            elsewhere = AutomaticHelper(spec, resources, len(held))
+        self.close: Callable[[], object] = weakref.finalize(self, _close, resources, elsewhere, self.coordinator)
         windows_of = elsewhere.of if elsewhere else partial(LaneWindows, resources=resources)
         entered = weakref.WeakMethod(self._entered)  # no cycle, so that dropping a loader ends its threads at once
         self.lanes: dict[int, Lane] = {}
-        for lane in range(consumer.rank % common, lanes, common):
-            lane_id = any_lane._replace(number=lane)
-            start = start_of(spec, lane_id, self.slot, bookmarks, resources)
-            self.lanes[lane] = Lane(
-                windows_of(spec, lane_id, start),
-                resources,
-                spec,
-                mask_key(spec, pass_number, lane),
-                partial(_publish_length, sharing if lane % consumer.size == consumer.rank else None),
-                lambda window: entered()(window),  # type: ignore[misc]
-            )
+        for lane in sorted(held, key=lambda lane: lane not in self._owned):  # see `_find`
+            lane_id, is_own, loan = any_lane._replace(number=lane), lane in self._owned, loans if lane in lent else None
+            built = partial(_publish, sharing, loan) if is_own else partial(_publish, None, None)
+            rest = resources, spec, mask_key(spec, pass_number, lane), built, lambda window: entered()(window)  # type: ignore[misc]
+            if loan and not is_own:
+                self.lanes[lane] = BorrowedLane(loan, lane_id, bookmarks, *rest)
+            else:
+                start = start_of(spec, lane_id, self.slot, bookmarks, resources)
+                self.lanes[lane] = Lane(windows_of(spec, lane_id, start), *rest)
         self._prefetch()
 
     @property
@@ -251,9 +249,9 @@ class Consumer:
             count, last = sum(len(rows) for rows, _ in found), max((rows[-1] for rows, _ in found), default=0)
             filled = found and self._with_filler(found, range(last + 1, last + 1 + size - count))
             return filled, end, (end - self.slot) // self._consumer.size - count
-        if self._others and self._at_hand() < end:
+        if self._others and (self._at_hand() < end or not self._deal.is_round(self.slot)):
             return self._shared_blocks(self._others, size, renders)
-        found = self._find(self.slot, size, renders)
+        found = self._find(self._deal.slots(self._consumer.rank, self.slot, size), end, renders)
         return self._with_filler(found, range(size)) if found or self._has_more(self.slot) else [], end, 0
 
     def _with_filler(self, found: _Found, wanted: range) -> _Found:
@@ -269,16 +267,16 @@ class Consumer:
         (rank, ranks, _), first, reached = self._consumer, self.slot, self.slot
         made: dict[int, Blocks] = {}
         while len(slots := real_slots(first, size * ranks, others.lengths)) and (end := int(slots[-1]) + 1) > reached:
-            ours = range(reached + (rank - reached) % ranks, end, ranks)
-            for rows, blocks in self._find(reached, len(ours), renders):
-                made |= {ours[row]: blocks.row(index) for index, row in enumerate(rows)}
+            ours = reached + np.flatnonzero(self._deal.takers(np.arange(reached, end)) == rank)
+            for rows, blocks in self._find(ours, end, renders):
+                made |= {int(ours[row]): blocks.row(index) for index, row in enumerate(rows)}
             for number, lane in self.lanes.items():
                 lane.has(next_block(end, number, self._lane_count) - 1)
             others.learn(first, reached := end)
         if not len(slots):
-            self.coordinator.finish(self._lane_count)
+            self.coordinator.finish(self._lane_count, self._deal.owner)
             return [], first, 0
-        taken = slots[takers_of(slots, ranks) == rank].tolist()
+        taken = slots[takers_of(self._deal.takers(slots), ranks) == rank].tolist()
         if renders:
             if spare := made.keys() - taken:
                 self.coordinator.offer({slot: made[slot] for slot in spare})
@@ -290,24 +288,30 @@ class Consumer:
         """Our next `size` real blocks, and the slot after them."""
         found: _Found = []
         slot, passed, missing = self.slot, 0, size
-        while missing and ((more := self._find(slot, missing, renders)) or self._has_more(slot)):
-            found += [(range(rows.start + passed, rows.stop + passed, rows.step), blocks) for rows, blocks in more]
-            slot += missing * self._consumer.size
-            passed += missing
+        while missing:
+            end = slot + missing * self._consumer.size
+            more = self._find(self._deal.slots(self._consumer.rank, slot, missing), end, renders)
+            if not (more or self._has_more(slot)):
+                break
+            found += [([passed + row for row in rows], blocks) for rows, blocks in more]
+            slot, passed = end, passed + missing
             missing -= sum(len(rows) for rows, _ in more)
         return found, slot
 
-    def _find(self, slot: int, size: int, renders: bool) -> _Found:
-        """The real blocks among our `size` slots from `slot` on."""
-        consumer, period, found = self._consumer, len(self.lanes), []
-        first = slot + (consumer.rank - slot) % consumer.size
-        for offset in range(min(period, size)):
-            block, lane = divmod(first + offset * consumer.size, self._lane_count)
-            rows = range(offset, size, period)
-            while rows and (blocks := self.lanes[lane].take(block, self._stride, len(rows), renders)):
-                count = len(blocks.counts)
-                found.append((rows[:count], blocks))
-                rows, block = rows[count:], block + count * self._stride
+    def _find(self, slots: Array, end: int, renders: bool) -> _Found:
+        """The real blocks among some of our slots before `end`.
+
+        Our own lanes come first, and all of them move on to `end`, because other ranks may be waiting for them.
+        """
+        found: _Found = []
+        numbers, lanes = np.divmod(slots, self._lane_count)
+        for number, lane in self.lanes.items():
+            rows = np.flatnonzero(lanes == number)
+            while len(rows) and (blocks := lane.take(numbers[rows], renders)):
+                found.append((rows[: len(blocks.counts)].tolist(), blocks))
+                rows = rows[len(blocks.counts) :]
+            if number in self._owned:
+                lane.has(next_block(end, number, self._lane_count) - 1)
         return found
 
     def _has_more(self, slot: int) -> bool:
@@ -336,27 +340,44 @@ class Consumer:
                 "processor. With PackedLoader(processes=2) or more, those run on several CPUs.",
                 topic="slow function",
             )
-        lane, lanes, consumer = window.bookmark.lane, self._lane_count, self._consumer
+        lane, lanes = window.bookmark.lane, self._lane_count
         self._bookmarks.add(window.bookmark)
         first_slot = window.bookmark.first_block * lanes + lane
-        if first_slot >= self._first_slot and first_slot % consumer.size == consumer.rank:
+        if first_slot >= self._first_slot and lane in self._owned:
             self._uncounted.setdefault(first_slot, Stats()).add(window.stats)
         if self._others:
             self._others.note(lane, window.end, window.is_last)
-        if self.coordinator and lane % consumer.size == consumer.rank:
+        if self.coordinator and lane in self._owned:
             self.coordinator.publish_bookmarks(self._bookmarks.by_lane[lane])
 
 
-def _publish_length(coordinator: PassCoordinator | None, window: Window) -> None:
+def _warn_of_repeats(deal: Deal, lent: set[int]) -> None:
+    if deal.lanes % deal.ranks:
+        times = sum(1 if lane in lent else len(deal.holders(lane)) for lane in range(deal.lanes)) / deal.lanes
+        if times > _MOST_SHARING:
+            suitable = ", ".join(str(count) for count in range(1, deal.lanes + 1) if deal.lanes % count == 0)
+            warn_once(
+                f"{deal.ranks} ranks or workers share {deal.lanes} lane(s), so the text is tokenized {times:.0f} "
+                f"times over. The batches are right, but these numbers would suit better: {suitable}."
+            )
+
+
+def _publish(coordinator: PassCoordinator | None, loans: Loans | None, window: Window) -> None:
     """As soon as a window is built, so that the other ranks know of it before they need to."""
+    if loans:
+        loans.lend(window)
     if coordinator:
         coordinator.publish_length(window.bookmark.lane, window.end, window.is_last)
 
 
-def _close(resources: Resources, elsewhere: HelperWindows | AutomaticHelper | None) -> None:
+def _close(
+    resources: Resources, elsewhere: HelperWindows | AutomaticHelper | None, coordinator: PassCoordinator | None
+) -> None:
     resources.close()
     if elsewhere:
         elsewhere.close()
+    if coordinator:
+        coordinator.end_loans()
 
 
 def _merge(found: _Found) -> Blocks:

@@ -3,8 +3,8 @@
 import atexit
 import os
 import time
-from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ _RECENT_OPENINGS = 64
 _PASSES_KEPT = 8  # after the slowest rank has gone past them
 _SWEEP_SECONDS = 5.0
 _STEPS_OFFERED = 32  # spare blocks stay in the store for so many steps, and for as long as a rank would wait for them
+_WINDOWS_LENT = 2  # the same for a lane's windows: the one that its owner is in, and the next
+_LONGEST_VALUE = 4 << 20  # torch's store refuses one of 8 MB
 _COUNTS = ""  # the name of a block's counts among its fields
 
 
@@ -74,6 +76,7 @@ class Peers:
         self.began = time.time()
         self._heartbeats: set[str] = set()  # one for each rank and world size that it has had
         self.place = list(Place())  # of the batch that it took last; a heartbeat has this very list as its note
+        self.expiring: dict[str, float] = {}  # keys, each with the time from which it may be deleted
         self._farewells: dict[str, Any] = {}
         self._process = os.getpid()
         Pool(1).submit(self._keep_sweeping)
@@ -106,10 +109,12 @@ class Peers:
         self.store.put(f"openings/{self.process_rank}", list(self.openings)[-_RECENT_OPENINGS:])
 
     def _keep_sweeping(self) -> None:
-        """Delete our keys of the passes that every rank has long left."""
+        """Delete our keys that have expired, and those of the passes that every rank has long left."""
         listener = Listener(self.store)
         while True:
             pause(_SWEEP_SECONDS)
+            expired = [key for key, due in self.expiring.copy().items() if due < time.monotonic()]
+            self.store.delete(key for key in expired if self.expiring.pop(key, None))
             old = {at: visit for at, visit in self._visits.copy().items() if visit.is_long_before(self._passes)}
             sizes = {visit.ranks for visit in old.values()}
             with suppress(RuntimeError):
@@ -147,7 +152,7 @@ class Neighbour(NamedTuple):
 
 
 class PassCoordinator:
-    """Lets the ranks of one pass share their bookmarks, the lengths of their lanes, and their spare blocks.
+    """Lets the ranks of one pass share their bookmarks, the lengths of their lanes, and blocks.
 
     What they publish is a fact of the stream, so it never goes stale.
     """
@@ -158,9 +163,11 @@ class PassCoordinator:
         """There is no `neighbour` if the ranks need not agree."""
         self._peers, self._store, self._name, self._rank, self._ranks = peers, peers.store, name, rank, ranks
         self.timeout = self._store.timeout = timeout
+        self.patience = timeout / 6  # after which a rank makes for itself what another has not sent
         self._visit = peers.visit(name, rank, ranks, self)
         self._ended: set[int] = set()  # the lanes whose holders have said that they end
         self._offered: deque[tuple[float, list[str]]] = deque()  # when, and under which keys
+        self._lent: defaultdict[int, deque[list[str]]] = defaultdict(deque)  # by lane, the keys of each window
         self._opening = f"{name}/{neighbour.slot}" if neighbour else None
         self._next_check = 0.0
         self._disagreeing_since: float | None = None
@@ -219,6 +226,36 @@ class PassCoordinator:
         self._store.forget()
         return {slot: Blocks(fields, fields.pop(_COUNTS)) for slot, fields in found.items()}
 
+    def lend(self, lane: int, loans: Mapping[str, tuple[Any, str]]) -> None:
+        """Publish the parts of one window, by name. Each is a short value and a text of any length."""
+        values = {}
+        for name, (facts, text) in loans.items():
+            starts = range(0, len(text), _LONGEST_VALUE)
+            for start in reversed(starts):  # the first piece says that all are there
+                values[f"{self._name}/loan/{name}/{start}"] = facts, len(text), text[start : start + _LONGEST_VALUE]
+        for key in values:
+            self._peers.expiring.pop(key, None)
+        self._lent[lane].append(list(values))
+        self._store.put_all(values)
+        self.end_loans(kept=_WINDOWS_LENT)
+
+    def end_loans(self, kept: int = 0) -> None:
+        """They stay for as long as a rank would wait for them."""
+        for windows in list(self._lent.values()):
+            with suppress(IndexError):  # the thread that lends and the one that closes may both be here
+                while len(windows) > kept:
+                    self._peers.expiring |= dict.fromkeys(windows.popleft(), time.monotonic() + 2 * self.patience)
+
+    def loan(self, name: str) -> tuple[Any, str] | None:
+        """As it was lent, if all of it is there."""
+        self._store.forget()
+        if not (pieces := self._get(f"loan/{name}", [0])):
+            return None
+        facts, length, _ = pieces[0]
+        pieces |= self._get(f"loan/{name}", range(_LONGEST_VALUE, length, _LONGEST_VALUE))
+        text = "".join(pieces[start][2] for start in sorted(pieces))
+        return (facts, text) if len(text) == length else None
+
     def _get(self, kind: str, numbers: Collection[int]) -> dict[int, Any]:
         keys = {f"{self._name}/{kind}/{number}": number for number in numbers}
         return {keys[key]: value for key, value in self._store.get(keys).items()}
@@ -228,13 +265,13 @@ class PassCoordinator:
             yield waited
             self.check_agreement()
 
-    def finish(self, lanes: int) -> None:
-        """Wait until every lane's holder has said that it ends. A rank that never does has not had its share."""
+    def finish(self, lanes: int, owner: Callable[[int], int]) -> None:
+        """Wait until every lane's owner has said that it ends. A rank that never does has not had its share."""
         listener = Listener(self._store)
         for _ in self.polls():
             try:
                 self.lengths(set(range(lanes)) - self._ended)
-                if not (awaited := sorted({lane % self._ranks for lane in range(lanes) if lane not in self._ended})):
+                if not (awaited := sorted({owner(lane) for lane in range(lanes) if lane not in self._ended})):
                     break
                 self._check_alive(awaited, listener)
             except RuntimeError as error:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-import numpy as np
-
+from .._util.arrays import Array
 from .._util.threads import wait_for
 from ..blocks.rendering import Blocks, render
 from ..blocks.spec import StreamSpec
@@ -32,27 +31,31 @@ class Lane:
         self.known_blocks = 0
         self.is_known_in_full = False
 
-    def prefetch(self) -> Future[Window]:
+    def prefetch(self) -> None:
         """Begin to build the next window, unless that has begun."""
         self.coming = self.coming or self._resources.builder.submit(_build, self._windows, self._built)
-        return self.coming
 
     def has(self, block: int) -> bool:
         """Whether the lane is that long. It moves on to the block's window, and cannot go back."""
         while block >= self.known_blocks and not self.is_known_in_full:
             self._window = None
-            self._window = window = wait_for(self.prefetch(), self._resources.pools, "no batch")
+            self._window = window = self._next_window()
             self.coming, self.known_blocks, self.is_known_in_full = None, window.end, window.is_last
             self._entered(window)
         return block < self.known_blocks
 
-    def take(self, block: int, stride: int, most: int, renders: bool = True) -> Blocks | None:
-        """Blocks `block`, `block + stride` and so on: at least one and up to `most`, or None past the end."""
-        if not self.has(block):
+    def _next_window(self) -> Window:
+        self.prefetch()
+        assert self.coming is not None
+        return wait_for(self.coming, self._resources.pools, "no batch")
+
+    def take(self, numbers: Array, renders: bool = True) -> Blocks | None:
+        """The first of these blocks and those that are in its window, or None past the end. The numbers must rise."""
+        if not self.has(int(numbers[0])):
             return None
         window = self._window
         assert window is not None
-        numbers = np.arange(block, min(window.end, block + most * stride), stride)
+        numbers = numbers[numbers < window.end]
         if not renders:
             return Blocks({}, numbers)
         return render(self._spec, window.plan, window.order[numbers - window.bookmark.first_block], self._key, numbers)

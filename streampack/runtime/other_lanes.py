@@ -101,7 +101,7 @@ class OtherLanes:
         """An answer for each key, from the store or from a thread that makes them, whichever has it first."""
         missing, found = set(keys), dict[int, T]()
         making: Future[dict[int, T]] | None = None
-        patience, self._is_on_its_own = 0 if self._is_on_its_own else self._coordinator.timeout / 6, False
+        patience, self._is_on_its_own = 0 if self._is_on_its_own else self._coordinator.patience, False
         with closing(Resources(threads=1)) as resources:
             for waited in self._coordinator.polls():
                 with suppress(RuntimeError):

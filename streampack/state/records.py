@@ -148,7 +148,7 @@ class Jump(Struct, frozen=True):
 
 
 class History(Struct, frozen=True, omit_defaults=True):
-    """What a run has been through. It is for counting and looking back, and never decides the batches."""
+    """What a run has been through. It is for counting and looking back, and never decides a step's blocks."""
 
     tokens: tuple[int, ...] = ()  # of each source, in earlier passes
     jumps: tuple[Jump, ...] = ()
@@ -157,6 +157,8 @@ class History(Struct, frozen=True, omit_defaults=True):
     gaps: int = 0  # that this pass has passed over
     closes_gaps: bool = False  # these two say whether any job has done the one, and whether any has done the other
     keeps_gaps: bool = False
+    # DataLoader workers stop at different slots, so those of a run that began with `Deal.in_turn` have to stay with it.
+    workers_take_turns: bool = False
 
     def with_jump(self, jump: Jump) -> "History":
         """Skips in a row are joined, and a run of very many passes forgets its first ones, so the state stays small."""

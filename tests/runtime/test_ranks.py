@@ -74,9 +74,9 @@ def test_states_of_different_steps_are_refused(corpus, small):
 
 
 def test_warnings_name_the_remedy_once(corpus, small, caplog):
-    for loader in loaders(corpus, small, 5, 2, lanes=4):
+    for loader in loaders(corpus, small, 9, 2, lanes=2):
         next(iter(loader))
-    assert caplog.text.count("init_process_group") == caplog.text.count("would suit better: 1, 2, 4") == 1
+    assert caplog.text.count("init_process_group") == caplog.text.count("would suit better: 1, 2.") == 1
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
         key=lambda pair: (pair[1].lane, pair[0], pair[1].window),
     )
     by_lane = (list(pairs) for _, pairs in groupby(marks, lambda pair: pair[1].lane))
+    past = tuple(tokens), tuple(Jump(*jump) for jump in jumps), changed_in
     return SavedState(
         RunRecord(run["first_parts"], specs, foreign_slots=slot),  # any window that names a control token differs
         lanes,
@@ -58,7 +59,7 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
         slot,
         state["worker"] and tuple(state["worker"]),
         tuple(mark for pairs in by_lane for mark in _of_lane(pairs, specs, slot, lanes)),
-        History(tuple(tokens), tuple(Jump(*jump) for jump in jumps), changed_in, 0, closes_gaps, keeps_gaps=True),
+        History(*past, closes_gaps=closes_gaps, keeps_gaps=True, workers_take_turns=bool(state["worker"])),
         release=f"0.{run['rules']}",
     )
 
