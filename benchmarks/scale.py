@@ -1,18 +1,28 @@
-"""One rank of 1,024 on 100,000 files of 10 TB; and a run of 64 ranks that resumes on 56. Ranks are simulated."""
+"""One rank of 1,024 on 100,000 files of 10 TB; and a run of 64 ranks that resumes on 56. Ranks are simulated.
+
+Then the text that all ranks tokenize, over the text that they train on, for lanes and ranks that do not fit each other.
+"""
 
 import json
 import os
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
 import harness
 import tokenizers
+import torch.distributed as dist
 from harness import BATCH, BLOCK, GPT2, Meter, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader, Source
+from streampack.runtime import cluster
+from streampack.runtime.coordinator import Peers
+from streampack.runtime.store import Store
 from streampack.state.codec import save
 from streampack.storage.disk import Disk
+from streampack.tokenization.encoder import Encoder
 
 
 def loader(source, tokenizer, rank, world_size, **options):
@@ -71,8 +81,43 @@ def save_64_ranks(source, path):
     return {}
 
 
-def main():
-    texts = harness.read_texts(harness.parser(__doc__).parse_args().corpus)
+def whole_pass(source, lanes, world_size, has_group):
+    """Each rank is a thread. With a group, each has a connection of its own to a real store."""
+    tokenizer, tokenized, lent, own = tokenizers.Tokenizer.from_pretrained(GPT2), [], [], threading.local()
+    encode, put_all, host = Encoder.encode, Store.put_all, dist.TCPStore("127.0.0.1", 0, is_master=True)
+    Encoder.encode = lambda self, texts: tokenized.append(sum(len(t.encode()) for t in texts)) or encode(self, texts)
+    Store.put_all = lambda self, values: lent.append(len(json.dumps(values))) or put_all(self, values)
+    cluster.find_peers = lambda world_size: getattr(own, "peers", None)
+    options = {"lanes": lanes, "world_size": world_size, "buffer_bytes": 256 << 10}  # so that a lane has many windows
+    datasets = [PackedDataset(source, tokenizer, BLOCK, rank=rank, **options) for rank in range(world_size)]
+    # The threads share a few CPUs, so each is far slower than a real rank, and the others have to wait longer for it.
+    loaders = [PackedLoader(dataset, BATCH, threads=1, peer_timeout=600) for dataset in datasets]
+    step = threading.Barrier(world_size, timeout=600)
+
+    def train(rank):
+        own.peers = Peers(Store(lambda: dist.TCPStore("127.0.0.1", host.port)), rank + 1) if has_group else None
+        for _ in loaders[rank]:
+            if has_group:
+                step.wait()
+        return loaders[rank].stats.tokens
+
+    with ThreadPoolExecutor(world_size) as pool:
+        tokens = sum(pool.map(train, range(world_size)))
+    return {"tokenized": sum(tokenized), "stored": sum(lent) / tokens}
+
+
+def repeats_table(texts):
+    used, rows = sum(len(text.encode()) for text in texts), []
+    with tempfile.TemporaryDirectory() as scratch:
+        source = harness.write_jsonl(Path(scratch, "corpus"), texts)
+        for lanes, ranks in ((64, 56), (64, 63), (64, 24), (8, 12)):
+            grouped, alone = (run_case("scale", "whole_pass", source, lanes, ranks, flag) for flag in (True, False))
+            figures = grouped["tokenized"] / used, alone["tokenized"] / used, grouped["stored"]
+            rows.append([f"{lanes} lanes on {ranks} ranks", *(f"{figure:.2f}" for figure in figures)])
+    print_table(["One pass", "Times tokenized", "Without a process group", "Bytes put in the store, a token"], rows)
+
+
+def ranks_table(texts):
     with tempfile.TemporaryDirectory() as scratch:
         shard = harness.write_jsonl(Path(scratch, "shard"), texts, 1) / "0.jsonl"
         with shard.open("r+b") as file:
@@ -110,6 +155,17 @@ def main():
         "Of those, not read",
     ]
     print_table(header, rows)
+
+
+def main():
+    parser = harness.parser(__doc__)
+    parser.add_argument("--only", choices=["ranks", "repeats"], help="one table")
+    options = parser.parse_args()
+    texts = harness.read_texts(options.corpus)
+    if options.only in (None, "ranks"):
+        ranks_table(texts)
+    if options.only in (None, "repeats"):
+        repeats_table(texts)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ class Lane:
         if not self.has(int(numbers[0])):
             return None
         window = self._window
-        assert window is not None
+        assert window is not None and numbers[0] >= window.bookmark.first_block, "a lane cannot go back"
         numbers = numbers[numbers < window.end]
         if not renders:
             return Blocks({}, numbers)

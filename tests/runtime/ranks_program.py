@@ -22,6 +22,7 @@ from streampack.errors import logger
 from streampack.runtime import coordinator, lookups, votes
 from streampack.runtime import store as our_store
 from streampack.storage.sharing import once_a_job
+from streampack.tokenization.encoder import Encoder
 
 
 def dataset(name="corpus", **options):
@@ -120,6 +121,38 @@ def lagging_rank():
         rows += rows_of(batch)
         time.sleep(0.02 * (rank == int(os.environ["SLOW"])) * (1 + 150 * (step == 2)) + 0.02)
     return rows
+
+
+def shared_lanes():
+    """For each case: the first batches or a whole pass, and the bytes that this rank has tokenized for them."""
+    coordinator._LONGEST_VALUE, encode, sizes, results = 200, Encoder.encode, [], []
+    Encoder.encode = lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts)
+    for options, steps, is_late in json.loads(os.environ["JOB"]):
+        made, before = unique.dataset(folder / "plain", **options), sum(sizes)
+        with PackedLoader(made, 2, peer_timeout=0.6 if is_late else 120) as loader:
+            rows = []
+            if is_late and rank:  # so rank 0 first has to build what it should borrow
+                dist.barrier()
+            for batch in islice(loader, steps):
+                rows.append(rows_of(batch))
+                if is_late and not rank and len(rows) == 30:
+                    dist.barrier()
+            dist.barrier()
+            results.append({"rows": rows, "tokenized": sum(sizes) - before, "read": loader.stats.bytes})
+    return results
+
+
+def old_loans():
+    """How many keys the store has after some windows, and after many more."""
+    store, counts = dist.distributed_c10d._get_default_store(), []
+    batches = iter(PackedLoader(unique.dataset(folder / "plain", lanes=1, epochs=None), 4, peer_timeout=0.6))
+    for steps in (10, 100):
+        for _ in islice(batches, steps):
+            dist.barrier()
+        time.sleep(0.8), dist.barrier()
+        counts.append(store.num_keys())
+    dist.barrier()
+    return counts
 
 
 def workers_in_a_group():

@@ -5,7 +5,7 @@ import shutil
 import signal
 import sys
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import pytest
@@ -234,6 +234,30 @@ def test_a_rank_makes_the_spare_blocks_that_it_has_come_too_late_for(run, lopsid
     ids = torch.tensor([row[:16] for result in results for row in result["lagging_rank"]])
     assert max(lanes) > 3 * min(lanes) and len(ids) < sum(lanes) + 12
     assert not lopsided.words() - unique.words_of([{"input_ids": ids}])
+
+
+@pytest.mark.slow
+def test_a_shared_lane_is_tokenized_once_and_a_late_owner_changes_no_batch(run, folder):
+    files = unique.Corpus(folder / "plain")
+    files.fill("a", 8, 900, ["jsonl"])
+    size = sum(len(text) for texts in files.texts.values() for text in texts)
+    masked = {"objective": "mlm", "packing": "best-fit", "extras": ["document_ids"]}
+    cases = [({"lanes": 4}, None, False), ({"lanes": 2, **masked}, None, False), ({"lanes": 1}, None, False)]
+    cases += [({"lanes": 5, "epochs": None}, 90, False), ({"lanes": 2, "epochs": None}, 90, True)]
+    results = run(3, "shared_lanes,old_loans", JOB=json.dumps(cases))
+    for number, (options, steps, is_late) in enumerate(cases):
+        ranks = [result["shared_lanes"][number] for result in results]
+        alone = unique.loader(files.folder, batch_size=6, **options)
+        expected = [torch.cat([batch["input_ids"], batch["labels"]], 1).tolist() for batch in islice(alone, steps)]
+        found = [list(chain(*step)) for step in zip(*(rank["rows"] for rank in ranks), strict=True)]
+        assert len(found) == len(expected) and list(map(sorted, found[:-1])) == list(map(sorted, expected[:-1]))
+        tokenized, read = (sum(rank[key] for rank in ranks) for key in ("tokenized", "read"))
+        if not steps:
+            assert read == size <= tokenized < 1.1 * size  # the last step may need stand-ins
+        else:  # each lane is a window ahead
+            assert read == alone.stats.bytes and (is_late or tokenized < 1.25 * read)
+    early, late = results[0]["old_loans"]
+    assert late < early + 20
 
 
 @pytest.mark.slow
