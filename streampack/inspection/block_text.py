@@ -47,7 +47,7 @@ def _input_and_target(spec: StreamSpec, block: Block) -> Iterator[Span]:
 def _in_place(spec: StreamSpec, block: Block, quickly: bool) -> Iterator[Span]:
     decode, ids, documents = spec.tokenizer.decode, block["input_ids"], block["document_ids"]
     predicts_next, special = spec.stages.labeler.predicts_next, spec.stages.packer.special
-    labels = block["labels"] if "labels" in block else [IGNORED, *block.get("shift_labels", [IGNORED] * len(ids))]
+    labels = block["labels"] if "labels" in block else [IGNORED, *block.get("shift_labels", [IGNORED] * len(ids))[:-1]]
     labels = [IGNORED] * len(ids) if predicts_next and not has_masks(spec) else labels
     filled = max((at + 1 for at, id in enumerate(documents) if id >= 0), default=0) + len(special.tail)
     added = {*special.marks, *special.head, *special.tail}
