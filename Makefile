@@ -4,10 +4,15 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo lint check test test-gpu test-oldest quick-tests benchmark
+.PHONY: demo docs lint check test test-gpu test-oldest quick-tests benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_clm.py
+
+# The manual as a site, in site/. A broken link or anchor is an error.
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo "To read and search it, run: $(BIN)/mkdocs serve"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,7 +25,7 @@ check: lint quick-tests
 quick-tests: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
-test: lint $(VENV)/.trl $(VENV)/.deepspeed
+test: lint docs $(VENV)/.trl $(VENV)/.deepspeed
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 # The checks that need a GPU. With CORPUS=folder, also the time of a training step.
@@ -41,6 +46,12 @@ $(VENV)/.package: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
 	$(PIP) --editable '.[fast]'
+	touch $@
+
+# The reference is read from the source, so this needs neither streampack nor torch.
+$(VENV)/.docs: docs/requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) --requirement docs/requirements.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.package

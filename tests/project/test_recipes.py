@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from servers import Server
-from support import ROOT, digests, documents, expected_documents, expected_stream, put, through_json, write, write_files
+from support import digests, documents, expected_documents, expected_stream, put, through_json, write, write_files
 
 from streampack import Chat, FillInMiddle, MaskedLM, PackedDataset, PackedLoader, Source, balance
 from streampack.cli import main
@@ -464,7 +464,7 @@ def test_values_are_shown_as_text_and_a_wrong_column_gets_the_right_ones(tmp_pat
 
 
 def test_the_recipe_in_the_docs(tmp_path, run, small_file):
-    (text,) = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs" / "mixtures.md").read_text(), re.DOTALL | re.M)
+    (text,) = re.findall(r"^```yaml\n(.*?)^```", inspect.getdoc(PackedDataset.from_config), re.DOTALL | re.M)
     for seed, folder in enumerate(["web", "wiki", "code"]):
         rows = [
             {"text": one, "content": one, "int_score": at % 5, "language": ["en", "no", "sw"][at % 3]}
