@@ -45,7 +45,7 @@ benchmark: $(VENV)/.peers
 $(VENV)/.package: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
-	$(PIP) --editable '.[fast]'
+	$(PIP) --editable .
 	touch $@
 
 # The reference is read from the source, so this needs neither streampack nor torch.
