@@ -16,6 +16,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.highlight
