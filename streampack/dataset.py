@@ -47,19 +47,30 @@ _UNSAID = Constant(0)  # the usual first position, told from a 0 that the user h
 
 @dataclass(frozen=True)
 class Location:
-    """Where a document came from."""
+    """Where a document came from.
+
+    Attributes:
+        source: The name of its source.
+        file: Its file.
+        row: Counted from 0. It is the line in a JSONL, CSV or text file, and the row in anything else.
+        start: For a piece of a long text file or document of tokens, the characters or tokens before it. Otherwise 0.
+    """
 
     source: str
     file: str
-    row: int  # from 0: the line in a JSONL, CSV or text file, and the row in anything else
-    start: int  # for a piece of a long text file or document of tokens: the characters or tokens before it; else 0
+    row: int
+    start: int
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one step of a run trained on."""
+    """What one step of a run trained on.
 
-    batch: dict[str, Any]  # the blocks of all ranks, without filler, and with the extra `document_ids`
+    Attributes:
+        batch: The blocks of all ranks, with the extra `document_ids`. Blocks of padding alone are left out.
+    """
+
+    batch: dict[str, Any]
     _spec: StreamSpec = field(repr=False)
     _fields: Columns = field(repr=False)
     _number: int = field(repr=False)
@@ -69,7 +80,11 @@ class Step:
         return step_view(self._spec, self._fields, self._number)
 
     def locate(self, document_id: int | torch.Tensor) -> Any:
-        """As `PackedDataset.locate`, for `batch["document_ids"]`."""
+        """Where a document of this step came from, as `PackedDataset.locate` gives it.
+
+        Args:
+            document_id: One entry of `batch["document_ids"]`, or a tensor of several.
+        """
         return _locate_all(self._spec, document_id)
 
 
@@ -98,41 +113,86 @@ def _locate(spec: StreamSpec, document_id: int) -> Location:
 
 
 class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
-    """Streams raw text as blocks of `block_size` tokens. An item is one block: a dict of int64 tensors.
+    """Reads raw text, tokenizes it while you train, and gives blocks of `block_size` tokens.
+
+    ```python
+    from streampack import PackedDataset, PackedLoader
+
+    dataset = PackedDataset("data/prose", "openai-community/gpt2", block_size=128)  # any folder of text or JSONL
+    loader = PackedLoader(dataset, batch_size=8)
+    for batch in loader:
+        pass  # train with model(**batch).loss; the batch has input_ids and labels
+
+    state = loader.state_dict()  # save it at any step, with your model
+    loader.load_state_dict(state)  # in the next job, to go on with the very next batch
+    ```
+
+    The documents are joined, with an end-of-text token after each, and cut into blocks. An item is one block, as a dict
+    of int64 tensors. Nothing is written to disk. On several GPUs, each process, or *rank*, gets its own share by
+    itself.
+
+    It is a stream, so it has no `len()` and no index; `estimate()` gives its size. `split(validation=0.01)` holds out
+    text for `evaluate`. For transformers' Trainer, use `PackedTrainer`. Most runs need only the first four arguments.
 
     Args:
-        source: A path, glob, folder or URL, or a list of them; a `datasets.Dataset` or `IterableDataset`;
-            a function that returns an iterable; a `Source`; or a list of weighted `Source`s, to mix.
-        tokenizer: A Hub name, a folder, a transformers tokenizer, a `tokenizers.Tokenizer`, a `tiktoken.Encoding`,
-            or a `SentencePieceProcessor` or the path of its `.model` file.
-        block_size: Tokens in a block.
-        text: The column, or a function from a row to its text; None from that drops the row.
-        processor: How rows become tokens, for the sources that name none; see `Source`. By default, as plain text.
-        objective: "clm", "mlm", "mlm-nsp", "t5", or a `CausalLM`, `MaskedLM`, `SentencePairs` or `SpanCorruption`;
-            "tokens" for no labels; or a function `(token_ids, seed) -> dict` that makes one block's inputs.
-        packing: "concat", "best-fit" or "none". Each keeps an example, such as a conversation, in one block.
-        isolate: Keep a block's documents apart, with "positions", "flash", "flex" or "mask".
-        max_documents: With isolate="flash": the documents for each block that a batch's boundaries have room for. By
-            default 8, and one more for every 64 tokens. A batch with more gets longer boundaries, and a warning.
-        first_position: The position id of a document's first token, when isolating. By default 0, or 2 with
-            RoBERTa's tokenizer unless the objective is "clm".
-        mask_dtype: The type of the mask that isolate="mask" gives; float32 by default. A transformers model gets it
-            in its own type either way.
+        source: A file, folder, glob or URL, or a list of them, in JSON, Parquet, Arrow, CSV or text, also compressed.
+            Or a `datasets.Dataset` or `IterableDataset`, a function that returns rows, or a `Source`, which adds
+            options to any of these. A list of `Source`s with weights is a mixture.
+        tokenizer: A name on the Hugging Face Hub, a folder, a `tokenizer.json`, a transformers tokenizer, a
+            `tokenizers.Tokenizer`, a `tiktoken.Encoding`, or a `SentencePieceProcessor` or its `.model` file. It is
+            copied, so add any tokens to it beforehand.
+        block_size: The tokens in a block, which is one input of the model.
+        text: The column with the text. Dots reach nested fields, as in "meta.body". It can also be a function from a
+            row to its text, or to None to drop the row.
+        processor: How rows become tokens, such as `Chat()` for conversations. It holds for the sources that name none
+            of their own. By default, rows are plain text.
+        objective: What the model learns to predict. "clm" is each next token, as in GPT. "mlm" is masked tokens,
+            "mlm-nsp" adds BERT's sentence pairs, and "t5" is masked spans. For their options, pass a `CausalLM`,
+            `MaskedLM`, `SentencePairs` or `SpanCorruption`. "tokens" gives no labels. It can also be a function
+            `(token_ids, seed) -> dict` that makes one block's inputs, with the same shapes for every full block. That
+            never sees padding. What it returns for a short block is padded: `input_ids` with the padding token,
+            anything named like "label" with -100, and the rest with 0.
+        packing: "concat" joins the documents and cuts wherever a block ends. "best-fit" chooses whole documents that
+            fill a block well, and "none" puts one document into each block. These two cut only what is longer than a
+            block, and pad the rest. All three keep a conversation in one block.
+        isolate: Keep the documents of a block from attending to each other. "positions" adds `position_ids` that start
+            again at each document, and `use_cache=False`. "flash" also adds the `cu_seq_lens` and `max_length` entries
+            of flash attention. "flex" gives a `BlockMask` for FlexAttention as `attention_mask`, and "mask" an additive
+            4D mask, for blocks of up to 32,768 tokens. "flash" and "flex" need a `PackedLoader`, and are untested on a
+            GPU.
+        max_documents: With isolate="flash", how many documents for each block a batch's list of boundaries has room
+            for. By default 8, and one more for every 64 tokens. A batch with more gets a longer list and a warning, and
+            a compiled model then compiles again.
+        first_position: The position id of a document's first token, when isolating. By default 0, or 2 with RoBERTa's
+            tokenizer unless the objective is "clm".
+        mask_dtype: The type of the mask that isolate="mask" gives; float32 by default. A transformers model gets it in
+            its own type either way.
         bos: True starts each document with the tokenizer's start token, and False with none. Or name a token, or its
             id. By default, as the tokenizer does by itself. A BOS that is the EOS too stands once between documents.
-        separator: The token, or its id, after each document. By default, the tokenizer's own. False is none.
-        shuffle: Whether to shuffle segments of files, documents and blocks.
-        seed: Of the order and the masks. The same on every rank.
+        separator: The token, or its id, after each document. By default, the tokenizer's end-of-text token. False adds
+            none, and the next start token is then the target that teaches the model to stop.
+        shuffle: Whether to read the text in a random order.
+        seed: It decides the order and the masks. Give every rank the same one.
         epochs: How often one `for` loop goes through the corpus. None repeats for ever.
-        buffer_bytes: The text in one window. More shuffles better and takes more memory.
-        extras: Any of "offsets", "word_ids", "special_tokens_mask", "document_ids" and "source_ids".
-        skip_repetition: Take the labels off each block in which 1 to 13 tokens repeat 32 times in a row.
-        engine: "auto", or "tokenizers" to switch the fast engines off.
-        allow_changes: What may differ from the dataset of a loaded state. True, or any of "weights", "sources",
-            "files", "block_size", "filters", "packing", "epochs" and "objective". The run then goes on with it.
-        lanes: How many sequences of blocks are interleaved. By default, one a consumer at the first start.
-        rank: The data-parallel rank. By default, from the loader's mesh, torch.distributed or the launcher.
-        world_size: The number of data-parallel ranks, given together with `rank`.
+        buffer_bytes: How much text is read, tokenized and shuffled in one go, which is called a *window*. More shuffles
+            better and takes more memory.
+        extras: Further entries for each token. "offsets" are its start and end in the characters of its document,
+            "word_ids" the number of its word, and "special_tokens_mask" is 1 for what is no text. "source_ids" is its
+            source's index in the mixture, and "document_ids" is what `locate` takes. Padding has the id -1.
+        skip_repetition: Take the labels off each block in which 1 to 13 tokens repeat 32 times in a row. That is the
+            rule of OLMo 2 (arxiv.org/abs/2501.00656).
+        engine: "auto" tokenizes with a faster library where that gives the same ids. "tokenizers" leaves all the work
+            to the tokenizer's own library.
+        allow_changes: What may differ from the dataset that saved a loaded state. It is True for everything, or one or
+            a list of "weights", "sources", "files", "filters", "block_size", "packing", "epochs", "objective" and
+            "added_tokens". "objective" covers the options of the objective and the processors, and `special_tokens`.
+            The change acts from the next batch on.
+        lanes: Into how many shares the corpus is divided, from which the ranks take their blocks. A run keeps this
+            number, so that it can resume on other ranks. By default, one for each rank or DataLoader worker of its
+            first job.
+        rank: This process's place among those that get different data. By default it comes from the loader's mesh,
+            torch.distributed, torchrun, srun or mpirun.
+        world_size: How many processes get different data. Give it together with `rank`.
     """
 
     _settable = ("runtime",)
@@ -218,10 +278,43 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
     @classmethod
     @checked()
     def from_config(cls, config: Config, /, **overrides: Any) -> "PackedDataset":
-        """The dataset of a recipe: a YAML, TOML or JSON file, or a mapping. No code in it is ever run.
+        """The dataset that a recipe describes. A recipe's keys are the names of the Python arguments.
 
-        Its keys are the names of the Python arguments, and `overrides` take their place. Relative paths start at the
-        file's folder. With the key `validation` this is the side to train on, and `held_out()` gives the other.
+        ```yaml
+        tokenizer: openai-community/gpt2
+        block_size: 2048
+        epochs: null
+        validation: 0.01
+        source:
+          - data: web/
+            name: web
+            weight: {0: 0.7, 9e9: 0.4}
+            filters: [[int_score, ">=", 3]]
+          - balance:
+              weight: 0.2
+              alpha: 0.3
+              sources:
+                - data: wiki/
+                  name: wiki
+                  by: {column: language, values: [en, no, sw]}
+          - data: code/*.jsonl
+            name: code
+            weight: 0.1
+            text: content
+        ```
+
+        - With `validation`, you get the side to train on, and its `held_out()` gives the other.
+        - `from_hub: {name: allenai/c4, config: en}` takes the place of `data`.
+        - `by` also takes `weights`, as a mapping or as a list beside `values`. `balance` at the top is for all sources.
+        - Options go beside a name, as in `objective: {name: mlm, probability: 0.3}` or `processor: {name: chat, train:
+          all}`.
+        - In TOML, write None as "none". In a YAML file, `name: no` is text and `shuffle: no` is false. Hydra reads YAML
+          by its own rules, so put "no" in quotes there.
+        - A recipe runs no code. Pass functions, and tokenizers that need their own code, as `overrides`.
+
+        Args:
+            config: A YAML, TOML or JSON file, or a mapping. Relative paths start at the file's folder.
+            **overrides: Arguments of `PackedDataset`, which take the place of the recipe's.
         """
         return cls.from_recipe(Recipe(config, PackedDataset, overrides))
 
@@ -264,7 +357,13 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
 
     @checked(epoch=FROM_0)
     def set_epoch(self, epoch: int) -> None:
-        """Select a pass. Does nothing if already in it, and never rewinds a state that was just loaded."""
+        """Go to the start of a pass. You do not need this, since each whole loop leads to the next pass.
+
+        It does nothing if that pass is under way, and never undoes a state that was just loaded.
+
+        Args:
+            epoch: The number of the pass, from 0.
+        """
         refuse_accelerates_dataloader()  # it calls this in the parent, whatever kind of workers it has
         if not self.runtime.is_evaluation:
             self.runtime.registry.set_epoch(epoch)
@@ -274,27 +373,51 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         return self.runtime.state()
 
     def load_state_dict(self, state: State) -> None:
-        """Continue from a state, or from the list of all ranks' states. Raises StateError if it does not fit."""
+        """Go on from a saved position. Call it on every rank. It raises StateError if the state does not fit.
+
+        Args:
+            state: What `state_dict` gave. If the ranks have no process group, pass the list of all their states.
+        """
         self.runtime.registry.load(self.runtime.restore(state))
 
     @checked()
     def estimate(self, *, full: bool = False) -> Estimate:
-        """The tokens and blocks in one epoch over all ranks, from a sample; with `full`, from reading everything."""
+        """The tokens, blocks and documents in one epoch over all ranks, as an `Estimate`.
+
+        It reads a sample. Of a large compressed file that is the first part, so the result is off if the rest is unlike
+        it.
+
+        Args:
+            full: Read everything, and count exactly.
+        """
         return watched(partial(estimate, self.runtime.run.as_new, full), "reading the corpus for an estimate")
 
     def locate(self, document_id: int | torch.Tensor) -> Any:
-        """The `Location` of an entry of the extra `document_ids`. This may read the file up to that row.
+        """The `Location` that a document came from. This may read its file up to that row.
 
-        A tensor of several ids gives lists of its shape, with None for padding.
+        Args:
+            document_id: An entry of the extra `document_ids`. A tensor of several gives lists of its shape, with None
+                for padding.
         """
         return _locate_all(self.runtime.spec, document_id)
 
     @checked(validation=Between(0, remedy="It is a share above 0 and below 1, or a number of tokens."))
     def split(self, *, validation: float | Mapping[str, float]) -> tuple["PackedDataset", "PackedDataset"]:
-        """A dataset to train on, and one with some of each source, whatever its weight, which is ready for evaluation.
+        """Two datasets: one to train on, and one with some documents of each source, which is ready for `evaluate`.
 
-        `validation` is a share of each source, such as 0.001; a number of tokens from each, such as 1_000_000; or a
-        dict with either for each source's name. The first dataset also leaves out exact copies of held-out documents.
+        The first also leaves out exact copies of held-out documents. For that, each job reads those once at its start,
+        and there may be at most 10 million of them, or 16 GB.
+
+        The names and sizes of the files decide which rows are held out, and not the seed, the weights or the GPUs. They
+        are evenly spaced, but a compressed or CSV file gives its first rows, and a function some of its first 260,000.
+        No row is cut, so a source of a few long rows may be far off its share.
+
+        A state remembers the rows, so split before the run begins. In a script that only evaluates, load the state into
+        the first dataset too.
+
+        Args:
+            validation: A share of each source, such as 0.001, or a number of tokens from each, such as 1_000_000. It
+                can also be a dict with either for each source's name. A share gives every tokenizer the same text.
         """
         if self.runtime.request.side:
             raise ValueError("This dataset is one side of a split already.")
@@ -323,7 +446,16 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
 
     @checked(state=OWN)
     def peek(self, state: State, step: int, global_batch_size: int) -> Step:
-        """Any step of the run that `state` belongs to, counted from 1. The dataset's own position does not move."""
+        """What a step of a run trained on, as a `Step`. The dataset's own position does not move.
+
+        The text between the state and the step is read again, so a near state is quickest. A state cannot know of skips
+        or changes that came after it, and it looks back over only the last few changes.
+
+        Args:
+            state: A state of that run, from before or after the step.
+            step: The optimizer step, counted from 1.
+            global_batch_size: The blocks in a step, over all ranks and accumulation. It must never have changed.
+        """
         check_batch("global_batch_size", global_batch_size, self.spec.blocks.block_size)
         position = self.runtime.position_in(state)
         spec, fields = watched(

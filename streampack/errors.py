@@ -10,7 +10,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 
 
 class StreamPackError(Exception):
-    """The base of streampack's errors."""
+    """The base of streampack's errors. A wrong argument raises ValueError or TypeError instead."""
 
 
 class ArgumentError(TypeError, ValueError):
@@ -18,7 +18,7 @@ class ArgumentError(TypeError, ValueError):
 
 
 class DataError(StreamPackError):
-    """The corpus cannot be read as it is."""
+    """The corpus cannot be read as it is. A traceback may show a subclass, whose name is private."""
 
 
 class AbsentError(DataError):

@@ -28,21 +28,36 @@ _UNSEEN_ERROR = 0.02  # allowed for the parts of sequential files that a sample 
 
 @dataclass(frozen=True)
 class Estimate:
-    """One epoch of every source, over all ranks."""
+    """The size of one epoch of every source, over all ranks.
 
-    tokens: int  # with each document's BOS and separator
-    error: float  # of `tokens`, relative, at about 95% confidence; 0 if every token was counted
+    Attributes:
+        tokens: The tokens, with each document's start token and separator.
+        error: The relative error of `tokens`, at about 95% confidence. It is 0 if every token was counted.
+        blocks: The blocks that they fill.
+        documents: The documents.
+        bytes: Their text, in UTF-8.
+        targets: About how many tokens the model has to predict. It is 0 where the labels are your own.
+        sources: An `Estimate` for each source's name.
+        filtered_rows: The rows that filters leave out.
+    """
+
+    tokens: int
+    error: float
     blocks: int
     documents: int
-    bytes: int  # of text, in UTF-8
-    targets: int = 0  # about how many terms the loss has; 0 where the labels are your own
-    sources: Mapping[str, "Estimate"] = field(default_factory=dict, hash=False, repr=False)  # the same for each
-    filtered_rows: int = 0  # that filters leave out
+    bytes: int
+    targets: int = 0
+    sources: Mapping[str, "Estimate"] = field(default_factory=dict, hash=False, repr=False)
+    filtered_rows: int = 0
     _mixture: Mixture | None = field(default=None, compare=False, repr=False)
 
     @checked(tokens=FROM_0)
     def repeats(self, tokens: float) -> dict[str, float]:
-        """How many epochs of each source a run of so many tokens reads."""
+        """How many epochs of each source a run of so many tokens reads.
+
+        Args:
+            tokens: The length of the run, such as 1e10.
+        """
         if self._mixture is None:
             raise ValueError("Ask the estimate of the whole dataset, and not that of one source.")
         sizes = [source.tokens for source in self.sources.values()]
@@ -50,7 +65,11 @@ class Estimate:
 
     @checked(tokens=FROM_0)
     def shares(self, tokens: float) -> dict[str, float]:
-        """Each source's share of such a run. Schedules and limits on epochs make it differ from the weight."""
+        """Each source's share of a run. Schedules and limits on epochs make it differ from the weight.
+
+        Args:
+            tokens: The length of the run, such as 1e10.
+        """
         repeats, growths = self.repeats(tokens), self._mixture.growths if self._mixture else []
         read = [
             self.sources[name].tokens * repeats[name] * growth for name, growth in zip(repeats, growths, strict=True)
@@ -59,7 +78,11 @@ class Estimate:
 
     @checked()
     def steps(self, global_batch_size: int) -> int:
-        """Optimizer steps in an epoch, for this many blocks a step over all ranks and accumulation."""
+        """The optimizer steps in an epoch.
+
+        Args:
+            global_batch_size: The blocks in a step, over all ranks and accumulation.
+        """
         if self._mixture and (self._mixture.epochs or 1) > 1:
             warn_once(
                 f"Estimate.steps counts one epoch, and a loop over this dataset makes {self._mixture.epochs}. For the "
