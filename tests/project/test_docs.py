@@ -1,5 +1,6 @@
 """The manual's code runs, the manual stays short, and the reference is complete. `make docs` checks the links."""
 
+import ast
 import inspect
 import json
 import os
@@ -67,7 +68,7 @@ def test_the_readme_runs_and_its_model_learns(with_data, capsys):
     shutil.copy(README, ".")
     peek, *others = re.findall(r"streampack .*", "".join(code_in("README", "bash")))
     run_command(peek)
-    assert "raw text" in capsys.readouterr().out
+    assert re.search(r"Block 0 ===\n--- .*README\.md", capsys.readouterr().out)
     for command in others:
         run_command(command)
 
@@ -224,19 +225,25 @@ def test_the_reference_has_every_public_name():
         assert methods == set(in_the_reference()[f"streampack.{public.__name__}"])
 
 
-@pytest.mark.parametrize("name", in_the_reference())
+@pytest.mark.parametrize("name", [name for name in in_the_reference() if "torchtitan" not in name])
 def test_every_argument_is_described(name):
-    if "torchtitan" in name:
-        pytest.importorskip("torchtitan")
     owner = resolve_name(name)
     for public in (owner, *(getattr(owner, member) for member in in_the_reference()[name])):
         assert public.__doc__, public
-        if isinstance(public, property) or name.endswith(("Error", "TitanLoader", "PackedTrainer")):
-            continue  # torchtitan makes the loader, and the trainer's own arguments are the mixin's
+        if isinstance(public, property) or name.endswith(("Error", "PackedTrainer")):
+            continue  # the trainer's own arguments are the mixin's
         described = set(re.findall(r"^ +(\w+): \S", public.__doc__, re.M))
         arguments = inspect.signature(public).parameters.values()
         wanted = {each.name for each in arguments if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
         assert {each for each in wanted if each != "self" and not each.startswith("_")} <= described, public
+
+
+def test_every_option_for_torchtitan_is_described():
+    """From the source, since torchtitan cannot be imported without stand-ins."""
+    nodes = ast.walk(ast.parse((ROOT / "streampack" / "integrations" / "torchtitan.py").read_text()))
+    config = next(node for node in nodes if isinstance(node, ast.ClassDef) and node.name == "Config")
+    options = {node.target.id for node in config.body if isinstance(node, ast.AnnAssign) and node.target.id[0] != "_"}
+    assert options == set(re.findall(r"^ +(\w+): \S", ast.get_docstring(config), re.M))
 
 
 @pytest.mark.slow
