@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from .._util.randomness import key_of
 from ..corpus.copies import HeldOutTexts
+from ..corpus.drift import NO_DRIFT
 from ..corpus.segments import ALL_READ, GoneError, ReadCache, Reading, RowChunk
 from ..formats.filters import saved_form
 from ..formats.pieces import Piece
@@ -202,6 +203,7 @@ class SourceIterator:
         group, reading = source.groups[number], self._reading(number, cursor.epoch, source.processor)
         corpus = reading.corpus
         share = max(source.weights) * len(group.parts) / sum(len(other.parts) for other in source.groups)
+        has_tracks = order.shuffle and corpus.strata and not group.rotation
         assignment = Assignment(
             corpus,
             partial(self.cache.open, reading),
@@ -211,9 +213,14 @@ class SourceIterator:
             (corpus.source.open_files or group.rotation or open_files(lane.lanes, share)) if order.shuffle else 1,
             int(self._where.resources.bytes_ahead * share),
             Strides(1, 1) if group.rotation else Strides.of(corpus, lane.lanes),
+            (group.drift or corpus.drift()) if has_tracks else NO_DRIFT,
         )
-        kind = Tracks if order.shuffle and corpus.strata and not group.rotation else Rotation
-        return kind(assignment, cursor.opened, cursor.open)
+        if not has_tracks:
+            return Rotation(assignment, cursor.opened, cursor.open)
+        tracks = Tracks(assignment, cursor.opened, cursor.open)
+        if lane.number == 0:
+            corpus.warn_of_poor_mixing(assignment.drift, tracks.depths * lane.lanes, order.buffer_bytes * lane.lanes)
+        return tracks
 
 
 def _tokenize_alike(old: StreamSpec, new: StreamSpec, number: int) -> bool:

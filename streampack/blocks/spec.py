@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ..corpus.copies import HeldOutTexts
 from ..corpus.corpus import Corpus
+from ..corpus.drift import Drift
 from ..corpus.ids import DocumentIds
 from ..corpus.resources import Resources
 from ..errors import StreamPackError
@@ -59,6 +60,7 @@ class Group:
     count: EpochCount = NO_EPOCHS
     repeats: range = range(0)  # the epochs of this pass in which its rows may have come before; it begins at the first
     rotation: int | None = None  # if this pass must read it by a plain `Rotation`: how many segments take turns
+    drift: Drift | None = None  # that a state has for it; in a new run its corpus is asked
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ..formats.reader import Reader, Segment
 from ..formats.texts import Limits, RowIssue, Texts, texts_of
 from ..source import Source
 from .discovery import Listing
+from .drift import NO_DRIFT, Drift
 from .filter_checks import values_that_exist
 from .held_out import HeldOut, HeldOutReader, TrainingReader
 
@@ -179,6 +180,19 @@ class Corpus(ABC):
     def _access(self) -> tuple[Array, Array]:
         """For each part: whether it is cut into ranges, and whether it can only be read from its start."""
         return np.ones(len(self.counts), bool), np.zeros(len(self.counts), bool)
+
+    @cached
+    def is_sequential(self) -> Array:
+        """For each segment: whether it is a whole file that can only be read from its start."""
+        return np.repeat(self._access()[1] & (self.counts == 1), self.counts)
+
+    def drift(self) -> Drift:
+        """Inside those files. The first call may look into some."""
+        return NO_DRIFT
+
+    def warn_of_poor_mixing(self, drift: Drift, places: int, window_bytes: int) -> None:
+        """For a run that reads those files at so many places at once, and shuffles so much text together."""
+        return None
 
     def sampled(self, what: str, look: Callable[[], str]) -> str:
         """What a look at some of its rows finds. One rank does it for all, where they surely see the same rows."""

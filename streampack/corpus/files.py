@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
 import numpy as np
 import xxhash
 
@@ -23,13 +24,15 @@ from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, TOKENS, exte
 from ..formats.options import Portion, ReadOptions, Side, SplitRule, Stripes, TextPlan
 from ..formats.passages import PassageReader, StorySplitter
 from ..formats.reader import Reader
+from ..formats.rows import WholeRow
 from ..source import Source
 from ..storage import compression
-from ..storage.base import UNKNOWN_SIZE
+from ..storage.base import UNKNOWN_SIZE, File, Missing
 from ..storage.content import Content, Head, ReadSizes, measured
 from ..storage.sharing import once_a_job
 from .corpus import LARGEST_SEGMENT, MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size, token_segment_size
 from .discovery import Listing
+from .drift import FEW_DEPTHS, NO_DRIFT, SMALL_FILE, Drift, measure_drift, poor_mixing
 from .exclusion import EXCLUDED
 from .held_out import HeldOut, stripe_scale
 from .members import Neighbours
@@ -70,6 +73,7 @@ class FileCorpus(Corpus):
         self.may_hold_text_files = not {*TEXT_FORMATS, *ARCHIVES}.isdisjoint(self.formats)
         self.left_out_members: dict[str, dict[str, None]] = {}  # the first few, by the reason
         self._readers: dict[int, FileReader] = {}
+        self._drift: list[Drift] = []  # once it is measured; corpora of the same files share the list
         self.neighbours = Neighbours(source, self.files, self.formats)
         self._check(labels, is_new=not isinstance(plan, FilePlan))
 
@@ -129,6 +133,31 @@ class FileCorpus(Corpus):
         options = [value if isinstance(value, str | int) else type(value).__name__ for value in given]
         key = f"{what} in {self.label} {self.identity} {options} {self.options.filter and self.options.filter.saved}"
         return str(once_a_job(key, partial(super().sampled, what, look)))
+
+    def drift(self) -> Drift:
+        def look() -> str:
+            return msgspec.json.encode(measure_drift(files, self.bare_reader)).decode()
+
+        if not self._drift:
+            files = self._sequential_files() if self.is_sized else []
+            self._drift[:] = [msgspec.json.decode(self.sampled("drift", look), type=Drift) if files else NO_DRIFT]
+        return self._drift[0]
+
+    def warn_of_poor_mixing(self, drift: Drift, places: int, window_bytes: int) -> None:
+        if places < FEW_DEPTHS and (drift.is_sorted or 0 < drift.seen < 1) and (files := self._sequential_files()):
+            file, format = max(files, key=lambda pair: pair[0].size)
+            if file.size > max(SMALL_FILE, window_bytes // 4):  # text takes about four times its packed size
+                warn_once(poor_mixing(file, format, drift, places))
+
+    def _sequential_files(self) -> list[tuple[File, str]]:
+        parts = np.flatnonzero(self._access()[1] & (self.counts == 1)).tolist()
+        return [(self.files[at], self.formats[at]) for at in parts if not isinstance(self.files[at].storage, Missing)]
+
+    def bare_reader(self, file: File, format: str) -> FileReader:
+        """Of all the rows. The user's function may count its calls or remember rows, so this one never calls it."""
+        text = WholeRow(None) if callable(self.options.given_text) else self.options.text
+        options = replace(self.options, text=text, filter=None)
+        return Readers(self.source, options, self.neighbours, lambda label, reason: None).open(file, format)
 
     def reader(self, part: int) -> Reader:
         reader = self.side_rows(part)
@@ -256,7 +285,9 @@ class FileCorpus(Corpus):
         return weights
 
     def with_options(self, options: ReadOptions) -> Corpus:
-        return FileCorpus(self.source, options, self.listing, self.plan(""))
+        other = FileCorpus(self.source, options, self.listing, self.plan(""))
+        other._drift = self._drift
+        return other
 
     def with_filter(self, filter: Filter | None) -> Corpus:
         """It shares all that grows with the number of files."""

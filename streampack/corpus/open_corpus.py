@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,14 +10,12 @@ from .._util.threads import watched
 from ..errors import DataError
 from ..formats.kinds import TOKENS, format_by_name
 from ..formats.options import ReadOptions
-from ..formats.rows import WholeRow
 from ..source import HubDataset, Source
 from .corpus import Corpus
 from .discovery import discover
 from .duplicate_files import refuse_same_rows
 from .files import FileCorpus
 from .objects import IterableCorpus, TableCorpus, is_from_datasets
-from .readers import Readers
 
 _LONGEST_PATH = 8192  # a signed URL can be long
 _FOR_TEXT = ("text", "join_rows", "field", "max_characters")
@@ -104,9 +101,6 @@ def _hint(path: Any) -> str:
 def _open_files(source: Source, options: ReadOptions, buffer_bytes: int, revision: str | None) -> FileCorpus:
     corpus = FileCorpus(source, options, listing := discover(source, revision), buffer_bytes)
     if not (source.allow_copies or listing.is_code):
-        # The user's function may count its calls or remember rows, so it is not called for this.
-        own = replace(options, text=WholeRow(None)) if callable(options.given_text) else options
-        readers = Readers(source, replace(own, filter=None), corpus.neighbours, lambda label, reason: None)
-        settings = repr([value for value in (own.given_text, *vars(own).values()) if isinstance(value, str)])
-        refuse_same_rows(dict(zip(listing.files, listing.formats, strict=True)), readers.open, settings)
+        settings = repr([value for value in (options.given_text, *vars(options).values()) if isinstance(value, str)])
+        refuse_same_rows(dict(zip(listing.files, listing.formats, strict=True)), corpus.bare_reader, settings)
     return corpus

@@ -1,12 +1,12 @@
 """Taking rows from one segment, a chunk at a time."""
 
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, compress
+from itertools import accumulate, chain, compress
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -33,6 +33,8 @@ class SegmentCursor(Struct, frozen=True, omit_defaults=True):
     position: int  # of the segment, in the lane's list
     ordinal: int = 0  # of the next row
     progress: int = 0  # the share that has been read, in 65,536ths
+    stop: int | None = None  # the ordinal before which this reading ends, if that is not the segment's end
+    gap: tuple[int, int] | None = None  # the ordinals that its track has passed over, and reads last
 
 
 class Origin(NamedTuple):
@@ -123,6 +125,7 @@ class OpenSegment:
 
     def __init__(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> None:
         self.position, self._ordinal, self.progress = cursor.position, cursor.ordinal, cursor.progress
+        self._stop = cursor.stop
         self._reading, self._corpus, self._segment = reading, reading.corpus, segment
         self._part = reading.first_part + segment.part
         self._reader, self._weight = self._corpus.reader(segment.part), self._corpus.weight_of(segment)
@@ -132,7 +135,7 @@ class OpenSegment:
 
     @property
     def cursor(self) -> SegmentCursor:
-        return SegmentCursor(self.position, self._ordinal, self.progress)
+        return SegmentCursor(self.position, self._ordinal, self.progress, self._stop)
 
     def fill(self, chunk: RowChunk, quota: int) -> bool:
         """Add rows until the chunk weighs `quota`. False if the segment ends first."""
@@ -155,12 +158,45 @@ class OpenSegment:
             warn_once(f"skipping the rest of a damaged file. {error}", topic=f"damage in {self._reader.label}")
         return False
 
-    def _open(self) -> Iterator[Decoded]:
+    def pass_to(self, depth: int) -> tuple[int, int]:
+        """Go on at the row in which this share of the segment ends. Gives the ordinals that were passed over.
+
+        Which row that is may differ between decompressors, so only the ordinals may be relied on later.
+        """
+        start = self._ordinal
+        if self._part in self._reading.removed or self._part in self._reading.gone or depth <= self.progress:
+            return start, start
+        self.close()
+        try:
+            for batch in (batches := self._raw_batches()):
+                self._corpus.report_reading(self._reader.label)
+                rows = list(zip(batch.ordinals, batch.places, strict=True))
+                passed = bisect_right(rows, depth, key=partial(self._progress_after, batch.stretch))
+                self._ordinal = rows[passed - 1][0] + 1 if passed else self._ordinal
+                if passed < len(rows):
+                    self._open(chain([batch.select(list(range(passed, len(rows))))], batches))
+                    break
+        except DataError as error:
+            if not self._corpus.passes_over(error):  # else `fill` meets it again, and counts it
+                raise self._corpus.with_way_on(self._segment.part, error) from error.__cause__
+        self.progress = depth
+        return start, self._ordinal
+
+    def _progress_after(self, stretch: Stretch | None, row: tuple[int, int]) -> int:
+        return int(ALL_READ * self._reader.progress(self._segment, self._weight, stretch, *row))
+
+    def _raw_batches(self) -> Iterator[RawRows]:
         """A remote segment begins to arrive in the background."""
+        if self._stop is not None and self._ordinal >= self._stop:
+            return iter(())
+        where, network = (self._segment, self._ordinal), self._reading.resources.network
+        batches = self._reader.read_ahead(*where, network) if self._corpus.remote else self._reader.read(*where)
+        return batches if self._stop is None else _before(self._stop, batches)
+
+    def _open(self, batches: Iterator[RawRows] | None = None) -> Iterator[Decoded]:
         if self._batches is None:
             corpus, resources, processor = self._corpus, self._reading.resources, self._reading.processor
-            where, convert = (self._segment, self._ordinal), processor.convert if processor else None
-            batches = self._reader.read_ahead(*where, resources.network) if corpus.remote else self._reader.read(*where)
+            batches, convert = batches or self._raw_batches(), processor.convert if processor else None
             key = self._reading.key_of(self._segment)
             runs_python = bool(convert or callable(corpus.options.text))
             if runs_python and resources.assistants:
@@ -197,8 +233,7 @@ class OpenSegment:
                 chunk.issues["filtered_rows"] += count
                 del held.filtered[:count]
             if is_full:
-                row = self._ordinal - 1, chunk.places[-1]
-                self.progress = int(ALL_READ * self._reader.progress(self._segment, self._weight, self._stretch, *row))
+                self.progress = self._progress_after(self._stretch, (self._ordinal - 1, chunk.places[-1]))
                 return True
             if not self._read_more():
                 return False
@@ -219,6 +254,7 @@ class OpenSegment:
 
 Opener = Callable[[Segment, SegmentCursor], OpenSegment]
 _Row = tuple[Any, int, int]  # the text, its place and its size
+_Slice = tuple[Reading, Segment, int | None]  # with the cursor's `stop`
 
 
 class ReadCache:
@@ -228,15 +264,15 @@ class ReadCache:
     """
 
     def __init__(self) -> None:
-        self._in_use: WeakValueDictionary[tuple[Reading, Segment], OpenSegment] = WeakValueDictionary()
-        self._kept: dict[tuple[Reading, Segment], OpenSegment] = {}
+        self._in_use: WeakValueDictionary[_Slice, OpenSegment] = WeakValueDictionary()
+        self._kept: dict[_Slice, OpenSegment] = {}
         self._rows: dict[tuple[Origin | None, Any, Filter | None], dict[int, _Row | None]] = {}  # then by ordinal
 
     def open(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> OpenSegment:
-        found = self._kept.pop((reading, segment), None)
+        found = self._kept.pop((reading, segment, cursor.stop), None)
         if found is None or found.cursor != cursor:
             found = OpenSegment(reading, segment, cursor)
-        self._in_use[reading, segment] = found
+        self._in_use[reading, segment, cursor.stop] = found
         return found
 
     def keep_segments(self) -> None:
@@ -290,6 +326,15 @@ class ReadCache:
             for index, ordinal in enumerate(chunk.ordinals):
                 if ordinal in wanted:
                     self.keep_row(chunk, index)
+
+
+def _before(stop: int, batches: Iterator[RawRows]) -> Iterator[RawRows]:
+    for batch in batches:
+        is_last = batch.ordinals[-1] + 1 >= stop
+        if count := bisect_left(batch.ordinals, stop):
+            yield batch.select(list(range(count))) if is_last else batch
+        if is_last:
+            return
 
 
 def _decoded(corpus: Corpus, convert: Convert | None, key: int, timed: Resources | None, batch: RawRows) -> Decoded:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._util.arrays import Array
 from ..corpus.corpus import Corpus
+from ..corpus.drift import Drift
 from ..corpus.segments import Opener, RowChunk, SegmentCursor
 from ..errors import ChangedDataError, StateError
 
@@ -55,6 +56,7 @@ class Assignment(NamedTuple):
     width: int  # how many segments to have open at once
     bytes_ahead: int  # that may be fetched from remote storage before they are needed
     strides: Strides
+    drift: Drift
 
 
 class Schedule(ABC):

@@ -2,11 +2,13 @@
 
 import heapq
 from collections import deque
-from functools import partial
-from itertools import zip_longest
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from .._util.arrays import Array
 from .._util.randomness import key_of, spread
@@ -17,6 +19,8 @@ from .rotation import stretch_of
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
 
 _WHOLE_LANES = 8  # a sequential file that feeds at least so many lanes gets them to itself
+_PASSED_FOR_READ = 16  # beyond what it may pass over at its start, a lane passes over so many bytes for each it reads
+_DEPTHS, _LEAST_SLICE = 32, 1 << 10  # files are sliced until all lanes together have so many, of so many bytes
 
 
 class _Route(NamedTuple):
@@ -25,6 +29,11 @@ class _Route(NamedTuple):
     pieces: Array  # rows of a segment's number, the lane's share of it as `low` and `high`, and that share's weight
     key: int  # these two are those of each `Segment`
     turn: float
+    # The rest is for a first piece that is a sequential file, in 65,536ths of it.
+    lead: int | None = None  # if the track may enter it below the top: it reads this much from the top,
+    depth: int = 0  # goes on from here,
+    end: int = ALL_READ  # and stops where the next track began, if that has another slice of the file
+    gap: int = 0  # how much it has left to read at last, after its other pieces
 
 
 class Tracks(Schedule):
@@ -41,6 +50,17 @@ class Tracks(Schedule):
 
     At any time, each run of names and each kind of file therefore gives its true share of the text. `opened` is the
     width that the tracks were cut for, and `open` has an entry for each track.
+
+    Sequential files may be sorted inside. If their `Drift` says so, each track enters its first file at another depth,
+    and reads last what it has passed over. Where there are tracks to spare, each gets a *slice* of a file:
+
+        track 0   |      a0, from the top      |             a1             |
+        track 1   | a2, 2nd half |             a3             | a2, 1st half|
+        track 2   |                  B0, from 25% to 75%                    |
+        track 3   |       B0, from 75% on      |        B0, up to 25%       |
+
+    Passing over rows takes time, so beyond a bound a track first reads a little from the top. Rows keep their ordinals,
+    and a cursor has those at which its track cut the file. So no row is lost or repeated, wherever the cuts fall.
     """
 
     def __init__(self, assignment: Assignment, opened: int, open: tuple[SegmentCursor, ...]) -> None:
@@ -48,10 +68,9 @@ class Tracks(Schedule):
         routes = _routes(assignment, self._width)
         if opened and len(open) != len(routes):
             raise misfit()
-        self._tracks = [
-            _Track(assignment, route, cursor or SegmentCursor(0), tracks=len(routes))
-            for route, cursor in zip_longest(routes, open)
-        ]
+        self.depths = sum(route.lead is not None for route in routes)  # at how many it reads sequential files
+        start = partial(_Track, assignment, len(routes))
+        self._tracks = list(map(start, routes, open)) if opened else _begun(start, routes)
         self._due = sorted((track.progress, index) for index, track in enumerate(self._tracks) if track.open)
 
     @property
@@ -79,19 +98,22 @@ class Tracks(Schedule):
 
 
 class _Track:
-    """Segments that are read one after another."""
+    """Segments that are read one after another. If it has a gap, its first one comes again as its last."""
 
-    def __init__(self, assignment: Assignment, route: _Route, cursor: SegmentCursor, tracks: int) -> None:
-        pieces, key, turn = route
-        self._assignment, self._pieces, self._shuffle = assignment, pieces, (key, turn)
-        self._edges = np.append(0, np.cumsum(pieces[:, 3]))
-        self.weight = int(self._edges[-1])
+    def __init__(self, assignment: Assignment, tracks: int, route: _Route, cursor: SegmentCursor) -> None:
+        self._assignment, self._route, self.gap = assignment, route, cursor.gap
+        self._pieces = pieces = np.vstack([route.pieces, route.pieces[:1]]) if route.gap else route.pieces
+        weights = pieces[:, 3].astype(float)
+        weights[0] *= (route.end - route.depth + (route.lead or 0)) / ALL_READ
+        weights[len(route.pieces) :] *= route.gap / ALL_READ
+        self._edges = np.append(0, np.cumsum(weights))
+        self.weight = float(self._edges[-1])
         self._bytes_ahead, self._most_ahead = assignment.bytes_ahead // tracks, -(-MOST_SEGMENTS_AHEAD // tracks)
         self.open = deque([self._start(cursor)] if cursor.position < len(pieces) else [])  # and those fetched ahead
 
     @property
     def cursor(self) -> SegmentCursor:
-        return self.open[0].cursor if self.open else SegmentCursor(len(self._pieces))
+        return replace(self.open[0].cursor, gap=self.gap) if self.open else SegmentCursor(len(self._pieces))
 
     @property
     def progress(self) -> float:
@@ -100,27 +122,54 @@ class _Track:
     def fill(self, chunk: RowChunk, quota: int) -> None:
         if self._assignment.corpus.remote:
             self._fetch_ahead()
-        if not self.open[0].fill(chunk, quota):
+        segment, route = self.open[0], self._route
+        if route.lead and self.gap is None and segment.progress >= route.lead:
+            self.gap = segment.pass_to(route.depth)
+        if not segment.fill(chunk, quota):
+            self.gap = (0, 0) if route.gap and self.gap is None else self.gap  # the file ended within the lead
             following = self.open.popleft().position + 1
             if not self.open and following < len(self._pieces):
-                self.open.append(self._start(SegmentCursor(following)))
+                self.open.append(self._start(self._top_of(following)))
 
     def _weight_read(self) -> float:
-        segment = self.open[0]
-        start, end = self._edges[segment.position : segment.position + 2].tolist()
-        return float(start + (end - start) * segment.progress / ALL_READ)
+        position, progress, route = self.open[0].position, self.open[0].progress, self._route
+        if position == len(route.pieces):
+            progress -= route.lead or 0
+        elif position == 0 and (self.gap or not route.lead):
+            progress -= route.depth - (route.lead or 0)
+        return float(self._edges[position] + self._pieces[position, 3] * max(0, progress) / ALL_READ)
+
+    def _top_of(self, position: int) -> SegmentCursor:
+        if position < len(self._route.pieces):
+            return SegmentCursor(position)
+        assert self.gap is not None
+        return SegmentCursor(position, self.gap[0], stop=self.gap[1])
 
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
         number, low, high, _ = self._pieces[cursor.position].tolist()
         parts, numbers = self._assignment.corpus.find(np.array([number]))
-        return self._assignment.open(Segment(int(parts[0]), int(numbers[0]), low, high, *self._shuffle), cursor)
+        segment = Segment(int(parts[0]), int(numbers[0]), low, high, self._route.key, self._route.turn)
+        return self._assignment.open(segment, replace(cursor, gap=None))
 
     def _fetch_ahead(self) -> None:
         horizon = self._weight_read() + self._bytes_ahead
         while len(self.open) <= self._most_ahead and (position := self.open[-1].position + 1) < len(self._pieces):
-            if self._edges[position] > horizon:
+            if self._edges[position] > horizon or (position == len(self._route.pieces) and self.gap is None):
                 break
-            self.open.append(self._start(SegmentCursor(position)))
+            self.open.append(self._start(self._top_of(position)))
+
+
+def _begun(start: Callable[[_Route, SegmentCursor], _Track], routes: list[_Route]) -> list[_Track]:
+    """The tracks at the start of an epoch. A file's slices are begun from the last on, as each ends at the next."""
+    tracks: list[_Track] = []
+    passed = 0, 0
+    for route in reversed(routes):
+        tracks.append(track := start(route, SegmentCursor(0, stop=passed[1] if route.end < ALL_READ else None)))
+        if route.end == ALL_READ:
+            last_slice = track
+        if route.lead == 0:
+            last_slice.gap = passed = track.open[0].pass_to(route.depth)  # what the first slice passes over stays
+    return tracks[::-1]
 
 
 def _routes(assignment: Assignment, width: int) -> list[_Route]:
@@ -131,14 +180,72 @@ def _routes(assignment: Assignment, width: int) -> list[_Route]:
     if len(dealt) > width:
         dealt = [np.concatenate(dealt)]
     counts, weights = [min(1, len(pieces)) for pieces in dealt], [int(pieces[:, 3].sum()) for pieces in dealt]
-    while sum(counts) < width and (wanting := [at for at, pieces in enumerate(dealt) if counts[at] < len(pieces)]):
+    slices = _most_slices(assignment, dealt)
+    counts = _shared_out(width, counts, weights, [int(most.sum()) for most in slices])
+    routes: list[_Route] = []
+    for pieces, count, key, own, most in zip(dealt, counts, keys, strides, slices, strict=False):
+        cut, each = _cut(assignment, pieces, min(count, len(pieces)), key, own) if count else [], None
+        if count > len(pieces):
+            each = _shared_out(count, [1] * len(pieces), pieces[:, 3].tolist(), most.tolist())
+        routes += _at_depths(assignment, cut, each or [1] * len(cut))
+    return _with_leads(assignment, routes)
+
+
+def _shared_out(total: int, counts: list[int], weights: list[int], most: list[int]) -> list[int]:
+    """The counts, raised by weight until their sum is `total`."""
+    while sum(counts) < total and (wanting := [at for at, count in enumerate(counts) if count < most[at]]):
         counts[max(wanting, key=lambda at: weights[at] / counts[at])] += 1
+    return counts
+
+
+def _sizes_to_enter(assignment: Assignment, pieces: Array) -> Array:
+    """The size of each piece's file if that is to be entered below its top, and else 0."""
+    corpus, largest = assignment.corpus, assignment.drift.largest
+    assert corpus.weights is not None
+    sizes = corpus.weights[pieces[:, 0]]
+    return np.asarray(sizes * (corpus.is_sequential[pieces[:, 0]] & (sizes <= largest)) if largest else 0 * sizes)
+
+
+def _most_slices(assignment: Assignment, dealt: list[Array]) -> list[Array]:
+    """Of each piece. On average, a slice begins in the middle of its file."""
+    sizes = [_sizes_to_enter(assignment, pieces) for pieces in dealt]
+    affordable = 2 * assignment.drift.at_start // max(1, sum(int(own.sum()) for own in sizes))
+    wanted = (min(affordable, -(-_DEPTHS // (assignment.lanes * max(1, len(pieces))))) for pieces in dealt)
     return [
-        route
-        for share in zip(dealt, counts, keys, strides, strict=False)
-        if share[1]
-        for route in _cut(assignment, *share)
+        np.maximum(1, np.minimum(most, pieces[:, 3] // _LEAST_SLICE) * (own > 0))
+        for most, pieces, own in zip(wanted, dealt, sizes, strict=True)
     ]
+
+
+def _at_depths(assignment: Assignment, routes: list[_Route], slices: list[int]) -> Iterator[_Route]:
+    """The tracks of a stratum, at depths that are evenly spaced over all of them and all the lanes."""
+    shift = _spaced(assignment.lanes)[assignment.shard]
+    for index, (route, count) in enumerate(zip(routes, slices, strict=True)):
+        if not _sizes_to_enter(assignment, route.pieces[:1])[0]:
+            yield route
+            continue
+        first = (_spaced(len(routes))[index] + shift / len(routes)) / count
+        depths = [int((first + number / count) * ALL_READ) for number in range(count)]
+        for depth, end in pairwise([*depths, ALL_READ]):
+            yield route._replace(lead=0, depth=depth, end=end, gap=depths[0] * (end == ALL_READ))
+
+
+@cache
+def _spaced(count: int) -> list[float]:
+    """0, 1 / count, 2 / count and so on, in an order in which any few neighbours are far apart."""
+    return [rank / count for rank in np.argsort(spread(0, count)).tolist()]
+
+
+def _with_leads(assignment: Assignment, routes: list[_Route]) -> list[_Route]:
+    """The tracks that a lane cannot afford to enter at its start wait for their turn, and read from the top so far."""
+    sizes = [int(_sizes_to_enter(assignment, route.pieces[:1])[0]) for route in routes]
+    owed, pace = -assignment.drift.at_start * ALL_READ, _PASSED_FOR_READ * sum(sizes)
+    for at, route in enumerate(routes):
+        owed += sizes[at] * route.depth
+        if owed > 0 and route.gap and route.gap == route.depth:  # slices are afforded, or there would be none
+            lead = min(-(-owed // pace), route.depth)
+            routes[at] = route._replace(lead=lead, gap=route.depth - lead)
+    return routes
 
 
 def _cut(assignment: Assignment, pieces: Array, count: int, key: int, strides: Strides) -> list[_Route]:

@@ -376,7 +376,7 @@ class SourceDiff:
 
     def _join(self, finder: SourceFinder, corpus: Corpus, root: str | None) -> GroupRecord:
         """A new group. If it has files that left another source at an earlier change, their rows may repeat."""
-        group = describe_group(corpus, root, self.parts)
+        group = describe_group(self._request, corpus, root, self.parts)
         self.parts = group.parts.stop
         finder.adopt(group, corpus)
         files, saved = listed_files(corpus), saved_form(corpus.options.filter)

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..blocks.spec import NO_EPOCHS, EpochCount
+from ..corpus.drift import Drift
 from ..formats.filters import Saved
 from ..formats.options import Portion, Side
 from ..order.bookmarks import Bookmark
@@ -43,6 +44,7 @@ class GroupRecord(Struct, frozen=True):
     repeats: tuple[int, int] = (0, 0)
     rotation: int | None = None
     fingerprints: tuple[str, ...] = ()  # of its files' content, as in storage/fingerprints.py
+    drift: Drift | None = None  # None while a pass from format 1 or 2 lasts, which reads each file from the top
 
     @property
     def parts(self) -> range:

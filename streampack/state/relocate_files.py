@@ -10,6 +10,7 @@ from .._util.threads import cached
 from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus, FilePlan
 from ..corpus.discovery import Listing
+from ..corpus.drift import Drift
 from ..corpus.files import FileCorpus, text_plan_for
 from ..corpus.names import find_root, label_in
 from ..corpus.open_corpus import open_corpus
@@ -23,7 +24,7 @@ from ..storage.fingerprints import Fingerprints, edited, fingerprints_of, update
 from ..tokenization.processors import Function
 from ..tokenization.processors.base import Processor
 from .records import GroupRecord, SourceRecord
-from .snapshot import describe_processor, pack_plan, processor_of, root_of, source_arguments, unpack_plan
+from .snapshot import describe_processor, drift_of, pack_plan, processor_of, root_of, source_arguments, unpack_plan
 
 
 class Entry(NamedTuple):
@@ -96,6 +97,10 @@ class SourceFinder:
         if group.plan is None or (plan := self._plan(group)).text == (text := self._text_plan(plan)):
             return group.plan
         return pack_plan(plan._replace(text=text))
+
+    def drift_for_new_pass(self, group: GroupRecord) -> Drift:
+        """Files are looked into once in a run. One that an older release began has not done that yet."""
+        return group.drift or drift_of(self._request, self.corpus(group))
 
     def _text_plan(self, plan: FilePlan) -> TextPlan:
         wanted = text_plan_for(self.options, plan.formats, sum(map(abs, plan.sizes)))

@@ -19,6 +19,7 @@ from ..blocks.stats import SourceProgress
 from ..config import Request
 from ..corpus.copies import HeldOutRows, HeldOutTexts
 from ..corpus.corpus import Corpus
+from ..corpus.drift import NO_DRIFT
 from ..corpus.filter_checks import check_columns
 from ..corpus.functions import check_repeatable
 from ..corpus.held_out import portion_of
@@ -134,9 +135,11 @@ class ResumedRun(Run):
         *earlier, last = self.record.specs
         sources = []
         for number, source in enumerate(last.sources):
-            plan_of = self.finders[number].plan_for_new_pass
+            plan_of, drift_of = self.finders[number].plan_for_new_pass, self.finders[number].drift_for_new_pass
             groups = [replace(group, plan=plan_of(group), repeats=(0, 0), rotation=None) for group in source.groups]
-            if not source.is_active and (read_in := [spec for spec in earlier if spec.reads(number)]):
+            if source.is_active:
+                groups = [replace(group, drift=drift_of(group)) for group in groups]
+            elif read_in := [spec for spec in earlier if spec.reads(number)]:
                 limits = read_in[-1].settings.epochs, source.most_epochs  # a pass that was cut short counts in full
                 groups = [
                     replace(group, count=group.count.before(group.count.pass_number + 1, *limits)) for group in groups
@@ -180,6 +183,7 @@ class ResumedRun(Run):
                     one.count,
                     range(*one.repeats),
                     one.rotation,
+                    one.drift or NO_DRIFT,
                 )
                 for one in record.groups
             ),

@@ -11,6 +11,7 @@ from .._util.packed_json import pack, unpack
 from ..blocks.packing.buffer import SpecialTokens
 from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus, FilePlan
+from ..corpus.drift import NO_DRIFT, Drift
 from ..corpus.exclusion import member_globs
 from ..corpus.names import common_folder
 from ..formats.filters import Filter, saved_form
@@ -29,7 +30,8 @@ def describe_new_run(request: Request) -> RunRecord:
     for listed in request.sources:
         if listed.corpus:
             root = root_of(listed.corpus)
-            sources.append(describe_source(listed, listed.corpus, (describe_group(listed.corpus, root, parts),), root))
+            group = describe_group(request, listed.corpus, root, parts)
+            sources.append(describe_source(listed, listed.corpus, (group,), root))
             parts += len(listed.corpus.counts)
     spec = SpecRecord(describe_settings(request), tuple(sources), request.thresholds, **describe_idle(request))
     return RunRecord(parts, (spec,), balanced=request.balanced)
@@ -158,10 +160,15 @@ def root_of(corpus: Corpus) -> str | None:
     return None if corpus.listing is None else common_folder([file.label for file in corpus.listing.files])
 
 
-def describe_group(corpus: Corpus, root: str | None, first_part: int) -> GroupRecord:
+def describe_group(request: Request, corpus: Corpus, root: str | None, first_part: int) -> GroupRecord:
     plan = corpus.plan(root or "")
     fingerprints = corpus.listing.fingerprints if corpus.listing else ()
-    return GroupRecord(first_part, len(corpus.counts), pack_plan(plan) if plan else None, fingerprints=fingerprints)
+    packed, drift = pack_plan(plan) if plan else None, drift_of(request, corpus)
+    return GroupRecord(first_part, len(corpus.counts), packed, fingerprints=fingerprints, drift=drift)
+
+
+def drift_of(request: Request, corpus: Corpus | None) -> Drift:
+    return corpus.drift() if corpus and request.order.shuffle else NO_DRIFT
 
 
 def pack_plan(plan: FilePlan) -> str:
