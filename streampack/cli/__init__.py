@@ -29,7 +29,10 @@ def main(arguments: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (StreamPackError, OSError, ValueError, TypeError) as error:
-        print(f"streampack: error: {escaped(wording(str(error)), keep_lines=True)}", file=sys.stderr)
+        message = wording(str(error))
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}."
+        print(f"streampack: error: {escaped(message, keep_lines=True)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -6,6 +6,8 @@ Importing this imports no torch, so that `--help` answers at once.
 import argparse
 import json
 import math
+import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
+from .._util.checks import WEIGHT
 from ..blocks import objectives
 from ..blocks.packing.packers import PACKERS
 from ..source import DTYPES, FORMATS, ON_ERROR, SAMPLE_BY, SPECIAL_TOKENS, Source
@@ -55,6 +58,13 @@ def _large_count(text: str) -> int:
         if 1 <= float(text) < math.inf:
             return round(float(text))
     raise argparse.ArgumentTypeError(f"expected a number such as 1e10, not {text!r}")
+
+
+def _weight(text: str) -> float:
+    with suppress(ValueError):
+        if WEIGHT.holds(float(text)):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number of at least 0, not {text!r}. The paths go before this flag")
 
 
 def _page(text: str) -> Path:
@@ -110,7 +120,7 @@ def _add_blocks(add: Callable[..., None]) -> None:
         help="start with no token (default: as it tokenizes)",
     )
     add("--separator", metavar="TOKEN", help="the token after each document (default: the tokenizer's own)")
-    add("--weights", nargs="+", type=float, metavar="W", help="mix the sources with these weights")
+    add("--weights", nargs="+", type=_weight, metavar="W", help="mix the paths as sources, with a weight for each")
     add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order of the files")
     add("--seed", type=int, metavar="N", help="default: 0")
     add("--buffer-bytes", type=_count, metavar="N", help="text in a window (default: 8 MiB)")
@@ -180,7 +190,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         groups = {"what to show": add_own, "the blocks": _add_blocks, "the rows": _add_rows, "the files": _add_files}
         for title, add_flags in groups.items():
             add_flags(partial(_add, command.add_argument_group(title).add_argument, flags))
-    options = parser.parse_args(arguments)
+    options = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
     parser = commands.choices[options.command]
     # A corpus can be a .json file too, but it needs a tokenizer.
     suffixes = (".yaml", ".yml", ".toml", *[".json"] * (options.tokenizer is None))
@@ -202,7 +212,12 @@ def read_recipe(options: argparse.Namespace, **settings: Any) -> "Recipe":
     from ..recipes.recipe import Recipe
 
     overrides = _given(options, ("tokenizer", *_OF_DATASET)) | {"rank": 0, "world_size": 1}
-    return Recipe(options.source[0], PackedDataset, overrides | settings)
+    try:
+        return Recipe(options.source[0], PackedDataset, overrides | settings)
+    except ValueError as error:
+        if options.source[0].lower().endswith(".json") and not options.tokenizer:
+            raise ValueError(f"{str(error).rstrip('.')}. If the file is a corpus, pass --tokenizer.") from error
+        raise
 
 
 def make_dataset(
@@ -212,6 +227,10 @@ def make_dataset(
     from ..dataset import PackedDataset
 
     of_sources = of_sources or [{}]
+    if options.weights and len(options.weights) != len(options.source):
+        raise ValueError(
+            f"--weights needs a weight for each path. It has {len(options.weights)} for {len(options.source)}."
+        )
     if len(of_sources) not in (1, len(options.source)):
         raise ValueError(f"A mixture of {len(of_sources)} sources needs as many paths, in the same order.")
     paths = [options.source] if len(of_sources) == 1 else options.source
@@ -237,6 +256,8 @@ def make_dataset(
 
 
 def _load(name: str) -> Any:
+    if (name.startswith((".", "/")) or name.endswith(".json")) and not os.path.exists(name):
+        raise ValueError(f"Cannot load the tokenizer {name}: there is no such file or folder.")
     try:
         return load_tokenizer(name)
     except Exception as error:  # transformers and the Hub raise many kinds

@@ -77,8 +77,6 @@ def _of_flags(options: argparse.Namespace) -> PackedDataset:
     mixture = [
         {"weight": weight, "name": name and redact(name)} for weight, name in zip_longest(options.weights or (), names)
     ]
-    if options.weights and len(options.weights) != len(options.source):
-        raise ValueError(f"--weights needs a weight for each of the {len(options.source)} sources.")
     return make_dataset(options, {"epochs": None}, mixture) if options.weights else make_dataset(options, {})
 
 

@@ -40,6 +40,8 @@ def peek(options: argparse.Namespace) -> int:
         out.print("A word with a token to predict is shown as [[what the model sees -> the true word]].", end="\n\n")
     for row in range(len(batch["input_ids"])):
         block = {name: values[row].tolist() for name, values in batch.items()}
+        if max(block.get("document_ids", [0])) < 0:  # it only fills up the last batch
+            continue
         out.print(f"=== Block {row}{pair_of(block)} ===", style="bold")
         out.print(Text.assemble(*(_styled(span, at) for at, span in enumerate(spans_of(spec, block)))), end="\n\n")
     return 0

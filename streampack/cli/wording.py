@@ -29,7 +29,7 @@ _OWNERS = (PackedDataset, PackedLoader, Source, Chat)
 _OF_SOURCE = {field.name for field in dataclasses.fields(Source)}
 _NAMES = "|".join({"full", *(name for owner in _OWNERS for name in inspect.signature(owner).parameters)})
 _OURS = re.compile(
-    rf"(?<![\w/.=-])(?:Source\.from_hub\('(?P<hub>[\w./-]+)'\)"
+    rf"(?<![\w/.=-])(?:Source\.from_hub\('(?P<hub>[\w./-]+)'\)|(?P<texts>PackedDataset\(lambda: texts, \.\.\.\))"
     rf"|(?P<call>(?:{'|'.join(owner.__name__ for owner in _OWNERS)})\((?:\.\.\., )?)?"
     rf"(?P<name>{_NAMES})=(?!=)(?P<value>{_VALUE})?(?(call)\))(?P<function> a function)?"
     # A name that is an English word too counts only where a check of an argument begins with it.
@@ -63,7 +63,7 @@ class Wording:
             return found[0]
         if found["hub"]:
             return f"hf://datasets/{found['hub']}"
-        if found["function"]:
+        if found["function"] or found["texts"]:
             return f"{found[0]} (in Python)"
         name, value = found["name"] or found["bare"], _parsed(found["value"])
         flags = [flag for flag in self._flags if flag.dest == name]

@@ -15,11 +15,13 @@ import numpy as np
 import xxhash
 
 from .._util.arrays import Array, starts_of
+from .._util.printing import counted
 from .._util.threads import map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
 from ..formats.fields import TRUNCATED
 from ..formats.filters import Filter
+from ..formats.json_keys import key_of_rows
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, TOKENS, extension, format_by_name, kind_by_content
 from ..formats.options import Portion, ReadOptions, Side, SplitRule, Stripes, TextPlan
 from ..formats.passages import PassageReader, StorySplitter
@@ -28,7 +30,7 @@ from ..formats.rows import WholeRow
 from ..source import Source
 from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE, File, Missing
-from ..storage.content import Content, Head, ReadSizes, measured
+from ..storage.content import Content, Head, ReadSizes, loosely_decoded, measured
 from ..storage.sharing import once_a_job
 from .corpus import LARGEST_SEGMENT, MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size, token_segment_size
 from .discovery import Listing
@@ -40,6 +42,7 @@ from .names import common_folder, name_in
 from .readers import TEXT_FORMATS, Readers, no_rows_for_function
 
 _MOST_SURVEYED = 64  # with more files than this, planning goes by names and sizes
+_SEARCHED_FOR_ROWS = 256 << 10
 _MOST_READERS = 512
 _MOST_LEFT_OUT = 100
 
@@ -60,7 +63,7 @@ class FileCorpus(Corpus):
         self.files, self.formats, self.revision = listing.files, listing.formats, listing.revision
         self.remote = any(file.storage.remote for file in self.files)
         labels = [file.label for file in self.files]
-        self.label = labels[0] + (f" (and {len(labels) - 1:,} more files)" if len(labels) > 1 else "")
+        self.label = labels[0] + (f" (and {counted(len(labels) - 1, 'more file')})" if len(labels) > 1 else "")
         self.sizes = np.array([abs(file.size) for file in self.files], np.int64)
         self.is_sized = all(file.size != UNKNOWN_SIZE for file in self.files)
         self.stored_bytes = int(self.sizes.sum())
@@ -186,6 +189,11 @@ class FileCorpus(Corpus):
 
     def explain(self, part: int, fault: str, lacks_column: bool) -> str:
         file = self.files[part]
+        if self.formats[part] in ("json", "jsonl") and not self.options.field:
+            with suppress(DataError):
+                start = loosely_decoded(Content(file).head(_SEARCHED_FOR_ROWS), self.options.encoding)
+                if key := key_of_rows(start, self.options.text):
+                    return f"{fault} If its rows are those under the key {key!r}, just pass Source(..., field={key!r})."
         if self.formats[part] in ("json", "jsonl", "csv", "tsv"):
             with suppress(DataError):
                 kind = kind_by_content(file.label, Content(file).head(), self.options.encoding)

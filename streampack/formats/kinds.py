@@ -31,6 +31,7 @@ def _binary(name: str, extensions: str, signature: str = "", advice: str = "Leav
 _RENAME = "Give it its usual extension."
 _EXPORT = "Export its text as JSONL or Parquet first."
 _IF_TOKENS = "If it holds token ids, name it by itself and pass Source(..., format='tokens'). Otherwise leave it out."
+_IF_JSON = "To read its rows, pass Source(..., format='jsonl'). Among files of other kinds, end its name in .jsonl."
 _JSON = r"""\s*(\{\s*["'][^"'\n]*["']\s*:|\[\s*(\{\s*"|\[\s*"|("[^\n]*"|\d+),\s*")|"\{\\"|\{\}\s+\{)"""
 _URL = r"(https?|ftp|s3|gs|hf)://\S+"
 _CODE = (
@@ -45,7 +46,7 @@ TOKEN_FILES = _binary(
 )
 KINDS = (
     Kind("JSON lines", "jsonl ndjson jsonlines", format="jsonl"),
-    Kind("JSON", "json", _JSON, "json", "Pass Source(..., format='jsonl'), which reads JSON rows in any layout."),
+    Kind("JSON", "json", _JSON, "json", _IF_JSON),
     Kind("CSV", "csv", format="csv"),
     Kind("TSV", "tsv", format="tsv"),
     Kind("text", "txt text", format=PRESUMED_TEXT),

@@ -99,7 +99,11 @@ def _orders(spec: StreamSpec, estimate: Estimate, names: list[str], ranks: int) 
             stretches = min(_STRETCHES_OF_AN_EPOCH, max(1, round(windows)) if spec.order.shuffle else 1 << 30)
             order = reading_order(spec, number, ranks, stretches)
             charts = order if len(source.corpus.counts) > 1 else order[:1]
-            yield {"name": source.name, "charts": [(shares.tolist(), distance(shares)) for shares in charts]}
+            yield {
+                "name": source.name,
+                "charts": [(shares.tolist(), distance(shares)) for shares in charts],
+                "drift": source.corpus.drift(),
+            }
 
 
 def _first_blocks(run: Run) -> dict[str, Any]:

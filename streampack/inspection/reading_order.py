@@ -1,5 +1,6 @@
 """Which part of a corpus is read when. The stream's own schedule is run over segments that read nothing."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -75,30 +76,34 @@ class _DryCache(ReadCache):
         indices = [first + segment.number, first + segment.number + 1, first, first + count]
         edges = [at / self.corpus.segments for at in indices] if self._edges is None else self._edges[indices].tolist()
         is_shuffled = segment.key is not None and self._kinds[segment.part] == "parquet"  # by its row groups
-        return _DrySegment(self, cursor.position, (segment.high - segment.low) / WHOLE, is_shuffled, edges)
+        return _DrySegment(self, cursor, (segment.high - segment.low) / WHOLE, is_shuffled, edges)
 
 
 class _DrySegment:
-    """What a schedule uses of an `OpenSegment`."""
+    """What a schedule uses of an `OpenSegment`. It has `ALL_READ` rows of one size."""
 
-    def __init__(self, cache: _DryCache, position: int, share: float, is_shuffled: bool, edges: list[float]) -> None:
-        self.position, self.progress = position, 0
+    def __init__(
+        self, cache: _DryCache, cursor: SegmentCursor, share: float, is_shuffled: bool, edges: list[float]
+    ) -> None:
+        self.position, self.progress = cursor.position, cursor.ordinal
         self._cache, self._is_shuffled, self._edges = cache, is_shuffled, edges
-        self._size, self._read = (edges[1] - edges[0]) * share, 0.0
+        self._row_size = (edges[1] - edges[0]) * share / ALL_READ
+        self._stop = ALL_READ if cursor.stop is None else cursor.stop
 
-    @property
-    def cursor(self) -> SegmentCursor:
-        return SegmentCursor(self.position, 0, self.progress)
+    def pass_to(self, depth: int) -> tuple[int, int]:
+        start, self.progress = self.progress, max(self.progress, depth)
+        return start, self.progress
 
     def fill(self, chunk: RowChunk, quota: int) -> bool:
-        if self._size <= 0:
+        if self._row_size <= 0 or self.progress >= self._stop:
             return False
         start, end, file_start, file_end = self._edges
-        step = min(1 - self._read, self._cache.chunk_size / self._size)
+        rows = min(self._stop - self.progress, math.ceil(self._cache.chunk_size / self._row_size))
         # A chunk that takes much of its segment stands for all of that, so it is put anywhere in it.
         anywhere = len(self._cache.chunks) * _GOLDEN % 1
-        place = start + (end - start) * (anywhere if self._is_shuffled else self._read + step * anywhere)
-        self._cache.chunks.append((step * self._size, place, (place - file_start) / (file_end - file_start)))
-        self._read += step
-        self.progress = int(self._read * ALL_READ)
-        return self._read < 1 - 1e-9
+        place = start + (end - start) * (
+            anywhere if self._is_shuffled else (self.progress + rows * anywhere) / ALL_READ
+        )
+        self._cache.chunks.append((rows * self._row_size, place, (place - file_start) / (file_end - file_start)))
+        self.progress += rows
+        return self.progress < self._stop

@@ -4,12 +4,13 @@ import json
 import os
 import pty
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 import torch
-from support import BERT, GPT2, ROOT, assert_resumes, put, run_python, trained_texts, write
+from support import BERT, GPT2, ROOT, assert_resumes, put, run_python, trained_texts, write, write_rows
 from tqdm import tqdm
 
 import streampack
@@ -159,6 +160,49 @@ def test_names_that_look_like_arguments_stay_as_they_are(tmp_path, small_file, c
     message = capsys.readouterr().err
     assert f"{path}, line 1" in message and repr(f"{name} "[:40]) in message
     assert "Pass --text the right one" in message and "--on-error skip skips" in message
+
+
+ROWS = [{"id": number, "text": f'A "row" [{number}]: {{'} for number in range(40)]
+PAIRS = [{"prompt": row["text"], "completion": " Yes."} for row in ROWS]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+MISNAMED = {
+    "lines.json": (LINES, [], []),
+    "lines.txt": (LINES, [], ["format"]),
+    "rows.json": (json.dumps({"tags": ["a"], "my data": ROWS, "n": 40}, indent=1), [], ["field"]),
+    "rows.txt": (json.dumps({"data": ROWS}), [], ["format", "field"]),
+    "deep.json": (json.dumps({"about": {"n": 1}, "result": {"rows": ROWS}}), [], ["field"]),
+    "strings.json": (json.dumps({"data": [row["text"] for row in ROWS]}), [], ["field"]),
+    "long.json": (json.dumps({"data": ROWS}), ["--max-row-bytes", "500"], ["field"]),
+    "skipped.json": (json.dumps({"data": ROWS}), ["--on-error", "skip"], ["field"]),
+    "pairs.json": (json.dumps({"data": PAIRS}), ["--processor", "completion"], ["field"]),
+}
+
+
+@pytest.mark.parametrize("name", MISNAMED)
+def test_json_in_another_form_gives_the_clean_files_blocks_or_the_flag_to_paste(tmp_path, small_file, capsys, name):
+    def peek(path):
+        code = main(["peek", str(path), "--tokenizer", small_file, "--no-shuffle", "--engine", "tokenizers", *flags])
+        printed = capsys.readouterr()
+        return printed.err if code else re.sub("--- .*(line|row) .* ---", "", printed.out)
+
+    content, flags, remedies = MISNAMED[name]
+    clean, path = (
+        peek(write_rows(tmp_path / "a.jsonl", PAIRS if "pairs" in name else ROWS)),
+        put(tmp_path / name, content),
+    )
+    for remedy in remedies:
+        flags = [*flags, *shlex.split(re.search(rf"pass (--{remedy} ('.*?'|[\w.]*\w))", peek(path))[1])]
+    assert peek(path) == clean and "[39]" in clean
+
+
+@pytest.mark.parametrize("row", [{"body": "a", "tags": ["b"]}, {"body": [1], "id": 2}])
+def test_a_list_inside_each_row_is_not_taken_for_the_rows(tmp_path, small, row):
+    with pytest.raises(DataError, match=r"^(?!.*field=)"):
+        trained_texts(write_rows(tmp_path / "a.jsonl", [row, row]), small)
+
+
+def test_a_json_corpus_is_not_just_called_a_bad_recipe(tmp_path, capsys):
+    assert main(["inspect", str(put(tmp_path / "a.json", LINES))]) and "pass --tokenizer" in capsys.readouterr().err
 
 
 def test_with_a_recipe_the_remedy_is_a_key_that_works(tmp_path, small_file, capsys):

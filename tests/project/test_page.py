@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support import T5, digests, documents, expected_documents, put, write, write_files, write_rows
+from support import T5, digests, expected_documents, put, write, write_files, write_rows
 
 from streampack import Completion, PackedDataset, PackedLoader, Source
 from streampack.cli import main
@@ -109,7 +109,9 @@ def test_a_wrong_path_for_the_page_is_refused_at_once(tmp_path, path):
     [("jsonl", 2, True, 1), ("jsonl", 2, False, 1), ("jsonl.gz", 1, True, 1), ("jsonl.gz", 4, True, 2)],
 )
 def test_the_order_of_reading_is_that_of_a_real_epoch(tmp_path, small, suffix, files, shuffle, ranks):
-    texts = [f"{number:04} {text[:40]:40}" for number, text in enumerate(documents(100, lines=1) * 40)]
+    """The files are sorted inside, so compressed ones are entered at several depths."""
+    letters = np.random.default_rng(0).integers(0, 4, (4000, 40)) + (np.arange(4000) * files % 4000 // 200)[:, None]
+    texts = [f"{number:04} " + "".join(map(chr, own + ord("a"))) for number, own in enumerate(letters)]
     for number in range(files):
         write(tmp_path / f"{number}.{suffix}", texts[number * 4000 // files :][: 4000 // files])
     dataset = PackedDataset(tmp_path, small, 128, packing="none", shuffle=shuffle, buffer_bytes=4000, lanes=ranks)
@@ -119,7 +121,9 @@ def test_the_order_of_reading_is_that_of_a_real_epoch(tmp_path, small, suffix, f
     for shares, places in zip(found, (numbers / 4000, numbers * files % 4000 / 4000), strict=True):
         real = [np.histogram(own, 5, (0, 1))[0] / len(own) for own in np.array_split(places, 4)]
         assert shares == pytest.approx(np.array(real), abs=0.1)
-    assert (reading_order.distance(found.of_files) < 0.1) == (shuffle and suffix == "jsonl")
+    assert (reading_order.distance(found.of_files) < 0.35) == shuffle and dataset.spec.sources[
+        0
+    ].corpus.drift().is_sorted == ("gz" in suffix)
 
 
 def test_a_huge_corpus_is_followed_in_a_sample_of_its_segments(tmp_path, texts, small, monkeypatch):

@@ -36,7 +36,7 @@ def test_it_says_what_is_read_once_for_a_run(tmp_path, texts, small, lines, capl
     list(loader := PackedLoader(dataset, 8))
     found, left_out, *rest = lines()
     size = sum(map(os.path.getsize, paths)) / 1000
-    assert found == rf"found 2 files of {size:.3g} kB: {tmp_path}/a\x1b[2J\n.jsonl (and 1 more files)"
+    assert found == rf"found 2 files of {size:.3g} kB: {tmp_path}/a\x1b[2J\n.jsonl (and 1 more file)"
     assert re.fullmatch(r"left out 1 file as held out for evaluation .*/test\\x07\.jsonl", left_out)
     assert rest == [
         f"blocks of 64 tokens (clm, concat); the separator is '<|endoftext|>' (id {small.eos_token_id})",
