@@ -20,6 +20,7 @@ from ..packing.pairs import PairPacker
 from .base import BlockConfig, Labeler, Objective, Stages
 
 _NEVER = np.iinfo(np.uint64).max
+_TOKENS_AT_A_TIME = 1 << 16  # so that their ranks stay in the CPU's cache
 _SPARE = 1.4  # so many times the words that a block needs are in the first round
 
 
@@ -97,27 +98,36 @@ class _MaskLabeler(Labeler):
             self.columns.add("word_starts")
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
+        ids = columns["ids"].astype(np.int64)
+        labels, step = np.full(ids.shape, IGNORED), max(1, _TOKENS_AT_A_TIME // self.config.block_size)
+        targets = np.empty(len(ids), np.int64)
+        for start in range(0, len(ids), step):
+            rows = slice(start, start + step)
+            own = {name: column[rows] for name, column in columns.items()}
+            targets[rows] = self._mask_in_place(ids[rows], labels[rows], own, key, numbers[rows])
+        return {"input_ids": ids, "labels": labels, **self.hide_padding(columns)}, targets
+
+    def _mask_in_place(self, ids: Array, labels: Array, columns: Columns, key: int, numbers: Array) -> Array:
+        """Gives the number of targets in each block."""
         objective, width = self._objective, self.config.block_size
-        ids, filled = columns["ids"].astype(np.int64), columns["filled"]
         places = numbers[:, None] * width + np.arange(width)
-        ranks, maskable = hashes(key, places), self._is_ordinary[ids]  # padding and the frame are special
-        counts = np.clip(np.rint(filled * objective.probability), 1, objective.max_predictions).astype(np.int64)
+        ranks, maskable = hashes(key, places), self._is_ordinary.take(ids)  # padding and the frame are special
+        counts = np.rint(columns["filled"] * objective.probability).astype(np.int64).clip(1, objective.max_predictions)
         if objective.whole_word:
             chosen = choose_words(ranks, maskable, columns["word_starts"], counts, objective.max_predictions)
         else:
             chosen = choose_tokens(ranks, maskable, counts)
 
         at = np.flatnonzero(chosen)
-        places, originals = places.ravel()[at], ids.ravel()[at]
+        places, inputs = places.take(at), ids.take(at)
+        labels.ravel()[at] = inputs
         fate = uniform(key_of(key, "fate"), places)
-        drawn = self._ordinary_ids[below(key_of(key, "drawn"), places, len(self._ordinary_ids))]
-        unmasked = np.where(fate < objective.mask_share + objective.random_share, drawn, originals)
-        labels = np.full(ids.shape, IGNORED)
-        labels.ravel()[at] = originals
-        ids.ravel()[at] = np.where(fate < objective.mask_share, self._mask, unmasked)
-
-        fields = {"input_ids": ids, "labels": labels, **self.hide_padding(columns)}
-        return fields, np.bincount(at // width, minlength=len(ids))
+        unmasked = np.flatnonzero(fate >= objective.mask_share)
+        is_drawn = fate.take(unmasked) < objective.mask_share + objective.random_share
+        drawn = self._ordinary_ids.take(below(key_of(key, "drawn"), places.take(unmasked), len(self._ordinary_ids)))
+        ids.ravel()[at] = self._mask
+        ids.ravel()[at.take(unmasked)] = np.where(is_drawn, drawn, inputs.take(unmasked))
+        return np.diff(np.searchsorted(at, np.arange(len(ids) + 1) * width))
 
 
 @dataclass(frozen=True)
@@ -186,9 +196,11 @@ class _PairLabeler(_MaskLabeler):
 
 def choose_tokens(ranks: Array, maskable: Array, counts: Array) -> Array:
     """`counts[i]` maskable tokens of block i, or all that it has. Each has a random rank, and the lowest ranks win."""
-    ranks = np.where(maskable, ranks, _NEVER)
-    most = int(counts.max(initial=1))
-    lowest = np.sort(np.partition(ranks, most - 1, axis=1)[:, :most], axis=1)
+    lowest, most = ranks.copy(), int(counts.max(initial=1))
+    lowest[~maskable] = _NEVER
+    lowest.partition(most - 1, axis=1)
+    fewer = np.flatnonzero(counts < most)
+    lowest[fewer, :most] = np.sort(lowest[fewer, :most], axis=1)
     chosen: Array = maskable & (ranks <= lowest[np.arange(len(counts)), counts - 1][:, None])
     return chosen
 
