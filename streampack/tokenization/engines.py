@@ -1,6 +1,5 @@
 """The tokenizer's own engines. Each call works on the calling thread: streampack does the threading."""
 
-import json
 import os
 import re
 from abc import ABC, abstractmethod
@@ -14,6 +13,7 @@ import numpy as np
 import tokenizers
 
 from .._util.arrays import Array, gather, starts_of
+from .._util.threads import cached
 from .encoded import Encoded
 
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
@@ -46,25 +46,25 @@ class Blueprint:
             if (step := getattr(backend, name)) is not None:
                 setattr(steps, name, step)
         self._steps = steps.to_str()
+        self.is_unigram = isinstance(self._model, tokenizers.models.Unigram)
+        self._parts_punctuation = isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
         self.added = dict(sorted(backend.get_added_tokens_decoder().items()))
-        self.spelt: frozenset[int] = frozenset()  # the control tokens that the model also has as pieces
+        self.spelt: dict[int, str] = {}  # the control tokens that the model also has as pieces
         if getattr(self._model, "dropout", None) or getattr(self._model, "alpha", None):
             raise ValueError(
                 "This tokenizer samples its tokens (BPE dropout), so no resume could be exact. Turn that off."
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        is_unigram = isinstance(self._model, tokenizers.models.Unigram)
-        model = json.loads(self._model.__getstate__()) if is_unigram else self._model
-        return {**vars(self), "_model": model}
+        return {**vars(self), "_model": self._model.__getstate__() if self.is_unigram else self._model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(self._model, dict):
-            self._model = _model_of(self._model)
+        if self.is_unigram:
+            self._model = _renamed(self._model, ())
 
-    def build(self, splits: bool) -> Any:
-        """With `splits`, the names of the control tokens are ordinary characters."""
+    def build(self, splits: bool, renames: bool) -> Any:
+        """With `splits` it looks for no control token, and with `renames` its model makes none either."""
         backend = tokenizers.Tokenizer.from_str(self._steps)
         backend.model = self._model
         backend.add_tokens(list(self.added.values()))
@@ -74,15 +74,16 @@ class Blueprint:
                 "tokenizer were saved and loaded. Do that first."
             )
         backend.encode_special_tokens = splits
-        if splits and self.spelt:  # only now, since the added tokens take their ids from the model
-            names = tuple((self._model.id_to_token(id), f"control {id}") for id in sorted(self.spelt))
+        if renames and self.spelt:  # only now, since the added tokens take their ids from the model
+            names = tuple((name, hidden_name(id)) for id, name in self.spelt.items())
             backend.model = load_once(_renamed, self._model.__getstate__(), names)
         return backend
 
     def set_control_tokens(self, ids: Collection[int]) -> None:
         """From now on, these added tokens are the special ones."""
         self.added = {id: changed(token, special=id in ids) for id, token in self.added.items()}
-        self.spelt = frozenset(id for id in ids if _can_spell(self._model, id))
+        names = {id: self._model.id_to_token(id) for id in sorted(ids) if _can_spell(self._model, id)}
+        self.spelt = {id: name for id, name in names.items() if not (self._parts_punctuation and "[" in name)}
 
 
 def changed(token: Any, **fields: Any) -> Any:
@@ -104,12 +105,25 @@ def _can_spell(model: Any, id: int) -> bool:
         return False
 
 
+def hidden_name(id: int) -> str:
+    """For a piece that the model is never to make. No text spells a name with a space, since no word holds one."""
+    return f"control {id}"
+
+
+def parts_of(saved: bytes | str | msgspec.Raw) -> dict[str, Any]:
+    """A JSON object whose values are not parsed yet. Parsing a whole vocabulary takes tenths of a second."""
+    return msgspec.json.decode(saved, type=dict[str, msgspec.Raw])
+
+
 def _renamed(model: bytes, new_names: Iterable[tuple[str, str]]) -> Any:
-    """A saved model with other names for some tokens. No text spells a name with a space, since no word holds one."""
-    description, names = json.loads(model), dict(new_names)
-    if description["type"] == "Unigram":
-        description["vocab"] = [(names.get(token, token), score) for token, score in description["vocab"]]
-        return _model_of(description)
+    """A saved model with other names for some tokens."""
+    description, names = parts_of(model), dict(new_names)
+    if msgspec.json.decode(description["type"]) == "Unigram":
+        pieces = msgspec.json.decode(description["vocab"], type=list[tuple[str, float]])
+        pieces = [(names[piece[0]], piece[1]) if piece[0] in names else piece for piece in pieces]
+        options = (msgspec.json.decode(description[name]) for name in ("unk_id", "byte_fallback"))
+        return tokenizers.models.Unigram(pieces, *options)
+    description = msgspec.json.decode(model)
     description["vocab"] = {names.get(token, token): id for token, id in description["vocab"].items()}
     description["unk_token"] = names.get(description["unk_token"], description["unk_token"])
     if "merges" in description:
@@ -118,14 +132,7 @@ def _renamed(model: bytes, new_names: Iterable[tuple[str, str]]) -> Any:
         description["merges"] = [
             pair for pair in merges if names.keys().isdisjoint([*pair, pair[0] + pair[1][skipped:]])
         ]
-    return _model_of(description)
-
-
-def _model_of(description: dict[str, Any]) -> Any:
-    if description["type"] == "Unigram":
-        scores = list(map(tuple, description["vocab"]))
-        return tokenizers.models.Unigram(scores, description["unk_id"], description["byte_fallback"])
-    return tokenizers.Tokenizer.from_str(json.dumps({"model": description})).model
+    return tokenizers.Tokenizer.from_buffer(msgspec.json.encode({"model": description})).model
 
 
 class Engine(ABC):
@@ -157,14 +164,20 @@ class Tokenizers(Engine):
     """Hugging Face's own engine: the reference for the others.
 
     It gets batches of one. A batch releases the GIL, and one of one stays out of the library's thread pool,
-    which ignores our share of the CPUs and hangs after a fork. `splits` is as in `Blueprint.build`.
+    which ignores our share of the CPUs and hangs after a fork.
+
+    With `splits`, the names of the control tokens are ordinary characters. That can take a second model, without those
+    pieces. A Unigram model is large, and pieces that it did not choose make no difference to it, so there the second
+    one is built only for the first text that needs it.
     """
 
     name = "tokenizers"
     job_bytes = 64 << 10
 
     def __init__(self, blueprint: Blueprint, splits: bool = False) -> None:
-        self.blueprint, self.splits, self.backend = blueprint, splits, blueprint.build(splits)
+        self.blueprint, self.splits = blueprint, splits
+        self.backend = blueprint.build(splits, renames=splits and not blueprint.is_unigram)
+        self.unwanted = blueprint.spelt if splits and blueprint.is_unigram else {}  # pieces that `backend` still has
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizers, (self.blueprint, self.splits)
@@ -174,12 +187,33 @@ class Tokenizers(Engine):
         added = self.blueprint.added.items()
         return [{"id": id, **token.__getstate__()} for id, token in added if not (self.splits and token.special)]
 
+    @cached
+    def strict_backend(self) -> Any:
+        """`backend` without the unwanted pieces."""
+        return self.blueprint.build(self.splits, renames=True) if self.unwanted else self.backend
+
+    @cached
+    def _unwanted_names(self) -> re.Pattern[str]:
+        """Of each, a part that no pre-tokenizer has written."""
+        parts = (max(re.findall("[!-~]*", name), key=len) for name in self.unwanted.values())
+        return re.compile("|".join(map(re.escape, parts)))
+
+    def may_spell_unwanted(self, text: str) -> bool:
+        normalize = self.backend.normalizer.normalize_str if self.backend.normalizer else str
+        return bool(self.unwanted and self._unwanted_names.search(normalize(text)))
+
+    def _encoding(self, way: str, text: str) -> Any:
+        (encoding,) = getattr(self.backend, way)([text], add_special_tokens=False)
+        # The ids alone do not tell, since that of "<unk>" also stands for any unknown character.
+        if self.unwanted and not self.unwanted.keys().isdisjoint(encoding.ids) and self.may_spell_unwanted(text):
+            (encoding,) = getattr(self.strict_backend, way)([text], add_special_tokens=False)
+        return encoding
+
     def encode(self, texts: list[str]) -> Encoded:
-        encode = self.backend.encode_batch_fast
-        return from_lists([encode([text], add_special_tokens=False)[0].ids for text in texts])
+        return from_lists([self._encoding("encode_batch_fast", text).ids for text in texts])
 
     def encode_in_detail(self, texts: list[str]) -> Encoded:
-        encodings = [self.backend.encode_batch([text], add_special_tokens=False)[0] for text in texts]
+        encodings = [self._encoding("encode_batch", text) for text in texts]
         encoded = from_lists([encoding.ids for encoding in encodings])
         total = len(encoded.ids)
         offsets = _flat([chain.from_iterable(encoding.offsets) for encoding in encodings], 2 * total)

@@ -1,10 +1,15 @@
-"""Engines that give the ids of the reference in less time, and the test that one must pass before it is used."""
+"""Engines that give the ids of the reference in less time, and the test that one must pass before it is used.
+
+Each of the three is the fastest for its family in benchmarks/engines.py. gigatoken loads sooner, but its cache of words
+grows without bound. `tokenizers` 1.0 is slower on every family, and transformers does not admit it yet.
+"""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import msgspec
@@ -14,7 +19,18 @@ from .._util.arrays import any_in, run_indices, run_sums, starts_of
 from ..errors import logger, warn_once
 from .adapter import FINGERPRINT, TokenizerAdapter
 from .encoded import Encoded
-from .engines import Encode, Engine, Tokenizers, by_either, description_of, is_byte_level, load_once, steps_of
+from .engines import (
+    Encode,
+    Engine,
+    Tokenizers,
+    by_either,
+    description_of,
+    hidden_name,
+    is_byte_level,
+    load_once,
+    parts_of,
+    steps_of,
+)
 from .libraries import Library, SentencePiece, Tiktoken, merges_of
 from .offsets import ByteLevelDetails, WordPieceDetails
 from .sentencepiece_bpe import SPACE, rewrite
@@ -227,10 +243,12 @@ class Nanotoken(FastEngine):
     details = WordPieceDetails
 
     def __init__(self, reference: Tokenizers) -> None:
-        from nanotoken.nanotoken_rs import WordPieceTokenizer
+        from nanotoken.nanotoken_rs import WordPieceTokenizer, set_cache_entries
 
         super().__init__(reference)
-        description = msgspec.json.decode(reference.backend.to_str())
+        if "NANOTOKEN_CACHE_ENTRIES" not in os.environ:
+            set_cache_entries(1 << 18)  # four times as many, its default, take 100 MB more and are no faster
+        description = parts_of(reference.backend.to_str())
         description |= {"added_tokens": reference.tokens_looked_for(), "post_processor": None}
         self._tokenizer = load_once(WordPieceTokenizer.from_json, msgspec.json.encode(description))
 
@@ -249,39 +267,17 @@ class Splintr(FastEngine):
     name = "splintr"
 
     def __init__(self, reference: Tokenizers) -> None:
-        import splintr
-
         super().__init__(reference)
-        description = msgspec.json.decode(reference.backend.to_str())
-        model, added = description["model"], reference.tokens_looked_for()
-        if description["normalizer"] and (found := [token["content"] for token in added if token["normalized"]]):
+        backend, added = reference.backend, reference.tokens_looked_for()
+        if backend.normalizer and (found := [token["content"] for token in added if token["normalized"]]):
             raise ValueError(f"the added token {found[0]!r} is looked for after the text is normalized")
-        steps = [step for name in ("normalizer", "pre_tokenizer") for step in steps_of(description[name])]
+        steps = [step for own in (backend.normalizer, backend.pre_tokenizer) for step in steps_of(description_of(own))]
         if odd := [step["type"] for step in steps if step["type"] not in _SAME_IN_SPLINTR]:
             raise ValueError(f"its step {odd[0]} may follow another version of Unicode there")
-        if model["unk_id"] is None:
-            raise ValueError("it has no unknown token")
-        vocabulary = model["vocab"]
-        unknown = vocabulary[model["unk_id"]]
-        doubtful = [token["content"] for token in added]
-        if reference.splits and model["unk_id"] in reference.blueprint.spelt:  # splintr knows it only by its name
-            unknown[0] = reference.blueprint.added[model["unk_id"]].content
-            doubtful.append(unknown[0])
-        unknown[1] = min(score for _, score in vocabulary) - _UNKNOWN_PENALTY
-        # Normalizing can spell the unknown token's name, which the reference scores otherwise. A new token shows where.
-        if any(_UNUSED in token for token, _ in vocabulary):
-            raise ValueError(f"a token holds the character {_UNUSED!a}")
-        self._spelt_unknown = len(vocabulary)
-        vocabulary.append([_UNUSED, unknown[1]])
-        marking = {"type": "Replace", "pattern": {"String": unknown[0]}, "content": _UNUSED}
-        description["normalizer"] = {"type": "Sequence", "normalizers": [*steps_of(description["normalizer"]), marking]}
-        if not all((score * _SCORE_SCALE).is_integer() and abs(score) < 128 for _, score in vocabulary):
-            raise ValueError("its scores do not fit whole numbers")
-        model["vocab"] = [(token, int(score * _SCORE_SCALE)) for token, score in vocabulary]
-        self._is_doubtful = _finder_of(doubtful)
-        self._can_cut = _takes_words_alone(reference.backend)
-        description |= {"added_tokens": [], "post_processor": None}
-        self._tokenizer = load_once(splintr.from_json_bytes, msgspec.json.encode(description))
+        loaded = load_once(_unigram_in_splintr, backend.to_str().encode(), tuple(reference.unwanted))
+        self._tokenizer, unknown, self._spelt_unknown = loaded
+        self._is_doubtful = _finder_of([unknown, *(token["content"] for token in added)])
+        self._can_cut = _takes_words_alone(backend)
 
     def encode(self, texts: list[str]) -> Encoded:
         slow = self._encode_by_passage if self._can_cut else self._reference.encode
@@ -304,9 +300,56 @@ class Splintr(FastEngine):
         return Encoded({"ids": ids}, lengths)
 
 
+class _Piece(msgspec.Struct, array_like=True, gc=False):
+    """Of a Unigram model. As many lists would set off the garbage collector, which then takes most of the time."""
+
+    name: str
+    score: float
+
+
+def _unigram_in_splintr(saved: bytes, unwanted: tuple[int, ...]) -> tuple[Any, str, int]:
+    """The engine, the name of the unknown token, and the id that it gives where a text spells that name."""
+    import splintr
+
+    description = parts_of(saved)
+    model = parts_of(description["model"])
+    if (unknown := msgspec.json.decode(model["unk_id"])) is None:
+        raise ValueError("it has no unknown token")
+    pieces = msgspec.json.decode(model["vocab"], type=list[_Piece])
+    if _UNUSED.encode() in bytes(model["vocab"]):
+        raise ValueError(f"a token holds the character {_UNUSED!a}")
+    for id in set(unwanted) - {unknown}:  # splintr knows the unknown token only by its name
+        pieces[id].name = hidden_name(id)
+    # Normalizing can spell the unknown token's name, which the reference scores otherwise. A new token shows where.
+    pieces.append(_Piece(_UNUSED, 0))
+    marking = {"type": "Replace", "pattern": {"String": pieces[unknown].name}, "content": _UNUSED}
+    normalizers = [*steps_of(msgspec.json.decode(description["normalizer"])), marking]
+    scores = np.array([piece.score for piece in pieces])
+    scores[[unknown, -1]] = scores[:-1].min() - _UNKNOWN_PENALTY
+    if (abs(scores) >= 128).any() or (scores * _SCORE_SCALE % 1).any():
+        raise ValueError("its scores do not fit whole numbers")
+    for piece, score in zip(pieces, (scores * _SCORE_SCALE).astype(np.int64).tolist(), strict=True):
+        piece.score = score
+    description |= {"added_tokens": [], "post_processor": None, "model": model | {"vocab": pieces}}
+    description["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+    return splintr.from_json_bytes(msgspec.json.encode(description)), pieces[unknown].name, len(pieces) - 1
+
+
 def _byte_level_in_fastokens(saved: bytes) -> Any:
-    parts = msgspec.json.decode(saved, type=dict[str, msgspec.Raw])
-    return _in_fastokens(parts | {"post_processor": None})  # it cannot load RoBERTa's, and we add no tokens
+    description = parts_of(saved)
+    description |= {"model": parts_of(description["model"]), "post_processor": None}  # it cannot load RoBERTa's
+    return _in_fastokens(description)
+
+
+def _as_strings(merges: bytes) -> bytes:
+    """`[["a","b"]]` as `["a b"]`, with which fastokens loads a quarter sooner. Parsing them would cost half of that."""
+    if b" " in merges:
+        return merges
+    unescaped = np.frombuffer(merges.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    opens, closes, reopens, ends = np.flatnonzero(unescaped == ord('"')).reshape(-1, 4).T
+    characters = np.frombuffer(bytearray(merges), np.uint8)
+    characters[closes] = ord(" ")
+    return np.delete(characters, np.concatenate([opens - 1, closes + 1, reopens, ends + 1])).tobytes()
 
 
 def _sentencepiece_in_fastokens(saved: bytes) -> _RewrittenBPE:
@@ -316,6 +359,7 @@ def _sentencepiece_in_fastokens(saved: bytes) -> _RewrittenBPE:
 def _in_fastokens(description: dict[str, Any]) -> Any:
     import fastokens
 
+    description["model"]["merges"] = msgspec.Raw(_as_strings(msgspec.json.encode(description["model"]["merges"])))
     with _default_variable("FASTOKENS_BPE_THREADS", "1"):  # read once, at its first use in the process
         tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(description).decode())
         tokenizer.encode_batch_flat(["a few words " * 512] * 64, False)
@@ -378,7 +422,10 @@ def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = Tru
         what = "gives the offsets and words of" if in_detail else "runs"
         logger.info("streampack: using %s, as no faster engine %s this kind of tokenizer", reference.name, what)
         return None
-    texts = [*PROBES, *(text for token in tokenizer.added_tokens for text in _probes_for(token))]
+    texts = [text for token in tokenizer.added_tokens for text in _probes_for(token)]
+    if isinstance(reference, Tokenizers):  # splintr is given neither those tokens nor their pieces
+        texts = list(filterfalse(reference.may_spell_unwanted, texts))
+    texts = [*PROBES, *texts]
     try:
         engine: Engine = kind(reference)
         if (text := _first_difference(engine.encode, reference.encode, texts)) is not None:
@@ -392,7 +439,7 @@ def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = Tru
                 return engine
             reason = f"gives other offsets or words for {text!r:.80}"
     except ImportError:
-        reason = "is not installed (it comes with the extra `fast`)"
+        reason = "is not installed (streampack brings it only where it has a wheel; with Rust, pip can build it)"
     except Exception as error:
         reason = f"cannot run this tokenizer{' with offsets or words' * in_detail} ({error})"
     warn_once(f"using the slower engine `{reference.name}`, because {kind.name} {reason}")

@@ -86,7 +86,7 @@ class _AliasEngine(Engine):
         self._inner = inner = Tokenizers(reference.blueprint)
         backend, added = inner.backend, reference.blueprint.added
         backend.add_tokens([changed(added[id], content=self.aliases[names[id]], special=False) for id in names])
-        backend.model, backend.encode_special_tokens = reference.backend.model, True
+        backend.model, backend.encode_special_tokens = reference.strict_backend.model, True
         alias_ids = [backend.token_to_id(alias) for alias in self.aliases.values()]
         self._true_ids = np.arange(max([len(tokenizer.tokens), *alias_ids]) + 1, dtype=np.int32)
         self._true_ids[alias_ids] = list(names)

@@ -5,6 +5,7 @@ time, and remembers each word. Two changes bridge that. First merges build each 
 is cut into words wherever no token of the vocabulary could span the cut.
 """
 
+import codecs
 import re
 import string
 from collections.abc import Iterable
@@ -39,39 +40,43 @@ def rewrite(description: dict[str, Any]) -> Rewritten:
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix") or model.get("ignore_merges"):
         raise ValueError("its BPE has options beyond SentencePiece's")
     ids = {token: id for token, id in model["vocab"].items() if " " not in token}  # no text keeps a plain space
-    bytes_ids = {int(token[3:5], 16): ids.pop(token) for token in list(ids) if _BYTE_TOKEN.fullmatch(token)}
-    spelt = {token: _spell(token) for token in ids}
-    vocabulary = {SPELLING[byte]: id for byte, id in bytes_ids.items()} | {
-        spelt[token]: id for token, id in ids.items()
-    }
+    bytes_ids = {int(token[3:5], 16): ids.pop(token) for token in list(filter(_BYTE_TOKEN.fullmatch, ids))}
+    spelt = dict(zip(ids, _spell(ids), strict=True))
+    vocabulary = {SPELLING[byte]: id for byte, id in bytes_ids.items()}
+    vocabulary.update(zip(spelt.values(), ids.values(), strict=True))
     if SPACE not in ids or not vocabulary.keys() >= set(SPELLING.values()):
         raise ValueError("it has no token for some bytes")
-    pairs = [pair for pair in model["merges"] if " " not in pair[0] + pair[1]]
-    if not all(first + second in ids and first in ids and second in ids for first, second in pairs):
-        raise ValueError("it merges byte tokens")
+    pairs = model["merges"]
+    if len(ids) + len(bytes_ids) < len(model["vocab"]):
+        pairs = [pair for pair in pairs if " " not in pair[0] + pair[1]]
+    try:
+        own_merges = [f"{spelt[first]} {spelt[second]}" for first, second in pairs]
+    except KeyError:
+        raise ValueError("it merges byte tokens") from None
+    if not spelt.keys() >= set(map("".join, pairs)):
+        raise ValueError("its merges make byte tokens")
 
     added = description["added_tokens"]
     first_partial = 1 + max([*model["vocab"].values(), *(token["id"] for token in added)])
     partials: list[list[int]] = []
-    merges: dict[tuple[str, str], None] = {}
+    merges: dict[str, None] = {}
     for character in (spelt[token] for token in ids if len(token) == 1):
         for end in range(1, len(character)):
-            merges[character[:end], character[end]] = None
+            merges[f"{character[:end]} {character[end]}"] = None
             if (start := character[: end + 1]) not in vocabulary:
                 vocabulary[start] = first_partial + len(partials)
                 partials.append([vocabulary[byte] for byte in start])
     # The engine wants a token for each id. No text spells these, since a byte-level spelling has no space.
     vocabulary |= {f"unused {id}": id for id in set(range(first_partial)).difference(vocabulary.values())}
-    words = _word_pattern((first[-1] + second[0] for first, second in pairs), splits)
+    words = _word_pattern({first[-1] + second[0] for first, second in pairs}, splits)
     steps = [
         {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False},
         {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
     ]
-    all_merges = [*merges, *((spelt[first], spelt[second]) for first, second in pairs)]
     rewritten = {
         "added_tokens": added,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": all_merges},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [*merges, *own_merges]},
     }
     return Rewritten(rewritten, prefix, first_partial, partials)
 
@@ -89,24 +94,30 @@ def _pipeline(description: dict[str, Any]) -> tuple[str, bool]:
     raise ValueError("its normalizer or pre-tokenizer is not that of Llama 2, Mistral or Gemma")
 
 
-def _spell(token: str) -> str:
-    return token.replace(SPACE, " ").encode().decode("latin-1").translate(SPELLING)
+def _spell(tokens: Iterable[str]) -> list[str]:
+    """All in one go, with a byte between them that UTF-8 never has."""
+    joined = b"\xff".join(map(str.encode, tokens)).replace(SPACE.encode(), b" ")
+    return codecs.charmap_decode(joined, "strict", SPELLING)[0].split(SPELLING[0xFF])
 
 
-def _word_pattern(junctions: Iterable[str], splits_at_spaces: bool) -> str:
-    """Matches characters for as long as some merge joins their classes. `junctions` are the pairs that merges join."""
+def _word_pattern(junctions: set[str], splits_at_spaces: bool) -> str:
+    """Matches characters for as long as some merge joins their classes. `junctions` are the pairs that merges join.
+
+    Each match costs time, and a cut may always be left out. So a word takes along what follows it and joins nothing,
+    such as a line end, and a plain word has a short cut.
+    """
     number = {character: at for at, members in enumerate(_CLASSES) for character in members} | {SPACE: 1}
     joins = np.zeros((len(_CLASSES) + 1,) * 2, bool)
-    for pair in set(junctions):
+    for pair in junctions:
         joins[number.get(pair[0], -1), number.get(pair[1], -1)] = True
     joins[:, 1] &= not splits_at_spaces
     members = ["".join(f"\\x{ord(character):02x}" for character in own) for own in _CLASSES]
     classes = [*(f"[{own}]" for own in members), f"[^{''.join(members)}]"]
     runs = [own + "++" * bool(joins[at, at]) for at, own in enumerate(classes)]
+    loners = "".join(members[at] for at in range(3, len(members)) if not joins[at].any())
     np.fill_diagonal(joins, False)
-    onward = [
-        f"(?<={own})(?:{'|'.join(runs[at] for at in np.flatnonzero(following))})"
-        for own, following in zip(classes, joins, strict=True)
-        if following.any()
-    ]
-    return f"(?:{'|'.join(runs)})(?:{'|'.join(onward) or '(?!)'})*+"
+    next_runs = ["|".join(runs[at] for at in np.flatnonzero(following)) or "(?!)" for following in joins]
+    plain = "|".join(f"{classes[at]}++(?!{next_runs[at]})" for at in (0, 2))
+    onward = [f"(?<={own})(?:{next_runs[at]})" for at, own in enumerate(classes) if joins[at].any()]
+    any_word = f"(?:{'|'.join(runs)})(?:{'|'.join(onward) or '(?!)'})*+"
+    return f"(?: {'?' if splits_at_spaces else '*'}+(?:{plain})|{any_word})" + f"[{loners}]*+" * bool(loners)

@@ -276,3 +276,26 @@ def test_the_engine_loads_in_the_background_and_a_fork_waits_for_it(corpus, smal
     threading.Timer(0.3, may_end.set).start()
     assert digests(DataLoader(dataset, 4, num_workers=1, timeout=30), 3) == digests(loader, 3)
     assert len(loads) == 1
+
+
+def test_a_unigram_model_is_built_again_only_for_a_text_that_spells_a_control_token():
+    backend = pretrained(T5).backend_tokenizer
+    adapter, plain = TokenizerAdapter(backend), "a chunk { \U00013000 } < /s>"
+    reference, engine = adapter.text_reference, fast_engine(adapter, False, parses=False)
+    wanted = backend.encode(plain, add_special_tokens=False).ids
+    assert backend.token_to_id("<unk>") in wanted
+    assert reference.encode([plain]).ids.tolist() == wanted == engine.encode([plain]).ids.tolist()
+    assert "strict_backend" not in vars(reference)
+    texts = texts_for(backend)[2000:5016]
+    found, expected = engine.encode(texts), reference.encode_in_detail(texts)
+    assert found.ids.tolist() == expected.ids.tolist() == reference.encode(texts).ids.tolist()
+    assert adapter.control_tokens.keys() & found.ids.tolist() == {backend.token_to_id("<unk>")}
+
+
+@pytest.mark.parametrize("marks", ['"\\,[]a\n\xe9', '"\\, '])
+def test_merges_are_written_as_strings_unless_one_holds_a_space(marks):
+    rng = random.Random(0)
+    merges = [["".join(rng.choices(marks, k=rng.randint(1, 4))) for _ in "ab"] for _ in range(500)]
+    written = fast_engines._as_strings(json.dumps(merges, separators=",:", ensure_ascii=False).encode())
+    assert json.loads(written) == (merges if " " in marks else list(map(" ".join, merges)))
+    assert fast_engines._as_strings(b"[]") == b"[]"
