@@ -48,7 +48,9 @@ class PackedLoader(FixedSettings):
             "fsdp" get different batches, and along "tp", "pp" or "sp" the same ones. Along "cp", each gets its part of
             every block. Trainer, Accelerate and Lightning supply the mesh by themselves.
         threads: How many threads tokenize. By default, this rank's share of the CPUs. It never changes the data.
-        processes: So many helper processes read and tokenize, in place of this one. It never changes the data.
+        processes: So many helper processes read and tokenize, in place of this one. It never changes the data. By
+            default a long run moves to one helper, on Linux, if the rank has two CPUs and the dataset runs no Python
+            code of yours. 0 keeps all the work in this process.
         device: Where to move the batches. To a CUDA device they are copied ahead, from pinned memory. That is untested
             on a GPU.
         pin_memory: Put batches in pinned memory, so that your own copy to a GPU need not block.
@@ -67,7 +69,7 @@ class PackedLoader(FixedSettings):
         *,
         mesh: DeviceMesh | None = None,
         threads: int | None = None,
-        processes: int = 0,
+        processes: int | None = None,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
         steps: int | None = None,
@@ -400,7 +402,7 @@ class PackedLoader(FixedSettings):
     def _begin(self, evaluates: bool) -> None:
         finish = partial(_finish, self._context, self._copier)
         circumstances = self._threads, self._peer_timeout, self._looks_ahead, self._helpers, self._guards_loss, finish
-        self._runtime.begin(self._position, evaluates, Caller(self._ranks, *circumstances))
+        self._runtime.begin(self._position, evaluates, Caller(self._ranks, *circumstances, self._processes is None))
 
     def _take(self) -> Any:
         self._batches_until_attention -= 1

@@ -65,7 +65,7 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
         repeat: bool = True
         validation: float | Mapping[str, float] | None = None
         threads: int | None = None
-        processes: int = 0
+        processes: int | None = None
         _is_held_out: bool = False
         # The two sides of the split that is being trained on, since only they know what a loaded state holds out.
         # torchtitan copies a config before each use, and the copies share this list.

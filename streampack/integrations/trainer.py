@@ -70,7 +70,7 @@ class PackedTrainerMixin(FixedSettings, _Base):  # type: ignore[misc,valid-type]
         *arguments: Any,
         time_limit: float | None = None,
         skip_steps: Iterable[int] = (),
-        processes: int = 0,
+        processes: int | None = None,
         **options: Any,
     ) -> None:
         trainer = super()

@@ -40,6 +40,7 @@ _MOST_ROUNDS = 3  # of catching up in the background; the loop waits for what is
 _OF_DATA = {"numpy", "tokenizers"}  # packages whose objects cannot hold any of the user's
 _TRUSTED = {
     "streampack",
+    "aiohttp",
     "cloudpickle",
     "msgspec",
     "sentencepiece",

@@ -15,7 +15,7 @@ from signatures import FIELDS, SIGNATURES
 import streampack
 
 CORPUS, TOKENIZER = str(GOLDEN / "a.jsonl"), str(GOLDEN / "tokenizer.json")
-NEW_DEFAULTS = {"too_long": None}  # each is in the changelog
+NEW_DEFAULTS = {"too_long": None, "processes": None}  # each is in the changelog
 
 
 def find(name):

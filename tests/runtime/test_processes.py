@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import multiprocessing
 import os
 import pickle
@@ -25,6 +26,7 @@ from support import conversations, digest, digests, finish, put, start_ranks, wr
 
 from streampack import Chat, DataError, Function, MaskedLM, PackedDataset, PackedLoader, Source, StreamPackError
 from streampack._util import threads
+from streampack.runtime import automatic_helper, cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="helper processes need Linux")]
 
@@ -239,6 +241,97 @@ def test_processes_that_a_source_starts_can_be_ended_and_do_not_stay(tmp_path, t
         assert list(loader)
         left = psutil.Process(int(note.read_text()))
     assert have_ended([left])
+
+
+@pytest.fixture
+def long_run(monkeypatch, caplog):
+    """Every run counts as long. Gives a function that records a loader's steps until the log has some words."""
+    monkeypatch.setattr(automatic_helper, "LONG_RUN_SECONDS", 0)
+    monkeypatch.setattr(automatic_helper, "LEAST_COST", 0)
+    monkeypatch.setattr(cluster, "default_threads", lambda: 2)
+    caplog.set_level(logging.INFO, "streampack")
+
+    def record_until(words, loader):
+        found, before = [], caplog.text.count(words)
+        while caplog.text.count(words) == before:
+            found += record(loader, 1)
+            time.sleep(0.1)
+            assert len(found) < 900, caplog.text
+        return found
+
+    return record_until
+
+
+def test_a_long_run_moves_to_a_helper_and_back_with_the_same_batches(tmp_path, texts, small, long_run, caplog):
+    for number, suffix in enumerate(["jsonl", "jsonl.gz", "parquet", "txt"]):
+        write(tmp_path / "web" / f"{number}.{suffix}", texts[40 * number :][:40])
+    chats = write_rows(tmp_path / "chat.jsonl", [{"messages": chat} for chat in [[], *conversations(30)]])
+    write(tmp_path / "remote.jsonl", texts[200:240])
+
+    def run(processes, take):
+        chat = Chat(template=stock(TRAPS["ChatML"]), too_long="split")
+        sources = [
+            Source(tmp_path / "web", name="web", weight={0: 1, 9000: 3, 30_000: 2}),
+            Source(chats, name="chat", weight=1, processor=chat, on_error="skip"),
+            Source(f"{server.url}/remote.jsonl", weight=1, filters=[("id", ">", 3)]),
+        ]
+        dataset, _ = PackedDataset(sources, small, 64, buffer_bytes=9000, lanes=2, epochs=None).split(validation=0.1)
+        with PackedLoader(dataset, 16, processes=0) as first:
+            digests(first, 3)
+            first.change(weights={"chat": 2})
+            state = first.state_dict()
+        with PackedLoader(dataset, 16, processes=processes) as loader:
+            loader.load_state_dict(state)
+            return take(loader)
+
+    def through_a_helper(loader):
+        found = long_run("from here on", loader) + record(loader, 30)
+        (helper,) = helpers()
+        helper.kill()
+        return found + long_run("was ended by SIGKILL", loader) + record(loader, 20)
+
+    with Server(tmp_path) as server:
+        found = run(None, through_a_helper)
+        assert caplog.text.count("skipping bad rows") == 1 and not helpers()
+        assert found == run(0, lambda loader: record(loader, len(found))) and not helpers()
+
+
+def test_a_file_that_is_edited_under_an_automatic_helper_is_an_error(tmp_path, texts, small, long_run):
+    path = Path(write(tmp_path / "a.jsonl", texts[:60]))
+    with PackedLoader(PackedDataset(path, small, 64, buffer_bytes=9000, epochs=None), 16) as loader:
+        long_run("from here on", loader)
+        path.write_bytes(path.read_bytes().replace(b" the ", b" eht "))
+        with pytest.raises(DataError, match="was edited") as caught:
+            digests(loader, 200)
+    assert "_window_after" in str(caught.value.__cause__) and not helpers()
+
+
+@pytest.mark.parametrize("place", ["source", "text", "processor", "objective"])
+def test_the_users_code_never_moves_by_itself(corpus, texts, small, long_run, caplog, place):
+    own = {
+        "source": lambda: texts,
+        "text": lambda row: row["text"],
+        "processor": Function(lambda row, seed: [(row["text"], True)], too_long="split"),
+        "objective": lambda ids, seed: {"input_ids": ids},
+    }
+    dataset = PackedDataset(**{"source": corpus, place: own[place]}, tokenizer=small, block_size=64, buffer_bytes=9000)
+    long_run("pass processes=1", loader := PackedLoader(dataset, 16))
+    assert digests(loader, 20) and not helpers()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (automatic_helper, "LONG_RUN_SECONDS", 999),
+        (automatic_helper, "LEAST_COST", 2),
+        (cluster, "default_threads", lambda: 1),
+        (sys, "executable", "/usr/bin/uwsgi"),
+    ],
+)
+def test_a_run_stays_where_a_helper_would_not_pay(corpus, small, long_run, monkeypatch, caplog, owner, name, value):
+    monkeypatch.setattr(owner, name, value)
+    with PackedLoader(PackedDataset(corpus, small, 64, buffer_bytes=9000), 16) as loader:
+        assert digests(loader, 30) and not helpers() and "helper" not in caplog.text.replace(corpus, "")
 
 
 PROGRAM = """
