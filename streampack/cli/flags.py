@@ -195,8 +195,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     # A corpus can be a .json file too, but it needs a tokenizer.
     suffixes = (".yaml", ".yml", ".toml", *[".json"] * (options.tokenizer is None))
     options.is_recipe = len(options.source) == 1 and options.source[0].lower().endswith(suffixes) and not options.format
-    if options.is_recipe and (flags := _given(options, (*_OF_SOURCE, "weights", "may_drop", "too_long"))):
-        parser.error(f"--{next(iter(flags)).replace('_', '-')} is for a source, so with a recipe set it in the file")
+    if options.is_recipe and (given := _given(options, (*_OF_SOURCE, "weights", "may_drop", "too_long"))):
+        parser.error(f"--{next(iter(given)).replace('_', '-')} is for a source, so with a recipe set it in the file")
     if not (options.is_recipe or options.tokenizer):
         parser.error("a corpus needs your model's tokenizer, as in --tokenizer gpt2")
     return options

@@ -270,8 +270,8 @@ def _with_examples(
     best = _simulate(spec, examples, round(in_examples), round(size * in_examples / tokens), fit)["best-fit"]
     blocks = max(best.blocks, plain.blocks)
     cut = plain.cut * (1 - np.count_nonzero(examples) / np.count_nonzero(lengths))
-    cut = max(cut, float((lengths > spec.stages.packer.room).mean()))
-    return Packing(blocks, max(0.0, 1 - tokens / (blocks * spec.stages.packer.room)), cut)
+    room = spec.stages.packer.room
+    return Packing(blocks, max(0.0, 1 - tokens / (blocks * room)), max(float(cut), float((lengths > room).mean())))
 
 
 def _by_trial(spec: StreamSpec, tokens: int) -> tuple[int, PairFigures, list[float]]:

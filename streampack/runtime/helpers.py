@@ -70,11 +70,11 @@ class HelperWindows:
         for number in count():
             try:
                 _ = self._is_checked
-                window = list(self._helper.call(_next_window, lane.number, None if number else (spec, lane, start)))
+                *window, engine = self._helper.call(_next_window, lane.number, None if number else (spec, lane, start))
             except BaseException:
                 self._has_failed = True
                 raise
-            if engine := window.pop():
+            if engine:
                 self._note_engine(engine)
             is_last = window[0].is_last
             yield window.pop()  # while suspended, this must keep no window alive
