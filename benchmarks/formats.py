@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -113,19 +114,43 @@ def memory_table(scratch, texts):
     print_table(["Corpus", "Memory, MB", "Open files", "Seconds", "Inexact cuts"], rows)
 
 
+def row_table(scratch, texts):
+    """The row is the corpus end to end, so it has characters of every width."""
+    row = " ".join(texts)[:150_000_000]
+    line, table, size = json.dumps({"text": row}).encode(), pa.table({"text": [row]}), len(row.encode()) / 1e6
+    writers = {
+        "jsonl": lambda path: path.write_bytes(line),
+        "jsonl.zst": lambda path: path.write_bytes(zstd.compress(line)),
+        "txt": lambda path: path.write_bytes(row.encode()),
+        "parquet": partial(pa.parquet.write_table, table),
+        "arrow": partial(pa.feather.write_feather, table),
+        "json": lambda path: path.write_bytes(b"[%b]" % line),
+        "csv": partial(pa.csv.write_csv, table),
+    }
+    rows = []
+    for suffix, write in writers.items():
+        write(path := scratch / f"row.{suffix}")
+        memory = run_case(*case(path))["memory"]
+        rows.append([suffix, f"{memory:.0f}", f"{memory / size:.1f}"])
+        path.unlink()
+    print_table([f"One row of {size:.0f} MB", "Memory with the engine's, MB", "Times the row"], rows)
+
+
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--only", choices=["speed", "remote", "memory"], help="one table")
+    parser.add_argument("--only", choices=["speed", "remote", "memory", "row"], help="one table")
     options = parser.parse_args()
     texts = harness.read_texts(options.corpus)
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {} if options.only == "memory" else write_formats(Path(scratch), texts)
+        folders = {} if options.only in ("memory", "row") else write_formats(Path(scratch), texts)
         if options.only in (None, "speed"):
             speed_table(folders, options.runs)
         if options.only in (None, "remote"):
             remote_table(folders)
         if options.only in (None, "memory"):
             memory_table(Path(scratch, "memory"), texts)
+        if options.only in (None, "row"):
+            row_table(Path(scratch), texts)
 
 
 if __name__ == "__main__":

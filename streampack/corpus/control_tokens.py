@@ -12,6 +12,7 @@ import numpy as np
 
 from .._util.threads import cached, map_concurrently
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError
+from ..formats.long_text import abridged
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import Segment
 from ..formats.rows import Sample, are_ids
@@ -66,7 +67,8 @@ class ControlSample:
                 for batch in islice(corpus.reader(segment.part).read(segment), 1):
                     first = batch.select(list(range(min(_ROWS, len(batch.places)))))
                     with decoding:  # a user's function need not be safe for threads
-                        texts = texts_of(first, corpus.limits, corpus.options.convert).texts
+                        found = texts_of(first, corpus.limits, corpus.options.convert, keeps_long=True)
+                    texts = list(map(abridged, found.texts))
         except DataError as error:
             raise corpus.with_way_on(segment.part, error) from error.__cause__
         return [text if isinstance(text, str) else self._own_names(text) for text in texts if not are_ids([text])]

@@ -18,6 +18,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from .._util.arrays import Array
 from .._util.threads import Pool, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
+from ..formats.long_text import LongText
 from ..formats.passages import row_of
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import RawRows, Segment
@@ -160,7 +161,9 @@ def _digests_of(texts: list[Any]) -> Iterator[int]:
     return map(xxh3_64_intdigest, map(str.encode if set(map(type, texts)) == {str} else _content, texts))
 
 
-def _content(text: str | bytes | Sample) -> bytes:
+def _content(text: str | LongText | bytes | Sample) -> bytes | bytearray | memoryview:
+    if isinstance(text, LongText):
+        return text.data
     if isinstance(text, str):
         return text[lead_of(text) :].encode()
     return (text.unseeded or text.text).encode() if isinstance(text, Sample) and text.ids is None else id_bytes(text)

@@ -18,6 +18,7 @@ from .._util.arrays import Array
 from .._util.randomness import spread, uniform
 from .._util.threads import report
 from ..errors import DamagedFileError, MissingColumnError
+from ..formats.long_text import abridged
 from ..formats.reader import NOT_A_ROW, BadRow, RawRows, Reader, Segment
 from ..storage.base import File
 
@@ -91,7 +92,7 @@ def _at_marks(batch: RawRows, marks: Array) -> Iterator[str]:
     _, before, after = batch.stretch
     if len(inside := marks[(before <= marks) & (marks < after)]):
         some = batch.select(np.unique(((inside - before) / (after - before) * len(batch.places)).astype(int)).tolist())
-        rows = some.decode(some.items)
+        rows = map(abridged, some.decode(some.items))
         yield from (str(row) for row in rows if row is not None and row is not NOT_A_ROW and type(row) is not BadRow)
 
 

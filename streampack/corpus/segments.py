@@ -341,7 +341,7 @@ def _decoded(corpus: Corpus, convert: Convert | None, key: int, timed: Resources
     began = time.perf_counter()
     if timed:
         report(f"running a function or a processor on {corpus.label}, which PackedLoader(processes=2) may speed up")
-    texts = texts_of(batch, corpus.limits, convert, key)
+    texts = texts_of(batch, corpus.limits, convert, key, keeps_long=True)
     batch.items = None  # the reader may hold on to its batch
     if timed:
         timed.function_seconds += time.perf_counter() - began

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._util.randomness import seeds
+from .long_text import LongText, in_full
 from .pieces import Piece, lead_of, without_surrogates
 from .reader import FILTERED, NOT_A_ROW, BadRow, RawRows, Salvage, too_long
 from .rows import Convert, Row, Sample, Seeded
@@ -32,7 +33,7 @@ class RowIssue(NamedTuple):
 class Texts:
     """The usable texts of some rows, where each came from, and what was wrong with the others."""
 
-    texts: list[Any]  # strings, Samples, or the bytes of ids
+    texts: list[Any]  # strings, LongTexts, Samples, or the bytes of ids
     sizes: list[int]  # in UTF-8 bytes
     places: Sequence[int]
     ordinals: Sequence[int]
@@ -54,9 +55,13 @@ class Limits(NamedTuple):
     is_split: bool = False  # whether copies of rows have to be recognised
 
 
-def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int = 0) -> Texts:
-    """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place."""
+def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int = 0, keeps_long: bool = False) -> Texts:
+    """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place.
+
+    A caller that `keeps_long` texts can cope with a `LongText` in place of a string.
+    """
     values, (max_row_bytes, max_characters, is_split) = batch.decode(batch.items), limits
+    values = values if keeps_long and not convert else in_full(values)
     if filtered := list(compress(batch.ordinals, map(is_, values, repeat(FILTERED)))):
         is_kept = list(map(is_not, values, repeat(FILTERED)))
         values, places = list(compress(values, is_kept)), list(compress(batch.places, is_kept))
@@ -97,7 +102,7 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
             value = value[:max_characters]
             issues.append(RowIssue(ordinal, place, "truncated_documents"))
         try:
-            size = len(value[lead:].encode())
+            size = len(value.data if isinstance(value, LongText) else value[lead:].encode())
         except UnicodeEncodeError:
             value = without_surrogates(value)
             size = len(value[lead:].encode())
@@ -110,7 +115,7 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         if sample:
             texts.append(sample if value is sample.text else sample._replace(text=value))
         else:
-            texts.append(value if isinstance(value, Piece) else str(value))
+            texts.append(value if isinstance(value, Piece | LongText) else str(value))
         sizes.append(size)
         places.append(place)
         ordinals.append(ordinal)

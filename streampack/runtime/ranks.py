@@ -12,7 +12,7 @@ from .replicas import Replicas, split_dimension, unknown_replicas
 
 
 class ConsumerRank(NamedTuple):
-    """One of `size` consumers, which are ranks or DataLoader workers. It takes the slots g with g % size == rank."""
+    """One of `size` consumers, which are ranks or DataLoader workers. `order.dealing` says which slots it takes."""
 
     rank: int
     size: int

@@ -29,7 +29,12 @@ class Cutter:
 
     def find(self, text: str, start: int) -> tuple[int, bool]:
         """The first good cut from `start` on, and whether it is exact. There must be some text on either side."""
-        end = min(start + _HORIZON, len(text) - self.context)
+        origin = max(0, start - self.context)  # only slices are taken, so a `LongText` will do
+        cut, is_exact = self._find(text[origin : start + _HORIZON + self.context], start - origin)
+        return origin + cut, is_exact
+
+    def _find(self, text: str, start: int) -> tuple[int, bool]:
+        end = len(text) - self.context
 
         def candidates(pattern: re.Pattern[str]) -> list[int]:
             return [match.start() for match in islice(pattern.finditer(text, start, end), _TRIES)]

@@ -3,6 +3,7 @@
 import atexit
 import copy
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._util.threads import Pool, cached, lock_that_forks_wait_for, pause
+from ..formats.long_text import LongText
 from ..formats.pieces import Piece, lead_of
 from .adapter import TokenizerAdapter
 from .cutting import Cutter
@@ -37,7 +39,7 @@ class Encoder:
     """Turns texts into ids with the fastest engine that gives the tokenizer's own, cutting long texts first.
 
     It takes the name of a control token for ordinary characters. Its twin `parsing` takes it for the token. A `Quoting`
-    says for itself which names are which, so both give the same for that.
+    says for itself which names are which, so both give the same for that. A text may also be a `LongText`.
     """
 
     def __init__(self, vocabulary: TokenizerAdapter, cutter: Cutter, allow_fast: bool, in_detail: bool) -> None:
@@ -124,7 +126,7 @@ class Encoder:
 
     def _encode(self, engine: Engine, in_detail: bool, texts: list[str]) -> Encoded:
         encode = engine.encode_in_detail if in_detail else engine.encode
-        if max(map(len, texts), default=0) <= self._longest and {Piece, Quoting}.isdisjoint(map(type, texts)):
+        if max(map(len, texts), default=0) <= self._longest and {Piece, Quoting, LongText}.isdisjoint(map(type, texts)):
             return encode(texts)
         parts = []
         for is_whole, group in groupby(texts, lambda text: len(text) <= self._longest and type(text) is str):
@@ -135,7 +137,8 @@ class Encoder:
     def _encode_alone(self, engine: Engine, in_detail: bool, text: str) -> Encoded:
         engine, written = self._aliases.for_text(text) if isinstance(text, Quoting) else (engine, text)
         encode = engine.encode_in_detail if in_detail else engine.encode
-        parts, starts = [], []
+        # These grow in place. Joining the pieces at the end would take the memory twice.
+        columns, tallies = defaultdict[str, bytearray](bytearray), Counter[str]()
         for start, piece in self._pieces(text, written):
             pause(0)
             encoded = encode([piece[: piece.lead], piece])
@@ -147,9 +150,14 @@ class Encoder:
                 encoded = encode([piece[piece.lead :]])
                 encoded.tallies["inexact_cuts"] = 1
             encoded.lengths = np.array([len(encoded.ids)])
-            parts.append(encoded)
-            starts.append(start - lead_of(text))
-        return Encoded.concatenate(parts).joined(np.array([len(parts)]), np.array(starts))
+            for name, column in encoded.joined(np.array([1]), np.array([start - lead_of(text)])).columns.items():
+                columns[name] += column.tobytes()
+            tallies += encoded.tallies
+        whole = {
+            name: np.frombuffer(columns[name], like.dtype).reshape(-1, *like.shape[1:])
+            for name, like in encoded.columns.items()
+        }
+        return Encoded(whole, np.array([len(whole["ids"])]), tallies)
 
     def _pieces(self, text: str, written: str) -> Iterator[tuple[int, Piece]]:
         """The pieces of `written`, which is as long as the text, cut where the text can be."""

@@ -1,0 +1,54 @@
+"""The text of a huge row.
+
+As a `str`, one emoji would make each of its characters take four bytes, and decoding it would take half as much again.
+"""
+
+import codecs
+from bisect import bisect_left, bisect_right
+from typing import Any
+
+LONG_BYTES = 4 << 20  # a reader may give a longer text in this form
+_STEP = 64 << 10
+_ABRIDGED = 1 << 18
+
+
+class LongText:
+    """UTF-8 with an index. It has a length in characters, and its slices are strings, as those of a `str` are."""
+
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        """Raises UnicodeDecodeError unless the data is valid."""
+        self.data, self._is_blank = data, True
+        self._bytes, self._characters = [0], [0]  # before each of some places
+        while (start := self._bytes[-1]) < len(data):
+            part, size = codecs.utf_8_decode(data[start : start + _STEP], None, start + _STEP >= len(data))
+            self._bytes.append(start + size)
+            self._characters.append(self._characters[-1] + len(part))
+            self._is_blank = self._is_blank and part.isspace()
+
+    def __len__(self) -> int:
+        return self._characters[-1]
+
+    def __str__(self) -> str:
+        return str(self.data, "utf-8")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LongText, (bytes(self.data),)
+
+    def __getitem__(self, span: slice) -> str:
+        start, end, _ = span.indices(len(self))
+        first, last = bisect_right(self._characters, start) - 1, bisect_left(self._characters, end)
+        text = str(memoryview(self.data)[self._bytes[first] : self._bytes[last]], "utf-8")
+        return text[start - self._characters[first] : max(start, end) - self._characters[first]]
+
+    def isspace(self) -> bool:
+        return self._is_blank
+
+
+def in_full(values: list[Any]) -> list[Any]:
+    """For code that needs real strings."""
+    return [str(one) if type(one) is LongText else one for one in values] if LongText in map(type, values) else values
+
+
+def abridged(value: Any) -> Any:
+    """For a sample, the two ends of a long text are enough."""
+    return f"{value[:_ABRIDGED]} {value[-_ABRIDGED:]}" if isinstance(value, LongText) else value
