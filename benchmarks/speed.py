@@ -12,12 +12,12 @@ PEERS = ["datasets streaming", "datasets.map", "zephon", "Grain"]
 READY, RECIPE = "ready tokens in a datasets table", "run_clm.py recipe"
 BEST_PEER = PEERS[0]  # for each CPU second, in the table of all the peers
 FAMILIES = {  # the tokenizer, our options, whether it reads the whole corpus, and the target
-    "Byte-level BPE: gpt2": (GPT2, {}, True, 30),
+    "Byte-level BPE: gpt2": (GPT2, {}, True, 35),
     "Byte-level BPE: SmolLM3": (SMOL3, {}, True, ""),
-    "WordPiece: BERT, with masks": (BERT, {"objective": "mlm"}, False, ""),
-    "SentencePiece BPE: Mistral": ("Mistral", {}, False, ""),
-    "Unigram: T5": (T5, {}, False, ""),
-    "Unigram: XLM-R": (XLMR, {}, False, ""),
+    "WordPiece: BERT, with masks": (BERT, {"objective": "mlm"}, False, 20),
+    "SentencePiece BPE: Mistral": ("Mistral", {}, False, 7),
+    "Unigram: T5": (T5, {}, False, 12),
+    "Unigram: XLM-R": (XLMR, {}, False, 7),
     "gpt2 on the fallback engine": (GPT2, {"engine": "tokenizers"}, False, 1),
 }
 PART_MEGABYTES = 30  # for the other tokenizers and the resumes, where the whole would only take longer

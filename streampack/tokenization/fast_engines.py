@@ -261,7 +261,7 @@ class Splintr(FastEngine):
     """For Unigram, such as T5's.
 
     Its JSON parser rounds the scores, and ties then break differently, so it gets them as whole numbers. It has its own
-    ways with added tokens, so it gets no passage that holds one.
+    ways with added tokens, so it gets no passage that holds one. It holds the GIL for the length of a text.
     """
 
     name = "splintr"
