@@ -8,6 +8,7 @@ from itertools import accumulate
 from operator import is_
 from typing import Any
 
+from ._util import limits
 from .blocks.objectives.base import BlockConfig, Objective
 from .blocks.spec import Group, OrderConfig, SourceSpec, StreamSpec
 from .corpus.control_tokens import ControlSample
@@ -88,6 +89,11 @@ class Request:
         order: OrderConfig,
         allow_fast: bool,
     ) -> None:
+        if len(sources) > limits.SOURCES:
+            raise ValueError(
+                f"The mixture has {len(sources):,} sources, and it may have {limits.SOURCES:,}. Those that need no "
+                "weight of their own can be one: Source([path, path, ...])."
+            )
         self.tokenizer, self.objective, self.blocks, self.order = tokenizer, objective, blocks, order
         chosen = [options_of(processor if source.processor is None else source.processor) for source in sources]
         if sentinels := [name for one in chosen if isinstance(one, FillInMiddle) for name in one.sentinels or ()]:

@@ -139,7 +139,7 @@ class Source:
     on_error: str = "raise"
     sequential: bool = False
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
-    max_row_bytes: int = 256 << 20
+    max_row_bytes: int = limits.ROW_BYTES
     max_characters: int | None = None
     open_files: int | None = None
     retry_seconds: float = RETRY_SECONDS

@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 import xxhash
 
+from ..errors import StateError
+from . import limits
 from .arrays import Array
 
 if sys.version_info >= (3, 14):
@@ -22,11 +24,22 @@ else:
 def pack(value: Any, primer: bytes = b"") -> str:
     """A record keeps the names of its fields. What comes twice, or is also in the `primer`, takes little room."""
     text = json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+    check_state_size(len(text))
     return base64.b64encode(zstd.compress(text.encode(), 6, zstd_dict=_dictionary(primer))).decode()
 
 
 def unpack(text: str | bytes, kind: Any = Any, primer: bytes = b"") -> Any:
-    return msgspec.convert(json.loads(zstd.decompress(base64.b64decode(text), _dictionary(primer))), kind)
+    packed, unpacker = base64.b64decode(text), zstd.ZstdDecompressor(_dictionary(primer))
+    check_state_size(size := zstd.get_frame_info(packed).decompressed_size or 0)
+    return msgspec.convert(json.loads(unpacker.decompress(packed, size)), kind)
+
+
+def check_state_size(size: int) -> None:
+    if size > limits.STATE_BYTES:
+        raise StateError(
+            f"This state's records have more than the {limits.STATE_BYTES:,} bytes that they may have. If it is not "
+            "corrupt, the run has too many files. Join them into fewer and larger ones."
+        )
 
 
 def pack_arrays(arrays: Mapping[str, Array]) -> str:

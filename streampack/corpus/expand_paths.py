@@ -10,11 +10,11 @@ from ..errors import DataError
 from ..source import Source
 from ..storage import storages_for
 from ..storage.base import File, Origin
+from ..storage.globs import check_files
 from ..storage.retries import redact
 from .exclusion import is_excluded
 
 _BRACES = re.compile(r"([^?]*?)\{(?:(\d+)\.\.(\d+)|([\w.-]*(?:,[\w.-]*)+))\}(.*)", re.DOTALL)
-_MOST_EXPANDED = 1 << 20
 
 
 class Found(NamedTuple):
@@ -31,6 +31,7 @@ class Found(NamedTuple):
 
 
 def find_all(source: Source, patterns: list[str]) -> list[Found]:
+    check_files(len(patterns))
     patterns = [path for pattern in patterns for path in _expanded(pattern)]
     storages = list(storages_for(patterns, source.storage_options or {}, source.retry_seconds))
 
@@ -49,7 +50,9 @@ def find_all(source: Source, patterns: list[str]) -> list[Found]:
         return found
 
     indices, is_remote = range(len(patterns)), any(storage.remote for storage in storages)
-    return list(filter(None, map_concurrently(find, indices) if is_remote else map(find, indices)))
+    finds = list(filter(None, map_concurrently(find, indices) if is_remote else map(find, indices)))
+    check_files(sum(len(found.files) for found in finds))
+    return finds
 
 
 def _megatron_prefix(source: Source, pattern: str) -> list[File]:
@@ -62,15 +65,16 @@ def _megatron_prefix(source: Source, pattern: str) -> list[File]:
         return []
 
 
-def _expanded(pattern: str) -> Iterator[str]:
+def _expanded(pattern: str, siblings: int = 1) -> Iterator[str]:
     """As a shell expands s-{000..127}.jsonl and {en,fr}/. What exists as written is meant as written."""
     match = _BRACES.fullmatch(pattern)
     if not match or os.path.lexists(pattern[: match.start(5)] + match[5].partition("/")[0]):
         yield pattern
         return
     before, first, last, choices, after = match.groups()
-    if choices is None and not 0 <= int(last) - int(first) < _MOST_EXPANDED:
-        raise ValueError(f"The range {{{first}..{last}}} in a source must count up, by less than {_MOST_EXPANDED:,}.")
+    if choices is None and int(last) < int(first):
+        raise ValueError(f"The range {{{first}..{last}}} in a source must count up.")
+    check_files(siblings := siblings * (choices.count(",") + 1 if choices else int(last) - int(first) + 1))
     width = len(first) if first and first.startswith("0") else 0
     for choice in choices.split(",") if choices else (f"{n:0{width}}" for n in range(int(first), int(last) + 1)):
-        yield from _expanded(before + choice + after)
+        yield from _expanded(before + choice + after, siblings)

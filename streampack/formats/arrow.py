@@ -11,10 +11,10 @@ import pyarrow as pa
 from ..errors import DamagedFileError, DataError
 from ..storage.archives import held_in_memory
 from ..storage.base import File, RandomAccess, Sequential
-from ..storage.content import Content, HeadCounter, check_not_pointer, peek
+from ..storage.content import Content, HeadCounter, check_expansion, check_not_pointer, peek
 from ..storage.disk import Disk, kept_open
 from .base import FileReader
-from .columns import FilterColumns, TextColumn
+from .columns import FilterColumns, TextColumn, unpacked_bytes
 from .fields import TRUNCATED
 from .reader import RawRows, Stretch
 
@@ -35,12 +35,14 @@ class ArrowReader(FileReader):
     def from_start(self, content: Content) -> Iterator[RawRows]:
         with explained(self.file, "Arrow"):
             mapped = self._map()
-            row, stored, passed, head = 0, 0.0, 0.0, HeadCounter(content)
+            row, stored, passed, total, head = 0, 0.0, 0.0, 0, HeadCounter(content)
             for batch, reached, unpacked in self._streamed(content) if mapped is None else self._in_place(mapped):
                 column = TextColumn(self.label, batch.schema, self.options.text)
+                total += (size := unpacked_bytes(column.stored(batch)))
+                check_expansion(self.label, reached, total, "write it again without compression or shared values")
                 data, filter = column.of(batch), self.options.filter
                 judged = FilterColumns(self.label, batch.schema, filter) if filter else None
-                step = max(1, len(data) * BATCH_BYTES // max(1, data.nbytes))
+                step = max(1, len(data) * BATCH_BYTES // max(1, size, data.nbytes))
                 stretch = Stretch(range(row, row + len(data)), stored, reached)
                 for start in range(0, len(data), step):
                     end = min(start + step, len(data))

@@ -3,10 +3,20 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._util import limits
 from .._util.threads import cached
 from ..errors import DamagedFileError
 from ..storage.base import File
-from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, HeadCounter, is_plain_utf8
+from ..storage.content import (
+    HEAD_BYTES,
+    NUL_RUN,
+    NUL_RUN_CAUSE,
+    Content,
+    HeadCounter,
+    is_blank,
+    is_plain_utf8,
+    too_blank,
+)
 from .fields import decode_utf8
 from .options import ReadOptions
 from .reader import BadRow, RawRows, Reader, Segment, Stretch
@@ -22,7 +32,7 @@ class FileReader(Reader):
         self.file, self.format, self.options = file, format, options
         self.segments, self.segment_bytes = segments, segment_bytes
         self.label = file.label
-        self.limit = options.max_row_bytes
+        self.limit, self.most_parts = options.max_row_bytes, limits.most_parts(options.max_row_bytes)
 
     def batches(self, number: int) -> Iterator[RawRows]:
         return self.from_start(Content(self.file)) if number == 0 else iter(())
@@ -56,6 +66,14 @@ class RangedReader(FileReader):
     def in_range(self, start: int, end: int) -> Iterator[RawRows]:
         """The rows that belong to these bytes."""
         raise NotImplementedError
+
+    def chunks(self, start: int, end: int) -> Iterator[bytes]:
+        """As `File.chunks`. A range is too short to show by itself that it lies in too long a run of blank lines."""
+        reach = start + limits.BLANK_BYTES + 1
+        for number, chunk in enumerate(self.file.chunks(start, end)):
+            if not number and reach <= self.file.size and is_blank(chunk) and self.file.read(start, reach).isspace():
+                raise too_blank(self.label)
+            yield chunk
 
     def survey(self) -> list[int] | None:
         return None if self.segments == 1 or self.in_ranges else super().survey()

@@ -7,10 +7,12 @@ from itertools import count
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
+from .._util.arrays import Array
 from ..errors import MissingColumnError
-from .fields import match_name, missing_column, missing_filter_column, text_of
+from .fields import check_columns, match_name, missing_column, missing_filter_column, text_of
 from .filters import Column, Filter, decode_kept, follow, values_in
 from .options import Text
 from .reader import BadRow, take
@@ -22,6 +24,7 @@ class TextColumn:
     """Where a schema keeps the text. `path` leads through structs as far as the name does."""
 
     def __init__(self, label: str, schema: Any, text: Text) -> None:
+        check_columns(label, len(schema))
         self.path: list[str] = []
         self._text = text
         self._rest = text if isinstance(text, str) else ""
@@ -37,20 +40,26 @@ class TextColumn:
         self._convert = _converter(field)
         self.is_plain = not (self._rest or self._convert)  # whether the values are those that the column stores
 
-    def of(self, batch: Any) -> Any:
+    def stored(self, batch: Any) -> Any:
         """The column, or the whole batch if a function wants whole rows."""
-        if not self.path:
-            return pa.record_batch(list(map(_without_views, batch.columns)), batch.schema.names)
-        column = batch.column(self.path[0])
+        column = batch.column(self.path[0]) if self.path else batch
         for name in self.path[1:]:
             column = column.flatten()[column.type.get_field_index(name)]  # flatten keeps the parent's nulls
+        return column
+
+    def of(self, batch: Any) -> Any:
+        """The same, in a form of which rows can be taken."""
+        if not self.path:
+            return pa.record_batch(list(map(_without_views, batch.columns)), batch.schema.names)
+        column = self.stored(batch)
         if pa.types.is_dictionary(column.type):
-            return _without_views(column.dictionary).take(column.indices)
+            return pa.DictionaryArray.from_arrays(column.indices, _without_views(column.dictionary))
         return _without_views(column)
 
     def decode(self, data: Any) -> list[Any]:
         if not self.path:
             return [text_of(row, self._text, is_from_table=True) for row in self._values(data)]
+        data = _unshared(data)  # only now, as one long value may stand in every row
         if not (self._rest or self._convert or isinstance(data, list)) and data.type in (
             pa.string(),
             pa.large_string(),
@@ -76,7 +85,7 @@ class TextColumn:
         )
 
     def filter_values(self, batch: Any, is_length: bool) -> list[Any]:
-        data = self.of(batch)
+        data = _unshared(self.of(batch))
         if is_length and self.is_plain and data.type in (pa.string(), pa.large_string()):
             import pyarrow.compute as pc  # it is slow to import
 
@@ -117,6 +126,34 @@ def _names(fields: Any, prefix: str = "") -> Iterator[tuple[str, bool]]:
         is_struct = pa.types.is_struct(field.type)
         yield prefix + field.name, not is_struct and (pa.types.is_nested(field.type) or bool(_converter(field)))
         yield from _names(field.type if is_struct else (), f"{prefix}{field.name}.")
+
+
+def unpacked_bytes(data: Any) -> int:
+    """About how large an array or a batch is once each row has its own copy of the values that rows share."""
+    if isinstance(data, pa.RecordBatch) or pa.types.is_struct(data.type):
+        return sum(map(unpacked_bytes, data.columns if isinstance(data, pa.RecordBatch) else data.flatten()))
+    if isinstance(data, pa.DictionaryArray) and len(data.dictionary):
+        return int(_sizes(data.dictionary).take(data.indices.drop_null().to_numpy().astype(int), mode="clip").sum())
+    if isinstance(data, pa.RunEndEncodedArray):
+        return int(_sizes(data.values) @ np.diff(data.run_ends.to_numpy(), prepend=0))
+    if pa.types.is_string_view(data.type):
+        return int(_sizes(data).sum())
+    return unpacked_bytes(data.values) if hasattr(data.type, "value_field") else int(data.nbytes)
+
+
+def _sizes(values: Any) -> Array:
+    """Of each value, without touching it."""
+    kind, own = values.type, slice(values.offset, values.offset + len(values))
+    if len(values) and pa.types.is_string_view(kind):
+        return np.frombuffer(values.buffers()[1], np.uint32, 4 * own.stop)[::4][own].astype(np.int64)
+    if len(values) and kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+        width = np.int32 if kind in (pa.string(), pa.binary()) else np.int64
+        return np.diff(np.frombuffer(values.buffers()[1], width, own.stop + 1).astype(np.int64))[own]
+    return np.full(len(values), values.nbytes // max(1, len(values)))
+
+
+def _unshared(data: Any) -> Any:
+    return data.dictionary_decode() if isinstance(data, pa.DictionaryArray) else data
 
 
 def _without_views(column: Any) -> Any:

@@ -10,13 +10,14 @@ from functools import partial
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
+from .._util import limits
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
 from ..storage.content import Content, peek
 from .base import FileReader, decode_text, in_batches
-from .fields import TRUNCATED, match_name, missing_column, missing_filter_column, text_of
+from .fields import TRUNCATED, check_columns, match_name, missing_column, missing_filter_column, text_of
 from .filters import Cell, Column, decode_kept
 from .lines import split_lines
-from .reader import NOT_A_ROW, BadRow, RawRows, too_long
+from .reader import NOT_A_ROW, BadRow, RawRows, too_long, too_many
 
 _HEAD_BYTES = _BATCH_BYTES = 64 << 10
 _DELIMITERS = ",;\t|"
@@ -56,7 +57,9 @@ class CsvReader(FileReader):
 
     def from_start(self, content: Content) -> Iterator[RawRows]:
         head, chunks = peek(content.text(self.options.encoding), _HEAD_BYTES)
-        if not head.strip():
+        if b"\n" not in head.lstrip():  # a header of very many columns, or blank lines above it
+            head, chunks = peek(chunks, 2 * limits.BLANK_BYTES)
+        if not (head.strip() or any(map(bytes.strip, chunks))):
             return
         csv.field_size_limit(max(csv.field_size_limit(), min(self.limit + 1, 2**31 - 1)))
         given = {name: value for name, value in self.options.csv_options.items() if name != "fieldnames"}
@@ -74,17 +77,19 @@ class CsvReader(FileReader):
     ) -> Iterator[tuple[Any, int, int | None, int]]:
         """Those below the header."""
         line = first = header.line
-        size, row_start, batch_start, data = 0, 0, 0, b""
+        size, row_start, batch_start, parts, data = 0, 0, 0, 0, b""
+        delimiter, short = header.delimiter.encode(), min(self.limit, _HEAD_BYTES)  # a short row cannot have too many
 
         def lines() -> Iterator[str]:
-            nonlocal size, data
+            nonlocal size, parts, data
             for batch, _ in split_lines(chunks, self.limit):
                 for data in batch:
                     size += self.limit + 1 if isinstance(data, BadRow) else len(data)
-                    if size - row_start > self.limit:
-                        raise DamagedFileError(
-                            f"{self.describe(line)}: {too_long(self.limit).cause}; or a quote is open."
-                        )
+                    if size - row_start > short:
+                        parts += 0 if isinstance(data, BadRow) else data.count(delimiter) + 1
+                        if (is_long := size - row_start > self.limit) or parts > self.most_parts:
+                            fault = too_long(self.limit) if is_long else too_many(self.most_parts, "fields or lines")
+                            raise DamagedFileError(f"{self.describe(line)}: {fault.cause}; or a quote is open.")
                     yield data.decode("latin-1")  # byte for byte: a bad byte then spoils only its own row
 
         parser = csv.reader(islice(lines(), first, None), **dialect)
@@ -112,7 +117,7 @@ class CsvReader(FileReader):
                     )
             ends_batch = size - batch_start >= _BATCH_BYTES
             yield row, line, (batch_start := size) if ends_batch else None, size - row_start
-            line, row_start = first + parser.line_num, size
+            line, row_start, parts = first + parser.line_num, size, 0
 
     def _header(self, head: str, dialect: Mapping[str, Any]) -> _Header:
         column = self.options.text if isinstance(self.options.text, str) else None
@@ -123,6 +128,7 @@ class CsvReader(FileReader):
         if header is None:
             raise DataError(f"{self.label}, line 1: there is no header. The first row must name the columns.")
         header = _Header(header.delimiter, 0, list(names)) if names else header
+        check_columns(self.label, len(header.names))
         where = self.describe(max(0, header.line - 1))
         if column is not None:
             if not header.has(column):

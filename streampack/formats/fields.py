@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from .._util import limits
+from ..errors import DamagedFileError
 from ..storage.content import ENCODING_REMEDY
 from .options import Text
 from .reader import BadRow
@@ -30,6 +32,13 @@ def deferring() -> Iterator[None]:
         yield
     finally:
         _thread.defers = False
+
+
+def check_columns(label: str, count: int) -> None:
+    if count > limits.COLUMNS:
+        raise DamagedFileError(
+            f"{label} has more than {limits.COLUMNS:,} columns. Write it again with only those that you need."
+        )
 
 
 def match_name(wanted: str, names: Iterable[Any]) -> str | None:

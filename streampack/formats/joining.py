@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._util import limits
 from .._util.randomness import hashes
 from .._util.threads import Pool
 from .reader import NOT_A_ROW, BadRow, RawRows, Reader, Salvage, Segment, Wrapper, share_of
@@ -77,6 +78,8 @@ class JoiningReader(Wrapper):
                     document, is_first = _Document(place, row < batch.head, self._limit), False
                 if document:
                     document.add(value)
+                    if document.is_too_long:  # its end may be a terabyte away
+                        done, document = [*done, document], None
             yield _batch(done, stored)
         if document:
             for value, _, starts in chain.from_iterable(map(self._rows, later)):
@@ -104,16 +107,18 @@ class _Document:
 
     def __init__(self, place: int, is_in_head: bool, limit: int) -> None:
         self.place, self.is_in_head, self._limit, self._size = place, is_in_head, limit, 0
+        self._rows_left = limits.most_parts(limit)
         self._lines: list[str] = []
         self._faults: list[BadRow] = []
 
     @property
     def is_too_long(self) -> bool:
-        return self._size > self._limit
+        return self._size > self._limit or self._rows_left < 0
 
     def add(self, value: Any) -> None:
         if self.is_too_long or value is NOT_A_ROW:
             return
+        self._rows_left -= 1
         if isinstance(value, BadRow):
             self._faults.append(value)
             self._size += len(value.cause)
@@ -126,7 +131,8 @@ class _Document:
     def value(self) -> Any:
         """Without the blank rows at its ends."""
         if self.is_too_long:
-            cause = f"join_rows= finds no start of a document in the next {self._limit:,} characters. Check it"
+            reach = f"{limits.most_parts(self._limit):,} rows" if self._rows_left < 0 else f"{self._limit:,} characters"
+            cause = f"join_rows= finds no start of a document in the next {reach}. Check it"
             return BadRow(f"{cause}, or raise Source(max_row_bytes=...)")
         while self._lines and not self._lines[-1].strip():
             self._lines.pop()

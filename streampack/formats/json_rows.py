@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, length_hint
 from typing import Any, TypedDict
 
 import msgspec
 
+from .._util import limits
 from .._util.threads import cached
 from ..errors import DamagedFileError
 from ..storage.content import ENCODING_REMEDY, HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
@@ -21,7 +22,7 @@ from .fields import TRUNCATED, decode_utf8, text_of
 from .filters import decode_kept
 from .lines import LineReader
 from .options import Text
-from .reader import NOT_A_ROW, BadRow, RawRows, too_long
+from .reader import NOT_A_ROW, BadRow, RawRows, too_long, too_many
 
 _REFUSED = (msgspec.MsgspecError, ValueError, RecursionError, TypeError)
 _LONGEST_DOUBTFUL_LINE = 16 << 20
@@ -75,6 +76,12 @@ def _encoded_object(row: str) -> Any:
         return json.loads(row) if row.startswith('{"') else None
     except (ValueError, RecursionError):
         return None
+
+
+def _has_more_values(text: Any, most: int) -> bool:
+    """Counted before they are built. The marks inside strings count too, but real text has far too few of those."""
+    marks = ",[{" if isinstance(text, str) else b",[{"
+    return length_hint(text) > most and sum(map(text.count, marks)) > most
 
 
 def _breaks_off(text: str, error: ValueError) -> bool:
@@ -170,6 +177,8 @@ class JsonReader(LineReader):
         return found
 
     def decode(self, lines: list[Any]) -> list[Any]:
+        if sum(map(length_hint, lines)) > (most := self.most_parts):
+            lines = [too_many(most, "values") if _has_more_values(line, most) else line for line in lines]
         if (filter := self.options.filter) is None:
             return self._decode(lines)
         try:
@@ -264,8 +273,8 @@ class _JsonValues:
                 yield from self._under(path[len(key) + 1 :])
                 is_found = True
             elif path:
-                self._value()
-                keys += [key] * (len(keys) < 30)
+                self._value(f"That is the value of the key {key[:80]!r}, which has to be read to get to the field")
+                keys += [key[:80]] * (len(keys) < 30)
             elif key is not None and key == self._column:
                 raise ValueError(f"field={self._field!r} leads to one row. Pass text='{self._field}.{key}' instead")
             else:
@@ -304,7 +313,7 @@ class _JsonValues:
         self._at = found.start()
         return found[0]
 
-    def _value(self) -> Any:
+    def _value(self, advice: str = _UNDER_A_KEY) -> Any:
         while True:
             try:
                 value, end = self._parse(self._text, self._at)
@@ -313,7 +322,9 @@ class _JsonValues:
             except json.JSONDecodeError as error:
                 is_cut_short = _breaks_off(self._text, error)
                 if len(self._text) - self._at > self._limit and is_cut_short:
-                    raise ValueError(f"{too_long(self._limit).cause}. {_UNDER_A_KEY}") from None
+                    raise ValueError(f"{too_long(self._limit).cause}. {advice}") from None
+                if is_cut_short and _has_more_values(self._text[self._at :], most := limits.most_parts(self._limit)):
+                    raise ValueError(f"{too_many(most, 'values').cause}. {advice}") from None
                 if not (is_cut_short and self._refill()):
                     raise ValueError(f"not valid JSON ({error.msg}). The file may be truncated") from None
             else:

@@ -111,7 +111,7 @@ class LineReader(RangedReader):
     def lines_from(self, start: int, end: int) -> Iterator[Lines]:
         """The lines to the end of the file, from the first that starts in the range; none if none does."""
         ending, before = self.ending, max(0, start - len(self.ending))
-        chunks = self.file.chunks(before, end)
+        chunks = self.chunks(before, end)
         first = next(chunks)
         if start == 0:
             start = skipped = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)

@@ -12,7 +12,7 @@ from .base import decode_text, sizes_of
 from .fields import TRUNCATED
 from .joining import JOINING_ROWS
 from .lines import LineReader
-from .reader import NOT_A_ROW, BadRow, RawRows, too_long
+from .reader import NOT_A_ROW, BadRow, RawRows, too_long, too_many
 
 _LONG_TEXT = 1 << 20
 _OPENING_TAG = re.compile(r'\s*<doc id="[^\n]*? title="([^\n]*)">\n')
@@ -38,34 +38,33 @@ class ParagraphReader(LineReader):
     def _group(
         self, batches: Iterator[tuple[list[Any], Sequence[int]]], ours: bool, end: int | None
     ) -> Iterator[tuple[list[Any], list[int]]]:
-        held: list[bytes] = []
-        size = first = 0
+        held, count, first, is_refused = bytearray(), 0, 0, False
         for lines, line_places in batches:
             paragraphs: list[Any] = []
             places: list[int] = []
             for line, place in zip(lines, line_places, strict=False):
                 is_blank = not isinstance(line, BadRow) and line.isspace()
                 if is_blank and held:
-                    paragraphs.append(b"".join(held))
+                    paragraphs.append(bytes(held))
                     places.append(first)
                 if end is not None and place >= end and (is_blank or not ours):
                     yield paragraphs, places
                     return
                 if is_blank:
-                    held, size, ours = [], 0, True
-                elif ours and size <= self.limit:
-                    first = first if held else place
-                    size += self.limit + 1 if isinstance(line, BadRow) else len(line)
-                    held.append(line)
-                    if size > self.limit:
-                        held = []
-                        paragraphs.append(
-                            BadRow(f"{too_long(self.limit).cause}. If the file has no blank lines, {JOINING_ROWS}")
-                        )
+                    held, count, ours, is_refused = bytearray(), 0, True, False
+                elif ours and not is_refused:
+                    first, count = first if count else place, count + 1
+                    is_long = isinstance(line, BadRow) or len(held) + len(line) > self.limit
+                    if is_refused := is_long or count > self.most_parts:
+                        cause = (too_long(self.limit) if is_long else too_many(self.most_parts, "lines")).cause
+                        paragraphs.append(BadRow(f"{cause}. If the file has no blank lines, {JOINING_ROWS}"))
                         places.append(first)
+                        held = bytearray()
+                    else:
+                        held += line
             yield paragraphs, places
         if held:
-            yield [b"".join(held)], [first]
+            yield [bytes(held)], [first]
 
 
 class DelimitedTextReader(LineReader):

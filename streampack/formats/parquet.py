@@ -5,22 +5,27 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate, islice, pairwise
+from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import pyarrow.parquet as pq
 
+from .._util import limits
 from .._util.randomness import spread
 from .._util.threads import Pool, cached, prefetch
 from ..errors import DamagedFileError
 from ..storage.base import File, RandomAccess
+from ..storage.content import check_expansion
 from .arrow import BATCH_BYTES, explained
 from .base import FileReader
-from .columns import FilterColumns, TextColumn
+from .columns import FilterColumns, TextColumn, unpacked_bytes
+from .fields import check_columns
 from .filters import Condition
 from .reader import FILTERED, WHOLE, RawRows, Segment, Stretch, spans_of, too_long
 
 _MOST_BATCH_ROWS, _SKIPPED_ROWS = 2048, 16_384
+_MOST_BATCH_BYTES, _DOUBTFUL_BYTES = 256 << 20, 16 << 20
 _BUFFER_BYTES = 128 << 10
 _BLOCK_BYTES = 2 << 20
 _MOST_READ_AHEAD, _MOST_HELD = 64 << 20, 1 << 20  # of a row group, and of the rows that a filter keeps of it
@@ -77,9 +82,17 @@ class _Layout:
     def __init__(self, file: File) -> None:
         with explained(file, "Parquet"):
             self.footer = pq.read_metadata(RandomAccess(file))
+            check_columns(file.label, self.footer.num_columns)
             # Unlike the footer's own schema, this one has the extension types.
             self.schema = pq.ParquetFile(RandomAccess(file), metadata=self.footer).schema_arrow
         groups = [self.footer.row_group(group) for group in range(self.footer.num_row_groups)]
+        for number, group in enumerate(groups):
+            if group.num_rows > limits.ROW_GROUP_ROWS or group.total_byte_size > limits.ROW_GROUP_BYTES:
+                raise DamagedFileError(
+                    f"{file.label}: its row group {number} has {group.num_rows:,} rows in {group.total_byte_size:,} "
+                    f"bytes, and one may have {limits.ROW_GROUP_ROWS:,} in {limits.ROW_GROUP_BYTES:,}. Write the file "
+                    "again with smaller ones, by a lower row_group_size=."
+                )
         self.edges = list(accumulate((group.num_rows for group in groups), initial=0))
         total = max(1, sum(group.total_byte_size for group in groups))
         self.weights = [max(1, file.size * group.total_byte_size // total) for group in groups]
@@ -242,7 +255,7 @@ class ParquetReader(FileReader):
             for start in range(self._edges[group], end := self._edges[group + 1], _SKIPPED_ROWS):
                 yield [FILTERED] * min(_SKIPPED_ROWS, end - start), list
             return
-        rows = self._batch_rows(group, paths)
+        rows = self._batch_rows(group, paths, fetched)
         if self._judged is None:
             batches = self._record_batches(group, paths, rows, fetched)
             yield from ((column.of(batch), column.decode) for batch in batches)
@@ -278,20 +291,44 @@ class ParquetReader(FileReader):
             fetched.wait()
         yield from self._record_batches(group, paths, rows, fetched)
 
-    def _batch_rows(self, group: int, paths: list[str]) -> int:
+    def _batch_rows(self, group: int, paths: list[str], fetched: _FetchedAhead | None) -> int:
         wanted = self._chunks(group, paths)
         size = sum(chunk.total_uncompressed_size for chunk in wanted)
         if (row_bytes := max(1, size // self._footer.row_group(group).num_rows)) > self.limit + 1024:
             raise DamagedFileError(
                 f"{self.describe(self._edges[group])} or one after it: {too_long(self.limit).cause}."
             )
+        self._check_expansion(group, size)
         # A dictionary hides how long its rows are once unpacked, so go by fewer at a time.
-        most = 256 if any(chunk.has_dictionary_page for chunk in wanted) else _MOST_BATCH_ROWS
-        return max(1, min(BATCH_BYTES // row_bytes, most))
+        shared = [chunk for chunk in wanted if chunk.has_dictionary_page]
+        rows = max(1, min(BATCH_BYTES // row_bytes, 256 if shared else _MOST_BATCH_ROWS))
+        if rows * size > _MOST_BATCH_BYTES and shared:  # at worst, each row has all of the dictionary in it
+            if fetched and not self._judged:
+                fetched.move_to(self._largest_column(group, paths))
+            read = fetched.read if fetched else self.file.read
+            largest = max(shared, key=lambda chunk: chunk.total_uncompressed_size)
+            start = largest.dictionary_page_offset or largest.data_page_offset
+            rows = max(1, min(rows, _MOST_BATCH_BYTES // max(1, _page_bytes(read(start, start + 8)))))
+        return rows
+
+    def _check_expansion(self, group: int, unpacked: int) -> None:
+        if unpacked > limits.FREE_BYTES:
+            stored = sum(chunk.total_compressed_size for chunk in self._chunks(group, [""]))
+            check_expansion(f"{self.label}, row group {group}", stored, unpacked, "write smaller row groups")
 
     def _record_batches(self, group: int, paths: list[str], rows: int, fetched: _FetchedAhead | None) -> Iterator[Any]:
+        """Once rows turn out to repeat long values, the row group is measured, so that a refusal comes early."""
         if fetched:
             fetched.move_to(self._largest_column(group, paths))
+        left: float = 4 * self._footer.row_group(group).total_byte_size + _DOUBTFUL_BYTES
+        for batch in self._from_arrow(group, paths, rows, fetched):
+            if (left := left - batch.get_total_buffer_size()) < 0:
+                left, few = inf, max(1, rows * _DOUBTFUL_BYTES // max(_DOUBTFUL_BYTES, batch.get_total_buffer_size()))
+                for total in accumulate(map(unpacked_bytes, self._from_arrow(group, paths, few, None))):
+                    self._check_expansion(group, total)
+            yield batch
+
+    def _from_arrow(self, group: int, paths: list[str], rows: int, fetched: _FetchedAhead | None) -> Iterator[Any]:
         with explained(self.file, "Parquet"):
             # Buffered and not pre-buffered: otherwise pyarrow loads the row group's whole column.
             file = pq.ParquetFile(
@@ -302,3 +339,13 @@ class ParquetReader(FileReader):
                 page_checksum_verification=True,
             )
             yield from file.iter_batches(rows, [group], paths if all(paths) else None, use_threads=False)
+
+
+def _page_bytes(header: bytes) -> int:
+    """Once unpacked. pyarrow does not tell it. It is the second field of the header, a zigzag varint of Thrift's."""
+    number = 0
+    for place, byte in enumerate(header[3:]):
+        number |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            break
+    return number >> 1

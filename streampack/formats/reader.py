@@ -67,6 +67,10 @@ def too_long(limit: int) -> BadRow:
     return BadRow(f"the row is longer than {limit:,} bytes. If it is meant to be, raise Source(max_row_bytes=...)")
 
 
+def too_many(most: int, parts: str) -> BadRow:
+    return BadRow(f"the row has more than {most:,} {parts}. If it is meant to, raise Source(max_row_bytes=...)")
+
+
 class Stretch(NamedTuple):
     """Some rows of a segment, and how much of the segment's weight has been read before and after them."""
 

@@ -49,7 +49,7 @@ class RunningTextReader(RangedReader):
 
     def between(self, places: range) -> Iterator[RawRows]:
         offset, stored = max(0, places.start * PIECE_BYTES - self._margin), 0
-        chunks = self.file.chunks(offset, min(places.stop * PIECE_BYTES, offset + self._margin + _MOST_READ) + _HORIZON)
+        chunks = self.chunks(offset, min(places.stop * PIECE_BYTES, offset + self._margin + _MOST_READ) + _HORIZON)
         for piece in self._pieces(chunks, offset, places.start):
             stored += len(piece.body)
             yield RawRows([piece], self._decode, [piece.number], stored)

@@ -13,7 +13,7 @@ from .reader import BadRow, RawRows, too_long
 
 _BATCH_BYTES = 256 << 10
 _STEP, _LONGEST_HEADER = 1 << 10, 1 << 20
-_FIELD = re.compile(rb"^(warc-type|content-length): *(\w+)", re.IGNORECASE | re.MULTILINE)
+_FIELD = re.compile(rb"^(warc-type|content-length): *(\w{1,19})\b", re.IGNORECASE | re.MULTILINE)
 
 
 class WarcReader(FileReader):
@@ -42,11 +42,13 @@ class WarcReader(FileReader):
                     "the crawl's .warc.wet.gz files, or extract the text first."
                 )
             end = stream.position + max(0, size - len(held))
-            body = too_long(self.limit) if size > self.limit else held[:size] + stream.read(end - stream.position)
+            if is_long := size > self.limit and kind == b"conversion":  # at once, as its end may be a terabyte away
+                yield too_long(self.limit), place, (batch_start := end), len(header) + size
+            body = b"" if size > self.limit else held[:size] + stream.read(end - stream.position)
             if stream.seek(end) < end:
                 raise DamagedFileError(f"{self.describe(place)}: the file is {TRUNCATED}.")
             held = held[size:]
-            if kind == b"conversion":
+            if kind == b"conversion" and not is_long:
                 ends_batch = stream.position - batch_start >= _BATCH_BYTES
                 yield body, place, (batch_start := stream.position) if ends_batch else None, len(header) + size
 

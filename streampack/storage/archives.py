@@ -10,12 +10,14 @@ from functools import partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
+from .._util import limits
 from .._util.threads import pause
 from ..errors import DamagedFileError, warn_once
 from .base import UNKNOWN_SIZE, File, RandomAccess, Sequential, Storage
-from .content import Content, Head, check_not_pointer, measure_of, measured, peek
+from .content import Content, Head, check_expansion, check_not_pointer, measure_of, measured, peek
 
 _HELD_BYTES = 1 << 20  # of each member, so that a look at its start does not use up the archive's stream
+_LONGEST_ZIP_ENTRY = 200  # as a mean over the most members
 _LONGEST_TAR_READ = 4 << 20
 _MOST_TAR_PADDING = 66 << 10  # tar pads to 10 KB, or to 64 KB for a tape
 
@@ -43,12 +45,20 @@ def members(archive: File, most_held: int) -> Iterator[Member]:
     offset = 0
     for index, entry in enumerate(_entries(archive, most_held)):
         pause(0)
+        _check_members(archive.label, index + 1)
+        if archive.size != UNKNOWN_SIZE:
+            check_expansion(archive.label, archive.size, offset + entry.size)
         name = f"{archive.label}/{entry.name.removeprefix('./').lstrip('/')}"
         file = File(_MemberStorage(archive, index, entry, most_held), name, entry.size)
         if isinstance(measure := measure_of(archive), Head):
             measure = measure._replace(share=min(1.0, entry.held)) if entry.held > 0 else None
         yield Member(measured(file, measure), offset, entry.stored)
         offset += entry.size
+
+
+def _check_members(label: str, count: int) -> None:
+    if count > limits.MEMBERS:
+        raise DamagedFileError(f"{label} has more than {limits.MEMBERS:,} members. Pack them into several archives.")
 
 
 def held_in_memory(file: File, most: int) -> File:
@@ -106,11 +116,26 @@ def _entries(archive: File, most_held: int) -> Iterator[_Entry]:
             yield from _of_tar(archive.label, content, chunks)
 
 
+class _ZipBytes(io.BufferedReader):
+    """zipfile takes the list of members in one read, and makes an object of each before it says how many there are."""
+
+    def __init__(self, archive: File) -> None:
+        super().__init__(RandomAccess(archive), archive.storage.largest_read)
+        self._label, self.is_listed = archive.label, False
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self.is_listed:
+            return super().read(size)
+        _check_members(self._label, (size or 0) // _LONGEST_ZIP_ENTRY)
+        _check_members(self._label, (data := super().read(size)).count(b"PK\1\2"))
+        return data
+
+
 def _of_zip(archive: File, held_bytes: float) -> Iterator[_Entry]:
     if archive.size == UNKNOWN_SIZE:
         raise zipfile.BadZipFile("the server does not tell its size, so its list of members cannot be found")
-    handle = io.BufferedReader(RandomAccess(archive), archive.storage.largest_read)
-    zip_file = zipfile.ZipFile(handle)
+    zip_file = zipfile.ZipFile(handle := _ZipBytes(archive))
+    handle.is_listed = True
     for info in sorted(zip_file.infolist(), key=lambda info: info.header_offset):
 
         def open(info: zipfile.ZipInfo = info) -> IO[bytes]:

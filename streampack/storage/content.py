@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from .._util import limits
 from ..errors import DamagedFileError, DataError, warn_once
 from .base import STREAM_BYTES, UNKNOWN_SIZE, File
 from .compression import CORRUPT, compression_of, decompress, zstd_window
@@ -94,6 +95,26 @@ def check_not_pointer(file: File, head: bytes) -> None:
         raise DataError(f"{file.label} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
 
 
+def check_expansion(what: str, stored: float, unpacked: float, remedy: str = "unpack it first") -> None:
+    if unpacked > limits.FREE_BYTES + limits.EXPANSION * stored:
+        raise DamagedFileError(
+            f"{what}: {stored:,.0f} bytes unpack to {unpacked:,.0f} or more, which is over {limits.EXPANSION} times as "
+            f"many. Only broken data, or data that keeps repeating itself, does that. If it is meant, {remedy}."
+        )
+
+
+def is_blank(chunk: bytes) -> bool:
+    """Whether it has only blank lines. For text, its first bytes tell."""
+    return chunk.isspace() and b"\n" in chunk
+
+
+def too_blank(label: str) -> DamagedFileError:
+    return DamagedFileError(
+        f"{label} has more than {limits.BLANK_BYTES:,} bytes of blank lines one after another, so it is probably "
+        "broken. Take those lines out."
+    )
+
+
 def is_plain_utf8(file: File, head: bytes, encoding: str | None) -> bool:
     """Whether the stored bytes are the text itself, so that reading can start anywhere."""
     return (
@@ -169,7 +190,14 @@ class Content:
             self._expansion *= len(head.decode(encoding, "replace").encode("utf-8", "replace")) / max(1, len(head))
             head, chunks = peek(self._transcode(chunks, encoding), HEAD_BYTES)
         chunks = filter(None, chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks))
-        return self._given(with_line_feeds(chunks) if _ends_lines_with_cr(head) else chunks)
+        return self._given(self._unless_blank(with_line_feeds(chunks) if _ends_lines_with_cr(head) else chunks))
+
+    def _unless_blank(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        run = 0
+        for chunk in chunks:
+            if (run := run + len(chunk) if is_blank(chunk) else 0) > limits.BLANK_BYTES:
+                raise too_blank(self._file.label)
+            yield chunk
 
     def _counted(self, chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
         """The same bytes in chunks of exactly `size`, but for the last."""
@@ -189,8 +217,11 @@ class Content:
 
     def _decompress(self, chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
         most = self._sizes.most_unpacked_bzip2 if compression == "bzip2" else self._sizes.most_unpacked
+        unpacked = 0
         try:
-            yield from decompress(chunks, compression, most)
+            for chunk in decompress(chunks, compression, most):
+                check_expansion(self._file.label, self.stored_bytes, unpacked := unpacked + len(chunk))
+                yield chunk
         except CORRUPT as error:
             raise DamagedFileError(
                 f"{self._file.label}, near byte {self.stored_bytes:,}: its {compression} data is truncated or corrupt "

@@ -14,7 +14,7 @@ from typing import TypeVar
 from .._util.threads import pause, report
 from ..errors import DataError
 from .base import File, Origin, ReadLog, Storage, changed_size
-from .globs import Child, Glob
+from .globs import Child, Glob, check_files
 from .retries import RETRY_SECONDS, Retries
 
 T = TypeVar("T")
@@ -154,12 +154,14 @@ class Disk(Storage):
         if (real := os.path.realpath(folder)) in seen:  # a link to a folder already walked would repeat its data
             return []
         seen.add(real)
-        children = self._children(folder)
-        return [
-            path for child in children for path in (self._walk(child.path, seen) if child.is_folder else [child.path])
-        ]
+        paths: list[str] = []
+        for child in self._children(folder):
+            paths += self._walk(child.path, seen) if child.is_folder else [child.path]
+            check_files(len(paths))
+        return paths
 
     def _files(self, paths: list[str]) -> list[File]:
+        check_files(len(paths))
         files = []
         for path in sorted(paths):
             status = self._stat(path)

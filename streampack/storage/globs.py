@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from .._util import limits
 from .._util.threads import map_concurrently
+from ..errors import DataError
 
 States = frozenset[int]  # the parts of a glob that the next name may match
 
@@ -52,7 +54,7 @@ class Glob:
 
     def walk(self, root: str, children: Callable[[str], Iterable[Child]], threads: int = 1) -> Iterator[Child]:
         """The files and folders that match. Only folders that can hold a match are listed."""
-        level, seen = {root: self.start}, {root.rstrip("/")}
+        level, seen, count = {root: self.start}, {root.rstrip("/")}, 0
         while level:
             listings = map_concurrently(children, level, threads) if threads > 1 else map(children, level)
             deeper = {}
@@ -61,6 +63,7 @@ class Glob:
                     if (path := child.path.rstrip("/")) == folder.rstrip("/") or (child.is_folder and path in seen):
                         continue
                     if self.is_match(after := self.follow(states, path.removeprefix(folder.rstrip("/")))):
+                        check_files(count := count + (not child.is_folder))
                         yield child
                     if child.is_folder and self.goes_on(after):
                         seen.add(path)
@@ -73,6 +76,14 @@ class Glob:
             if part == "**" and at in found:
                 found.add(at + 1)
         return frozenset(found)
+
+
+def check_files(count: int) -> None:
+    if count > limits.FILES:
+        raise DataError(
+            f"A source has more than the {limits.FILES:,} files that it may have. Check its path. If that is right, "
+            "pack the files into tar archives, or make several sources of them."
+        )
 
 
 def split_glob(path: str, magic: str = "*?[") -> tuple[str, str]:
