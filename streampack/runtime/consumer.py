@@ -216,11 +216,11 @@ class Consumer:
         batches, needed = [], needed_count(self._spec, fields)
         for index, sums in enumerate(np.add.reduceat(counts, np.arange(count) * size).tolist()):
             rows, next_slot = slice(index * size, (index + 1) * size), end - (count - 1 - index) * step
-            own = Blocks({name: field[rows] for name, field in fields.items()}, counts[rows])
+            own = {name: field[rows] for name, field in fields.items()}
             if sums[needed] or self._guards_loss:
-                batches.append(_Batch(self._present(own.fields), next_slot, len(own.counts), sums, gaps))
+                batches.append(_Batch(self._present(own), next_slot, size, sums, gaps))
             else:
-                batches.append(self._with_stand_in(own, size, next_slot)._replace(gaps=gaps))
+                batches.append(self._with_stand_in(Blocks(own, counts[rows]), size, next_slot)._replace(gaps=gaps))
         return batches
 
     def _with_stand_in(self, own: Blocks, size: int, next_slot: int) -> _Batch:

@@ -1,6 +1,7 @@
 """Predicting the next token."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar
 
 import numpy as np
@@ -61,26 +62,26 @@ class _NextTokenLabeler(Labeler):
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
         ids, filled = columns["ids"].astype(np.int64), columns["filled"]
-        labels = ids.copy()
-        if (filled < self.config.block_size).any():
-            labels[self.is_padding(columns)] = IGNORED
+        labels, next_ids = ids.copy(), columns.get("next_id", IGNORED)  # only a full block's text goes on
+        # This runs in the training process, so the reasons are joined as flags, which are an eighth of the labels.
+        reasons = [self.is_padding(columns)] if (filled < self.config.block_size).any() else []
         if self.config.isolate:
-            is_hidden = columns["boundaries"].copy()
+            reasons.append(columns["boundaries"].copy())
             if self._own_starts:
-                is_hidden[:, 1:] &= ~np.isin(ids[:, 1:], self._own_starts)
-            np.copyto(labels, IGNORED, where=is_hidden)
-            targets = np.maximum(filled - np.count_nonzero(is_hidden, axis=1), 0)
-        else:
-            targets = np.maximum(filled - 1, 0)
+                reasons[-1][:, 1:] &= ~np.isin(columns["ids"][:, 1:], self._own_starts)
         if "trained" in columns:
-            np.copyto(labels, IGNORED, where=~columns["trained"])
-            targets = np.count_nonzero(labels[:, 1:] != IGNORED, axis=1)
-        next_ids = columns.get("next_id", IGNORED)  # only a full block's text goes on
+            reasons.append(~columns["trained"])
+        is_hidden = reduce(np.logical_or, reasons) if reasons else None
+        if is_hidden is not None:
+            np.copyto(labels, IGNORED, where=is_hidden)
         # In plain running text, the next document's BOS is that target already.
         if self._bos is not None and (self.config.isolate or self.config.packing != "concat" or "trained" in columns):
             labels[:, 1:][columns["stops"][:, :-1]] = self._bos
             next_ids = np.where(columns["stops"][:, -1], self._bos, next_ids)
-            targets = np.count_nonzero(labels[:, 1:] != IGNORED, axis=1)
+            is_hidden = labels == IGNORED
+        targets = np.full(len(ids), ids.shape[1] - 1)
+        if is_hidden is not None:
+            targets -= is_hidden[:, 1:].view(np.uint8).sum(axis=1, dtype=np.uint32)
         if not self._shifts:
             return {"input_ids": ids, "labels": labels}, targets
         labels[:, :-1] = labels[:, 1:]
