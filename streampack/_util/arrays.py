@@ -3,7 +3,6 @@
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -14,26 +13,30 @@ Array = npt.NDArray[Any]
 Columns = dict[str, Array]
 
 _LONG_RUN = 48  # from this mean length on, copying run by run beats building an index
-_REUSED_BYTES = range(4 << 20, 32 << 20)
-_spare: deque[Array] = deque(maxlen=2)
+_spare = {1 << power: deque[Array](maxlen=2) for power in range(20, 26)}  # unused memory, by its size
 
 
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-    """As `np.empty`, but a window's tokens get the memory of an earlier window's, once no view of that is left.
+    """As `np.empty`, but a window or a run of batches gets the memory of an earlier one, once no view of that is left.
 
-    Otherwise the system clears new pages for each window, which takes twice as long as filling them.
+    Otherwise the system clears new pages each time, which takes twice as long as filling them.
     """
-    if (size := prod(shape) * np.dtype(dtype).itemsize) not in _REUSED_BYTES:
+    size = prod(shape) * np.dtype(dtype).itemsize
+    if (room := 1 << (size - 1).bit_length()) not in _spare:
         return np.empty(shape, dtype)
-    memory = None
-    with suppress(IndexError):  # one of another size is dropped
-        while not size <= len(memory := _spare.pop()) <= 2 * size:
-            memory = None
-    if memory is None:
-        memory = np.empty(size + size // 4, np.uint8)
+    try:
+        memory = _spare[room].pop()
+    except IndexError:
+        memory = np.empty(room, np.uint8)
     values = np.frombuffer(memory.data[:size], dtype)  # through a memoryview, so that it is the base of all its views
-    weakref.finalize(values, _spare.append, memory)
+    weakref.finalize(values, _spare[room].append, memory)
     return values.reshape(shape)
+
+
+def widened(values: Array) -> Array:
+    """A copy as int64."""
+    np.copyto(copy := empty(values.shape, np.int64), values)
+    return copy
 
 
 def concatenate(parts: Sequence[Array]) -> Array:

@@ -68,7 +68,9 @@ class Labeler(ABC):
         return filled
 
     def is_padding(self, columns: Columns) -> Array:
-        padding: Array = np.arange(self.config.block_size, dtype=np.int32) >= columns["filled"].astype(np.int32)[:, None]
+        padding: Array = (
+            np.arange(self.config.block_size, dtype=np.int32) >= columns["filled"].astype(np.int32)[:, None]
+        )
         return padding
 
     def hide_padding(self, columns: Columns) -> Columns:
