@@ -16,9 +16,12 @@ import logging
 import os
 import sys
 import time
+import weakref
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -142,6 +145,7 @@ class AutomaticHelper:
             if not self._helper:
                 _OwnCodeOnly(io.BytesIO()).dump(self._spec)
                 self._helper = Helper()
+                weakref.finalize(self._helper, self._resources.close)  # at exit, or its end would pass for a failure
                 pause(0)  # `close` may have come too early to see it
                 self._helper.post(_begin, self._spec, self._resources.threads, self._lanes_held, set(_warned))
             self._catching_up = self._background.submit(self._helper.call, _catch_up, dict(self._last))
@@ -189,6 +193,8 @@ def _begin(spec: StreamSpec, threads: int, lanes_held: int, warned: Collection[s
     global _begun
     _begun = spec, Resources(threads, lanes_held)
     _warned.update(warned)
+    with suppress(OSError):  # if memory runs out, Linux is to end this process, which the run can do without
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _catch_up(marks: dict[LaneId, Bookmark]) -> None:

@@ -151,7 +151,7 @@ class Encoder:
                 encoded.tallies["inexact_cuts"] = 1
             encoded.lengths = np.array([len(encoded.ids)])
             for name, column in encoded.joined(np.array([1]), np.array([start - lead_of(text)])).columns.items():
-                columns[name] += column.tobytes()
+                columns[name] += np.ascontiguousarray(column).data
             tallies += encoded.tallies
         whole = {
             name: np.frombuffer(columns[name], like.dtype).reshape(-1, *like.shape[1:])

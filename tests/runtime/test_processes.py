@@ -255,8 +255,8 @@ def long_run(monkeypatch, caplog):
         found, before = [], caplog.text.count(words)
         while caplog.text.count(words) == before:
             found += record(loader, 1)
-            time.sleep(0.1)
-            assert len(found) < 900, caplog.text
+            time.sleep(0.2)
+            assert len(found) < 600, caplog.text
         return found
 
     return record_until
@@ -287,6 +287,7 @@ def test_a_long_run_moves_to_a_helper_and_back_with_the_same_batches(tmp_path, t
     def through_a_helper(loader):
         found = long_run("from here on", loader) + record(loader, 30)
         (helper,) = helpers()
+        assert Path(f"/proc/{helper.pid}/oom_score_adj").read_text() == "1000\n"
         helper.kill()
         return found + long_run("was ended by SIGKILL", loader) + record(loader, 20)
 
