@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from .._util.arrays import Array
 from ..errors import MissingColumnError
 from .fields import check_columns, match_name, missing_column, missing_filter_column, text_of
 from .filters import Column, Filter, decode_kept, follow, values_in
+from .long_text import LONG_BYTES, LongText
 from .options import Text
 from .reader import BadRow, take
 
@@ -65,7 +66,7 @@ class TextColumn:
             pa.large_string(),
         ):
             try:
-                texts: list[Any] = data.to_pylist()
+                texts: list[Any] = _strings(data) if data.nbytes > LONG_BYTES else data.to_pylist()
                 return texts
             except UnicodeDecodeError:
                 data = data.cast(pa.large_binary())
@@ -154,6 +155,20 @@ def _sizes(values: Any) -> Array:
 
 def _unshared(data: Any) -> Any:
     return data.dictionary_decode() if isinstance(data, pa.DictionaryArray) else data
+
+
+def _strings(data: Any) -> list[Any]:
+    """A long one stays in Arrow's memory, unless that is a mapped file, which may change."""
+    _, offsets, buffer = data.buffers()
+    edges = np.frombuffer(offsets, np.int32 if data.type == pa.string() else np.int64, data.offset + len(data) + 1)
+    texts = []
+    for row, (start, end) in enumerate(pairwise(edges[data.offset :].tolist())):
+        if end - start > LONG_BYTES and not data.slice(row, 1).null_count:
+            view = memoryview(buffer).cast("B")[start:end]
+            texts.append(LongText(view if buffer.is_mutable else bytes(view)))
+        else:
+            texts.append(data[row].as_py())
+    return texts
 
 
 def _without_views(column: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from .._util import limits
 from .._util.randomness import hashes
 from .._util.threads import Pool
+from .long_text import in_full
 from .reader import NOT_A_ROW, BadRow, RawRows, Reader, Salvage, Segment, Wrapper, share_of
 from .stories import MARKERS
 
@@ -90,7 +91,7 @@ class JoiningReader(Wrapper):
 
     def _rows(self, batch: RawRows) -> Iterator[tuple[Any, int, bool]]:
         """Each with its place, and with whether it starts a document. That must depend on the row alone."""
-        values, rule = ["" if value is None else value for value in batch.decode(batch.items)], self._rule
+        values, rule = ["" if value is None else value for value in in_full(batch.decode(batch.items))], self._rule
         if isinstance(rule, int):
             starts = (hashes(0, np.array(batch.places, np.int64)) % np.uint64(rule) == 0).tolist()
         else:

@@ -21,6 +21,7 @@ from .base import in_batches
 from .fields import TRUNCATED, decode_utf8, text_of
 from .filters import decode_kept
 from .lines import LineReader
+from .long_text import LONG_BYTES, LongText
 from .options import Text
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long, too_many
 
@@ -30,6 +31,9 @@ _MOST_BATCH_ROWS = 256
 _TOO_DEEP = "the JSON is nested too deeply to be a row"
 _UNDER_A_KEY = "If the rows lie under a key of one large object, name that key with Source(field=...)"
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_PART_BYTES = 256 << 10
+# In a JSON string: an escape that is no second half of a surrogate pair, or a character that is part of no escape.
+_CHARACTER_START = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{5})[^\\\x80-\xbf]")
 
 
 @lru_cache
@@ -44,6 +48,20 @@ def _keys_decoder(paths: tuple[str, ...]) -> Callable[[bytes], Any]:
     """Decodes only the keys that these paths may begin with."""
     keys = dict.fromkeys([*paths, *(path.partition(".")[0] for path in paths)], Any)
     return msgspec.json.Decoder(TypedDict("Keys", keys, total=False)).decode  # type: ignore[operator]
+
+
+def _long_text(line: bytes, column: str) -> LongText | None:
+    """A column's string, which is decoded a part at a time. None if it is short, or anything about it is unusual."""
+    with suppress(*_REFUSED, KeyError):
+        value = memoryview(msgspec.json.decode(line, type=dict[str, msgspec.Raw])[column])
+        if len(value) > LONG_BYTES and value[:1] == b'"':
+            data, start, last = bytearray(), 1, len(value) - 1
+            while start < last:
+                end = found.start() if (found := _CHARACTER_START.search(value, start + _PART_BYTES, last)) else last
+                data += msgspec.json.decode(b'"%b"' % value[start:end]).encode()
+                start = end
+            return LongText(data)
+    return None
 
 
 def _parsed(line: bytes | BadRow) -> Any:
@@ -190,7 +208,8 @@ class JsonReader(LineReader):
     def _decode(self, lines: list[Any]) -> list[Any]:
         if isinstance(self.options.text, str) and self.options.text.isidentifier():
             try:
-                return list(map(attrgetter("text"), map(_column_decoder(self.options.text), lines)))
+                if max(map(len, lines)) <= LONG_BYTES:
+                    return list(map(attrgetter("text"), map(_column_decoder(self.options.text), lines)))
             except _REFUSED:
                 pass
         return [self._decode_line(line) for line in lines]
@@ -198,6 +217,12 @@ class JsonReader(LineReader):
     def _decode_line(self, line: bytes | BadRow) -> Any:
         if isinstance(line, BadRow):
             return BadRow(f"{line.cause}. {_UNDER_A_KEY}") if self.format == "json" else line
+        if (
+            len(line) > LONG_BYTES
+            and isinstance(column := self.options.text, str)
+            and (long := _long_text(line, column))
+        ):
+            return long
         try:
             row = msgspec.json.decode(line)
         except _REFUSED:

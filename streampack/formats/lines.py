@@ -46,7 +46,7 @@ def split_lines(
             elif size:
                 lines[0] = reread(start, offsets[1]) if reread and not held else b"".join([*held, lines[0]])
             if size + chunk_size > limit:
-                lines = [too_long(limit) if len(line) > limit else line for line in lines]
+                lines[:] = [too_long(limit) if len(line) > limit else line for line in lines]
             held, size, start = [], 0, offsets[-1]
             yield lines, offsets
         held.append(unfinished)
@@ -72,6 +72,12 @@ def _split_chunks(chunks: Iterator[bytes], ending: bytes) -> Iterator[tuple[list
     yield [], doubtful, len(doubtful)
 
 
+def _handed_over(lines: list[Any]) -> list[Any]:
+    """The generators that made the list still hold it, and would keep a huge line alive after it has been decoded."""
+    moved, lines[:] = lines[:], []
+    return moved
+
+
 class LineReader(RangedReader):
     """One row a line. A place is a byte offset in a file read in ranges, and a line number in any other."""
 
@@ -95,16 +101,15 @@ class LineReader(RangedReader):
     def line_batches(self, content: Content, chunks: Iterator[bytes]) -> Iterator[RawRows]:
         count, head = 0, HeadCounter(content)
         for lines, _ in split_lines(chunks, self.limit, ending=self.ending):
-            places = range(count, count + len(lines))
-            yield RawRows(lines, self.decode, places, content.stored_bytes, head=head.count(sizes_of(lines)))
-            count += len(lines)
+            places, in_head = range(count, count := count + len(lines)), head.count(sizes_of(lines))
+            yield RawRows(_handed_over(lines), self.decode, places, content.stored_bytes, head=in_head)
 
     def in_range(self, start: int, end: int) -> Iterator[RawRows]:
         stored = 0
         for lines, offsets in self.lines_from(start, end):
             count = bisect_left(offsets, end, hi=len(lines))
             stored += offsets[count] - offsets[0]
-            yield RawRows(lines[:count], self.decode, offsets[:count], stored)
+            yield RawRows(_handed_over(lines)[:count], self.decode, offsets[:count], stored)
             if offsets[-1] >= end:
                 return
 

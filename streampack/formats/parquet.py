@@ -9,6 +9,7 @@ from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .._util import limits
@@ -22,6 +23,7 @@ from .base import FileReader
 from .columns import FilterColumns, TextColumn, unpacked_bytes
 from .fields import check_columns
 from .filters import Condition
+from .long_text import LONG_BYTES
 from .reader import FILTERED, WHOLE, RawRows, Segment, Stretch, spans_of, too_long
 
 _MOST_BATCH_ROWS, _SKIPPED_ROWS = 2048, 16_384
@@ -338,7 +340,13 @@ class ParquetReader(FileReader):
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            yield from file.iter_batches(rows, [group], paths if all(paths) else None, use_threads=False)
+            batches = file.iter_batches(rows, [group], paths if all(paths) else None, use_threads=False)
+            left = self._edges[group + 1] - self._edges[group]
+            for batch in batches:
+                if not (left := left - len(batch)) and batch.nbytes > LONG_BYTES:
+                    batches.close()  # its pages hold a huge row twice more
+                    pa.default_memory_pool().release_unused()
+                yield batch
 
 
 def _page_bytes(header: bytes) -> int:

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from .._util.threads import Pool, prefetch
+from .long_text import abridged
 from .stories import Stories
 
 WHOLE = 1 << 32
@@ -84,7 +85,7 @@ class RawRows:
     """Rows as they were read. Decoding comes later, so that rows for other lanes cost little."""
 
     items: Any  # a list, or Arrow data
-    decode: Callable[[Any], list[Any]]  # for each item: its text, None, a BadRow, a Salvage, NOT_A_ROW or FILTERED
+    decode: Callable[[Any], list[Any]]  # for each item: a str or LongText, None, BadRow, Salvage, NOT_A_ROW or FILTERED
     places: Sequence[int]  # what `Reader.locate` turns into rows of the file
     stored: float  # how much of the segment's weight has been read, up to and with this batch
     ordinals: Sequence[int] = ()  # each row's number within the segment
@@ -94,9 +95,10 @@ class RawRows:
     opens_file: bool = False  # whether they are the first of an archive's member
 
     def select(self, indices: list[int]) -> "RawRows":
+        is_run = bool(indices) and indices == list(range(indices[0], indices[0] + len(indices)))
         return replace(
             self,
-            items=take(self.items, indices),
+            items=self.items[indices[0] : indices[-1] + 1] if is_run else take(self.items, indices),  # a view, in Arrow
             places=[self.places[index] for index in indices],
             ordinals=[self.ordinals[index] for index in indices],
             head=bisect_left(indices, self.head),
@@ -133,7 +135,7 @@ class Reader(ABC):
             batch.ordinals = batch.places
             for start in range(0, len(batch.places), _ROWS_AT_ONCE):
                 some = batch.select(list(range(len(batch.places))[start : start + _ROWS_AT_ONCE]))
-                yield from some.decode(some.items)
+                yield from map(abridged, some.decode(some.items))
             if isinstance(batch.items, list) and batch.items and isinstance(batch.items[-1], BadRow):
                 return  # it is too long, and its end may be a terabyte away
 
@@ -211,7 +213,7 @@ def share_of(batches: Iterator[RawRows], segment: Segment, skip: int) -> Iterato
         if segment.high - segment.low == WHOLE:
             yield batch
         elif indices := segment.stripe(batch.ordinals):
-            yield batch.select(indices)
+            yield (batch := batch.select(indices))  # so that only the caller holds the rows
 
 
 def spans_of(stripes: list[tuple[float, float]], size: float) -> list[range]:

@@ -1,0 +1,73 @@
+"""A huge row is kept as UTF-8, and gives the same as a string would. Here, every row above 50 bytes counts as huge."""
+
+import json
+import pickle
+import random
+
+import pytest
+from support import digests, documents, expected_stream, put, stream_of, write
+
+from streampack import DataError, PackedDataset, PackedLoader, Source
+from streampack.formats import columns, json_rows, long_text, parquet
+from streampack.tokenization import encoder
+
+ODD = ["\\", "\\u", "\\\\", '"', "\n", "a", "ud83d", "é", "中", "\U0001f600", "\x00", " ", "abcdefg"]
+
+
+@pytest.fixture(autouse=True)
+def made(monkeypatch):
+    """The long texts that there have been."""
+    for module in (columns, json_rows, parquet):
+        monkeypatch.setattr(module, "LONG_BYTES", 50)
+    monkeypatch.setattr(json_rows, "_PART_BYTES", 3)
+    monkeypatch.setattr(long_text, "_STEP", 7)
+    monkeypatch.setattr(encoder, "_PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(encoder, "_LONGEST_UNCUT", 300)
+    texts, make = [], long_text.LongText.__init__
+    monkeypatch.setattr(long_text.LongText, "__init__", lambda self, data: texts.append(self) or make(self, data))
+    return texts
+
+
+@pytest.mark.parametrize("is_escaped", [False, True])
+def test_json_is_decoded_in_parts_whatever_it_escapes(is_escaped):
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "".join(rng.choices(rng.sample(ODD, rng.randint(1, 5)), k=60))
+        found = json_rows._long_text(json.dumps({"id": 1, "text": text}, ensure_ascii=is_escaped).encode(), "text")
+        assert (str(found), len(found), found.isspace()) == (text, len(text), text.isspace())
+        span = slice(rng.randint(-70, 70), rng.choice([None, rng.randint(-70, 200)]))
+        assert found[span] == pickle.loads(pickle.dumps(found))[span] == text[span]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.arrow"])
+def test_the_ids_are_those_of_the_whole_text(tmp_path, small, made, name):
+    texts = documents(12, lines=12)
+    path = write(tmp_path / name, [*texts[:5], None, " " * 99, "short", *texts[5:]])
+    assert stream_of(path, small) == expected_stream(small, [*texts[:5], "short", *texts[5:]]) and made
+    cut = [text[:70] for text in [*texts[:5], "short", *texts[5:]]]
+    assert stream_of(Source(path, max_characters=70), small) == expected_stream(small, cut)
+
+
+@pytest.mark.parametrize("options", [{"objective": "mlm-nsp"}, {"objective": "mlm", "extras": ["word_ids"]}])
+def test_other_uses_of_the_text_see_the_same(tmp_path, small, made, monkeypatch, options):
+    texts = documents(30, lines=8)
+    path, joined = write(tmp_path / "a.jsonl", texts * 2), write(tmp_path / "b.jsonl", texts)
+
+    def batches():
+        sides = (
+            *PackedDataset(path, small, 64, **options).split(validation=0.2),
+            PackedDataset(Source(joined, join_rows=3), small, 64),
+        )
+        return [digests(PackedLoader(side, 8)) for side in sides]
+
+    found = batches()
+    monkeypatch.setattr(json_rows, "LONG_BYTES", 10**6)
+    assert made and found == batches()
+
+
+def test_a_faulty_long_row_is_treated_as_a_short_one(tmp_path, small):
+    text = "word " * 30
+    path = put(tmp_path / "a.jsonl", json.dumps({"text": f"{text}\ud83d{text}"}))
+    assert stream_of(path, small) == expected_stream(small, [f"{text}\ufffd{text}"])
+    with pytest.raises(DataError, match="0xff is not valid UTF-8"):
+        stream_of(put(tmp_path / "b.jsonl", b'{"text": "%b\xff"}\n' % text.encode()), small)
