@@ -439,7 +439,7 @@ def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = Tru
                 return engine
             reason = f"gives other offsets or words for {text!r:.80}"
     except ImportError:
-        reason = "is not installed (streampack brings it only where it has a wheel; with Rust, pip can build it)"
+        reason = "is not installed (streampack brings it only on the platforms for which it has a wheel)"
     except Exception as error:
         reason = f"cannot run this tokenizer{' with offsets or words' * in_detail} ({error})"
     warn_once(f"using the slower engine `{reference.name}`, because {kind.name} {reason}")

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import random
+import sys
 import threading
 from functools import cache
 
@@ -299,3 +300,16 @@ def test_merges_are_written_as_strings_unless_one_holds_a_space(marks):
     written = fast_engines._as_strings(json.dumps(merges, separators=",:", ensure_ascii=False).encode())
     assert json.loads(written) == (merges if " " in marks else list(map(" ".join, merges)))
     assert fast_engines._as_strings(b"[]") == b"[]"
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [(GPT2, "fastokens"), (BERT, "nanotoken.nanotoken_rs"), ("trained here", "splintr")]
+)
+def test_where_an_engine_has_no_wheel_the_tokenizer_does_the_work(name, module, monkeypatch, caplog):
+    backend = trained_unigram() if name == "trained here" else pretrained(name).backend_tokenizer
+    backend, rows = changed(backend, [AddedToken("<end>", special=True)]), documents(5)
+    monkeypatch.setitem(sys.modules, module, None)
+    end = backend.token_to_id("<end>")
+    expected = [id for row in rows for id in (*backend.encode(row, add_special_tokens=False).ids, end)]
+    assert stream_of(rows.copy, backend, separator=end, bos=False) == expected
+    assert f"because {module.partition('.')[0]} is not installed" in caplog.text
