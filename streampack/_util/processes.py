@@ -15,7 +15,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ..errors import StreamPackError, logger
@@ -98,8 +99,19 @@ class Helper:
                     raise value
                 if kind == "log":
                     logger.log(value[0], "%s", value[1])
+                elif kind == "question":
+                    self._answer(*value)
                 else:
                     relay(*value)
+
+    def _answer(self, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+        answer: tuple[object, Exception | None]
+        try:
+            answer = function(*arguments), None
+        except StreamPackError as error:
+            answer = None, error
+        with suppress(ConnectionError):  # the wait for its result says how it ended
+            messages.send(self._connection, "answer", answer, {})
 
     def _send(self, wants_answer: bool, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         known = {id(one): (name, at) for name, objects in self._shared.copy().items() for at, one in enumerate(objects)}
@@ -166,6 +178,7 @@ class _Server(logging.Handler):
         super().__init__()
         self._connection, self.is_awaited = connection, False
         self._failure: BaseException | None = None
+        self.answers, self.asking = SimpleQueue[list[Any]](), threading.Lock()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send("log", (record.levelno, record.getMessage()))
@@ -194,20 +207,40 @@ class _Server(logging.Handler):
             self.is_awaited = False
 
 
+_server: _Server | None = None  # in a helper
+
+
+def in_main_process(function: Callable[..., T], *arguments: Any) -> T:
+    """For a call that needs the other ranks, which a helper cannot reach. It runs there during a `Helper.call`."""
+    if _server is None:
+        return function(*arguments)
+    with _server.asking:
+        _server.send("question", (function, arguments))
+        result, error = messages.load(_server.answers.get())
+    if error:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
 def serve(descriptor: int, parent: int, log_level: int) -> None:
     """The helper's main thread. It runs no call itself, so it notices at once when the parent has gone."""
+    global _server
     _outlive_signals()
     connection, pool = socket.socket(fileno=descriptor), Pool(1)
     connection.set_inheritable(False)
     (poller := select.poll()).register(connection, select.POLLIN)
-    logger.addHandler(server := _Server(connection))
+    _server = server = _Server(connection)
+    logger.addHandler(server)
     logger.setLevel(log_level)
     logger.propagate = False
     try:
         while os.getppid() == parent:  # a fork of the parent may hold its end of the connection open
             if poller.poll(1000 * _HEARTBEAT_SECONDS):
                 kind, parts = messages.receive(connection)
-                pool.submit(server.run, kind == "call", parts)
+                if kind == "answer":
+                    server.answers.put(parts)
+                else:
+                    pool.submit(server.run, kind == "call", parts)
             elif server.is_awaited:
                 server.send("alive", (pool.activity, last_sign_of_life()))
     finally:

@@ -155,6 +155,7 @@ def _show(report: dict[str, Any]) -> None:
         f"On {counted(report['ranks'], 'rank')}",
         [
             f"Memory       about {in_units(report['memory_bytes'])} for the loader on each",
+            *_unpacking_lines(report["unpacking"]),
         ],
     )
     if pairs := report["pairs"]:
@@ -208,3 +209,10 @@ def _value_lines(entries: list[dict[str, Any]]) -> list[str]:
         above = f"{entry['share_at_least']:.1%}" if "share_at_least" in entry else ""
         lines.append(f"{entry['tokens']:>15,}{entry['share']:>8.1%}{above:>{len(lines[0]) - 23}}  {label}")
     return lines
+
+
+def _unpacking_lines(factor: float | None) -> list[str]:
+    if factor is None:
+        return []
+    advice = "; more and smaller files would lower that" * (factor > 3)
+    return [f"Unpacking    about {factor:.1f} times an epoch, for the files that are read from their start{advice}"]

@@ -18,13 +18,16 @@ from .._util.arrays import Array
 from .._util.randomness import spread, uniform
 from .._util.threads import report
 from ..errors import DamagedFileError, MissingColumnError
+from ..formats.base import FileReader
 from ..formats.long_text import abridged
+from ..formats.mapped import MappedJsonReader
 from ..formats.reader import NOT_A_ROW, BadRow, RawRows, Reader, Segment
 from ..storage.base import File
 
 FEW_DEPTHS = 8  # if fewer places of sorted files are read at once, a stretch of the run is no fair sample
 
 _SHORT_PROBE, _LONG_PROBE, _AT_START, _DEEPEST = 16 << 20, 128 << 20, 512 << 20, 2 << 30  # in effort
+_MANY_MEMBERS, _LARGEST_MEMBER = 256, 4 << 20
 SMALL_FILE = 256 << 10  # a window holds many smaller files whole
 _REMOTE_EFFORT, _PARSING_EFFORT, _CODEC_EFFORT = 8, 4, {".xz": 8, ".bz2": 24}
 _ROWS_A_FILE, _ROWS, _MOST_FILES, _EXCERPT = 256, 768, 16, 1024
@@ -41,6 +44,8 @@ class Drift(Struct, frozen=True, omit_defaults=True):
     seen: float = 1.0  # the share of a file that the look reached
     at_start: int = 0  # the stored bytes that a lane may pass over before its first row
     largest: int = 0  # the size of the largest file that it may enter below the top
+    largest_mapped: int = 0  # and of the largest whose map it may wait for, as in `formats.mapped`
+    has_members: bool = False  # if they are few, and may be sorted: whether each has many
 
 
 NO_DRIFT = Drift()
@@ -65,9 +70,19 @@ def measure_drift(files: Sequence[tuple[File, str]], reader_of: Callable[[File, 
     # A look misses an order by date, for one. So files are entered anyway where that adds only a few percent.
     is_cheap = for_effort == 1 and sizes.mean() >= SMALL_FILE
     at_start, largest = _AT_START * is_sorted, _DEEPEST * (is_sorted or is_cheap or (seen < 1 and not is_remote))
-    return Drift(
-        round(ratio, 2), is_sorted, round(float(seen), 4), int(at_start * for_effort), int(largest * for_effort)
-    )
+    is_mappable = sizes.max() >= SMALL_FILE
+    mapped = (_AT_START if is_remote else _DEEPEST) * is_mappable
+    may_need_members = is_mappable and is_few and (is_sorted or seen < 1)
+    has_members = may_need_members and all(_has_many_members(reader_of(*each)) for each in files)
+    bounds = int(at_start * for_effort), int(largest * for_effort), int(mapped * for_effort)
+    return Drift(round(ratio, 2), is_sorted, round(float(seen), 4), *bounds, bool(has_members))
+
+
+def _has_many_members(reader: Reader) -> bool:
+    if not isinstance(reader, MappedJsonReader):
+        return False
+    most = min(reader.file.size // _MANY_MEMBERS, _LARGEST_MEMBER)
+    return (reader.first_member_size(most) or math.inf) <= most
 
 
 def _effort(file: File, format: str) -> int:
@@ -134,7 +149,7 @@ def _runs_of_bytes(text: str) -> Array:
     return np.sqrt(np.bincount(buckets, minlength=256 + (1 << _BUCKET_BITS)) / len(buckets))
 
 
-def poor_mixing(file: File, format: str, drift: Drift, places: int) -> str:
+def poor_mixing(reader: FileReader, drift: Drift, places: int) -> str:
     """The warning for a corpus whose largest sequential file is this one, and which is read at so few places."""
     where = "from top to bottom" if places <= 1 else f"at only {places} places at once"
     looked = "it" if drift.seen == 1 else f"its first {drift.seen:.1%}"
@@ -145,14 +160,13 @@ def poor_mixing(file: File, format: str, drift: Drift, places: int) -> str:
         else f"A look at {looked} found no order, and the rest takes too long to reach. If it is sorted by topic, date "
         "or length, the model sees one kind of text after another"
     )
-    return (
-        f"{file.label} can only be read from its start, so this run reads it {where}. {found}. {_remedy(file, format)}"
-    )
+    return f"{reader.label} can only be read from its start, so this run reads it {where}. {found}. {_remedy(reader)}"
 
 
-def _remedy(file: File, format: str) -> str:
-    path = PurePosixPath(file.label)
-    if file.storage.remote or format not in ("jsonl", "text") or not (unpacker := _UNPACKERS.get(path.suffix.lower())):
+def _remedy(reader: FileReader) -> str:
+    path = PurePosixPath(reader.label)
+    has_lines = reader.format in ("jsonl", "text") or (isinstance(reader, MappedJsonReader) and reader.compression)
+    if reader.file.storage.remote or not has_lines or not (unpacker := _UNPACKERS.get(path.suffix.lower())):
         return "Plain JSONL on a local disk can be read anywhere. Write the rows in that form, and start a new run."
     # In a folder beside the file's own, so that no source finds both.
     folder = path.parent.with_name(f"{path.parent.name}-unpacked") if path.parent.name else path.parent / "unpacked"

@@ -16,7 +16,7 @@ import xxhash
 
 from .._util.arrays import Array, starts_of
 from .._util.printing import counted
-from .._util.threads import map_concurrently, report
+from .._util.threads import cached, map_concurrently, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, WrongKindError, warn_once
 from ..formats.base import FileReader
 from ..formats.fields import TRUNCATED
@@ -137,6 +137,16 @@ class FileCorpus(Corpus):
         key = f"{what} in {self.label} {self.identity} {options} {self.options.filter and self.options.filter.saved}"
         return str(once_a_job(key, partial(super().sampled, what, look)))
 
+    @cached
+    def can_be_mapped(self) -> Array:
+        """For each segment: whether, by its name, it is a file that `formats.mapped` can share out."""
+        # Joined rows, and the split of a run from release 0.2, need all the rows from the top.
+        is_plain = not (self.source.join_rows or self.source.sequential or self.options.field)
+        is_plain &= not (self.options.side and self.options.side.rule.reads)
+        pairs = zip(self.files, self.formats, strict=True)
+        is_json = [format in ("jsonl", "json") and bool(format_by_name(file.label)) for file, format in pairs]
+        return np.repeat(self.is_compressed & is_json & is_plain & (self.sizes >= SMALL_FILE), self.counts)
+
     def drift(self) -> Drift:
         def look() -> str:
             return msgspec.json.encode(measure_drift(files, self.bare_reader)).decode()
@@ -150,7 +160,7 @@ class FileCorpus(Corpus):
         if places < FEW_DEPTHS and (drift.is_sorted or 0 < drift.seen < 1) and (files := self._sequential_files()):
             file, format = max(files, key=lambda pair: pair[0].size)
             if file.size > max(SMALL_FILE, window_bytes // 4):  # text takes about four times its packed size
-                warn_once(poor_mixing(file, format, drift, places))
+                warn_once(poor_mixing(self.bare_reader(file, format), drift, places))
 
     def _sequential_files(self) -> list[tuple[File, str]]:
         parts = np.flatnonzero(self._access()[1] & (self.counts == 1)).tolist()

@@ -7,9 +7,9 @@ from .._util.threads import cached
 from ..errors import DamagedFileError, DataError, WrongKindError
 from ..formats.base import FileReader
 from ..formats.csv_rows import CsvReader
-from ..formats.json_rows import JsonReader
 from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, TOKENS, format_by_name, kind_by_content, refusal
 from ..formats.lines import LineReader
+from ..formats.mapped import MappedJsonReader
 from ..formats.options import ReadOptions
 from ..formats.paragraphs import DelimitedTextReader, ParagraphReader, StoryReader, WikiExtractorReader
 from ..formats.reader import NOT_A_ROW, BadRow, RawRows, Reader, Segment, Stretch
@@ -27,8 +27,8 @@ TEXT_FORMATS = ("text", PRESUMED_TEXT)
 
 _DEEPEST = 3  # archives in each other. OpenWebText has two, and a zip file can be made to hold itself.
 _READERS: dict[str, type[FileReader]] = {
-    "jsonl": JsonReader,
-    "json": JsonReader,
+    "jsonl": MappedJsonReader,
+    "json": MappedJsonReader,
     "csv": CsvReader,
     "tsv": CsvReader,
     TOKENS: TokenReader,

@@ -27,6 +27,7 @@ class Segment(NamedTuple):
     high: int = WHOLE
     key: int | None = None  # shuffles its pieces, if its format lets them be read in any order
     turn: float = 0.0  # the share of those shuffled pieces that is moved from the front to the back
+    sharers: int = 0  # if it is to be shared by stretches, as `formats.mapped` describes: among about how many
 
     def stripe(self, ordinals: Sequence[int]) -> list[int]:
         """Which of these rows lie in the share. Golden-ratio steps spread any share evenly over the rows."""

@@ -76,7 +76,11 @@ class _DryCache(ReadCache):
         indices = [first + segment.number, first + segment.number + 1, first, first + count]
         edges = [at / self.corpus.segments for at in indices] if self._edges is None else self._edges[indices].tolist()
         is_shuffled = segment.key is not None and self._kinds[segment.part] == "parquet"  # by its row groups
-        return _DrySegment(self, cursor, (segment.high - segment.low) / WHOLE, is_shuffled, edges)
+        if segment.sharers:  # as if the share were one stretch
+            edges[:2] = (edges[0] + (edges[1] - edges[0]) * edge / WHOLE for edge in (segment.low, segment.high))
+        return _DrySegment(
+            self, cursor, 1 if segment.sharers else (segment.high - segment.low) / WHOLE, is_shuffled, edges
+        )
 
 
 class _DrySegment:

@@ -16,7 +16,7 @@ from ..corpus.files import FileCorpus
 from ..errors import DataError
 from ..formats.rows import are_ids
 from .estimate import Findings
-from .predictions import memory_bytes
+from .predictions import memory_bytes, unpacking_factor
 from .survey import Sample
 
 _FAULTS_FROM_A_SAMPLE = 10
@@ -52,6 +52,7 @@ def report_of(
         },
         "ranks": ranks,
         "memory_bytes": memory_bytes(spec, estimate.tokens, estimate.bytes, ranks),
+        "unpacking": unpacking_factor(spec, ranks),
         "tokens": estimate.tokens,
         "error": estimate.error,
         "targets": estimate.targets,

@@ -13,20 +13,24 @@ from msgspec.structs import replace
 from .._util.arrays import Array
 from .._util.randomness import key_of, spread
 from ..corpus.corpus import Corpus, Stratum
+from ..corpus.files import FileCorpus
 from ..corpus.segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
+from ..formats.mapped import periods
 from ..formats.reader import WHOLE, Segment
 from .rotation import stretch_of
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
 
 _WHOLE_LANES = 8  # a sequential file that feeds at least so many lanes gets them to itself
 _PASSED_FOR_READ = 16  # beyond what it may pass over at its start, a lane passes over so many bytes for each it reads
+_MAPPED_LANES, _MAPPED_FILES = 4, 8  # see `_sharers`
 _DEPTHS, _LEAST_SLICE = 32, 1 << 10  # files are sliced until all lanes together have so many, of so many bytes
 
 
 class _Route(NamedTuple):
     """What one track reads."""
 
-    pieces: Array  # rows of a segment's number, the lane's share of it as `low` and `high`, and that share's weight
+    pieces: Array  # rows of a segment's number, the lane's share of it as `low` and `high`, that share's weight,
+    # and the `sharers` of a `Segment`
     key: int  # these two are those of each `Segment`
     turn: float
     # The rest is for a first piece that is a sequential file, in 65,536ths of it.
@@ -68,7 +72,8 @@ class Tracks(Schedule):
         routes = _routes(assignment, self._width)
         if opened and len(open) != len(routes):
             raise misfit()
-        self.depths = sum(route.lead is not None for route in routes)  # at how many it reads sequential files
+        # At how many it reads sequential files.
+        self.depths = sum(route.lead is not None or bool(route.pieces[0, 4]) for route in routes)
         start = partial(_Track, assignment, len(routes))
         self._tracks = list(map(start, routes, open)) if opened else _begun(start, routes)
         self._due = sorted((track.progress, index) for index, track in enumerate(self._tracks) if track.open)
@@ -146,9 +151,9 @@ class _Track:
         return SegmentCursor(position, self.gap[0], stop=self.gap[1])
 
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
-        number, low, high, _ = self._pieces[cursor.position].tolist()
+        number, low, high, _, sharers = self._pieces[cursor.position].tolist()
         parts, numbers = self._assignment.corpus.find(np.array([number]))
-        segment = Segment(int(parts[0]), int(numbers[0]), low, high, self._route.key, self._route.turn)
+        segment = Segment(int(parts[0]), int(numbers[0]), low, high, self._route.key, self._route.turn, sharers)
         return self._assignment.open(segment, replace(cursor, gap=None))
 
     def _fetch_ahead(self) -> None:
@@ -172,11 +177,33 @@ def _begun(start: Callable[[_Route, SegmentCursor], _Track], routes: list[_Route
     return tracks[::-1]
 
 
+def unpacking(assignment: Assignment, members: Callable[[int], int]) -> tuple[float, float]:
+    """The stored bytes of sequential files that a lane goes through in an epoch, and those that it uses.
+
+    `members` says about how many a segment has. A map is counted as made by one rank for all.
+    """
+    corpus, passed, used = assignment.corpus, 0.0, 0.0
+    assert corpus.weights is not None
+    for route in _routes(assignment, assignment.width):
+        for at, (number, low, high, _, sharers) in enumerate(route.pieces.tolist()):
+            size, share = int(corpus.weights[number] * corpus.is_sequential[number]), (high - low) / WHOLE
+            lead, end = route.lead or 0, route.end
+            if sharers:
+                count = members(number)
+                passed += size * (2 * share + (low / WHOLE if count == 1 else periods(count, sharers) / 2 / count))
+            else:
+                passed += size * (1 if at else (end + lead + (lead + route.gap) * bool(route.gap)) / ALL_READ)
+            used += size * share * (1 if at else (end - route.depth + lead + route.gap) / ALL_READ)
+    return passed, used
+
+
 def _routes(assignment: Assignment, width: int) -> list[_Route]:
     """At most `width` tracks, shared out among the strata by weight."""
     keys = [key_of(assignment.key or 0, number) for number in range(len(assignment.corpus.strata))]
     strides = [_strides_in(stratum, assignment.strides) for stratum in assignment.corpus.strata]
     dealt = deal(assignment.corpus, assignment.key or 0, assignment.shard, assignment.lanes, assignment.strides)
+    pairs = zip(assignment.corpus.strata, dealt, strict=True)
+    dealt = [np.column_stack([pieces, _sharers(assignment, stratum, pieces[:, 0])]) for stratum, pieces in pairs]
     if len(dealt) > width:
         dealt = [np.concatenate(dealt)]
     counts, weights = [min(1, len(pieces)) for pieces in dealt], [int(pieces[:, 3].sum()) for pieces in dealt]
@@ -198,23 +225,44 @@ def _shared_out(total: int, counts: list[int], weights: list[int], most: list[in
     return counts
 
 
+def _sharers(assignment: Assignment, stratum: Stratum, segments: Array) -> Array:
+    """For each file that is to be shared by a map, among about how many tracks; else 0. All lanes find the same.
+
+    A map pays where many lanes would each unpack the whole file. A sorted file gets one only if it has the members for
+    shares that are alike. Its slices are then free, so it gets one unless a lane has enough files to need none.
+    """
+    corpus, drift = assignment.corpus, assignment.drift
+    if not drift.largest_mapped:
+        return np.zeros_like(segments)
+    assert isinstance(corpus, FileCorpus) and corpus.weights is not None
+    sizes = corpus.weights[segments]
+    lanes = sizes * assignment.lanes / stratum.weight
+    pays = lanes * _MAPPED_FILES >= 1 if drift.has_members else (lanes >= _MAPPED_LANES) & (not drift.is_sorted)
+    is_mapped = pays & corpus.can_be_mapped[segments] & (sizes <= drift.largest_mapped * np.minimum(1, lanes))
+    slices = _DEPTHS * drift.has_members * sizes / stratum.weight
+    return np.asarray(is_mapped * np.ceil(np.maximum(lanes, slices)), np.int64)
+
+
 def _sizes_to_enter(assignment: Assignment, pieces: Array) -> Array:
-    """The size of each piece's file if that is to be entered below its top, and else 0."""
+    """The size of each piece's file if that is to be entered by passing over its top, and else 0."""
     corpus, largest = assignment.corpus, assignment.drift.largest
     assert corpus.weights is not None
     sizes = corpus.weights[pieces[:, 0]]
-    return np.asarray(sizes * (corpus.is_sequential[pieces[:, 0]] & (sizes <= largest)) if largest else 0 * sizes)
+    if not largest:
+        return np.zeros_like(sizes)
+    return np.asarray(sizes * (corpus.is_sequential[pieces[:, 0]] & (sizes <= largest) & (pieces[:, 4] == 0)))
 
 
 def _most_slices(assignment: Assignment, dealt: list[Array]) -> list[Array]:
     """Of each piece. On average, a slice begins in the middle of its file."""
     sizes = [_sizes_to_enter(assignment, pieces) for pieces in dealt]
     affordable = 2 * assignment.drift.at_start // max(1, sum(int(own.sum()) for own in sizes))
-    wanted = (min(affordable, -(-_DEPTHS // (assignment.lanes * max(1, len(pieces))))) for pieces in dealt)
-    return [
-        np.maximum(1, np.minimum(most, pieces[:, 3] // _LEAST_SLICE) * (own > 0))
-        for most, pieces, own in zip(wanted, dealt, sizes, strict=True)
-    ]
+    found = []
+    for pieces, own in zip(dealt, sizes, strict=True):
+        wanted = -(-_DEPTHS // (assignment.lanes * max(1, len(pieces))))
+        most = np.where(pieces[:, 4], wanted * assignment.drift.has_members, min(wanted, affordable) * (own > 0))
+        found.append(np.maximum(1, np.minimum(most, pieces[:, 3] // _LEAST_SLICE)))
+    return found
 
 
 def _at_depths(assignment: Assignment, routes: list[_Route], slices: list[int]) -> Iterator[_Route]:
@@ -222,12 +270,19 @@ def _at_depths(assignment: Assignment, routes: list[_Route], slices: list[int]) 
     shift = _spaced(assignment.lanes)[assignment.shard]
     for index, (route, count) in enumerate(zip(routes, slices, strict=True)):
         if not _sizes_to_enter(assignment, route.pieces[:1])[0]:
-            yield route
+            yield from _in_shares(route, count) if count > 1 else [route]
             continue
         first = (_spaced(len(routes))[index] + shift / len(routes)) / count
         depths = [int((first + number / count) * ALL_READ) for number in range(count)]
         for depth, end in pairwise([*depths, ALL_READ]):
             yield route._replace(lead=0, depth=depth, end=end, gap=depths[0] * (end == ALL_READ))
+
+
+def _in_shares(route: _Route, count: int) -> Iterator[_Route]:
+    """With a map, a slice is just a smaller share."""
+    ((number, low, high, weight, sharers),) = route.pieces.tolist()
+    for edges in pairwise(low + (high - low) * at // count for at in range(count + 1)):
+        yield route._replace(pieces=np.array([[number, *edges, weight // count, sharers]]))
 
 
 @cache

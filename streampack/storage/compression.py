@@ -43,7 +43,9 @@ def compression_of(name: str, head: bytes) -> str | None:
 def decompress(chunks: Iterator[bytes], compression: str, most: int | None = None) -> Iterator[bytes]:
     """In chunks of at most `most` bytes, or by default of a size that suits the compression. Damage raises CORRUPT."""
     most = most or (_BZIP2_BLOCK_BYTES if compression == "bzip2" else _CHUNK_BYTES)
-    return (_with_pyarrow if compression in ("lz4", "brotli") else _by_members)(chunks, compression, most)
+    if compression in ("lz4", "brotli"):
+        return _with_pyarrow(chunks, compression, most)
+    return (unpacked for _, unpacked in members(chunks, compression, most))
 
 
 def describe_decompressors() -> str:
@@ -65,21 +67,30 @@ def _with_pyarrow(chunks: Iterator[bytes], compression: str, most: int) -> Itera
         yield data
 
 
-def _by_members(chunks: Iterator[bytes], compression: str, most: int) -> Iterator[bytes]:
+def members(stored: Iterator[bytes], compression: str, most: int = _CHUNK_BYTES) -> Iterator[tuple[int, bytes]]:
+    """As `decompress`, with the offset of the member, frame or stream that each chunk comes from."""
+
+    def counted() -> Iterator[bytes]:
+        nonlocal fed
+        for chunk in stored:
+            fed += len(chunk)
+            yield chunk
+
     # The file classes of bz2 and lzma end in silence at a damaged second member. pyarrow has no xz, refuses zstd's
     # long windows, and takes nearly three times as long for gzip. Hence this loop.
     member: Any = None
+    chunks, fed, start = counted(), 0, 0
     for data in chunks:
         while (member and not member.needs_input) or (data := data if member else data.lstrip(b"\0")):
             pause(0)
             if member is None:
-                member = _decompressor(compression)
+                member, start = _decompressor(compression), fed - len(data)
                 data = _with_whole_header(data, chunks) if compression == "gzip" else data
             unpacked, data = member.decompress(data, most), b""
             if member.eof:
                 member, data = None, member.unused_data
             if unpacked:
-                yield unpacked
+                yield start, unpacked
     if member:
         raise EOFError("it ends too early")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 from itertools import islice
 
@@ -201,3 +202,8 @@ def test_inspect_takes_a_mixture_and_warns_of_repeats(run, tmp_path, texts, smal
     assert [own["repeats"] for own in report["sources"].values()] == pytest.approx([15e4 / sizes[0], 5e4 / sizes[1]])
     assert re.findall(r"(\w+)\.\w+ is read \S+ times", caplog.text) == ["wiki"]
     assert "a weight for each" in run("inspect", *parts, "--weights", 1, code=1).err
+
+
+def test_inspect_says_how_often_a_shared_file_is_unpacked(run, tmp_path):
+    path = write(tmp_path / "a.jsonl.gz", random.Random(0).sample(documents(300), 300))
+    assert "Unpacking    about 3.0 times" in run("inspect", path, "--ranks", 3).out

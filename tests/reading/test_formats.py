@@ -170,7 +170,9 @@ def test_one_archive_is_unpacked_once_an_epoch(tmp_path, small, monkeypatch):
     path = tmp_path / "a.jsonl.gz"
     write(path, documents(4000))
     source = Source(path, special_tokens="text", join_rows=False)  # so that no sample is read
-    dataset, sizes = PackedDataset(source, small, buffer_bytes=50_000, epochs=2), count_reads(monkeypatch)
+    dataset = PackedDataset(source, small, buffer_bytes=50_000, epochs=2)
+    dataset.runtime.run.spec.sources[0].corpus.drift()  # but this one, which a run takes once
+    sizes = count_reads(monkeypatch)
     list(PackedLoader(dataset, 8, threads=2))
     assert sum(sizes) == 2 * path.stat().st_size
 

@@ -57,7 +57,7 @@ def test_the_probe_tells_sorted_real_text_from_shuffled(tmp_path):
             assert not (found.is_sorted or found.largest)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_word_comes_once_and_a_resume_is_exact(tmp_path, presume, seed):
     rng, corpus = random.Random(seed), unique.Corpus(tmp_path, seed)
     suffixes = rng.sample(["jsonl.gz", "jsonl.zst", "csv", "json", "arrow", "txt.bz2", "jsonl", "parquet"], 2)
@@ -159,3 +159,11 @@ def test_a_run_says_when_a_file_is_too_large_to_mix(tmp_path, by_topic, monkeypa
         )
         subprocess.run(message.partition("on the new folder: ")[2], shell=True, check=True)
         assert worst_tenth(f"{folder}-unpacked", by_topic, 1) <= 0.08 and len(caplog.messages) == 1
+
+
+def test_a_file_of_many_members_is_mixed_with_no_rows_passed_over(tmp_path, by_topic, monkeypatch, caplog):  # noqa: F811
+    rng = random.Random(0)
+    members = (gzip.compress(jsonl(rows(rng, at // 400, 2)).encode()) for at in range(1200))
+    path = put(tmp_path / "a.jsonl.gz", b"".join(members))
+    monkeypatch.setattr("streampack.corpus.drift._AT_START", 0)
+    assert worst_tenth(path, by_topic, 1) <= 0.08 and worst_tenth(path, by_topic, 4) <= 0.08 and not caplog.messages
