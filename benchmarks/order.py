@@ -9,7 +9,7 @@ from statistics import mean, median, stdev
 import harness
 import order_fairness as fairness
 from harness import print_table, run_case
-from order_corpora import Corpora, sorted_rows
+from order_corpora import FRAMES, Corpora, sorted_rows, topic_edges
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from servers import Server
@@ -102,19 +102,56 @@ def rare_source(corpora, options):
     )
 
 
-def unpacking(corpora, options):
-    [source], ratio, tokenizer = (
-        corpora.linked("gigabyte.jsonl.zst", 30),
-        corpora.zstd_ratio(),
-        corpora.small_tokenizer(),
-    )
-    fairness.read_for_each_used(source, tokenizer, 0, 256)  # the first loader also reads the modules that it imports
-    costs = [ratio * fairness.read_for_each_used(source, tokenizer, rank, 256) for rank in range(256)]
+def stretches(corpora, options):
+    shapes = {
+        "32 plain files": (32, "jsonl", 1),
+        "32 gzip shards": (32, "jsonl.gz", 1),
+        "32 gzip shards on 8 lanes": (32, "jsonl.gz", 8),
+        "one gzip file": (1, "jsonl.gz", 1),
+        "one zstd file of many frames": (1, "jsonl.zst", 1),
+    }
+    ratios = {
+        label: mean(
+            fairness.stretch_distance(corpora.sorted_inside(files, suffix), topic_edges(files), lanes, seed)
+            for seed in options.seeds
+        )
+        for label, (files, suffix, lanes) in shapes.items()
+    }
     return (
-        "30 zstd files of 1 GB on 256 ranks",
-        f"the worst rank unpacks {max(costs):.1f} bytes for each that it uses, the median {median(costs):.1f}",
-        "the worst under twice the median",
-        max(costs) < 2 * median(costs),
+        "Files sorted by topic inside: how far 64 blocks in a row are from the mixture, where a full shuffle is 1",
+        ", ".join(f"{ratio:.2f} with {label}" for label, ratio in ratios.items()),
+        "under 1.2",
+        max(ratios.values()) < 1.2,
+    )
+
+
+def unpacking(corpora, options):
+    found = {
+        label: fairness.unpacked_for_each_used(corpora.linked(name, 30)[0], corpora.small_tokenizer(), 256, files=4)
+        for label, name in (("one frame", "shard.jsonl.zst"), (f"{FRAMES} frames", "frames.jsonl.zst"))
+    }
+    return (
+        "30 zstd files on 256 ranks, in a whole epoch; 8.5 ranks share each file",
+        "; ".join(
+            f"with {label} a file, text is unpacked {measured:.1f} times, and `inspect` predicts {predicted:.1f}"
+            for label, (measured, predicted) in found.items()
+        ),
+        "under 8.5, and predicted within 20%",
+        all(measured < 8.5 and abs(predicted / measured - 1) < 0.2 for measured, predicted in found.values()),
+    )
+
+
+def entering(corpora, options):
+    waits = {
+        label: max(fairness.first_batch_seconds(source, corpora.small_tokenizer(), rank, 256) for rank in (7, 8))
+        for label, frames in (("one frame", 1), ("many frames", FRAMES))
+        for source in [corpora.gigabytes(frames) / "links"]
+    }
+    return (
+        "30 zstd files of 1 GB on 256 ranks: the first batch of a rank whose share ends a file",
+        ", ".join(f"{seconds:.1f} s with {label}" for label, seconds in waits.items()),
+        "under 20 s",
+        max(waits.values()) < 20,
     )
 
 
@@ -162,7 +199,9 @@ ROWS = {
     "shortfall-zstd": shortfall_zstd,
     "shortfall-parquet": shortfall_parquet,
     "rare-source": rare_source,
+    "stretches": stretches,
     "unpacking": unpacking,
+    "entering": entering,
     "many-sources": many_sources,
     "many-lanes": many_lanes,
     "http": http,

@@ -1,10 +1,11 @@
 """Corpora in the shapes that large ones have, made of real text. Each is built once in the scratch folder."""
 
+import gzip
 import json
 import random
 import shutil
 import sys
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from itertools import islice
 
 import harness
@@ -20,6 +21,8 @@ else:
 
 ROW = 2000  # characters
 END = "<|endoftext|>"
+SORTED_ROWS = {"prose": 16_000, "code": 6400, "multilingual": 1600}  # in all the files that are sorted inside
+FRAMES = 72  # so many of a quarter of the corpus make a gigabyte
 TRAINING_ROW = 400
 TRAINING_SHARDS = {"prose": (160, 14), "multilingual": (10, 42), "code": (5, 140)}  # the shards, and the rows of each
 
@@ -40,8 +43,22 @@ def take(rows, count):
     return taken
 
 
+def lines(texts):
+    return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode()
+
+
 def packed(texts):
-    return zstd.compress("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode())
+    return zstd.compress(lines(texts))
+
+
+def in_frames(data, count):
+    size = -(-len(data) // count)
+    return b"".join(zstd.compress(data[start : start + size]) for start in range(0, len(data), size))
+
+
+def topic_edges(files):
+    """The rows at which the topic changes in each file that is sorted inside."""
+    return np.cumsum([rows // files for rows in SORTED_ROWS.values()])[:-1]
 
 
 def write_shards(folder, topic, rows, shards, size):
@@ -68,11 +85,11 @@ def kept(build):
         path = self.scratch / "-".join(map(str, [build.__name__, *arguments]))
         if not path.exists():
             # An interrupted build must not pass for a corpus.
-            partial = path.with_name(f"{path.name}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            build(self, partial, *arguments)
-            partial.rename(path)
+            unfinished = path.with_name(f"{path.name}.partial")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir(parents=True)
+            build(self, unfinished, *arguments)
+            unfinished.rename(path)
         return path
 
     return folder
@@ -97,6 +114,27 @@ class Corpora:
             table = pa.table({"text": take(prose, top) + take(code, bottom)})
             # With few row groups, chance alone would put a tenth of a fair order beyond the bound.
             pq.write_table(table, folder / f"{index:04}.parquet", row_group_size=3)
+
+    @kept
+    def sorted_inside(self, folder, files, suffix):
+        topics = [(self.rows(topic), count // files) for topic, count in SORTED_ROWS.items()]
+        pack = {"jsonl": bytes, "jsonl.gz": partial(gzip.compress, compresslevel=3)}.get(suffix)
+        for index in range(files):
+            data = lines(text for rows, count in topics for text in take(rows, count))
+            (folder / f"{index:04}.{suffix}").write_bytes(pack(data) if pack else in_frames(data, 700))
+
+    @kept
+    def gigabytes(self, folder, frames):
+        """Links to one zstd file of 1 GB, which has one frame, or else one for each quarter of the corpus."""
+        frame, path = (self.originals() / "shard.jsonl.zst").read_bytes(), folder / "gigabyte.jsonl.zst"
+        data, packer = zstd.decompress(frame), zstd.ZstdCompressor(1)
+        with path.open("wb") as file:
+            while file.tell() < 1e9:
+                file.write(frame if frames > 1 else packer.compress(data))
+            file.write(b"" if frames > 1 else packer.flush())
+        (folder / "links").mkdir()
+        for index in range(30):
+            (folder / "links" / f"{index:04}.jsonl.zst").symlink_to(f"../{path.name}")
 
     @kept
     def by_topic(self, folder):
@@ -132,12 +170,8 @@ class Corpora:
         """The files that links multiply. The length of their rows decides the size of a Parquet page, and so memory."""
         texts = harness.read_texts(self.corpus)
         some = texts[: len(texts) // 4]
-        frame = packed(some)
-        (folder / "shard.jsonl.zst").write_bytes(frame)
-        with (folder / "gigabyte.jsonl.zst").open("wb") as file:
-            while file.tell() < 1e9:
-                file.write(frame)
-        (folder / "ratio.json").write_text(json.dumps(sum(len(text.encode()) for text in some) / len(frame)))
+        (folder / "shard.jsonl.zst").write_bytes(packed(some))
+        (folder / "frames.jsonl.zst").write_bytes(in_frames(lines(some), FRAMES))
         pq.write_table(pa.table({"text": some}), folder / "shard.parquet", row_group_size=200)
         pq.write_table(pa.table({"text": take(self.rows("prose"), 4000)}), folder / "short.parquet", row_group_size=200)
 
@@ -157,7 +191,3 @@ class Corpora:
     def small_tokenizer(self):
         """For rows that make a loader for every rank: gpt2's engine takes longer to load than a rank does to run."""
         return train_tokenizer(take(self.rows("prose"), 1000), 2048)
-
-    def zstd_ratio(self):
-        """Bytes of text for each byte of the zstd originals."""
-        return json.loads((self.originals() / "ratio.json").read_text())

@@ -1,17 +1,21 @@
 """How evenly an epoch is spread over time and over ranks. Ranks are simulated, one after another."""
 
 import time
+from collections import deque
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-import psutil
 import tokenizers
 from harness import BATCH, BLOCK, GPT2
-from order_corpora import END
+from order_corpora import END, zstd
 
 from streampack import PackedDataset, PackedLoader, Source
+from streampack.formats import mapped
+from streampack.inspection.predictions import unpacking_factor
+from streampack.storage import compression
 
 # The corpora are small, so windows and blocks are too: a lane still has many of both.
 SHORT_BLOCK, WINDOWS = 256, 50
@@ -68,32 +72,62 @@ def longest_absence(is_present):
     return int(np.diff(np.flatnonzero([True, *is_present, True])).max()) - 1
 
 
-def bytes_read():
-    return psutil.Process().io_counters().read_chars
+def stretch_distance(source, edges, lanes, seed, blocks=64):
+    """How far the topics of so many blocks in a row are from the corpus's, over the same after a shuffle of all blocks.
 
-
-def wait_until_idle():
-    """The loader reads ahead, and how far it has come must not depend on the machine's speed."""
-    while True:
-        began = time.process_time()
-        time.sleep(0.02)
-        if time.process_time() - began < 0.001:
-            return
-
-
-def read_for_each_used(source, tokenizer, rank, ranks, windows=4):
-    """Stored bytes that a rank reads for each byte of text in its first windows. What it reads ahead counts too."""
-    buffer_bytes = 1 << 20
-    dataset = PackedDataset(
-        source, tokenizer, BLOCK, separator=END, epochs=None, buffer_bytes=buffer_bytes, rank=rank, world_size=ranks
-    )
-    before = bytes_read()
+    The distance is the mean total variation of the topics' shares. In each file the topics change at the rows `edges`.
+    """
+    dataset = PackedDataset(source, gpt2(), BLOCK, separator=END, lanes=lanes, seed=seed, extras=["document_ids"])
     with PackedLoader(dataset, 64, threads=1) as loader:
-        for _ in loader:
-            if loader.stats.bytes > (windows - 0.5) * buffer_bytes:
-                break
-        wait_until_idle()
-        return (bytes_read() - before) / loader.stats.bytes
+        ids = np.concatenate([batch["document_ids"].numpy() for batch in loader])
+    ids = ids[(ids >= 0).all(1)]
+    documents = np.unique(ids)
+    topics = np.searchsorted(edges, [dataset.locate(document).row for document in documents.tolist()], "right")
+    topics = topics.astype(np.int8)[np.searchsorted(documents, ids)]
+    shares = np.column_stack([(topics == topic).mean(1) for topic in range(len(edges) + 1)])
+
+    def distance(ordered):
+        means = ordered[: len(ordered) // blocks * blocks].reshape(-1, blocks, shares.shape[1]).mean(1)
+        return np.abs(means - shares.mean(0)).sum(1).mean() / 2
+
+    rng = np.random.default_rng(seed)
+    return distance(shares) / np.mean([distance(rng.permutation(shares)) for _ in range(20)])
+
+
+def unpacked_for_each_used(source, tokenizer, ranks, files):
+    """In an epoch of the ranks that share the first few files; and what `streampack inspect` predicts."""
+
+    def counted(*arguments):
+        for start, chunk in members(*arguments):
+            sizes.append(len(chunk))
+            yield start, chunk
+
+    def once_a_job(key, compute):  # as through a process group's store
+        return known[key] if key in known else known.setdefault(key, compute())
+
+    def dataset(rank):
+        return PackedDataset(
+            Source(source, allow_copies=True), tokenizer, BLOCK, separator=END, rank=rank, world_size=ranks
+        )
+
+    members, sizes, known, paths = compression.members, [], {}, list(source.iterdir())
+    with patch("streampack.dataset.share_lookups"), patch("streampack.storage.sharing._share", once_a_job):
+        predicted = unpacking_factor(dataset(0).runtime.run.spec, ranks)
+        next(iter(dataset(ranks - 1)))  # the samples that a job takes at its start do not grow with the corpus
+        with patch.object(compression, "members", counted), patch.object(mapped, "members", counted):
+            for rank in range(round(ranks * files / len(paths))):
+                with PackedLoader(dataset(rank), 64, threads=1) as loader:
+                    deque(loader, 0)
+    return sum(sizes) / files / len(zstd.decompress(paths[0].read_bytes())), predicted
+
+
+def first_batch_seconds(source, tokenizer, rank, ranks):
+    """The rank is alone, so it makes the map of its file itself. In a job, most ranks wait as long for another's."""
+    began, options = time.perf_counter(), {"epochs": None, "rank": rank, "world_size": ranks}
+    dataset = PackedDataset(Source(source, allow_copies=True), tokenizer, BLOCK, separator=END, **options)
+    with PackedLoader(dataset, BATCH, threads=1) as loader:
+        next(iter(loader))
+        return time.perf_counter() - began
 
 
 def is_in_code_shard(location):
