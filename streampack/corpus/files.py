@@ -199,7 +199,8 @@ class FileCorpus(Corpus):
 
     def explain(self, part: int, fault: str, lacks_column: bool) -> str:
         file = self.files[part]
-        if self.formats[part] in ("json", "jsonl") and not self.options.field:
+        # The reader itself names the key where it has parsed the row, and knows the column.
+        if self.formats[part] in ("json", "jsonl") and not (self.options.field or "Source(..., field=" in fault):
             with suppress(DataError):
                 start = loosely_decoded(Content(file).head(_SEARCHED_FOR_ROWS), self.options.encoding)
                 if key := key_of_rows(start, self.options.text):

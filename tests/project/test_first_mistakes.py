@@ -191,7 +191,8 @@ def test_json_in_another_form_gives_the_clean_files_blocks_or_the_flag_to_paste(
         put(tmp_path / name, content),
     )
     for remedy in remedies:
-        flags = [*flags, *shlex.split(re.search(rf"pass (--{remedy} ('.*?'|[\w.]*\w))", peek(path))[1])]
+        ((advice, _),) = re.findall(rf"pass (--{remedy} (?!text)('.*?'|[\w.]*\w))", peek(path))
+        flags = [*flags, *shlex.split(advice)]
     assert peek(path) == clean and "[39]" in clean
 
 
