@@ -3,10 +3,11 @@
 They are kept as row numbers, so a state can hold them, and a source that is paused keeps them for any time.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from msgspec import Struct
 from .._util.packed_json import pack, unpack
 from ..corpus.segments import Origin, RowChunk
 from ..formats.reader import Segment
-from .packing.documents import WHOLE_ROW, Documents
+from ..order.bookmarks import Cursor
+from .packing.documents import TO_THE_END, WHOLE_ROW, Documents
 from .spec import StreamSpec
 
 
@@ -26,6 +28,23 @@ class ReturnedRow(NamedTuple):
     phase: int  # whose settings made its tokens
     ordinal: int
     spans: tuple[int, ...] = WHOLE_ROW  # what is left of it: the start and the end of each span, as in `Documents`
+
+
+class RowPart(NamedTuple):
+    """The same while its row is in memory."""
+
+    chunk: RowChunk
+    place: int  # among the chunk's rows
+    spans: tuple[int, ...]
+
+    @property
+    def returned(self) -> ReturnedRow:
+        assert self.chunk.origin is not None
+        return ReturnedRow(self.chunk.origin, self.chunk.phase, self.chunk.ordinals[self.place], self.spans)
+
+    def alone(self) -> "RowPart":
+        """It keeps no other row of its chunk alive."""
+        return RowPart(self.chunk.row(self.place), 0, self.spans)
 
 
 class _Run(Struct, omit_defaults=True):
@@ -59,8 +78,7 @@ class Backlog:
     @property
     def packed(self) -> str:
         if self._packed is None:
-            runs = [_run_of(list(rows)) for _, rows in groupby(self._rows, lambda row: (row.origin, row.phase))]
-            self._packed = pack(runs) if runs else ""
+            self._packed = pack_rows(self._rows)
         return self._packed
 
     def pop(self) -> ReturnedRow:
@@ -69,6 +87,24 @@ class Backlog:
 
     def replace(self, rows: Iterable[ReturnedRow]) -> None:
         self._packed, self._rows = None, deque(rows)
+
+
+def pack_rows(rows: Iterable[ReturnedRow]) -> str:
+    runs = [_run_of(list(run)) for _, run in groupby(rows, lambda row: (row.origin, row.phase))]
+    return pack(runs) if runs else ""
+
+
+def joined(edges: list[int]) -> tuple[int, ...]:
+    """Spans in any order, as the fewest spans in the order of the text."""
+    if len(edges) == 2:
+        return tuple(edges)
+    once = [edge for edge, count in Counter(edges).items() if count == 1]
+    return tuple(sorted(once, key=lambda edge: inf if edge == TO_THE_END else edge))
+
+
+def rows_before(cursor: Cursor) -> list[ReturnedRow]:
+    """All that was read before a cursor and has not been handed out."""
+    return [*Backlog(cursor.leftover), *Backlog(cursor.backlog), *Backlog(cursor.held)]
 
 
 def _run_of(rows: list[ReturnedRow]) -> _Run:

@@ -1,23 +1,26 @@
 """Reading and tokenizing one window's documents, from all sources in their shares."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from math import fsum, inf
+from sys import maxsize
 
 import numpy as np
+from msgspec import structs
 
 from .._util.randomness import key_of, spread
-from ..corpus.segments import ReadCache, RowChunk
-from ..errors import NoTokensError, warn_once
+from ..corpus.segments import ALL_READ, ReadCache, RowChunk
+from ..errors import ChangedDataError, NoTokensError, warn_once
 from ..formats.rows import is_whole
 from ..order.bookmarks import Cursor
 from ..storage.disk import kept_open
-from .backlog import ReturnedChunk, ReturnedRow
+from .backlog import ReturnedChunk, ReturnedRow, RowPart, joined, pack_rows
 from .examples import check_lengths
 from .packing.documents import Documents
 from .source_iterator import SourceIterator
 from .spec import LanePhase, SourceSpec
+from .spreading import HeldRows
 from .stats import SourceStats, Stats
 from .tokenizing import TokenizingQueue, tokenize
 
@@ -30,7 +33,7 @@ _TOLERANCE = 0.005  # of a window's tokens, for a source's distance from its sha
 class Mixer:
     """Reads a lane's windows in one phase. The next chunk always comes from the source furthest behind its share.
 
-    With `may_stop`, it keeps the rows of the last window, so that it can give them back.
+    It knows the rows of the last window. With `may_stop` it also keeps their text, so as to give that back.
     """
 
     def __init__(
@@ -48,7 +51,12 @@ class Mixer:
         self._returned: set[int] = set()  # the first rows of the chunks from a backlog that are still uncounted
         self._rows_taken = 0
         self._at_start: dict[int, int] = {}  # the iterators' tokens before the last window
-        self._chunks: list[RowChunk] | None = [] if may_stop else None
+        self._chunks: list[RowChunk] = []
+        self._keeps_text = may_stop
+        self._expected = Counter[int]()  # by source, the tokens that long rows add to the last window
+        self._has_ended_epoch = False  # of a lone source, in the last window
+        self._bytes = 0  # of that window
+        self.huge_rows: list[tuple[RowChunk, int]] = []  # its chunks with a row larger than a window, and that size
 
     @property
     def cursors(self) -> tuple[Cursor, ...]:
@@ -64,8 +72,11 @@ class Mixer:
     def is_done(self) -> bool:
         return not self._live()
 
-    def read_window(self, carried: Documents, is_first: bool) -> tuple[Documents, Stats]:
-        """The carried documents, followed by a window's worth of new ones. Only a first one refuses settings."""
+    def read_window(self, carried: Documents, held: HeldRows, gains: Counter[int], is_first: bool) -> tuple[Documents, Stats]:
+        """The carried documents, followed by a window's worth of new ones. Only a first one refuses settings.
+
+        The shares are those of the window's blocks, so they count the `gains` from held rows, and not what is held.
+        """
         stats = Stats(sources={source.name: SourceStats() for source in self._spec.active})
         with kept_open:
             for number, iterator in self._iterators.items():
@@ -75,40 +86,81 @@ class Mixer:
                     iterator.begin_counting()
                     self._stagger(number)
             self._at_start = {number: iterator.tokens for number, iterator in self._iterators.items()}
-            return self._read_window(carried, stats, is_first), stats
+            self._expected, self._has_ended_epoch, self.huge_rows = Counter(), False, []
+            self._expect(gains)
+            documents, self._bytes = self._read_window(carried, held, stats, is_first), stats.bytes
+            return documents, stats
+
+    def windows_left(self, number: int, before: int, after: int) -> float:
+        """Until a source ends, or its epoch if it is alone. The last window took it between these tallies of epochs."""
+        source, iterator = self._spec.sources[number], self._iterators[number]
+        if iterator.is_done or self._has_ended_epoch:
+            return 0
+        lasts = [self._spec.epochs_of(source, group, self._lane.pass_number) for group in source.groups]
+        end = iterator.epoch + 1 if len(self._live()) == 1 else max(inf if last is None else last for last in lasts)
+        pace = (after - before) / max(1, self._bytes / self._spec.order.buffer_bytes)
+        return max(0, end * ALL_READ - after) / pace if pace else inf
+
+    def settle(self, gains: Mapping[int, int]) -> None:
+        """Long rows have really added these tokens to the last window. The next one makes up for the difference."""
+        self._expect({index: gains.get(index, 0) - self._expected[index] for index in {*gains, *self._expected}})
+
+    def _expect(self, gains: Mapping[int, int]) -> None:
+        self._expected.update(gains)
+        for number, iterator in self._iterators.items():
+            iterator.tokens += gains.get(self._spec.sources[number].index, 0)
 
     def recount(self, tokens: list[int]) -> None:
         """The last window's blocks hold these tokens of each source. The next one makes up for what was misjudged."""
         for number, iterator in self._iterators.items():
             iterator.tokens = self._at_start[number] + tokens[number]
 
-    def keep_only(self, documents: Documents) -> None:
-        """Of the rows read so far, only those of these documents can still be given back."""
-        if self._chunks is not None:
-            self._chunks = [chunk.row(index) for chunk, index, _ in self._rows_of(documents)]
+    def parts_of(self, documents: Documents) -> list[RowPart]:
+        """The row that each of these documents of the last window was made from."""
+        firsts = [chunk.first_row for chunk in self._chunks]
+        found = (self._chunks[at - 1] for at in np.searchsorted(firsts, documents.rows, side="right").tolist())
+        rows = zip(found, documents.rows.tolist(), documents.spans.tolist(), strict=True)
+        return [RowPart(chunk, row - chunk.first_row, tuple(span)) for chunk, row, span in rows]
 
-    def give_back(self, documents: Documents) -> dict[int, ReadCache]:
-        """Put these documents in front of their sources, and end. Gives what spares the next phase some reading."""
+    def carry(self, documents: Documents, parts: list[RowPart]) -> None:
+        """Forget all rows but these, which open the next window. They are numbered anew, as a resume would do."""
+        documents.rows[:] = self._rows_taken + np.arange(len(documents))
+        self._chunks = [replace(part.alone().chunk, first_row=self._rows_taken + at) for at, part in enumerate(parts)]
+        self._rows_taken += len(documents)
+
+    def read_again(self, number: int, rows: list[ReturnedRow]) -> list[tuple[RowPart, Documents]]:
+        """Rows of one span each that lie before a source's cursor, with their tokens."""
+        cursor = structs.replace(self._iterators[number].cursor, backlog=pack_rows(rows))
+        iterator, chunks, left = SourceIterator(self._where, number, cursor, ReadCache()), [], len(rows)
+        with kept_open:
+            while left:
+                chunk, _ = iterator.take(self._spec.order.buffer_bytes)
+                if not isinstance(chunk, ReturnedChunk) or not chunk.texts:
+                    raise rows_changed(self._lane.number)
+                chunk.room, left = maxsize, left - len(chunk.texts)  # they were made to fit when they were first read
+                self._queue.add(chunk)
+                chunks.append(chunk)
+            found = []
+            for chunk, documents in zip(chunks, self._queue.finish(), strict=True):
+                documents.is_example[:], kept = False, self._kept(chunk)
+                found += [(RowPart(kept, at, spans).alone(), documents.one(at)) for at, spans in enumerate(chunk.spans)]
+        return found
+
+    def give_back(self, parts: Iterable[RowPart]) -> dict[int, ReadCache]:
+        """Put these in front of their sources, and end. Gives what spares the next phase some reading."""
         numbers = {self._spec.sources[number].index: number for number in self._iterators}
-        returned: dict[int, list[ReturnedRow]] = {number: [] for number in self._iterators}
-        for chunk, index, spans in self._rows_of(documents):
-            assert chunk.origin is not None
-            returned[numbers[chunk.source]].append(ReturnedRow(chunk.origin, chunk.phase, chunk.ordinals[index], spans))
-            self._iterators[numbers[chunk.source]].cache.keep_row(chunk, index)
+        spans: dict[int, dict[ReturnedRow, list[int]]] = {number: {} for number in self._iterators}
+        for part in parts:
+            number = numbers[part.chunk.source]
+            spans[number].setdefault(part.returned._replace(spans=()), []).extend(part.spans)
+            self._iterators[number].cache.keep_row(part.chunk, part.place)
         for number, iterator in self._iterators.items():
-            iterator.give_back(returned[number])
+            iterator.give_back([row._replace(spans=joined(edges)) for row, edges in spans[number].items()])
             iterator.cache.keep_segments()
         return {number: iterator.cache for number, iterator in self._iterators.items()}
 
-    def _rows_of(self, documents: Documents) -> Iterator[tuple[RowChunk, int, tuple[int, ...]]]:
-        """The rows that documents were made from, in reading order: a chunk, a place in it, and the spans they hold."""
-        assert self._chunks is not None
-        firsts = [chunk.first_row for chunk in self._chunks]
-        is_filled = self._spec.stages.packer.special.sizes(documents) > 0
-        found = sorted(np.column_stack([documents.rows, documents.spans])[is_filled].tolist())
-        for row, pieces in groupby(found, lambda piece: piece[0]):
-            chunk = self._chunks[bisect_right(firsts, row) - 1]
-            yield chunk, row - chunk.first_row, tuple(edge for piece in pieces for edge in piece[1:])
+    def _kept(self, chunk: RowChunk) -> RowChunk:
+        return chunk if self._keeps_text else replace(chunk, texts=[None] * len(chunk.texts))
 
     def _stagger(self, number: int) -> None:
         """Credit a rare source with a part of its first chunk that differs by lane, or all lanes take it at once."""
@@ -120,7 +172,7 @@ class Mixer:
             iterator.bytes = chunk.bytes * turn // lane.lanes
             iterator.tokens = int(self._spec.stages.packer.special.sizes(documents).sum()) * turn // lane.lanes
 
-    def _read_window(self, carried: Documents, stats: Stats, is_first: bool) -> Documents:
+    def _read_window(self, carried: Documents, held: HeldRows, stats: Stats, is_first: bool) -> Documents:
         spec, packer, size = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
         first_epochs = {number: iterator.epoch for number, iterator in self._iterators.items()}
         parts, weight, goal = [carried], 0, size
@@ -132,9 +184,10 @@ class Mixer:
                 weight += chunk.weight
                 self._note(number, chunk, stats)
             # A lone source's epochs stay apart, or a small corpus would be shuffled with copies of itself.
+            self._has_ended_epoch |= ends_epoch and len(live) == 1
             may_close = weight >= goal or (ends_epoch and len(live) == 1) or not live
             if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
-                parts += self._count_tokens(stats)
+                parts += self._count_tokens(held, stats)
             if may_close and (weight >= 2 * size or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
@@ -177,16 +230,6 @@ class Mixer:
         stats.sources[spec.sources[number].name].filtered_rows += chunk.issues["filtered_rows"]
         if chunk.damaged_file:
             stats.damaged_files = list(dict.fromkeys([*stats.damaged_files, chunk.damaged_file]))
-        longest = max(chunk.sizes, default=0)
-        if longest > order.buffer_bytes and order.shuffle and all(map(is_whole, chunk.texts)):
-            _, reader, _ = spec.locate(int(spec.ids.encode(np.array(chunk.part), 0)))
-            warn_once(
-                f"{reader.label} has a row of {longest:,} bytes, more than buffer_bytes. The next blocks on "
-                "this rank come mostly from this one row. To avoid that in a new run, pass Source(..., "
-                f"max_characters={order.buffer_bytes // 8}), which keeps only the start of such rows and counts them "
-                "in stats.truncated_documents. To lose no text, cut the row into several, or raise buffer_bytes.",
-                topic="huge row",
-            )
         if self._iterators[number].is_done and not (self.is_done or order.is_evaluation):
             warn_once(f"{spec.sources[number].name} has finished its epochs; the other sources go on without it")
         if chunk.texts:
@@ -197,13 +240,14 @@ class Mixer:
             else:
                 stats.sources[spec.sources[number].name].bytes += chunk.bytes
                 stats.bytes += chunk.bytes
-            if self._chunks is not None:
-                self._chunks.append(chunk)
+            self._chunks.append(self._kept(chunk))
+            if chunk.bytes > order.buffer_bytes < max(chunk.sizes) and all(map(is_whole, chunk.texts)):
+                self.huge_rows.append((self._chunks[-1], max(chunk.sizes)))
             self._queue.add(chunk)
             if chunk.may_repeat:
                 self._repeating.add(chunk.part)
 
-    def _count_tokens(self, stats: Stats) -> list[Documents]:
+    def _count_tokens(self, held: HeldRows, stats: Stats) -> list[Documents]:
         spec, parts = self._spec, self._queue.finish()
         for part in parts:
             sizes = spec.stages.packer.special.sizes(part)
@@ -216,6 +260,7 @@ class Mixer:
                 counts.documents += is_new * int(part.opens[is_ours].sum())
             stats.documents += is_new * int(part.opens.sum())
             stats.count(part.tokens.tallies)
+            self._expect({index: -tokens for index, tokens in held.admit(part).items()})
             if self._repeating and is_new:
                 stats.repeated_tokens += int(sizes[np.isin(spec.ids.decode(part.ids)[0], list(self._repeating))].sum())
         gains: Mapping[int, int] = spec.stages.packer.likely_gains(parts) if parts and len(self._iterators) > 1 else {}
@@ -224,6 +269,16 @@ class Mixer:
             self._iterators[number].bytes += size
         self._uncounted, self._repeating, self._returned = dict.fromkeys(self._iterators, 0), set(), set()
         return parts
+
+
+def rows_changed(lane: int) -> ChangedDataError:
+    return ChangedDataError(
+        "The data changed since this state was saved: the files have the same names and sizes, but the text "
+        f"around the saved position (lane {lane}) gives other tokens. A file was "
+        "edited, a function given as text= or as the source now returns something else, other rows are "
+        "skipped as bad, or the tokenizer behaves differently. Restore that. Or pass allow_changes='files', "
+        "and leave the edited file out with Source(exclude=...), or rename it to have it read anew."
+    )
 
 
 def _check_has_tokens(source: SourceSpec, stats: Stats) -> None:

@@ -34,6 +34,7 @@ from ..errors import (
     warn_once,
 )
 from ..order.bookmarks import Bookmark, Bookmarks, Cursor, LaneId, Tally, next_block
+from .backlog import pack_rows, rows_before
 from .source_iterator import SourceIterator
 from .spec import LanePhase, StreamSpec
 from .windows import Built, Window, WindowBuilder
@@ -145,7 +146,7 @@ class LaneWindows(Iterator[Window]):
         """The start of a window at this block, in this phase or a later one that is due by then."""
         phase = max(phase, bisect_right(self._first_blocks, block) - 1)
         weights = self._phases[phase].weights
-        anew = [replace(cursor, tokens=None, bytes=0) for cursor in cursors]
+        anew = [Cursor(one.groups, pack_rows(rows_before(one)), None, 0, one.repeated_tokens) for one in cursors]
         anew += [Cursor()] * (len(weights) - len(cursors))
         first = next(number for number, weight in enumerate(weights) if weight)  # it is read at once, and reports them
         anew[first] = replace(anew[first], repeated_tokens=anew[first].repeated_tokens + repeated)
@@ -239,7 +240,7 @@ def start_of(
         found = _replay(spec, lane._replace(number=known.lane), known.first_block + 1, resources)[-1]
         if (found.first_block, found.checksum) == (known.first_block, known.checksum):
             marks = _replay(spec, lane, block, resources)
-            return replace(marks[-1] if marks[-1].leftover else marks[0], checksum=None, upgraded_at=block)
+            return replace(marks[-1] if marks[-1].needs_window_before else marks[0], checksum=None, upgraded_at=block)
     raise StateError(
         f"The state has no bookmark for lane {lane.number}, and this release of streampack cannot work out where an "
         "earlier one left that lane. Give load_state_dict the list of all the ranks' states. If you have only this "

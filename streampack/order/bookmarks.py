@@ -10,7 +10,7 @@ from ..corpus.segments import SegmentCursor
 
 _ALWAYS_KEPT = 6
 _SAVED = (0, 3, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.
-_MOST_BACKLOG_BYTES = 200_000  # over all lanes, for one of those others
+_MOST_ROW_BYTES = 200_000  # over all lanes, for one of those others
 
 
 class LaneId(NamedTuple):
@@ -39,6 +39,8 @@ class Cursor(Struct, frozen=True, omit_defaults=True):
     tokens: int | None = None  # these two are what the mixture has counted in this phase; None before it has begun
     bytes: int = 0
     repeated_tokens: int = 0  # at most so many come again, because the lane went back to here
+    leftover: str = ""  # these two only in a bookmark, packed like `backlog`: the rows of the window's first tokens,
+    held: str = ""  # and the long rows whose blocks are spread over several windows
 
 
 class Tally(Struct, frozen=True, omit_defaults=True):
@@ -51,8 +53,9 @@ class Tally(Struct, frozen=True, omit_defaults=True):
 class Bookmark(Struct, frozen=True, omit_defaults=True):
     """All that is needed to build one window of a lane. Bookmarks save time; the position alone decides the data.
 
-    `cursors` are those at the window's start, or at the start of the one before if that left tokens over. So reading
-    on from them may repeat text, but never loses any.
+    `cursors` are those at the window's start, with the rows that the window before left over. Where such rows are many
+    or slow to reach, they are the cursors of that earlier window instead. So reading on from them may repeat text, but
+    never loses any.
     """
 
     lane: int
@@ -68,6 +71,15 @@ class Bookmark(Struct, frozen=True, omit_defaults=True):
     before: tuple[Tally, ...] = ()  # these two for each source, at the window's start and at its end
     after: tuple[Tally, ...] = ()
     upgraded_at: int | None = None  # if another release made it: the lane's next block when this one took over
+    leftover_sources: tuple[int, ...] = ()  # the source of each row in the cursors' `leftover`, in the window's order
+
+    @property
+    def needs_window_before(self) -> bool:
+        return bool(self.leftover) and not self.leftover_sources
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(len(cursor.backlog) + len(cursor.leftover) + len(cursor.held) for cursor in self.cursors)
 
     def tallies_at(self, block: int) -> tuple[Tally, ...]:
         """A window's blocks are shuffled, so each of them holds about the same share of each source."""
@@ -116,5 +128,5 @@ def worth_saving(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Ite
     """The newest bookmark whose window was in use before the slot, and a few before it."""
     used = (mark for mark in newest_first if mark.first_block < next_block(slot, mark.lane, lanes))
     for age, mark in enumerate(islice(used, _SAVED[-1] + 1)):
-        if not age or (age in _SAVED and lanes * sum(len(one.backlog) for one in mark.cursors) <= _MOST_BACKLOG_BYTES):
+        if not age or (age in _SAVED and lanes * mark.row_bytes <= _MOST_ROW_BYTES):
             yield mark

@@ -9,7 +9,7 @@ import numpy as np
 from .._util.arrays import Array, Columns, concatenate, gather, run_sums, starts_of
 
 IGNORED = -100  # the label that a loss passes over
-_IF_ABSENT = {"trained": True, "document_starts": False}
+IF_ABSENT = {"trained": True, "document_starts": False}
 
 
 @dataclass
@@ -35,13 +35,13 @@ class Encoded:
         return self.column("trained")
 
     def column(self, name: str) -> Array:
-        return self.columns[name] if name in self.columns else np.full(len(self.ids), _IF_ABSENT[name])
+        return self.columns[name] if name in self.columns else np.full(len(self.ids), IF_ABSENT[name])
 
     @classmethod
     def concatenate(cls, parts: Sequence["Encoded"]) -> "Encoded":
         if len(parts) == 1:
             return parts[0]
-        names = {name for part in parts for name in part.columns if name in parts[0].columns or name in _IF_ABSENT}
+        names = {name for part in parts for name in part.columns if name in parts[0].columns or name in IF_ABSENT}
         return cls(
             {name: concatenate([part.column(name) for part in parts]) for name in names},
             np.concatenate([part.lengths for part in parts]),

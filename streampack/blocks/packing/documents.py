@@ -63,6 +63,11 @@ class Documents:
         """A view of the others."""
         return Documents(self.tokens.without_first(count), *(array[count:] for array in self.arrays))
 
+    def one(self, row: int) -> "Documents":
+        """A copy of one document, or the document itself if it is the only one."""
+        rows = np.array([row])
+        return self if len(self) == 1 else self.excerpts(rows, np.zeros_like(rows), self.tokens.lengths[rows])
+
     def cut_to(self, rows: Array, spans: Array) -> "Documents":
         """A copy of the span `spans[i]` of document `rows[i]`, for each i. The documents must be whole."""
         (low, high), lengths = spans.T, self.tokens.lengths[rows]

@@ -73,6 +73,12 @@ class Packer(ABC):
         nothing = np.zeros(1, np.int64)
         return PackingPlan.of(buffer, one_a_block(nothing, nothing, self.room), self.block_size, count=1)
 
+    def plan_apart(self, pieces: Documents, columns: Collection[str]) -> PackingPlan:
+        """A block for each piece, all of which hold a block's text and the token that follows it."""
+        buffer, count = self.line_up(pieces, np.arange(len(pieces)), columns), len(pieces)
+        runs = Runs(np.arange(count), buffer.edges[:-1], np.full(count, self.room), np.ones(count, bool))
+        return self._plan(buffer, runs)
+
     def _plan(self, buffer: TokenBuffer, runs: Runs) -> PackingPlan:
         plan, goes_on, ends = PackingPlan.of(buffer, runs, self.block_size), runs.goes_on, runs.starts + runs.lengths
         if (boundaries := buffer.columns.get("boundaries")) is not None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._util.arrays import Array, Columns, gather, run_indices, starts_of
+from ...tokenization.encoded import IF_ABSENT
 from .buffer import TokenBuffer
 
 
@@ -100,9 +101,10 @@ class PackingPlan:
     first_runs: Array  # of each block
     run_counts: Array
     per_block: Columns  # `filled`: the tokens before the padding; and what the objective adds
+    more: "PackingPlan | None" = None  # further blocks, from other columns
 
     def __len__(self) -> int:
-        return len(self.first_runs)
+        return len(self.first_runs) + len(self.more or ())
 
     @classmethod
     def of(cls, buffer: TokenBuffer, runs: Runs, width: int, count: int | None = None) -> "PackingPlan":
@@ -128,6 +130,16 @@ class PackingPlan:
 
     def fill(self, blocks: Array) -> Columns:
         """Every column with a row for each of these blocks, and their entries of `per_block`."""
+        if not self.more or (is_own := blocks < len(self.first_runs)).all():
+            return self._fill(blocks)
+        own, others = self._fill(blocks[is_own]), self.more.fill(blocks[~is_own] - len(self.first_runs))
+        filled = {}
+        for name, like in (own | others).items():
+            filled[name] = rows = np.empty((len(blocks), *like.shape[1:]), like.dtype)
+            rows[is_own], rows[~is_own] = (part.get(name, IF_ABSENT.get(name, 0)) for part in (own, others))
+        return filled
+
+    def _fill(self, blocks: Array) -> Columns:
         runs = run_indices(self.first_runs[blocks], self.run_counts[blocks])
         starts, lengths = self.run_starts[runs], self.run_lengths[runs]
         return {
