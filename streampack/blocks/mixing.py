@@ -72,7 +72,9 @@ class Mixer:
     def is_done(self) -> bool:
         return not self._live()
 
-    def read_window(self, carried: Documents, held: HeldRows, gains: Counter[int], is_first: bool) -> tuple[Documents, Stats]:
+    def read_window(
+        self, carried: Documents, held: HeldRows, gains: Counter[int], is_first: bool
+    ) -> tuple[Documents, Stats]:
         """The carried documents, followed by a window's worth of new ones. Only a first one refuses settings.
 
         The shares are those of the window's blocks, so they count the `gains` from held rows, and not what is held.

@@ -108,11 +108,17 @@ class StreamSpec:
     foreign_slots: int = 0  # the pass's first slots, if a release made them whose windows differ from ours
     held_out: HeldOutTexts | None = None  # on the training side of a split: the texts whose copies are left out
     fold: tuple[Stretch, ...] = ()  # if it stands for many old specs, as `state.folding` describes
+    may_spread: bool = True  # False for the rest of a pass whose earlier blocks were merely shuffled
     _resized: dict[int, "StreamSpec"] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def so_far(self) -> tuple["StreamSpec", ...]:
         return (*self.earlier, self)
+
+    @property
+    def spreads(self) -> bool:
+        """Whether its blocks come in the order that `blocks.spreading` describes."""
+        return self.order.shuffle and self.may_spread
 
     @property
     def removes(self) -> bool:

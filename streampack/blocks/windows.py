@@ -121,9 +121,7 @@ class WindowBuilder:
             packer.check_first(buffer.documents, {source.index: source.name for source in spec.active})
         packed = packer.pack(buffer, self._key("pairs", number), self._mixer.is_done)
         stats.dropped_tokens += packed.dropped_tokens
-        epochs = [
-            max(tally.epochs, int(self._mixer.epochs_read(at) * ALL_READ)) for at, tally in enumerate(self._used)
-        ]
+        epochs = [max(tally.epochs, int(self._mixer.epochs_read(at) * ALL_READ)) for at, tally in enumerate(self._used)]
         blocks, released, gains = self._exchange(buffer, packed, epochs)
         order = self._order(blocks, buffer, packed, released)
         self._leave_over(buffer, packed.leftover)
@@ -241,7 +239,9 @@ class WindowBuilder:
         if not self._spec.spreads or len(parts) > _MOST_LEFTOVER_ROWS:
             return False
         sources = (self._spec.sources[self._numbers[part.chunk.source]] for part in parts)
-        corpora = (source.groups[part.returned.origin.group].find() for source, part in zip(sources, parts, strict=True))
+        corpora = (
+            source.groups[part.returned.origin.group].find() for source, part in zip(sources, parts, strict=True)
+        )
         return all(corpus and corpus.can_seek for corpus in corpora)
 
     def _with_rows(self, cursors: tuple[Cursor, ...]) -> tuple[Cursor, ...]:

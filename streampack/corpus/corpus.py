@@ -177,6 +177,11 @@ class Corpus(ABC):
         kinds = np.unique(self.kinds(), return_inverse=True)[1]
         return _find_strata(self.weights, *(np.repeat(of_parts, self.counts) for of_parts in (kinds, *self._access())))
 
+    @cached
+    def can_seek(self) -> bool:
+        """Whether any row can be reached without reading much of what lies before it."""
+        return self.is_sized and not self._access()[1].any()
+
     def _access(self) -> tuple[Array, Array]:
         """For each part: whether it is cut into ranges, and whether it can only be read from its start."""
         return np.ones(len(self.counts), bool), np.zeros(len(self.counts), bool)

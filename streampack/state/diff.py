@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from ..blocks.backlog import Backlog
+from ..blocks.backlog import rows_before
 from ..blocks.spec import EpochCount
 from ..config import ListedSource, Request
 from ..corpus.corpus import Corpus
@@ -395,7 +395,7 @@ class SourceDiff:
             cursor = mark.cursors[number] if number < len(mark.cursors) else Cursor()
             unbegun = [group.repeats[0] for group in source.groups[len(cursor.groups) :]]
             places = [*enumerate([*(at.epoch for at in cursor.groups), *unbegun])]
-            places += [(row.origin.group, row.origin.epoch) for row in Backlog(cursor.backlog)]
+            places += [(row.origin.group, row.origin.epoch) for row in rows_before(cursor)]
             epochs[mark.lane] = [epoch for at, epoch in places if at in kept]
         by_lane = [epochs.get(lane) or [0] for lane in range(self._saved.lanes or 1)]
         # If the source has finished, the last epoch counts as under way, or the file's new rows would never be read.

@@ -132,6 +132,7 @@ class RunRecord(Struct, frozen=True, omit_defaults=True, eq=False, weakref=True)
     first_parts: int  # as in `DocumentIds`
     specs: tuple[SpecRecord, ...]
     foreign_slots: int = 0  # as in `StreamSpec`
+    unspread_slots: int = 0  # specs that begin before this slot do not spread their blocks, as format 2 did not
     balanced: dict[str, float] = {}  # as in `Request`
     folds: tuple[tuple[Stretch, ...], ...] = ()  # for each of the first specs, the old ones that it stands for
     live: LiveValues | None = None

@@ -148,7 +148,7 @@ class ResumedRun(Run):
         spec = replace(last, sources=tuple(sources), first_slot=0, gone=frozenset())
         if (spec,) == self.record.specs and not self.record.foreign_slots:
             return self
-        record = replace(self.record, specs=(spec,), foreign_slots=0, folds=())
+        record = replace(self.record, specs=(spec,), foreign_slots=0, unspread_slots=0, folds=())
         return ResumedRun(self.request, record, self.finders, self.settled)
 
     def _spec_of(self, record: SpecRecord, earlier: tuple[StreamSpec, ...], fold: tuple[Stretch, ...]) -> StreamSpec:
@@ -168,6 +168,7 @@ class ResumedRun(Run):
             record.gone,
             self.record.foreign_slots,
             fold=fold,
+            may_spread=record.first_slot >= self.record.unspread_slots,
         )
 
     def _source_of(self, number: int, record: SourceRecord) -> SourceSpec:

@@ -52,7 +52,8 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
     by_lane = (list(pairs) for _, pairs in groupby(marks, lambda pair: pair[1].lane))
     past = tuple(tokens), tuple(Jump(*jump) for jump in jumps), changed_in
     return SavedState(
-        RunRecord(run["first_parts"], specs, foreign_slots=slot),  # any window that names a control token differs
+        # Any window that names a control token differs. The others stay the same, and so nothing repeats.
+        RunRecord(run["first_parts"], specs, foreign_slots=slot, unspread_slots=slot),
         lanes,
         state["pass"],
         tokens_before,
