@@ -20,6 +20,12 @@ from ..order.bookmarks import Cursor
 from .packing.documents import TO_THE_END, WHOLE_ROW, Documents
 from .spec import StreamSpec
 
+# zstd's dictionary for the saved rows. It is part of the state's format.
+_PRIMER = (
+    b'[{"group":0,"epoch":0,"segment":{"part":0,"number":0,"low":0,"high":4294967296,"key":null,"turn":0.0},"phase":0,'
+    b'"steps":[1],"spans":[[1,-1]]},{"group":0,"epoch":0,"segment":{"part":'
+)
+
 
 class ReturnedRow(NamedTuple):
     """A row that has not been handed out, or only in part."""
@@ -63,7 +69,9 @@ class Backlog:
 
     def __init__(self, packed: str) -> None:
         self._packed: str | None = packed
-        self._rows = deque(row for run in unpack(packed, list[_Run]) for row in _rows_of(run)) if packed else deque()
+        self._rows = (
+            deque(row for run in unpack(packed, list[_Run], _PRIMER) for row in _rows_of(run)) if packed else deque()
+        )
 
     def __bool__(self) -> bool:
         return bool(self._rows)
@@ -91,7 +99,7 @@ class Backlog:
 
 def pack_rows(rows: Iterable[ReturnedRow]) -> str:
     runs = [_run_of(list(run)) for _, run in groupby(rows, lambda row: (row.origin, row.phase))]
-    return pack(runs) if runs else ""
+    return pack(runs, _PRIMER) if runs else ""
 
 
 def joined(edges: list[int]) -> tuple[int, ...]:

@@ -19,8 +19,8 @@ from .backlog import ReturnedChunk, ReturnedRow, RowPart, joined, pack_rows
 from .examples import check_lengths
 from .packing.documents import Documents
 from .source_iterator import SourceIterator
-from .spec import LanePhase, SourceSpec
-from .spreading import HeldRows
+from .spec import LanePhase, SourceSpec, StreamSpec
+from .spreading import Exchange, HeldRows
 from .stats import SourceStats, Stats
 from .tokenizing import TokenizingQueue, tokenize
 
@@ -56,7 +56,7 @@ class Mixer:
         self._expected = Counter[int]()  # by source, the tokens that long rows add to the last window
         self._has_ended_epoch = False  # of a lone source, in the last window
         self._bytes = 0  # of that window
-        self.huge_rows: list[tuple[RowChunk, int]] = []  # its chunks with a row larger than a window, and that size
+        self._huge_rows: list[tuple[RowChunk, int]] = []  # its chunks with a row larger than a window, and that size
 
     @property
     def cursors(self) -> tuple[Cursor, ...]:
@@ -72,12 +72,10 @@ class Mixer:
     def is_done(self) -> bool:
         return not self._live()
 
-    def read_window(
-        self, carried: Documents, held: HeldRows, gains: Counter[int], is_first: bool
-    ) -> tuple[Documents, Stats]:
+    def read_window(self, carried: Documents, held: HeldRows, is_first: bool) -> tuple[Documents, Stats]:
         """The carried documents, followed by a window's worth of new ones. Only a first one refuses settings.
 
-        The shares are those of the window's blocks, so they count the `gains` from held rows, and not what is held.
+        The shares are those of the window's blocks, so they count what held rows give, and not what is held back.
         """
         stats = Stats(sources={source.name: SourceStats() for source in self._spec.active})
         with kept_open:
@@ -88,8 +86,8 @@ class Mixer:
                     iterator.begin_counting()
                     self._stagger(number)
             self._at_start = {number: iterator.tokens for number, iterator in self._iterators.items()}
-            self._expected, self._has_ended_epoch, self.huge_rows = Counter(), False, []
-            self._expect(gains)
+            self._expected, self._has_ended_epoch, self._huge_rows = Counter(), False, []
+            self._expect(held.expected())
             documents, self._bytes = self._read_window(carried, held, stats, is_first), stats.bytes
             return documents, stats
 
@@ -103,9 +101,15 @@ class Mixer:
         pace = (after - before) / max(1, self._bytes / self._spec.order.buffer_bytes)
         return max(0, end * ALL_READ - after) / pace if pace else inf
 
-    def settle(self, gains: Mapping[int, int]) -> None:
-        """Long rows have really added these tokens to the last window. The next one makes up for the difference."""
-        self._expect({index: gains.get(index, 0) - self._expected[index] for index in {*gains, *self._expected}})
+    def settle(self, exchange: Exchange, room: int) -> None:
+        """Learn what long rows have really done to the last window. The next one makes up for the difference."""
+        gains = exchange.gains(room)
+        self._expect({index: gains[index] - self._expected[index] for index in {*gains, *self._expected}})
+        for chunk, size in self._huge_rows if self._spec.order.shuffle else ():
+            if not any(
+                0 <= held.row.chunk.first_row - chunk.first_row < len(chunk.texts) for held in exchange.withheld
+            ):
+                _warn_of_huge_row(self._spec, chunk.part, size)
 
     def _expect(self, gains: Mapping[int, int]) -> None:
         self._expected.update(gains)
@@ -125,9 +129,9 @@ class Mixer:
         return [RowPart(chunk, row - chunk.first_row, tuple(span)) for chunk, row, span in rows]
 
     def carry(self, documents: Documents, parts: list[RowPart]) -> None:
-        """Forget all rows but these, which open the next window. They are numbered anew, as a resume would do."""
+        """Forget all rows but these, which open the next window. Each is numbered anew, as after a resume."""
         documents.rows[:] = self._rows_taken + np.arange(len(documents))
-        self._chunks = [replace(part.alone().chunk, first_row=self._rows_taken + at) for at, part in enumerate(parts)]
+        self._chunks = [replace(part.chunk, first_row=self._rows_taken + at) for at, part in enumerate(parts)]
         self._rows_taken += len(documents)
 
     def read_again(self, number: int, rows: list[ReturnedRow]) -> list[tuple[RowPart, Documents]]:
@@ -185,12 +189,13 @@ class Mixer:
                 chunk, ends_epoch = self._iterators[number].take(size)
                 weight += chunk.weight
                 self._note(number, chunk, stats)
+                del chunk  # or a huge row's text would outlast the copying of its tokens
             # A lone source's epochs stay apart, or a small corpus would be shuffled with copies of itself.
             self._has_ended_epoch |= ends_epoch and len(live) == 1
             may_close = weight >= goal or (ends_epoch and len(live) == 1) or not live
             if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
                 parts += self._count_tokens(held, stats)
-            if may_close and (weight >= 2 * size or self._is_balanced(live, stats)):
+            if may_close and (weight * self._share_kept(stats) >= 2 * size or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
                 for source in spec.active:
@@ -212,6 +217,10 @@ class Mixer:
 
     def _live(self) -> list[int]:
         return [number for number, iterator in self._iterators.items() if not iterator.is_done]
+
+    def _share_kept(self, stats: Stats) -> float:
+        """Of the tokens read for this window, about the share that is not held back."""
+        return min(1, 1 + sum(self._expected.values()) / max(1, sum(one.tokens for one in stats.sources.values())))
 
     def _is_balanced(self, live: list[int], stats: Stats) -> bool:
         """After one long document, a window stays open for the other sources to catch up."""
@@ -244,7 +253,7 @@ class Mixer:
                 stats.bytes += chunk.bytes
             self._chunks.append(self._kept(chunk))
             if chunk.bytes > order.buffer_bytes < max(chunk.sizes) and all(map(is_whole, chunk.texts)):
-                self.huge_rows.append((self._chunks[-1], max(chunk.sizes)))
+                self._huge_rows.append((self._chunks[-1], max(chunk.sizes)))
             self._queue.add(chunk)
             if chunk.may_repeat:
                 self._repeating.add(chunk.part)
@@ -280,6 +289,18 @@ def rows_changed(lane: int) -> ChangedDataError:
         "edited, a function given as text= or as the source now returns something else, other rows are "
         "skipped as bad, or the tokenizer behaves differently. Restore that. Or pass allow_changes='files', "
         "and leave the edited file out with Source(exclude=...), or rename it to have it read anew."
+    )
+
+
+def _warn_of_huge_row(spec: StreamSpec, part: int, size: int) -> None:
+    _, reader, _ = spec.locate(int(spec.ids.encode(np.array(part), 0)))
+    warn_once(
+        f"{reader.label} has a row of {size:,} bytes, more than buffer_bytes, and there is too little other text or "
+        "room to spread it out. The next blocks on this rank come mostly from this one row. To avoid that in a new "
+        f"run, pass Source(..., max_characters={spec.order.buffer_bytes // 8}), which keeps only the start of such "
+        "rows and counts them in stats.truncated_documents. To lose no text, cut the row into several, or raise "
+        "buffer_bytes.",
+        topic="huge row",
     )
 
 

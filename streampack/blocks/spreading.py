@@ -11,16 +11,18 @@ Held blocks are saved as row numbers and spans, like a backlog, so a resume read
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from .._util.arrays import Array
 from .._util.randomness import key_of, spread, uniform
+from ..tokenization.encoded import IF_ABSENT
 from .backlog import RowPart
 from .packing.buffer import TokenBuffer
 from .packing.documents import Documents
+from .packing.packers import Packed
 from .packing.plan import Runs
 from .spec import StreamSpec
 
@@ -29,28 +31,18 @@ _BYTES_A_TOKEN, _LEAST_BYTES = 128, 64 << 10
 _SLOWEST = 0.5  # blocks a window
 
 
-def evenly(key: int, documents: Array, places: Array) -> Array:
-    """A random order of blocks, any stretch of which has its share of each source, file and document.
-
-    Each block is given by the id of a document that it holds, and by its place in that document.
-    """
-    order: Array = np.lexsort((places, documents))[spread(key, len(documents))]
-    return order
-
-
-def main_documents(buffer: TokenBuffer, runs: Runs) -> tuple[Array, Array]:
-    """For each block, the document in the middle of its first run, and that place in the buffer."""
-    firsts = np.unique(runs.blocks, return_index=True)[1]
-    middles = runs.starts[firsts] + runs.lengths[firsts] // 2
-    return buffer.order[np.searchsorted(buffer.edges[:-1], middles, side="right") - 1], middles
-
-
 class Held(NamedTuple):
     """Full blocks from the inside of one row."""
 
     row: RowPart  # its spans are those of `text`
     text: Documents  # one piece of the row. It goes on for a token after each block, which is that block's last target.
     starts: Array  # of the blocks, in `text`
+
+    @classmethod
+    def of(cls, row: RowPart, text: Documents, spans: tuple[int, ...], room: int) -> "Held":
+        """The inverse of `part`."""
+        starts = [np.arange(start, end, room) for start, end in zip(spans[::2], spans[1::2], strict=True)]
+        return cls(row, text, np.concatenate(starts) - spans[0])
 
     @property
     def source(self) -> int:
@@ -70,9 +62,38 @@ class Held(NamedTuple):
         return self.text.excerpts(np.zeros_like(self.starts), self.starts, np.full(len(self.starts), room + 1))
 
 
-def starts_in(spans: tuple[int, ...], room: int) -> Array:
-    """The inverse of `Held.part`."""
-    return np.concatenate([np.arange(*span, room) for span in zip(spans[::2], spans[1::2], strict=True)]) - spans[0]
+class Exchange(NamedTuple):
+    """What a window takes from the held rows, and what it adds to them."""
+
+    own: Array  # those of its own blocks that it keeps
+    released: list[Held]  # in its plan, these follow its own
+    withheld: list[Held]
+
+    def gains(self, room: int) -> Counter[int]:
+        """The tokens that each source has more in the window for it."""
+        gains = Counter[int]()
+        for sign, rows in ((1, self.released), (-1, self.withheld)):
+            for row in rows:
+                gains[row.source] += sign * len(row.starts) * room
+        return gains
+
+    def released_among(self, blocks: Array, first: int) -> list[Held]:
+        """The plan has the released blocks from `first` on."""
+        ends = first + np.cumsum([len(row.starts) for row in self.released], dtype=np.int64)
+        found = zip(self.released, ends.tolist(), strict=True)
+        return [row.only(np.isin(np.arange(end - len(row.starts), end), blocks)) for row, end in found]
+
+
+def evenly(key: int, buffer: TokenBuffer, packed: Packed, exchange: Exchange) -> Array:
+    """A random order of a window's blocks, any stretch of which has its share of each source, file and document."""
+    runs, added = packed.runs, np.arange(len(packed.plan.first_runs), len(packed.plan))
+    firsts = np.unique(runs.blocks, return_index=True)[1][exchange.own]
+    middles = runs.starts[firsts] + runs.lengths[firsts] // 2
+    rows = buffer.order[np.searchsorted(buffer.edges[:-1], middles, side="right") - 1]
+    ids = [buffer.documents.ids[rows], *(row.text.ids.repeat(len(row.starts)) for row in exchange.released)]
+    in_corpus_order = np.append(exchange.own, added)[np.lexsort((np.append(middles, added), np.concatenate(ids)))]
+    order: Array = in_corpus_order[spread(key, len(in_corpus_order))]
+    return order
 
 
 class HeldRows:
@@ -82,8 +103,9 @@ class HeldRows:
     gives all its blocks to its own window.
     """
 
-    def __init__(self, spec: StreamSpec, key: int, rows: Iterable[Held]) -> None:
-        self.rows, self._key, self._packer = list(rows), key, spec.stages.packer
+    def __init__(self, spec: StreamSpec, key: int) -> None:
+        self.rows: list[Held] = []  # by source, as a state lists them
+        self._key, self._packer, self._sources = key, spec.stages.packer, [source.index for source in spec.sources]
         self._is_on = spec.spreads and self._packer.goes_by_lengths
         self._room, self._most_tokens = self._packer.room, spec.order.buffer_bytes
         self._pace = max(
@@ -97,10 +119,12 @@ class HeldRows:
         """Whether the latest window had to do with any long row."""
         return bool(self._sizes)
 
-    def begin(self, window: int) -> Counter[int]:
-        """By source, the tokens that the held rows are expected to give to this window."""
-        self._window, self._admitted = window, set()
-        self._sizes, gains = [len(row.starts) * self._room for row in self.rows], Counter[int]()
+    def begin(self, window: int) -> None:
+        self._window, self._admitted, self._sizes = window, set(), [len(row.starts) * self._room for row in self.rows]
+
+    def expected(self) -> Counter[int]:
+        """By source, the tokens that the held rows are likely to give to this window."""
+        gains = Counter[int]()
         for row, count in zip(self.rows, self._due(self.rows, {}), strict=True):
             gains[row.source] += count * self._room
         return gains
@@ -117,15 +141,36 @@ class HeldRows:
                 losses[int(documents.sources[at])] += sizes[-1]
         return losses
 
-    def release(self, windows_left: Mapping[int, float]) -> list[Held]:
-        """The blocks that are due in this window. `windows_left` is the time that each source's rows may still take."""
+    def exchange(
+        self,
+        buffer: TokenBuffer,
+        packed: Packed,
+        windows_left: Mapping[int, float],
+        parts_of: Callable[[Documents], list[RowPart]],
+    ) -> Exchange:
+        """Add the blocks that are due to a window's plan, and hold back blocks of the rows that were admitted to it.
+
+        `windows_left` is the time that each source's rows may still take.
+        """
+        released, withheld, is_kept = self._release(windows_left), [], np.ones(len(packed.plan), bool)
+        for runs in self._to_hold(buffer, packed.runs, windows_left):
+            text = buffer.pieces(runs.starts[:1], runs.starts[-1:] + self._room + 1)
+            withheld.append(Held(parts_of(text)[0].alone(), text, runs.starts - runs.starts[0]))
+            is_kept[runs.blocks] = False
+        self.rows = sorted([*self.rows, *withheld], key=lambda row: self._sources.index(row.source))
+        if released:
+            pieces = Documents.concatenate([row.pieces(self._room) for row in released])
+            packed.plan.more = self._packer.plan_apart(pieces, buffer.columns.keys() - {"ids", *IF_ABSENT})
+        return Exchange(np.flatnonzero(is_kept), released, withheld)
+
+    def _release(self, windows_left: Mapping[int, float]) -> list[Held]:
         counts = self._due(self.rows, windows_left)
         due = [row.only(slice(count)) for row, count in zip(self.rows, counts, strict=True) if count]
         rest = (row.only(slice(count, None)) for row, count in zip(self.rows, counts, strict=True))
         self.rows = [row for row in rest if len(row.starts)]
         return due
 
-    def to_hold(self, buffer: TokenBuffer, runs: Runs, windows_left: Mapping[int, float]) -> list[Runs]:
+    def _to_hold(self, buffer: TokenBuffer, runs: Runs, windows_left: Mapping[int, float]) -> list[Runs]:
         """For each row that was admitted to this window, those of its blocks that later windows are to have."""
         if not self._admitted:
             return []

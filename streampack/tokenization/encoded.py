@@ -69,8 +69,10 @@ class Encoded:
         return Encoded({name: column[start:] for name, column in self.columns.items()}, self.lengths[count:])
 
     def excerpts(self, texts: Array, starts: Array, lengths: Array) -> "Encoded":
-        """A copy of `lengths[i]` tokens of text `texts[i]`, from its token `starts[i]` on, for each i."""
+        """`lengths[i]` tokens of text `texts[i]`, from its token `starts[i]` on. Most of a huge one is not copied."""
         starts = starts_of(self.lengths)[texts] + starts
+        if len(texts) == 1 and 2 * lengths[0] > len(self.ids) and "word_steps" not in self.columns:
+            return Encoded({name: column[starts[0] :][: lengths[0]] for name, column in self.columns.items()}, lengths)
         columns = {name: gather(column, starts, lengths) for name, column in self.columns.items()}
         if "word_steps" in columns:  # so that the words keep their numbers
             columns["word_steps"][starts_of(lengths)[lengths > 0]] = self._word_ids_at(texts, starts, lengths > 0) + 1
