@@ -71,6 +71,19 @@ def permute(key: int, count: int, indices: Array) -> Array:
     return values.astype(np.int64)
 
 
+def lattice(key: int, count: int) -> Array:
+    """A permutation of `range(count)` that is more even than `spread`, and less random.
+
+    Each number lands a fixed part of the way round from the one before. As with the golden ratio, that part has a
+    continued fraction of small terms, so any run of numbers is spread evenly over the whole.
+    """
+    numerator, denominator = 0, 1
+    for term in below(key, np.arange(48), 2).tolist():
+        numerator, denominator = denominator, (term + 1) * denominator + numerator
+    step = np.uint64((numerator << 64) // denominator)
+    return np.argsort(np.arange(count, dtype=np.uint64) * step + np.uint64(key))
+
+
 def spread(key: int, count: int) -> Array:
     """A random permutation of `range(count)` that keeps neighbours apart, so that any stretch of it is an even sample.
 

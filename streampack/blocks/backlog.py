@@ -8,23 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
 from .._util.packed_json import pack, unpack
 from ..corpus.segments import Origin, RowChunk
 from ..formats.reader import Segment
-from ..order.bookmarks import Cursor
+from ..order.bookmarks import Cursor, RowRun
 from .packing.documents import TO_THE_END, WHOLE_ROW, Documents
 from .spec import StreamSpec
-
-# zstd's dictionary for the saved rows. It is part of the state's format.
-_PRIMER = (
-    b'[{"group":0,"epoch":0,"segment":{"part":0,"number":0,"low":0,"high":4294967296,"key":null,"turn":0.0},"phase":0,'
-    b'"steps":[1],"spans":[[1,-1]]},{"group":0,"epoch":0,"segment":{"part":'
-)
 
 
 class ReturnedRow(NamedTuple):
@@ -53,25 +46,12 @@ class RowPart(NamedTuple):
         return RowPart(self.chunk.row(self.place), 0, self.spans)
 
 
-class _Run(Struct, omit_defaults=True):
-    """The saved form of neighbouring rows of one segment."""
-
-    group: int
-    epoch: int
-    segment: dict[str, Any]
-    phase: int
-    steps: list[int]  # from each row's ordinal to the next
-    spans: list[list[int]]  # empty for a whole row
-
-
 class Backlog:
     """One lane's returned rows of one source, in the order in which they were read."""
 
     def __init__(self, packed: str) -> None:
         self._packed: str | None = packed
-        self._rows = (
-            deque(row for run in unpack(packed, list[_Run], _PRIMER) for row in _rows_of(run)) if packed else deque()
-        )
+        self._rows = deque(rows_of(unpack(packed, list[RowRun])) if packed else ())
 
     def __bool__(self) -> bool:
         return bool(self._rows)
@@ -98,8 +78,15 @@ class Backlog:
 
 
 def pack_rows(rows: Iterable[ReturnedRow]) -> str:
-    runs = [_run_of(list(run)) for _, run in groupby(rows, lambda row: (row.origin, row.phase))]
-    return pack(runs, _PRIMER) if runs else ""
+    return pack(runs) if (runs := runs_of(rows)) else ""
+
+
+def runs_of(rows: Iterable[ReturnedRow]) -> tuple[RowRun, ...]:
+    return tuple(_run_of(list(run)) for _, run in groupby(rows, lambda row: (row.origin, row.phase)))
+
+
+def rows_of(runs: Iterable[RowRun]) -> list[ReturnedRow]:
+    return [row for run in runs for row in _rows_of(run)]
 
 
 def joined(edges: list[int]) -> tuple[int, ...]:
@@ -112,17 +99,17 @@ def joined(edges: list[int]) -> tuple[int, ...]:
 
 def rows_before(cursor: Cursor) -> list[ReturnedRow]:
     """All that was read before a cursor and has not been handed out."""
-    return [*Backlog(cursor.leftover), *Backlog(cursor.backlog), *Backlog(cursor.held)]
+    return [*rows_of(cursor.leftover), *Backlog(cursor.backlog), *rows_of(cursor.held)]
 
 
-def _run_of(rows: list[ReturnedRow]) -> _Run:
+def _run_of(rows: list[ReturnedRow]) -> RowRun:
     (group, epoch, segment), phase = rows[0].origin, rows[0].phase
     steps = [after - before for before, after in pairwise([0, *(row.ordinal for row in rows)])]
     spans = [[] if row.spans == WHOLE_ROW else list(row.spans) for row in rows]
-    return _Run(group, epoch, segment._asdict(), phase, steps, spans)
+    return RowRun(group, epoch, segment._asdict(), phase, steps, spans)
 
 
-def _rows_of(run: _Run) -> Iterator[ReturnedRow]:
+def _rows_of(run: RowRun) -> Iterator[ReturnedRow]:
     origin = Origin(run.group, run.epoch, Segment(**run.segment))
     for ordinal, spans in zip(accumulate(run.steps), run.spans, strict=True):
         yield ReturnedRow(origin, run.phase, ordinal, tuple(spans) or WHOLE_ROW)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..order.bookmarks import Bookmark, Cursor
-from .backlog import Backlog, RowPart, pack_rows
+from .backlog import RowPart, rows_of, runs_of
 from .mixing import Mixer, rows_changed
 from .packing.buffer import TokenBuffer
 from .packing.documents import Documents
@@ -22,7 +22,7 @@ class Carried:
 
     def __init__(self, where: LanePhase, mixer: Mixer, key: int) -> None:
         self._spec, self._lane, self._mixer, self._room = where.spec, where.lane, mixer, where.spec.stages.packer.room
-        self.numbers = {where.spec.sources[at].index: at for at, weight in enumerate(where.weights) if weight}
+        self._numbers = {where.spec.sources[at].index: at for at, weight in enumerate(where.weights) if weight}
         self.leftover, self.held = tokenize(where.spec, []), HeldRows(where.spec, key)
         self._rows: list[RowPart] = []  # of the leftover
 
@@ -32,7 +32,7 @@ class Carried:
         if not self._rows or self.held.is_in_use:
             return True
         sources = self._spec.sources
-        groups = (sources[self.numbers[row.chunk.source]].groups[row.returned.origin.group] for row in self._rows)
+        groups = (sources[self._numbers[row.chunk.source]].groups[row.returned.origin.group] for row in self._rows)
         is_few = self._spec.spreads and len(self._rows) <= _MOST_LEFTOVER_ROWS
         return is_few and all((corpus := group.find()) and corpus.can_seek for group in groups)
 
@@ -51,17 +51,16 @@ class Carried:
         """A bookmark's `cursors` and `leftover_sources`."""
         cursors, held = list(self._mixer.cursors), [row.part(self._room) for row in self.held.rows]
         for index in {row.chunk.source for row in (*self._rows, *held)}:
-            packed = [
-                pack_rows(row.returned for row in rows if row.chunk.source == index) for rows in (self._rows, held)
-            ]
-            cursors[self.numbers[index]] = replace(cursors[self.numbers[index]], leftover=packed[0], held=packed[1])
-        return tuple(cursors), tuple(self.numbers[row.chunk.source] for row in self._rows)
+            ours = ([row.returned for row in rows if row.chunk.source == index] for rows in (self._rows, held))
+            (leftover, of_held), number = map(runs_of, ours), self._numbers[index]
+            cursors[number] = replace(cursors[number], leftover=leftover, held=of_held)
+        return tuple(cursors), tuple(self._numbers[row.chunk.source] for row in self._rows)
 
     def restore(self, start: Bookmark) -> None:
         leftovers: dict[int, Iterator[tuple[RowPart, Documents]]] = {}
         for number, cursor in enumerate(start.cursors):
             if cursor.leftover or cursor.held:
-                rows, held = list(Backlog(cursor.leftover)), list(Backlog(cursor.held))
+                rows, held = rows_of(cursor.leftover), rows_of(cursor.held)
                 texts = (row._replace(spans=(row.spans[0], row.spans[-1] + 1)) for row in held)
                 found = self._mixer.read_again(number, [*rows, *texts])
                 leftovers[number] = iter(found[: len(rows)])

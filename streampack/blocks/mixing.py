@@ -91,14 +91,17 @@ class Mixer:
             documents, self._bytes = self._read_window(carried, held, stats, is_first), stats.bytes
             return documents, stats
 
-    def windows_left(self, number: int, before: int, after: int) -> float:
-        """Until a source ends, or its epoch if it is alone. The last window took it between these tallies of epochs."""
+    def windows_left(self, before: list[int], after: list[int], windows: int) -> dict[int, float]:
+        """Until each source ends, or its epoch if it is alone, going by the epochs read around the last window."""
+        return {self._spec.sources[at].index: self._left(at, before[at], after[at], windows) for at in self._iterators}
+
+    def _left(self, number: int, before: int, after: int, windows: int) -> float:
         source, iterator = self._spec.sources[number], self._iterators[number]
         if iterator.is_done or self._has_ended_epoch:
             return 0
         lasts = [self._spec.epochs_of(source, group, self._lane.pass_number) for group in source.groups]
         end = iterator.epoch + 1 if len(self._live()) == 1 else max(inf if last is None else last for last in lasts)
-        pace = (after - before) / max(1, self._bytes / self._spec.order.buffer_bytes)
+        pace = min((after - before) / max(1, self._bytes / self._spec.order.buffer_bytes), after / windows)
         return max(0, end * ALL_READ - after) / pace if pace else inf
 
     def settle(self, exchange: Exchange, room: int) -> None:
@@ -106,9 +109,8 @@ class Mixer:
         gains = exchange.gains(room)
         self._expect({index: gains[index] - self._expected[index] for index in {*gains, *self._expected}})
         for chunk, size in self._huge_rows if self._spec.order.shuffle else ():
-            if not any(
-                0 <= held.row.chunk.first_row - chunk.first_row < len(chunk.texts) for held in exchange.withheld
-            ):
+            rows = range(chunk.first_row, chunk.first_row + len(chunk.texts))
+            if not any(held.row.chunk.first_row in rows for held in exchange.withheld):
                 _warn_of_huge_row(self._spec, chunk.part, size)
 
     def _expect(self, gains: Mapping[int, int]) -> None:
@@ -195,7 +197,7 @@ class Mixer:
             may_close = weight >= goal or (ends_epoch and len(live) == 1) or not live
             if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
                 parts += self._count_tokens(held, stats)
-            if may_close and (weight * self._share_kept(stats) >= 2 * size or self._is_balanced(live, stats)):
+            if may_close and (not self._may_grow(weight, stats) or self._is_balanced(live, stats)):
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
                 for source in spec.active:
@@ -218,9 +220,15 @@ class Mixer:
     def _live(self) -> list[int]:
         return [number for number, iterator in self._iterators.items() if not iterator.is_done]
 
-    def _share_kept(self, stats: Stats) -> float:
-        """Of the tokens read for this window, about the share that is not held back."""
-        return min(1, 1 + sum(self._expected.values()) / max(1, sum(one.tokens for one in stats.sources.values())))
+    def _tokens_kept(self, stats: Stats) -> tuple[int, int]:
+        """About how many the window's blocks will have, and how many have been read for it."""
+        read = sum(source.tokens for source in stats.sources.values())
+        return read + sum(self._expected.values()), read
+
+    def _may_grow(self, weight: int, stats: Stats) -> bool:
+        """To twice its size, not counting what is held back."""
+        kept, read = self._tokens_kept(stats)
+        return weight * min(1, kept / read if read else 1) < 2 * self._spec.order.buffer_bytes
 
     def _is_balanced(self, live: list[int], stats: Stats) -> bool:
         """After one long document, a window stays open for the other sources to catch up."""
@@ -228,7 +236,7 @@ class Mixer:
             return True
         weights, tokens = np.array([(self._weight(number), self._iterators[number].tokens) for number in live]).T
         excess = tokens - weights * (fsum(tokens) / fsum(weights))
-        return bool(np.abs(excess).max() <= _TOLERANCE * sum(source.tokens for source in stats.sources.values()))
+        return bool(np.abs(excess).max() <= _TOLERANCE * self._tokens_kept(stats)[0])
 
     def _progress(self, number: int) -> float:
         iterator = self._iterators[number]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util.arrays import Array
-from .._util.randomness import key_of, spread, uniform
+from .._util.randomness import hashes, key_of, lattice, uniform
 from ..tokenization.encoded import IF_ABSENT
 from .backlog import RowPart
 from .packing.buffer import TokenBuffer
@@ -28,6 +28,7 @@ from .spec import StreamSpec
 
 # A row gives one block for so much text that is read, which is about one block in 40.
 _BYTES_A_TOKEN, _LEAST_BYTES = 128, 64 << 10
+_NEIGHBOURS = 6
 _SLOWEST = 0.5  # blocks a window
 
 
@@ -84,15 +85,19 @@ class Exchange(NamedTuple):
         return [row.only(np.isin(np.arange(end - len(row.starts), end), blocks)) for row, end in found]
 
 
-def evenly(key: int, buffer: TokenBuffer, packed: Packed, exchange: Exchange) -> Array:
+def evenly(spec: StreamSpec, key: int, buffer: TokenBuffer, packed: Packed, exchange: Exchange) -> Array:
     """A random order of a window's blocks, any stretch of which has its share of each source, file and document."""
     runs, added = packed.runs, np.arange(len(packed.plan.first_runs), len(packed.plan))
     firsts = np.unique(runs.blocks, return_index=True)[1][exchange.own]
     middles = runs.starts[firsts] + runs.lengths[firsts] // 2
     rows = buffer.order[np.searchsorted(buffer.edges[:-1], middles, side="right") - 1]
-    ids = [buffer.documents.ids[rows], *(row.text.ids.repeat(len(row.starts)) for row in exchange.released)]
-    in_corpus_order = np.append(exchange.own, added)[np.lexsort((np.append(middles, added), np.concatenate(ids)))]
-    order: Array = in_corpus_order[spread(key, len(in_corpus_order))]
+    of_added = (row.text.ids.repeat(len(row.starts)) for row in exchange.released)
+    ids = np.concatenate([buffer.documents.ids[rows], *of_added])
+    # In the order of the corpus, but with neighbours shuffled, or rows that take turns there could fall into step.
+    distinct, which = np.unique(ids, return_inverse=True)
+    groups = np.argsort(np.lexsort(spec.ids.decode(distinct)[::-1]))[which] // _NEIGHBOURS
+    lined_up = np.append(exchange.own, added)[np.lexsort((np.append(middles, added), hashes(key, ids), groups))]
+    order: Array = lined_up[lattice(key, len(lined_up))]
     return order
 
 
@@ -108,9 +113,10 @@ class HeldRows:
         self._key, self._packer, self._sources = key, spec.stages.packer, [source.index for source in spec.sources]
         self._is_on = spec.spreads and self._packer.goes_by_lengths
         self._room, self._most_tokens = self._packer.room, spec.order.buffer_bytes
-        self._pace = max(
-            _SLOWEST, spec.order.buffer_bytes / max(_BYTES_A_TOKEN * self._packer.block_size, _LEAST_BYTES)
-        )
+        pace = spec.order.buffer_bytes / max(_BYTES_A_TOKEN * self._packer.block_size, _LEAST_BYTES)
+        # A row is long if it needs over two windows at that pace; or in a window too small for it, if it fills one.
+        self._long = 2 * pace * self._room if pace >= _SLOWEST else max(self._room, spec.order.buffer_bytes / 4)
+        self._pace = max(_SLOWEST, pace)
         self._own = max(0, int(self._pace) - 1)  # inner blocks that a row's first window keeps, beside its two ends
         self._window, self._admitted, self._sizes = 0, set[tuple[int, int]](), list[int]()
 
@@ -118,6 +124,11 @@ class HeldRows:
     def is_in_use(self) -> bool:
         """Whether the latest window had to do with any long row."""
         return bool(self._sizes)
+
+    @property
+    def next_blocks(self) -> list[Array]:
+        """The tokens of one for each row."""
+        return [row.text.tokens.ids[row.starts[0] :][: self._room] for row in self.rows]
 
     def begin(self, window: int) -> None:
         self._window, self._admitted, self._sizes = window, set(), [len(row.starts) * self._room for row in self.rows]
@@ -132,7 +143,7 @@ class HeldRows:
     def admit(self, documents: Documents) -> Counter[int]:
         """Choose the long ones among new rows. Gives, by source, about how many tokens that takes from the window."""
         losses, inner = Counter[int](), documents.tokens.lengths - self._room
-        is_long = (inner >= 2 * self._pace * self._room) & ~documents.is_example
+        is_long = (inner >= self._long) & ~documents.is_example
         for at in np.flatnonzero(is_long).tolist() if self._is_on else ():
             sizes = [*self._sizes, int(inner[at]) - self._own * self._room]
             if sum(sizes) - max(sizes) <= self._most_tokens:
@@ -181,9 +192,9 @@ class HeldRows:
         found, documents = [], buffer.documents
         for ours in np.split(inner, np.flatnonzero(np.diff(places[inner])) + 1) if len(inner) else ():
             at = buffer.order[places[ours[0]]]
-            if (int(documents.rows[at]), int(documents.spans[at, 0])) in self._admitted:
-                kept = max(self._own, int(len(ours) / (windows_left[int(documents.sources[at])] + 1)))
-                found += [runs.where(ours[kept:])] * (kept < len(ours))
+            row, start, source = (int(of[at]) for of in (documents.rows, documents.spans[:, 0], documents.sources))
+            if (row, start) in self._admitted and windows_left[source] and self._own < len(ours):
+                found.append(runs.where(ours[self._own :]))
         return found
 
     def _due(self, rows: list[Held], windows_left: Mapping[int, float]) -> list[int]:

@@ -20,7 +20,7 @@ from .packing.packers import Packed
 from .packing.plan import PackingPlan
 from .rendering import Blocks, render
 from .spec import LanePhase, StreamSpec
-from .spreading import Exchange, evenly
+from .spreading import Exchange, HeldRows, evenly
 from .stats import Stats
 from .tokenizing import tokenize
 
@@ -49,15 +49,15 @@ class Built(NamedTuple):
     exchange: Exchange
 
 
-def _checksum(buffer: TokenBuffer, packed: Packed) -> int:
+def _checksum(buffer: TokenBuffer, packed: Packed, held: HeldRows) -> int:
     """Of the tokens, of the loss mask if it leaves any out, and of the blocks' edges if the tokens leave those open."""
     digest = xxhash.xxh3_64(buffer.columns["ids"][: buffer.size].astype("<i4", copy=False).data)
     if "trained" in buffer.columns and not (trained := buffer.columns["trained"][: buffer.size]).all():
         digest.update(trained.data)
     if packed.is_constrained:
         digest.update(packed.runs.starts.astype("<i8").data)
-    if packed.plan.more:
-        digest.update(packed.plan.more.columns["ids"].astype("<i4", copy=False).data)
+    for ids in [*held.next_blocks, *([packed.plan.more.columns["ids"]] if packed.plan.more else [])]:
+        digest.update(ids.astype("<i4", copy=False).data)
     return digest.intdigest() >> 16
 
 
@@ -115,7 +115,7 @@ class WindowBuilder:
         stats.dropped_tokens += packed.dropped_tokens
 
         epochs = [max(tally.epochs, int(mixer.epochs_read(at) * ALL_READ)) for at, tally in enumerate(before)]
-        left = {index: mixer.windows_left(at, before[at].epochs, epochs[at]) for index, at in carried.numbers.items()}
+        left = mixer.windows_left([tally.epochs for tally in before], epochs, number + 1)
         exchange = carried.held.exchange(buffer, packed, left, mixer.parts_of)
         mixer.settle(exchange, packer.room)
         order = self._order(buffer, packed, exchange)
@@ -126,7 +126,7 @@ class WindowBuilder:
         self._used = tuple(Tally(was.tokens + more, now) for was, more, now in zip(before, tokens, epochs, strict=True))
         if packed.owners is not None:
             mixer.recount(tokens)
-        facts = leftover, _checksum(buffer, packed), len(order), _layout(packed, order)
+        facts = leftover, _checksum(buffer, packed, carried.held), len(order), _layout(packed, order)
         self._check(bookmark := Bookmark(*place, *facts, before, self._used, leftover_sources=sources))
         self._number, self._first_block = number + 1, first_block + len(order)
         return Built(Window(bookmark, packed.plan, order, stats, mixer.is_done), buffer, packed, exchange)
@@ -158,7 +158,7 @@ class WindowBuilder:
 
     def _order(self, buffer: TokenBuffer, packed: Packed, exchange: Exchange) -> Array:
         if self._spec.spreads:
-            order = evenly(self._key("blocks", self._number), buffer, packed, exchange)
+            order = evenly(self._spec, self._key("blocks", self._number), buffer, packed, exchange)
         else:
             order = self._shuffled("blocks", self._number, len(packed.plan))
         is_last = order == len(packed.plan.first_runs) - 1

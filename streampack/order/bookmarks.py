@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from ..corpus.segments import SegmentCursor
 
 _ALWAYS_KEPT = 6
-_SAVED = (0, 3, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.
+# Only a lane's newest bookmark is needed to go on. A state also has two older ones, which speed up `peek`. They go by
+# their windows' numbers, so that a state does not depend on where the run was resumed.
+_OLDER, _WINDOWS_APART = 2, 4
+_RUN_BYTES = 30  # about what a `RowRun` takes in a state
 _MOST_ROW_BYTES = 200_000  # over all lanes, for one of those others
 
 
@@ -31,6 +34,17 @@ class GroupCursor(Struct, frozen=True, omit_defaults=True):
     origin: int = 0  # the epochs that had been read when the mixing counts began, in 65,536ths
 
 
+class RowRun(Struct, frozen=True):
+    """Rows of one segment that were read, and have not been handed out in full."""
+
+    group: int
+    epoch: int
+    segment: dict[str, Any]
+    phase: int  # whose settings made their tokens
+    steps: list[int]  # from each row's ordinal to the next
+    spans: list[list[int]]  # what is left of each; empty for a whole row
+
+
 class Cursor(Struct, frozen=True, omit_defaults=True):
     """Where a lane stands in one source."""
 
@@ -39,8 +53,8 @@ class Cursor(Struct, frozen=True, omit_defaults=True):
     tokens: int | None = None  # these two are what the mixture has counted in this phase; None before it has begun
     bytes: int = 0
     repeated_tokens: int = 0  # at most so many come again, because the lane went back to here
-    leftover: str = ""  # these two only in a bookmark, packed like `backlog`: the rows of the window's first tokens,
-    held: str = ""  # and the long rows whose blocks are spread over several windows
+    leftover: tuple[RowRun, ...] = ()  # these two only in a bookmark: the rows of the window's first tokens,
+    held: tuple[RowRun, ...] = ()  # and the long rows whose blocks are spread over several windows
 
 
 class Tally(Struct, frozen=True, omit_defaults=True):
@@ -79,7 +93,7 @@ class Bookmark(Struct, frozen=True, omit_defaults=True):
 
     @property
     def row_bytes(self) -> int:
-        return sum(len(cursor.backlog) + len(cursor.leftover) + len(cursor.held) for cursor in self.cursors)
+        return sum(len(one.backlog) + _RUN_BYTES * len(one.leftover + one.held) for one in self.cursors)
 
     def tallies_at(self, block: int) -> tuple[Tally, ...]:
         """A window's blocks are shuffled, so each of them holds about the same share of each source."""
@@ -112,7 +126,7 @@ class Bookmarks:
         self.by_lane[bookmark.lane] = [
             by_window[window]
             for window in sorted(by_window)
-            if window == oldest or newest - window < max(_ALWAYS_KEPT, 2 * (window & -window))
+            if window == oldest or newest - window < max(_ALWAYS_KEPT, 3 * (window & -window))
         ]
 
     def before(self, slot: int, lane: int, lanes: int) -> Bookmark | None:
@@ -127,6 +141,6 @@ class Bookmarks:
 def worth_saving(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Iterator[Bookmark]:
     """The newest bookmark whose window was in use before the slot, and a few before it."""
     used = (mark for mark in newest_first if mark.first_block < next_block(slot, mark.lane, lanes))
-    for age, mark in enumerate(islice(used, _SAVED[-1] + 1)):
-        if not age or (age in _SAVED and lanes * mark.row_bytes <= _MOST_ROW_BYTES):
-            yield mark
+    yield from islice(used, 1)
+    older = islice((mark for mark in used if mark.window % _WINDOWS_APART == 0), _OLDER)
+    yield from (mark for mark in older if lanes * mark.row_bytes <= _MOST_ROW_BYTES)

@@ -47,8 +47,11 @@ _PRIMER = (
     b'{"release":"0.3.0 with isal 1, zstd 1, reads of 262144",'
     b'"tokens_before":0,"history":{}}[{"lane":0,"window":1,"phase":0,"first_block":1,'
     b'"cursors":[{"groups":[{"epoch":1,"opened":32,"open":[{"position":0},{"position":0,"ordinal":1,"progress":1}]}],'
-    b'"tokens":1,"bytes":1}],"cursors_block":1,"leftover":1,"checksum":1,"blocks":1,"layout":1,'
-    b'"before":[{"tokens":1,"epochs":1}],"after":[{"tokens":1,"epochs":1}]},{"lane":0,"window":'
+    b'"tokens":1,"bytes":1,"leftover":[{"group":0,"epoch":0,"segment":{"part":0,"number":0,"low":0,"high":4294967296,'
+    b'"key":null,"turn":0.0},"phase":0,"steps":[1],"spans":[[1,-1]]}],"held":[{"group":0,"epoch":0,"segment":{"part":'
+    b'}],"cursors_block":1,"leftover":1,'
+    b'"checksum":1,"blocks":1,"layout":1,"before":[{"tokens":1,"epochs":1}],"after":[{"tokens":1,"epochs":1}],'
+    b'"leftover_sources":[0]},{"lane":0,"window":'
 )
 
 

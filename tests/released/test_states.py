@@ -258,7 +258,7 @@ def test_one_ranks_state_loses_nothing_of_the_other_ranks_lanes(runs, caplog, na
 
 def test_one_ranks_state_is_refused_if_the_other_ranks_lanes_cannot_be_replayed(older_jobs, monkeypatch):
     """That is so where a replay of the rank's own lane does not arrive at its bookmark."""
-    monkeypatch.setattr(windows, "_checksum", lambda buffer, packed: 0)
+    monkeypatch.setattr(windows, "_checksum", lambda *window: 0)
     name = "format1_deep: one rank's state of two"
     with pytest.raises(StateError, match="all the ranks' states"):
         next(iter(older_jobs[name].loader(OLDER[name]["state"])))
