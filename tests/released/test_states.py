@@ -120,13 +120,19 @@ def check_same(batches, released, hidden):
         assert digest(batch) == wanted, step
 
 
+def in_the_pass_under_way(facts):
+    """The batches that must be the release's own. A pass that begins after the upgrade has today's order."""
+    same = facts["following"][: facts["same_steps"] * any(part["slot"] for part in oracle.parts_of(facts["state"]))]
+    return same[: same.index(END) + 1] if END in same else same
+
+
 def go_on(job, facts, last=None, hidden=(), steps_before_saving=oracle.STEPS_BEFORE_SAVING, steps_compared=0):
     """Load a golden state, take some steps and save. Then resume from that, and finish the pass as the job `last`.
 
     On the way it checks the place, the batches that must be the release's own, and that the new state resumes exactly
     for `steps_compared` steps.
     """
-    whole, same = oracle.on_all_lanes(job), facts["following"][: facts["same_steps"]]
+    whole, same = oracle.on_all_lanes(job), in_the_pass_under_way(facts)
     if same and whole.resumed_on != job.resumed_on:
         check_same(list(islice(steps(loader_at(job, facts["state"])), len(same))), same, hidden)
         same = []
