@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +25,7 @@ from .resources import Resources
 
 ROW_OVERHEAD = 16  # so that a window of tiny rows is not far larger in memory than one of ordinary ones
 ALL_READ = 1 << 16  # the unit of a cursor's progress
+_NO_TEXTS = Texts([], [], [], [])
 
 
 class SegmentCursor(Struct, frozen=True, omit_defaults=True):
@@ -56,7 +57,7 @@ class RowChunk:
     ordinals: list[int] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     bytes: int = 0
-    issues: Counter[str] = field(default_factory=Counter)
+    issues: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     damaged_file: str | None = None  # if damage has ended the segment
     may_repeat: bool = False  # whether the rows may have been read before, in a file that this one replaces
     processor: Any = None  # None for plain text
@@ -240,7 +241,7 @@ class OpenSegment:
 
     def _read_more(self) -> bool:
         self._corpus.report_reading(self._reader.label)
-        if (decoded := next(self._open(), None)) is None:
+        if (decoded := next(self._batches or self._open(), None)) is None:
             return False
         (self._held, self._stretch), self._at = decoded, 0
         self._corpus.noted(self._held).issues.reverse()
@@ -249,7 +250,7 @@ class OpenSegment:
 
     def close(self) -> None:
         """Let go of all but the cursor."""
-        self._batches, self._held, self._at, self._totals, self._stretch = None, Texts([], [], [], []), 0, [0], None
+        self._batches, self._held, self._at, self._totals, self._stretch = None, _NO_TEXTS, 0, [0], None
 
 
 Opener = Callable[[Segment, SegmentCursor], OpenSegment]

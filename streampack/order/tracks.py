@@ -108,6 +108,7 @@ class _Track:
     def __init__(self, assignment: Assignment, tracks: int, route: _Route, cursor: SegmentCursor) -> None:
         self._assignment, self._route, self.gap = assignment, route, cursor.gap
         self._pieces = pieces = np.vstack([route.pieces, route.pieces[:1]]) if route.gap else route.pieces
+        self._places = np.column_stack(assignment.corpus.find(pieces[:, 0]))  # each one's part, and its number there
         weights = pieces[:, 3].astype(float)
         weights[0] *= (route.end - route.depth + (route.lead or 0)) / ALL_READ
         weights[len(route.pieces) :] *= route.gap / ALL_READ
@@ -151,9 +152,10 @@ class _Track:
         return SegmentCursor(position, self.gap[0], stop=self.gap[1])
 
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
-        number, low, high, _, sharers = self._pieces[cursor.position].tolist()
-        parts, numbers = self._assignment.corpus.find(np.array([number]))
-        segment = Segment(int(parts[0]), int(numbers[0]), low, high, self._route.key, self._route.turn, sharers)
+        _, low, high, _, sharers = self._pieces[cursor.position].tolist()
+        segment = Segment(
+            *self._places[cursor.position].tolist(), low, high, self._route.key, self._route.turn, sharers
+        )
         return self._assignment.open(segment, replace(cursor, gap=None))
 
     def _fetch_ahead(self) -> None:

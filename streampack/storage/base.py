@@ -127,7 +127,9 @@ class ReadLog:
             raise _edited(file)
         if len(self._files) > _MOST_LOGGED_FILES:
             self._files = dict(list(self._files.items())[_MOST_LOGGED_FILES // 2 :])
-        self._files[file.path] = known._replace(read=dict(islice(known.read.items(), _MOST_READS)) | {span: digest})
+        read = dict(islice(known.read.items(), _MOST_READS))
+        read[span] = digest
+        self._files[file.path] = _Known(known.sample, read, known.versions)
 
     def check(self, file: File, size: int, version: Any, read: Callable[[int, int], bytes]) -> None:
         """Raise if a file that now has this size and version holds other bytes. `read` gives them, unchecked."""
