@@ -153,9 +153,8 @@ class _Track:
 
     def _start(self, cursor: SegmentCursor) -> OpenSegment:
         _, low, high, _, sharers = self._pieces[cursor.position].tolist()
-        segment = Segment(
-            *self._places[cursor.position].tolist(), low, high, self._route.key, self._route.turn, sharers
-        )
+        part, number = self._places[cursor.position].tolist()
+        segment = Segment(part, number, low, high, self._route.key, self._route.turn, sharers)
         return self._assignment.open(segment, replace(cursor, gap=None))
 
     def _fetch_ahead(self) -> None:

@@ -281,7 +281,7 @@ class Consumer:
             if spare := made.keys() - taken:
                 self.coordinator.offer({slot: made[slot] for slot in spare})
             made |= others.blocks(first, [slot for slot in taken if slot not in made])
-        found = [(range(row, row + 1), made.get(slot, _UNMADE)) for row, slot in enumerate(taken)]
+        found: _Found = [(range(row, row + 1), made.get(slot, _UNMADE)) for row, slot in enumerate(taken)]
         return self._with_filler(found, range(size)), end, end - first - len(slots)
 
     def _own_real_blocks(self, size: int, renders: bool) -> tuple[_Found, int]:
