@@ -106,6 +106,7 @@ class Request:
             raise ValueError(f"The sources need different names, not {names}")
         self.thresholds, shares = shares_of([source.schedule for source in sources])
         self.sources: list[ListedSource] = []
+        self._source_count = len(sources)
         self.others: list[ListedSource] = []  # of the mixture that its one source was taken from
         self.held_out_texts: dict[tuple[str, ...], HeldOutTexts] = {}  # those of one split, so that each is read once
         for index, (name, source, weights, given) in enumerate(zip(names, sources, shares, chosen, strict=True)):
@@ -164,6 +165,7 @@ class Request:
             convert=convert,
             filter=Filter.of(source.filters),
             tokens=self._token_rules(source),
+            sources=self._source_count,
         )
 
     def _token_rules(self, source: Source) -> TokenRules:

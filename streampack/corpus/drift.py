@@ -27,8 +27,9 @@ from ..storage.base import File
 FEW_DEPTHS = 8  # if fewer places of sorted files are read at once, a stretch of the run is no fair sample
 
 _SHORT_PROBE, _LONG_PROBE, _AT_START, _DEEPEST = 16 << 20, 128 << 20, 512 << 20, 2 << 30  # in effort
+_MOST_SHARERS = 8  # of a probe's effort, or with many sources it would see nothing
 _MANY_MEMBERS, _LARGEST_MEMBER = 256, 4 << 20
-SMALL_FILE = 256 << 10  # a window holds many smaller files whole
+SMALL_FILE = 256 << 10  # a window holds many smaller files whole; it is part of the plan
 _REMOTE_EFFORT, _PARSING_EFFORT, _CODEC_EFFORT = 8, 4, {".xz": 8, ".bz2": 24}
 _ROWS_A_FILE, _ROWS, _MOST_FILES, _EXCERPT = 256, 768, 16, 1024
 _PARTS, _BUCKET_BITS, _TRAITS, _CHANCE = 8, 8, 6, 0.7
@@ -51,12 +52,14 @@ class Drift(Struct, frozen=True, omit_defaults=True):
 NO_DRIFT = Drift()
 
 
-def measure_drift(files: Sequence[tuple[File, str]], reader_of: Callable[[File, str], Reader]) -> Drift:
+def measure_drift(files: Sequence[tuple[File, str]], reader_of: Callable[[File, str], FileReader]) -> Drift:
     """It goes by the bytes of the files alone. Where that would take too long, local files are presumed sorted."""
     sizes, efforts = np.array([(file.size, file.size * _effort(file, format)) for file, format in files], float).T
     is_remote, is_few = any(file.storage.remote for file, _ in files), len(files) < FEW_DEPTHS
+    sources = reader_of(*files[0]).options.sources
+    short, long = (effort / min(sources, _MOST_SHARERS) for effort in (_SHORT_PROBE, _LONG_PROBE))
     # Many local files are entered later on even if nothing is known of them, so they are not worth a long look.
-    left, samples, seen = float(_LONG_PROBE if is_few or is_remote else _SHORT_PROBE), list[list[str]](), 1.0
+    left, samples, seen = long if is_few or is_remote else short, list[list[str]](), 1.0
     marks = (spread(0, _MOST_FILES) + 0.5) / _MOST_FILES * sizes.sum()
     for at in dict.fromkeys(np.searchsorted(np.cumsum(sizes), marks).tolist()):
         if efforts[at] > left and (samples or not is_few):
@@ -64,7 +67,7 @@ def measure_drift(files: Sequence[tuple[File, str]], reader_of: Callable[[File, 
             break
         seen, file = min(1.0, left / efforts[at]), files[at][0]
         samples.append(list(_rows(reader_of(*files[at]), seen * file.size)))
-        if (left := min(left, _SHORT_PROBE) - efforts[at]) <= 0 or sum(map(len, samples)) >= _ROWS:
+        if (left := min(left, short) - efforts[at]) <= 0 or sum(map(len, samples)) >= _ROWS:
             break
     (ratio, is_sorted), for_effort = _ratio(samples), sizes.sum() / efforts.sum()
     # A look misses an order by date, for one. So files are entered anyway where that adds only a few percent.
@@ -74,7 +77,7 @@ def measure_drift(files: Sequence[tuple[File, str]], reader_of: Callable[[File, 
     mapped = (_AT_START if is_remote else _DEEPEST) * is_mappable
     may_need_members = is_mappable and is_few and (is_sorted or seen < 1)
     has_members = may_need_members and all(_has_many_members(reader_of(*each)) for each in files)
-    bounds = int(at_start * for_effort), int(largest * for_effort), int(mapped * for_effort)
+    bounds = int(at_start * for_effort / sources), int(largest * for_effort), int(mapped * for_effort / sources)
     return Drift(round(ratio, 2), is_sorted, round(float(seen), 4), *bounds, bool(has_members))
 
 

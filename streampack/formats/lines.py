@@ -72,7 +72,7 @@ def _split_chunks(chunks: Iterator[bytes], ending: bytes) -> Iterator[tuple[list
     yield [], doubtful, len(doubtful)
 
 
-def _handed_over(lines: list[Any]) -> list[Any]:
+def handed_over(lines: list[Any]) -> list[Any]:
     """The generators that made the list still hold it, and would keep a huge line alive after it has been decoded."""
     moved, lines[:] = lines[:], []
     return moved
@@ -102,14 +102,14 @@ class LineReader(RangedReader):
         count, head = 0, HeadCounter(content)
         for lines, _ in split_lines(chunks, self.limit, ending=self.ending):
             places, in_head = range(count, count := count + len(lines)), head.count(sizes_of(lines))
-            yield RawRows(_handed_over(lines), self.decode, places, content.stored_bytes, head=in_head)
+            yield RawRows(handed_over(lines), self.decode, places, content.stored_bytes, head=in_head)
 
     def in_range(self, start: int, end: int) -> Iterator[RawRows]:
         stored = 0
         for lines, offsets in self.lines_from(start, end):
             count = bisect_left(offsets, end, hi=len(lines))
             stored += offsets[count] - offsets[0]
-            yield RawRows(_handed_over(lines)[:count], self.decode, offsets[:count], stored)
+            yield RawRows(handed_over(lines)[:count], self.decode, offsets[:count], stored)
             if offsets[-1] >= end:
                 return
 

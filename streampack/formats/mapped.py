@@ -31,7 +31,7 @@ from ..storage.compression import CORRUPT, compression_of, members
 from ..storage.content import HEAD_BYTES, Content, is_plain_utf8
 from ..storage.sharing import once_a_job
 from .json_rows import JsonReader
-from .lines import split_lines
+from .lines import handed_over, split_lines
 from .reader import WHOLE, RawRows, Segment, Stretch
 
 MEMBERS_A_STRETCH, MOST_PERIODS = 4, 16  # on average, half a member is unpacked in vain before each stretch
@@ -131,9 +131,9 @@ class MappedJsonReader(JsonReader):
             for lines, _ in split_lines(_after_lines(chunks, first - found.lines_before[member]), self.limit):
                 if not first and lines and isinstance(lines[0], bytes):
                     lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
-                if lines := lines[: stop - first]:
-                    yield first, lines
-                if (first := first + len(lines)) == stop:
+                if count := min(len(lines), stop - first):
+                    yield first, handed_over(lines)[:count]
+                if (first := first + count) == stop:
                     return
         except CORRUPT as error:
             raise DataError(f"{self.label} has changed since this job began to read it. Restore it.") from error

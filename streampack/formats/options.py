@@ -139,6 +139,7 @@ class ReadOptions:
     side: Side | None = None
     filter: Filter | None = None
     tokens: TokenRules = TokenRules()  # noqa: RUF009 - it is frozen
+    sources: int = 1  # in the dataset; they share the time that may be spent before the first batch
 
     @property
     def given_text(self) -> Text:

@@ -137,6 +137,11 @@ def test_a_lane_passes_over_little_before_its_first_batch(tmp_path, by_topic, mo
     assert sum(read) < sum(path.stat().st_size for path in tmp_path.iterdir()) / 4
 
 
+def test_the_sources_share_what_may_be_passed_over_at_the_start(tmp_path):
+    path = sorted_files(tmp_path, 1, "jsonl.gz", 300)
+    assert drift_of(path).at_start == 4 * drift_of([Source(path, weight=1) for _ in range(4)]).at_start > 0
+
+
 def test_remote_files_give_the_same_batches(tmp_path, by_topic):  # noqa: F811
     def batches(source):
         return digests(PackedDataset(source, by_topic, 256, lanes=2, buffer_bytes=20_000))
