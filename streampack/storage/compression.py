@@ -69,6 +69,7 @@ def _with_pyarrow(chunks: Iterator[bytes], compression: str, most: int) -> Itera
 
 def members(stored: Iterator[bytes], compression: str, most: int = _CHUNK_BYTES) -> Iterator[tuple[int, bytes]]:
     """As `decompress`, with the offset of the member, frame or stream that each chunk comes from."""
+    fed = start = 0
 
     def counted() -> Iterator[bytes]:
         nonlocal fed
@@ -79,7 +80,7 @@ def members(stored: Iterator[bytes], compression: str, most: int = _CHUNK_BYTES)
     # The file classes of bz2 and lzma end in silence at a damaged second member. pyarrow has no xz, refuses zstd's
     # long windows, and takes nearly three times as long for gzip. Hence this loop.
     member: Any = None
-    chunks, fed, start = counted(), 0, 0
+    chunks = counted()
     for data in chunks:
         while (member and not member.needs_input) or (data := data if member else data.lstrip(b"\0")):
             pause(0)
