@@ -132,11 +132,13 @@ class PackingPlan:
         """Every column with a row for each of these blocks, and their entries of `per_block`."""
         if not self.more or (is_own := blocks < len(self.first_runs)).all():
             return self._fill(blocks)
-        own, others = self._fill(blocks[is_own]), self.more.fill(blocks[~is_own] - len(self.first_runs))
-        filled = {}
-        for name, like in (own | others).items():
-            filled[name] = rows = np.empty((len(blocks), *like.shape[1:]), like.dtype)
-            rows[is_own], rows[~is_own] = (part.get(name, IF_ABSENT.get(name, 0)) for part in (own, others))
+        # The first block holds the places of the others, which are few. That spares a second copy of all the rest.
+        filled = self._fill(np.where(is_own, blocks, 0) if len(self.first_runs) else blocks[:0])
+        others = self.more.fill(blocks[~is_own] - len(self.first_runs))
+        for name, like in (filled | others).items():
+            if not len(filled.get(name, ())):
+                filled[name] = np.full((len(blocks), *like.shape[1:]), IF_ABSENT.get(name, 0), like.dtype)
+            filled[name][~is_own] = others.get(name, IF_ABSENT.get(name, 0))
         return filled
 
     def _fill(self, blocks: Array) -> Columns:
