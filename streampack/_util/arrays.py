@@ -1,5 +1,8 @@
 """Vectorised operations on ragged data: one flat array, and the starts and lengths of runs in it."""
 
+import ctypes
+import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -13,6 +16,7 @@ Array = npt.NDArray[Any]
 Columns = dict[str, Array]
 
 _LONG_RUN = 48  # from this mean length on, copying run by run beats building an index
+_MOVED_BYTES = 4 << 20  # at a time
 _spare = {1 << power: deque[Array](maxlen=2) for power in range(20, 26)}  # unused memory, by its size
 
 
@@ -39,9 +43,41 @@ def widened(values: Array) -> Array:
     return copy
 
 
-def concatenate(parts: Sequence[Array]) -> Array:
+def concatenate(parts: Sequence[Array], used_up: Sequence[int] = ()) -> Array:
+    """The parts with the indices `used_up` are left with nonsense, as by `_move`."""
     shape = sum(map(len, parts)), *parts[0].shape[1:]
-    return np.concatenate(parts, out=empty(shape, np.result_type(*{part.dtype for part in parts})))
+    joined = empty(shape, np.result_type(*{part.dtype for part in parts}))
+    if not used_up:
+        return np.concatenate(parts, out=joined)
+    for index, target in enumerate(np.split(joined, np.cumsum([len(part) for part in parts[:-1]]))):
+        if index in used_up:
+            _move(target, parts[index], [0], [len(target)])
+        else:
+            target[:] = parts[index]
+    return joined
+
+
+def _move(target: Array, source: Array, starts: list[int], lengths: list[int]) -> None:
+    """Copy runs, and give their memory back on the way, so that a huge row's tokens are never held twice.
+
+    Runs that touch form a stretch. Only the first and the last entry of a stretch are sure to keep their values.
+    """
+    step, place, low, high = _MOVED_BYTES // source.strides[0], 0, 0, 0
+    for first, length in zip(starts, lengths, strict=True):
+        for start in range(first, first + length, step):
+            low, high = low if high - 1 <= start <= high else start, min(start + step, first + length)
+            target[place : (place := place + high - start)] = source[start:high]
+            if high - low >= step:
+                _give_back(source[low + 1 : high - 1])
+                low = high - 1
+
+
+def _give_back(values: Array) -> None:
+    """Linux takes the whole pages of this part of an array, which read as zeros afterwards."""
+    first = -(-values.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (values.ctypes.data + values.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and size > 0 and values.flags.writeable and values.flags.c_contiguous:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def starts_of(lengths: Array) -> Array:
@@ -57,8 +93,12 @@ def run_indices(starts: Array, lengths: Array) -> Array:
     return indices
 
 
-def gather(values: Array, starts: Array, lengths: Array) -> Array:
-    """`values[start : start + length]` for every run, joined into a new array."""
+def gather(values: Array, starts: Array, lengths: Array, uses_up: bool = False) -> Array:
+    """`values[start : start + length]` for every run, joined into a new array. It may use the runs up, as `_move`."""
+    if uses_up:
+        moved = empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
+        _move(moved, values, starts.tolist(), lengths.tolist())
+        return moved
     if lengths.sum() <= _LONG_RUN * len(lengths):
         return values.take(run_indices(starts, lengths), axis=0)
     # np.concatenate would hand the GIL back and forth for each run, which slows the training thread.

@@ -198,6 +198,8 @@ class Mixer:
             if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
                 parts += self._count_tokens(held, stats)
             if may_close and (not self._may_grow(weight, stats) or self._is_balanced(live, stats)):
+                for part in parts[parts[0] is carried :]:
+                    part.tokens.spare()
                 parts = [Documents.concatenate(parts)]
                 new = parts[0].without_first(len(carried))
                 for source in spec.active:

@@ -12,6 +12,7 @@ Held blocks are saved as row numbers and spans, like a backlog, so a resume read
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,8 +60,13 @@ class Held(NamedTuple):
         return self._replace(starts=self.starts[blocks])
 
     def pieces(self, room: int) -> Documents:
-        """One for each block, with its following token."""
-        return self.text.excerpts(np.zeros_like(self.starts), self.starts, np.full(len(self.starts), room + 1))
+        """One for each block, with its following token. Those of a huge row can be taken only once."""
+        text = replace(self.text, tokens=replace(self.text.tokens))
+        if (np.diff(self.starts) == room).all():  # what lies between blocks may belong to a window that is in use
+            text.tokens.spare()
+        pieces = text.excerpts(np.zeros_like(self.starts), self.starts, np.full(len(self.starts), room + 1))
+        pieces.tokens.spare()
+        return pieces
 
 
 class Exchange(NamedTuple):
@@ -171,6 +177,7 @@ class HeldRows:
         self.rows = sorted([*self.rows, *withheld], key=lambda row: self._sources.index(row.source))
         if released:
             pieces = Documents.concatenate([row.pieces(self._room) for row in released])
+            pieces.tokens.spare()
             packed.plan.more = self._packer.plan_apart(pieces, buffer.columns.keys() - {"ids", *IF_ABSENT})
         return Exchange(np.flatnonzero(is_kept), released, withheld)
 

@@ -9,6 +9,7 @@ import numpy as np
 from .._util.arrays import Array, Columns, concatenate, gather, run_sums, starts_of
 
 IGNORED = -100  # the label that a loss passes over
+HUGE_BYTES = 32 << 20  # of ids, from which on a copy may use them up
 IF_ABSENT = {"trained": True, "document_starts": False}
 
 
@@ -24,6 +25,7 @@ class Encoded:
     columns: Columns
     lengths: Array
     tallies: Counter[str] = field(default_factory=Counter)  # what making them adds to the loader's `Stats`
+    is_spare: bool = False  # whether the next copy of its ids may use them up
 
     @property
     def ids(self) -> Array:
@@ -37,16 +39,22 @@ class Encoded:
     def column(self, name: str) -> Array:
         return self.columns[name] if name in self.columns else np.full(len(self.ids), IF_ABSENT[name])
 
+    def spare(self) -> None:
+        """Say that its ids are needed for only one more copy: by `concatenate`, by `excerpts`, or to line them up."""
+        self.is_spare = self.ids.nbytes >= HUGE_BYTES
+
     @classmethod
     def concatenate(cls, parts: Sequence["Encoded"]) -> "Encoded":
         if len(parts) == 1:
+            parts[0].is_spare = False
             return parts[0]
         names = {name for part in parts for name in part.columns if name in parts[0].columns or name in IF_ABSENT}
-        return cls(
-            {name: concatenate([part.column(name) for part in parts]) for name in names},
-            np.concatenate([part.lengths for part in parts]),
-            sum((part.tallies for part in parts), Counter()),
-        )
+        spare = [index for index, part in enumerate(parts) if part.is_spare]
+        columns = {name: concatenate([part.column(name) for part in parts], spare * (name == "ids")) for name in names}
+        for index in spare:
+            del parts[index].columns["ids"]
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(columns, lengths, sum((part.tallies for part in parts), Counter()))
 
     def word_ids(self) -> Array:
         """The number of each token's word in its text."""
@@ -71,9 +79,12 @@ class Encoded:
     def excerpts(self, texts: Array, starts: Array, lengths: Array) -> "Encoded":
         """`lengths[i]` tokens of text `texts[i]`, from its token `starts[i]` on. Most of a huge one is not copied."""
         starts = starts_of(self.lengths)[texts] + starts
-        if len(texts) == 1 and 2 * lengths[0] > len(self.ids) and "word_steps" not in self.columns:
+        if len(texts) == 1 and 2 * lengths[0] > self.lengths.sum() and "word_steps" not in self.columns:
             return Encoded({name: column[starts[0] :][: lengths[0]] for name, column in self.columns.items()}, lengths)
-        columns = {name: gather(column, starts, lengths) for name, column in self.columns.items()}
+        columns = {
+            name: gather(column, starts, lengths, self.is_spare and name == "ids")
+            for name, column in self.columns.items()
+        }
         if "word_steps" in columns:  # so that the words keep their numbers
             columns["word_steps"][starts_of(lengths)[lengths > 0]] = self._word_ids_at(texts, starts, lengths > 0) + 1
         return Encoded(columns, lengths)

@@ -132,6 +132,8 @@ class Encoder:
         for is_whole, group in groupby(texts, lambda text: len(text) <= self._longest and type(text) is str):
             run = list(group)
             parts += [encode(run)] if is_whole else [self._encode_alone(engine, in_detail, text) for text in run]
+        for part in parts:
+            part.spare()
         return Encoded.concatenate(parts)
 
     def _encode_alone(self, engine: Engine, in_detail: bool, text: str) -> Encoded:

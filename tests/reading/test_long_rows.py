@@ -4,12 +4,16 @@ import json
 import pickle
 import random
 
+import numpy as np
 import pytest
-from support import digests, documents, expected_stream, put, stream_of, write
+from support import assert_resumes, digests, documents, expected_stream, put, stream_of, write
 
 from streampack import DataError, PackedDataset, PackedLoader, Source
+from streampack._util import arrays
+from streampack.blocks.packing.buffer import SpecialTokens, line_up
+from streampack.blocks.packing.documents import TRAINED, Documents
 from streampack.formats import columns, json_rows, long_text, parquet
-from streampack.tokenization import encoder
+from streampack.tokenization import encoded, encoder
 
 ODD = ["\\", "\\u", "\\\\", '"', "\n", "a", "ud83d", "é", "中", "\U0001f600", "\x00", " ", "abcdefg"]
 
@@ -65,9 +69,45 @@ def test_other_uses_of_the_text_see_the_same(tmp_path, small, made, monkeypatch,
     assert made and found == batches()
 
 
+@pytest.mark.parametrize("options", [{}, {"objective": "mlm", "packing": "best-fit"}, {"bos": True, "shuffle": False}])
+def test_ids_that_are_used_up_as_they_are_copied_give_the_same_batches(tmp_path, small, monkeypatch, options):
+    texts = [text for long in documents(40) for text in (long, "a")]
+    texts[20:20] = ["\n".join(documents(60, seed)) for seed in (1, 2)]
+    path, moved = write(tmp_path / "a.jsonl", texts), []
+    monkeypatch.setattr(encoder, "_PIECE_CHARACTERS", 5000)
+    monkeypatch.setattr(encoder, "_LONGEST_UNCUT", 10_000)
+
+    def loader():
+        return PackedLoader(PackedDataset(path, small, 64, buffer_bytes=20_000, **options), 16)
+
+    expected, give_back = digests(loader()), arrays._give_back
+    monkeypatch.setattr(encoded, "HUGE_BYTES", 2000)
+    monkeypatch.setattr(arrays, "_MOVED_BYTES", 400)
+    # Every entry is spoilt, and not only those in whole pages.
+    monkeypatch.setattr(arrays, "_give_back", lambda values: give_back(values) or moved.append(values.fill(7)))
+    assert digests(loader()) == expected and moved
+    assert_resumes(loader, every=9, following=3)
+
+
 def test_a_faulty_long_row_is_treated_as_a_short_one(tmp_path, small):
     text = "word " * 30
     path = put(tmp_path / "a.jsonl", json.dumps({"text": f"{text}\ud83d{text}"}))
     assert stream_of(path, small) == expected_stream(small, [f"{text}\ufffd{text}"])
     with pytest.raises(DataError, match="0xff is not valid UTF-8"):
         stream_of(put(tmp_path / "b.jsonl", b'{"text": "%b\xff"}\n' % text.encode()), small)
+
+
+@pytest.mark.parametrize("before", [None, 1])
+def test_lining_up_uses_no_document_up_before_it_is_copied(monkeypatch, before):
+    monkeypatch.setattr(arrays, "_MOVED_BYTES", 12)
+    monkeypatch.setattr(arrays, "_give_back", lambda values: values.fill(0))
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        lengths, order, nothing = rng.integers(0, 5, 6), rng.permutation(6), np.zeros(6, np.int64)
+        ids, yes, pairs = np.arange(10, 10 + lengths.sum(), dtype=np.int32), nothing == 0, np.full((6, 2), TRAINED)
+        texts = [part.tolist() for part in np.split(ids, lengths.cumsum()[:-1])]
+        tokens = encoded.Encoded({"ids": ids}, lengths, is_spare=True)
+        rows = Documents(tokens, *[nothing] * 4, yes, yes, pairs, nothing, pairs, ~yes, nothing)
+        buffer = line_up(rows, order, SpecialTokens(0, before, 2), (), 4)
+        expected = [id for at in order for id in (before, *texts[at], 2) if id]
+        assert buffer.columns["ids"][: buffer.size].tolist() == expected

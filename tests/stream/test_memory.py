@@ -54,12 +54,12 @@ def measure(tokenizer, *paths, **options):
         (BERT, {"objective": "mlm"}, " ", 15),
     ],
 )
-def test_a_huge_row_takes_at_most_twenty_times_its_size(tmp_path, name, options, joiner, megabytes):
+def test_a_huge_row_takes_at_most_twelve_times_its_size(tmp_path, name, options, joiner, megabytes):
     words = joiner.join(" ".join(prose()).split())
     row = "\U0001f600" + (words * 60)[: megabytes * 10**6]
     usual, huge = write(tmp_path / "a.jsonl", documents(300)), write(tmp_path / "b.jsonl", [row])
     (before, _, _), (after, _, size) = measure(name, usual, huge, **options)
-    assert size >= megabytes * 10**6 and after - before <= 20 * megabytes
+    assert size >= megabytes * 10**6 and after - before <= 12 * megabytes, after - before
 
 
 def test_flat_over_many_shards_of_distinct_long_rows(tmp_path, small_file):

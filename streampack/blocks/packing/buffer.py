@@ -1,12 +1,13 @@
 """A window's tokens, lined up in their shuffled order."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._util.arrays import Array, Columns, gather, run_indices, starts_of
+from ...tokenization.encoded import Encoded
 from .documents import ABSENT, STOP, TO_THE_END, TRAINED, Documents
 
 _WHERE_ADDED = {"special_tokens_mask": 1, "word_ids": -1, "document_ids": -1, "source_ids": -1, "word_starts": 1}
@@ -61,7 +62,7 @@ class TokenBuffer:
     columns: Columns
     size: int  # without the reserve
     special: SpecialTokens
-    documents: Documents
+    documents: Documents  # without their ids, which are kept only once
     order: Array  # the documents' indices, as they lie here
     edges: Array  # where each of those starts, and then `size`
     firsts: Array  # the entries of `order` that start a text; pieces that follow each other count as one
@@ -91,6 +92,8 @@ class TokenBuffer:
         has_before = self.special.around(self.documents)[0][rows]
         first, last = (np.clip(edge - has_before, 0, self.documents.tokens.lengths[rows]) for edge in (low, high))
         pieces = self.documents.excerpts(rows, first, last - first)
+        whole = Encoded({"ids": self.columns["ids"]}, np.array([self.size]))
+        pieces.tokens.columns |= whole.excerpts(np.zeros_like(rows), origins + has_before + first, last - first).columns
         pieces.opens &= low == 0
         pieces.closes &= high == sizes
         (start, end), skipped = pieces.spans.T, np.maximum(1, pieces.spans[:, 0])
@@ -121,15 +124,16 @@ def line_up(
     # document's neighbours if it has any, as that takes no further run, and otherwise the column's start.
     own_starts, zeros = starts_of(tokens.lengths)[order], np.zeros(len(order), np.int64)
     is_inner = (own_starts > 0) & (own_starts + tokens.lengths[order] < len(tokens.ids))
+    is_inner &= not tokens.is_spare  # or a neighbour could be used up before its turn
     leads, trails = has_before & ~is_inner, has_after & ~is_inner
     run_starts = np.append(np.column_stack([zeros, own_starts - (has_before & is_inner), zeros]).ravel(), 0)
     run_lengths = np.append(np.column_stack([leads, lengths - leads - trails, trails]).ravel(), len(reserve))
     run_starts, run_lengths = run_starts[run_lengths > 0], run_lengths[run_lengths > 0]
 
-    def lined_up(column: Array) -> Array:
+    def lined_up(column: Array, uses_up: bool = False) -> Array:
         if (missing := len(reserve) - len(column)) > 0:
             column = np.concatenate([column, np.zeros((missing, *column.shape[1:]), column.dtype)])
-        return gather(column, run_starts, run_lengths)
+        return gather(column, run_starts, run_lengths, uses_up)
 
     def build(name: str) -> Array:
         if name in ("document_ids", "source_ids"):
@@ -140,7 +144,11 @@ def line_up(
         return lined_up(tokens.word_ids() if name == "word_ids" else tokens.columns[name])
 
     names = sorted({*wanted, *tokens.columns.keys() & {"trained", "document_starts"}})
-    columns = {name: build(name) for name in ("ids", *names)}
+    columns = {"ids": lined_up(tokens.ids, tokens.is_spare)} | {name: build(name) for name in names if name != "ids"}
+    others = Encoded({name: column for name, column in tokens.columns.items() if name != "ids"}, tokens.lengths)
+    documents = replace(documents, tokens=others)
+    if tokens.is_spare:
+        del tokens.columns["ids"]
     for name, column in columns.items():
         column[size:] = _WHERE_ADDED.get(name, 0)
         # A BOS or EOS is part of its document; a separator inside a frame is not.
