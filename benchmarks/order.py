@@ -53,19 +53,22 @@ def sorted_parquet(corpora, options):
 def training(corpora, options):
     import order_training as runs  # transformers' models are slow to import
 
-    curves = runs.compare(corpora.topics(), options.seeds, options.buffer_bytes)
-    if options.plot:
-        runs.draw(curves, options.plot)
-    ours, perfect, none = (runs.last_fifth(curves[name]) for name in (runs.OURS, runs.PERFECT, runs.NONE))
-    noise = f"; seed noise is {stdev(perfect):.3f}" if len(perfect) > 1 else ""
-    cost, control = mean(ours - perfect), mean(none - perfect)
-    floor = mean(runs.last_fifth(curves[runs.ROWS]) - perfect)
+    folder, size = corpora.topics(), options.buffer_bytes
+    cases = {
+        "plain files": (corpora.topics_as("plain"), size),
+        "uneven zstd shards": (folder / "train", size),
+        "gzip shards sorted inside": (corpora.topics_as("sorted"), size),
+        "windows an eighth as long": (folder / "train", size // 8),
+    }
+    losses, control = runs.compare(folder, cases, options.seeds)
+    costs = {name: mean(ours - perfect) for name, (ours, perfect) in losses.items()}
+    perfect = [loss for _, of_case in losses.values() for loss in of_case]
     return (
-        "A small model trained on topics with different shard sizes",
-        f"loss {cost:.3f} above a perfect shuffle's; no shuffle costs {control:.3f}, and "
-        f"{runs.ROWS} {floor:.3f}{noise}",
-        "under 0.05",
-        cost < 0.05,
+        "A small model's loss above a perfect shuffle's",
+        ", ".join(f"{cost:.3f} with {name}" for name, cost in costs.items())
+        + f"; no shuffle costs {control - mean(perfect):.3f}, and seed noise is {stdev(perfect):.3f}",
+        "under 0.01",
+        max(costs.values()) < 0.01,
     )
 
 
@@ -212,7 +215,6 @@ def main():
     parser = harness.parser(__doc__, runs="how many seeds the tenths, the shortfall and the training are of")
     parser.add_argument("--only", choices=ROWS, action="append", help="one row; may be repeated")
     parser.add_argument("--scratch", type=Path, help="keep the corpora in this folder, and reuse those that are there")
-    parser.add_argument("--plot", type=Path, help="draw the loss curves into this file")
     # This lasts the model about 80 steps. The default of 8 MB lasts a batch of 8 blocks of 1,024 tokens about 390.
     parser.add_argument("--buffer-bytes", type=int, default=256 << 10, help="the window in the training row")
     options = parser.parse_args()

@@ -166,6 +166,16 @@ class Corpora:
         (folder / "validation.jsonl.zst").write_bytes(packed(held_out))
 
     @kept
+    def topics_as(self, folder, shape):
+        """The same training rows in plain files, or in 32 gzip shards that each hold the topics one after another."""
+        shards = {path.stem: zstd.decompress(path.read_bytes()) for path in sorted((self.topics() / "train").iterdir())}
+        rows = b"".join(shards.values()).splitlines(keepends=True)
+        if shape == "sorted":
+            shards = {f"{index:04}.jsonl.gz": gzip.compress(b"".join(rows[index::32])) for index in range(32)}
+        for name, data in shards.items():
+            (folder / name).write_bytes(data)
+
+    @kept
     def originals(self, folder):
         """The files that links multiply. The length of their rows decides the size of a Parquet page, and so memory."""
         texts = harness.read_texts(self.corpus)

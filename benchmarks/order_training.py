@@ -2,6 +2,8 @@
 
 import json
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -10,8 +12,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from streampack import PackedDataset, PackedLoader
 
-OURS, PERFECT, NONE = "streampack", "a perfect shuffle", "no shuffle"
-ROWS = "perfectly shuffled rows, in the same windows"
 VOCABULARY, BLOCK, BATCH = 1024, 64, 24
 # Percentages of the epoch after which the model is validated. The last fifth decides, so it has the most.
 CHECKS = np.array([*range(10, 81, 10), *range(82, 101, 2)])
@@ -52,41 +52,32 @@ def train(blocks, validation):
     return losses
 
 
-def compare(folder, seeds, buffer_bytes):
-    """For each order, the losses by seed and check."""
-    torch.set_num_threads(1)
-    source, curves = folder / "train", {OURS: [], PERFECT: [], NONE: [], ROWS: []}
-    tokenizer = train_tokenizer(read_shards(source), VOCABULARY)
-    validation = read_blocks(folder / "validation.jsonl.zst", tokenizer, shuffle=False)
-    # The control has no seed, so one run is all that there is to it.
-    curves[NONE].append(train(read_blocks(source, tokenizer, shuffle=False), validation))
-    # The blocks of one row always share a window. This shows what that costs, whatever the order of the files.
-    rows = np.random.default_rng(0).permutation(np.array(read_shards(source), object)).tolist()
-    curves[ROWS].append(train(read_blocks(lambda: rows, tokenizer, buffer_bytes=buffer_bytes), validation))
-    for seed in seeds:
-        ours = read_blocks(source, tokenizer, seed=seed, buffer_bytes=buffer_bytes)
-        shuffled = ours[np.random.default_rng(seed).permutation(len(ours))]
-        for name, blocks in {OURS: ours, PERFECT: shuffled}.items():
-            curves[name].append(train(blocks, validation))
-            loss = last_fifth(np.array(curves[name]))[-1]
-            print(f"seed {seed}, {name}: {len(blocks) // BATCH} steps, loss {loss:.3f}", file=sys.stderr, flush=True)
-    return {name: np.array(losses) for name, losses in curves.items()}
-
-
 def last_fifth(losses):
-    return losses[:, CHECKS > 80].mean(1)
+    return np.array(losses)[CHECKS > 80].mean()
 
 
-def draw(curves, path):
-    from matplotlib.figure import Figure
+def loss_of(folder, source, is_perfect, **options):
+    """`folder` has the text for the tokenizer, and the validation rows."""
+    torch.set_num_threads(1)
+    tokenizer = train_tokenizer(read_shards(folder / "train"), VOCABULARY)
+    blocks = read_blocks(source, tokenizer, **options)
+    if is_perfect:
+        blocks = blocks[np.random.default_rng(options["seed"]).permutation(len(blocks))]
+    loss = last_fifth(train(blocks, read_blocks(folder / "validation.jsonl.zst", tokenizer, shuffle=False)))
+    print(f"{source.name}, {options}, perfect={is_perfect}: loss {loss:.3f}", file=sys.stderr, flush=True)
+    return loss
 
-    figure = Figure(figsize=(7.5, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for name, colour, style in ((NONE, "#9aa4b0", "-"), (OURS, "#1f6feb", "-"), (PERFECT, "#24292f", "--")):
-        axes.plot(CHECKS, curves[name].mean(0), style, color=colour, label=name)
-        axes.fill_between(CHECKS, curves[name].min(0), curves[name].max(0), color=colour, alpha=0.15, linewidth=0)
-    axes.set_xlabel(f"Percent of the epoch; the mean and range of {len(curves[OURS])} seeds")
-    axes.set_ylabel("Validation loss")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=130)
+
+def compare(folder, cases, seeds):
+    """For each case, by seed, the loss in our order and in a perfect shuffle of its blocks. Also that in no order."""
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        control = pool.submit(loss_of, folder, folder / "train", False, shuffle=False)
+        runs = {
+            name: [
+                [pool.submit(loss_of, folder, source, is_perfect, seed=seed, buffer_bytes=size) for seed in seeds]
+                for is_perfect in (False, True)
+            ]
+            for name, (source, size) in cases.items()
+        }
+        losses = {name: np.array([[run.result() for run in side] for side in sides]) for name, sides in runs.items()}
+        return losses, control.result()

@@ -46,8 +46,8 @@ def evaluate(
         model: It takes a batch's inputs as keyword arguments, and gives logits or an output that has them.
         dataset: What to measure on.
         batch_size: Blocks in this rank's batch.
-        max_batches: Stop after so many batches on each rank. They are the same ones in every call. They come from the
-            start of the held-out text, and may lack some sources. For a quick and fair score, hold out less instead.
+        max_batches: Stop after so many batches on each rank, which the sources share equally. They come from the
+            start of the text, and are the same in every call. For a quick score from all of it, hold out less instead.
         mesh: As for a `PackedLoader`.
     """
     if not (dataset.spec.is_finite or max_batches):
@@ -56,22 +56,19 @@ def evaluate(
     device = next((weight.device for module in modes for weight in module.parameters()), torch.device("cpu"))
     replicas = None if mesh is None else replicas_in(mesh)
     meter = LossMeter(dataset, context := replicas.context if replicas else None)
-    loader = PackedLoader(meter.dataset, batch_size, device=device, steps=max_batches, evaluation=True)
-    loader.with_guarded_loss().use_replicas(replicas, gives_whole_blocks=True)
+    # The first batches of a mixture that is read in order would all be from its first source.
+    is_shared = max_batches and len(dataset.spec.sources) > 1
+    parts = list(meter.dataset.by_source().values()) if is_shared else [meter.dataset]
+    steps = max_batches and max(1, max_batches // len(parts))
     try:
         for module in modes:
             module.training = False
-        with torch.no_grad(), loader, loader.context_parallel():
-            for batch in loader:
-                # An encoder-decoder model makes its decoder's inputs from the labels.
-                unwanted = {*EXTRAS, *(_ABOUT_TARGETS if meter.labeler.keeps_places else ())}
-                part = context.cut(context.completed(batch)) if context else batch
-                inputs = {name: value for name, value in part.items() if name not in unwanted}
-                inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
-                if not meter.add(batch, model(**inputs)):
-                    raise TypeError(
-                        "evaluate needs batches with labels, and a model that gives logits for each of them."
-                    )
+        for part in parts:
+            loader = PackedLoader(part, batch_size, device=device, steps=steps, evaluation=True)
+            loader.with_guarded_loss().use_replicas(replicas, gives_whole_blocks=True)
+            with torch.no_grad(), loader, loader.context_parallel():
+                for batch in loader:
+                    _measure(model, batch, meter, context, device)
     finally:
         for module, is_training in modes.items():
             module.training = is_training
@@ -81,6 +78,21 @@ def evaluate(
     if not (results := meter.results(totals)):
         raise nothing_to_measure()
     return results
+
+
+def _measure(
+    model: Callable[..., Any],
+    batch: dict[str, Any],
+    meter: "LossMeter",
+    context: ContextPart | None,
+    device: torch.device,
+) -> None:
+    # An encoder-decoder model makes its decoder's inputs from the labels.
+    unwanted = {*EXTRAS, *(_ABOUT_TARGETS if meter.labeler.keeps_places else ())}
+    part = context.cut(context.completed(batch)) if context else batch
+    inputs = {name: value for name, value in part.items() if name not in unwanted}
+    if not meter.add(batch, model(**map_tensors(lambda tensor: tensor.to(device), inputs))):
+        raise TypeError("evaluate needs batches with labels, and a model that gives logits for each of them.")
 
 
 def nothing_to_measure() -> DataError:

@@ -97,6 +97,16 @@ def test_max_batches_measures_the_same_first_batches_in_every_call(small, texts)
     assert [evaluate(model, dataset, 4, max_batches=3)["loss"] for _ in range(2)] == pytest.approx([wanted] * 2)
 
 
+def test_max_batches_measures_every_source(small, texts):
+    halves = {"a": texts[:100], "b": texts[100:]}
+    sources = [Source(half.copy, name=name, weight=1) for name, half in halves.items()]
+    model = tiny_model(small)
+    found = evaluate(model, PackedDataset(sources, small, 32, shuffle=False), 4, max_batches=4)
+    for name, half in halves.items():
+        batches = islice(PackedLoader(PackedDataset(half.copy, small, 32, shuffle=False), 4), 2)
+        assert found[f"{name}_loss"] == pytest.approx(model(**joined(batches)).loss.item())
+
+
 @pytest.mark.parametrize("name", [BERT, XLMR])
 def test_tokens_of_other_families_stand_for_the_bytes_of_their_text(name):
     text = "the quick fox 中 jumped overconfidently"
