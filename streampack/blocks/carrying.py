@@ -22,7 +22,6 @@ class Carried:
 
     def __init__(self, where: LanePhase, mixer: Mixer, key: int) -> None:
         self._spec, self._lane, self._mixer, self._room = where.spec, where.lane, mixer, where.spec.stages.packer.room
-        self._numbers = {where.spec.sources[at].index: at for at, weight in enumerate(where.weights) if weight}
         self.leftover, self.held = tokenize(where.spec, []), HeldRows(where.spec, key)
         self._rows: list[RowPart] = []  # of the leftover
 
@@ -32,7 +31,9 @@ class Carried:
         if not self._rows or self.held.is_in_use:
             return True
         sources = self._spec.sources
-        groups = (sources[self._numbers[row.chunk.source]].groups[row.returned.origin.group] for row in self._rows)
+        groups = (
+            sources[self._mixer.numbers[row.chunk.source]].groups[row.returned.origin.group] for row in self._rows
+        )
         is_few = self._spec.spreads and len(self._rows) <= _MOST_LEFTOVER_ROWS
         return is_few and all((corpus := group.find()) and corpus.can_seek for group in groups)
 
@@ -52,9 +53,9 @@ class Carried:
         cursors, held = list(self._mixer.cursors), [row.part(self._room) for row in self.held.rows]
         for index in {row.chunk.source for row in (*self._rows, *held)}:
             ours = ([row.returned for row in rows if row.chunk.source == index] for rows in (self._rows, held))
-            (leftover, of_held), number = map(runs_of, ours), self._numbers[index]
+            (leftover, of_held), number = map(runs_of, ours), self._mixer.numbers[index]
             cursors[number] = replace(cursors[number], leftover=leftover, held=of_held)
-        return tuple(cursors), tuple(self._numbers[row.chunk.source] for row in self._rows)
+        return tuple(cursors), tuple(self._mixer.numbers[row.chunk.source] for row in self._rows)
 
     def restore(self, start: Bookmark) -> None:
         leftovers: dict[int, Iterator[tuple[RowPart, Documents]]] = {}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from heapq import heappop, heappush
 from math import fsum, inf
 from sys import maxsize
 
@@ -46,6 +47,7 @@ class Mixer:
             for number, weight in enumerate(where.weights)
             if weight
         }
+        self.numbers = {where.spec.sources[number].index: number for number in self._iterators}  # by source index
         self._uncounted = dict.fromkeys(self._iterators, 0)  # bytes whose tokens the iterators' counts still lack
         self._repeating: set[int] = set()  # parts whose rows may have been read before
         self._returned: set[int] = set()  # the first rows of the chunks from a backlog that are still uncounted
@@ -87,7 +89,7 @@ class Mixer:
                     self._stagger(number)
             self._at_start = {number: iterator.tokens for number, iterator in self._iterators.items()}
             self._expected, self._has_ended_epoch, self._huge_rows = Counter(), False, []
-            self._expect(held.expected())
+            self._expect(held.expected)
             documents, self._bytes = self._read_window(carried, held, stats, is_first), stats.bytes
             return documents, stats
 
@@ -115,8 +117,8 @@ class Mixer:
 
     def _expect(self, gains: Mapping[int, int]) -> None:
         self._expected.update(gains)
-        for number, iterator in self._iterators.items():
-            iterator.tokens += gains.get(self._spec.sources[number].index, 0)
+        for index, tokens in gains.items():
+            self._iterators[self.numbers[index]].tokens += tokens
 
     def recount(self, tokens: list[int]) -> None:
         """The last window's blocks hold these tokens of each source. The next one makes up for what was misjudged."""
@@ -156,10 +158,9 @@ class Mixer:
 
     def give_back(self, parts: Iterable[RowPart]) -> dict[int, ReadCache]:
         """Put these in front of their sources, and end. Gives what spares the next phase some reading."""
-        numbers = {self._spec.sources[number].index: number for number in self._iterators}
         spans: dict[int, dict[ReturnedRow, list[int]]] = {number: {} for number in self._iterators}
         for part in parts:
-            number = numbers[part.chunk.source]
+            number = self.numbers[part.chunk.source]
             spans[number].setdefault(part.returned._replace(spans=()), []).extend(part.spans)
             self._iterators[number].cache.keep_row(part.chunk, part.place)
         for number, iterator in self._iterators.items():
@@ -183,20 +184,26 @@ class Mixer:
     def _read_window(self, carried: Documents, held: HeldRows, stats: Stats, is_first: bool) -> Documents:
         spec, packer, size = self._spec, self._spec.stages.packer, self._spec.order.buffer_bytes
         first_epochs = {number: iterator.epoch for number, iterator in self._iterators.items()}
-        parts, weight, goal = [carried], 0, size
+        parts, weight, goal, still_live = [carried], 0, size, self._live()
+        turns = self._turns(still_live)
         while True:
             ends_epoch = False
-            if live := self._live():
-                number = min(live, key=self._progress) if len(live) > 1 else live[0]
+            if live := still_live:
+                number = heappop(turns)[1]
                 chunk, ends_epoch = self._iterators[number].take(size)
                 weight += chunk.weight
                 self._note(number, chunk, stats)
                 del chunk  # or a huge row's text would outlast the copying of its tokens
+                if self._iterators[number].is_done:
+                    still_live = self._live()
+                else:
+                    heappush(turns, (self._progress(number), number))
             # A lone source's epochs stay apart, or a small corpus would be shuffled with copies of itself.
             self._has_ended_epoch |= ends_epoch and len(live) == 1
             may_close = weight >= goal or (ends_epoch and len(live) == 1) or not live
             if may_close or (len(live) > 1 and sum(self._uncounted.values()) * _ROUNDS_A_WINDOW >= size):
                 parts += self._count_tokens(held, stats)
+                turns = self._turns(still_live)
             if may_close and (not self._may_grow(weight, stats) or self._is_balanced(live, stats)):
                 for part in parts[parts[0] is carried :]:
                     part.tokens.spare()
@@ -221,6 +228,10 @@ class Mixer:
 
     def _live(self) -> list[int]:
         return [number for number, iterator in self._iterators.items() if not iterator.is_done]
+
+    def _turns(self, live: list[int]) -> list[tuple[float, int]]:
+        """A heap, with the source that is furthest behind on top."""
+        return sorted((self._progress(number), number) for number in live)
 
     def _tokens_kept(self, stats: Stats) -> tuple[int, int]:
         """About how many the window's blocks will have, and how many have been read for it."""
@@ -273,12 +284,12 @@ class Mixer:
         for part in parts:
             sizes = spec.stages.packer.special.sizes(part)
             is_new = int(part.rows[0]) not in self._returned  # a row counts only when it is first read
-            for number, iterator in self._iterators.items():
-                counts, is_ours = stats.sources[spec.sources[number].name], part.sources == spec.sources[number].index
-                tokens = int(sizes[is_ours].sum())
-                iterator.tokens += tokens
+            all_tokens, opened = np.bincount(part.sources, sizes), np.bincount(part.sources, part.opens)
+            for index in np.unique(part.sources).tolist():
+                counts, tokens = stats.sources[spec.sources[self.numbers[index]].name], int(all_tokens[index])
+                self._iterators[self.numbers[index]].tokens += tokens
                 counts.tokens += tokens
-                counts.documents += is_new * int(part.opens[is_ours].sum())
+                counts.documents += is_new * int(opened[index])
             stats.documents += is_new * int(part.opens.sum())
             stats.count(part.tokens.tallies)
             self._expect({index: -tokens for index, tokens in held.admit(part).items()})

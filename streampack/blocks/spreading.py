@@ -30,6 +30,7 @@ from .spec import StreamSpec
 # A row gives one block for so much text that is read, which is about one block in 40.
 _BYTES_A_TOKEN, _LEAST_BYTES = 128, 64 << 10
 _NEIGHBOURS = 6
+_FEWEST_WINDOWS = 2  # with fewer left, held blocks would only crowd the last ones
 _SLOWEST = 0.5  # blocks a window
 
 
@@ -125,6 +126,7 @@ class HeldRows:
         self._pace = max(_SLOWEST, pace)
         self._own = max(0, int(self._pace) - 1)  # inner blocks that a row's first window keeps, beside its two ends
         self._window, self._admitted, self._sizes = 0, set[tuple[int, int]](), list[int]()
+        self.expected = Counter[int]()  # by source, the tokens that the held rows are likely to give to the window
 
     @property
     def is_in_use(self) -> bool:
@@ -137,14 +139,10 @@ class HeldRows:
         return [row.text.tokens.ids[row.starts[0] :][: self._room] for row in self.rows]
 
     def begin(self, window: int) -> None:
-        self._window, self._admitted, self._sizes = window, set(), [len(row.starts) * self._room for row in self.rows]
-
-    def expected(self) -> Counter[int]:
-        """By source, the tokens that the held rows are likely to give to this window."""
-        gains = Counter[int]()
+        self._window, self._admitted, self._sizes, self.expected = window, set(), [], Counter()
         for row, count in zip(self.rows, self._due(self.rows, {}), strict=True):
-            gains[row.source] += count * self._room
-        return gains
+            self._sizes.append((len(row.starts) - count) * self._room)
+            self.expected[row.source] += count * self._room
 
     def admit(self, documents: Documents) -> Counter[int]:
         """Choose the long ones among new rows. Gives, by source, about how many tokens that takes from the window."""
@@ -200,7 +198,7 @@ class HeldRows:
         for ours in np.split(inner, np.flatnonzero(np.diff(places[inner])) + 1) if len(inner) else ():
             at = buffer.order[places[ours[0]]]
             row, start, source = (int(of[at]) for of in (documents.rows, documents.spans[:, 0], documents.sources))
-            if (row, start) in self._admitted and windows_left[source] and self._own < len(ours):
+            if (row, start) in self._admitted and windows_left[source] >= _FEWEST_WINDOWS and self._own < len(ours):
                 found.append(runs.where(ours[self._own :]))
         return found
 
