@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 from xml.sax.saxutils import unescape
 
@@ -38,33 +39,41 @@ class ParagraphReader(LineReader):
     def _group(
         self, batches: Iterator[tuple[list[Any], Sequence[int]]], ours: bool, end: int | None
     ) -> Iterator[tuple[list[Any], list[int]]]:
-        held, count, first, is_refused = bytearray(), 0, 0, False
+        held: list[bytes] = []  # the paragraph so far, with an entry for each batch
+        size = count = first = 0
+        is_refused = False
         for lines, line_places in batches:
             paragraphs: list[Any] = []
             places: list[int] = []
-            for line, place in zip(lines, line_places, strict=False):
-                is_blank = not isinstance(line, BadRow) and line.isspace()
-                if is_blank and held:
-                    paragraphs.append(bytes(held))
-                    places.append(first)
-                if end is not None and place >= end and (is_blank or not ours):
-                    yield paragraphs, places
-                    return
-                if is_blank:
-                    held, count, ours, is_refused = bytearray(), 0, True, False
-                elif ours and not is_refused:
-                    first, count = first if count else place, count + 1
-                    is_long = isinstance(line, BadRow) or len(held) + len(line) > self.limit
+            # A BadRow stands for a line that is too long, and it counts as one that is not blank.
+            has_bad = BadRow in set(map(type, lines))
+            plain = [b"?" if isinstance(line, BadRow) else line for line in lines] if has_bad else lines
+            start = 0
+            for blank in [*compress(range(len(lines)), map(bytes.isspace, plain)), len(lines)]:
+                if start < blank and ours and not is_refused:
+                    first = first if held else line_places[start]
+                    held.append(b"".join(plain[start:blank]))
+                    size, count = size + len(held[-1]), count + blank - start
+                    is_long = size > self.limit or (has_bad and plain[start:blank] != lines[start:blank])
                     if is_refused := is_long or count > self.most_parts:
                         cause = (too_long(self.limit) if is_long else too_many(self.most_parts, "lines")).cause
                         paragraphs.append(BadRow(f"{cause}. If the file has no blank lines, {JOINING_ROWS}"))
                         places.append(first)
-                        held = bytearray()
-                    else:
-                        held += line
+                        held = []
+                if blank == len(lines):
+                    break
+                if held:
+                    paragraphs.append(b"".join(held))
+                    places.append(first)
+                if end is not None and line_places[blank] >= end:
+                    yield paragraphs, places
+                    return
+                held, size, count, start, ours, is_refused = [], 0, 0, blank + 1, True, False
             yield paragraphs, places
+            if not ours and end is not None and lines and line_places[len(lines) - 1] >= end:
+                return
         if held:
-            yield [bytes(held)], [first]
+            yield [b"".join(held)], [first]
 
 
 class DelimitedTextReader(LineReader):
