@@ -208,7 +208,6 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         bos=FROM_0,
         separator=FROM_0,
         seed=Between(0, limits.SEED),
-        buffer_bytes=Between(1, limits.WINDOW_BYTES),
         extras=EXTRAS,
         engine=("auto", "tokenizers"),
         allow_changes=KINDS,

@@ -249,7 +249,7 @@ def _check_csv_options(options: dict[str, Any]) -> None:
         raise ValueError(f"fieldnames in csv_options must be a list of the columns' names, not {names!r}")
     try:
         csv.reader([], **options)
-    except (TypeError, ValueError, csv.Error) as error:
+    except (TypeError, ValueError, OverflowError, csv.Error) as error:
         raise ValueError(f"csv_options takes 'fieldnames' and the options of Python's csv.reader: {error}") from None
     if not all(
         isinstance(value, int | None) or (isinstance(value, str) and value.isascii()) for value in options.values()

@@ -1,6 +1,6 @@
 """The largest things that streampack takes. Each limit lies above what users bring, and past it comes a refusal.
 
-JSON may be nested as deeply as Python's parser allows, which is about 1,000 levels. Real rows have fewer than 20.
+JSON may be nested 200 deep, where real rows have under 20 levels. A deeper row is refused once Python's stack is full.
 """
 
 # Data. What is past these is broken or made to do harm, and would fill the memory or keep a job busy for hours.
@@ -22,7 +22,6 @@ BATCH_TOKENS = 1 << 28  # the largest steps have about 100 million over all rank
 LANES = 1 << 18  # and ranks: the largest jobs have about 200,000 accelerators
 THREADS = 1 << 10  # and helper processes: no machine gives a rank more cores
 OPEN_FILES = 1 << 16  # as many as a process may usually have
-WINDOW_BYTES = 1 << 40  # all of a large machine's memory
 WEIGHT = 1e30  # a count of tokens can be a weight, and sums stay finite; the least share is 1 / this
 SEED = 1 << 128  # NumPy's own seeds have so many bits
 ITEMS = 1_000_000  # in a list of steps or patterns

@@ -31,7 +31,11 @@ def check_repeatable(corpus: Corpus) -> None:
 
     def look() -> str:
         rows = first_rows(corpus)
-        return "differs" * bool(rows and len({result_for(rows, corpus, corpus.options.convert) for _ in range(2)}) > 1)
+        try:
+            results = {result_for(rows, corpus, corpus.options.convert) for _ in range(2)} if rows else ()
+        except RecursionError:  # a row is nested too deeply to be copied
+            return ""
+        return "differs" * (len(results) > 1)
 
     if corpus.sampled("the function twice", look):
         raise DataError(

@@ -42,7 +42,7 @@ def open_corpus(source: Source, options: ReadOptions, buffer_bytes: int, revisio
     if not paths:
         raise ValueError("The source is an empty list. Name at least one file.")
     if isinstance(data, HubDataset) or all(isinstance(path, str | os.PathLike) for path in paths):
-        if any(isinstance(path, str) and ("\n" in path or len(path) > _LONGEST_PATH) for path in paths):
+        if any(isinstance(path, str) and ({"\n", "\0"} & set(path) or len(path) > _LONGEST_PATH) for path in paths):
             raise ValueError(f"The source holds text, where paths are expected. {_IN_MEMORY}")
         try:
             corpus = watched(partial(_open_files, source, options, buffer_bytes, revision), "looking for the files")

@@ -319,6 +319,8 @@ class ReadCache:
         return True
 
     def _read_again(self, reading: Reading, segment: Segment, wanted: set[int]) -> None:
+        if segment.number >= max(1, reading.corpus.counts[segment.part]):
+            raise ChangedDataError("This state names rows beyond the end of a file. Use an earlier checkpoint.")
         rows, last = OpenSegment(reading, segment, SegmentCursor(0, min(wanted))), max(wanted)
         has_more = True
         while has_more and rows.cursor.ordinal <= last:

@@ -94,6 +94,7 @@ KINDS = (
         "an image, a sound or a font", "png jpg jpeg gif ico bmp webp tif tiff mp3 mp4 wav flac ogg ttf otf woff woff2"
     ),
 )
+FORMATS = {kind.format for kind in KINDS if kind.format} | {"text", SPLIT_ARCHIVE, TOKENS}
 _BINARY = _binary("binary data", "", advice="Leave it out, or export its text as JSONL or Parquet.")
 _BY_EXTENSION = {extension: kind for kind in KINDS for extension in kind.extensions.split()}
 _SIGNATURES = [(kind, re.compile(kind.signature, re.DOTALL)) for kind in KINDS if kind.signature]

@@ -133,4 +133,7 @@ def _converted(value: Any, convert: Convert, seed: int) -> Any:
         return value.faults[0]
     if isinstance(value, str):  # a text file has no other rows
         value = Row(value[lead_of(value) :]) if value.strip() else None
-    return convert(value, seed) if isinstance(value, Row) else value
+    try:
+        return convert(value, seed) if isinstance(value, Row) else value
+    except RecursionError:
+        return BadRow("the row is nested too deeply for a processor")

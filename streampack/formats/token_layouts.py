@@ -141,7 +141,7 @@ def _numpy(file: File, head: bytes) -> Layout:
         is_first_version = library.read_magic(stream) == (1, 0)
         read_header = library.read_array_header_1_0 if is_first_version else library.read_array_header_2_0
         shape, is_by_columns, dtype = read_header(stream)
-    except ValueError as error:
+    except Exception as error:  # NumPy runs Python's own parser on it, and lets any of its errors out
         raise DamagedFileError(f"{file.label} has a NumPy header that is truncated or corrupt. {_AGAIN}") from error
     if dtype.kind not in "iu" or len(shape) not in (1, 2):
         raise DataError(

@@ -24,7 +24,7 @@ class Rotation(Schedule):
     def __init__(self, assignment: Assignment, opened: int, open: tuple[SegmentCursor, ...]) -> None:
         self._assignment, self._opened = assignment, opened
         self._shard = LaneShard(assignment)
-        if opened > len(self._shard):
+        if opened > len(self._shard) or any(cursor.position >= opened for cursor in open):
             raise misfit()
         self._open = deque(map(self._start, open))
         self._coming: deque[OpenSegment] = deque()

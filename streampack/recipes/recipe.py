@@ -78,7 +78,8 @@ class Recipe:
     def _path(self, given: Any, place: Place) -> Any:
         """A relative path starts at the recipe's folder, so a job finds the same files wherever it is started."""
         if is_list(given):
-            return [self._path(item, place / index) for index, item in enumerate(given)]
+            paths = (typed(item, str, place / index) for index, item in enumerate(given))
+            return [self._path(item, place / index) for index, item in enumerate(paths)]
         if not isinstance(path := typed(given, str, place), str):
             return path
         if "://" not in path:

@@ -25,7 +25,7 @@ from .._util.packed_json import checksum, pack, unpack
 from ..errors import StateError
 from ..order.bookmarks import Bookmark
 from ..storage import compression
-from . import migrations
+from . import migrations, validity
 from .records import GroupRecord, History, RunRecord, SavedState, SpecRecord
 from .run import Position
 
@@ -114,8 +114,12 @@ def read(state: Any) -> SavedState:
         )
     if not _is_intact(state):
         raise StateError("This state is corrupt: it does not match its checksum. Use an earlier checkpoint.")
-    if state["version"] < VERSION:
-        return migrations.read(state)
+    with validity.parsing():
+        validity.check(saved := migrations.read(state) if state["version"] < VERSION else _decoded(state))
+    return saved
+
+
+def _decoded(state: Mapping[str, Any]) -> SavedState:
     header, run = unpack(state["seal"][1], _Header, _PRIMER), unpack(state["seal"][2], RunRecord, _PRIMER)
     return SavedState(
         replace(run, specs=tuple(with_plans(spec, run.specs[-1]) for spec in run.specs)),
@@ -171,7 +175,7 @@ def _is_intact(state: Mapping[str, Any]) -> bool:
             is_sealed = seal == checksum(where, header, checksum(state["settings"], state["sources"], run))
         marks = state["bookmarks"]
         return is_sealed and all(mark[-1] == checksum(state["pass"], state["lanes"], mark[:-1]) for mark in marks)
-    except (LookupError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError, RecursionError):
         return False
 
 

@@ -35,6 +35,7 @@ from ..tokenization.processors.base import Processor
 from .records import FUNCTION, NO_HISTORY, History, RunRecord, Settings, SourceRecord, SpecRecord
 from .relocate_files import SourceFinder
 from .snapshot import describe_new_run, describe_source
+from .validity import parsing
 
 
 class Run:
@@ -241,9 +242,10 @@ def stages_for(request: Request, settings: Settings) -> tuple[Objective, Stages,
     """
     options = {name: value for name, value in settings.objective_options.items() if value != FUNCTION}
     objective: Any = request.objective
-    objective = dataclasses.replace(
-        objective, **{name: options[name] for name in objective.saved_options if name in options}
-    )
+    with parsing():
+        objective = dataclasses.replace(
+            objective, **{name: options[name] for name in objective.saved_options if name in options}
+        )
     blocks = dataclasses.replace(request.blocks, block_size=settings.block_size, packing=settings.packing)
     if (objective, blocks) == (request.objective, request.blocks):
         return request.objective, request.stages, blocks

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from .._util.packed_json import pack, unpack
@@ -15,7 +16,6 @@ from ..corpus.drift import NO_DRIFT, Drift
 from ..corpus.exclusion import member_globs
 from ..corpus.names import common_folder
 from ..formats.filters import Filter, saved_form
-from ..formats.options import TextPlan
 from ..tokenization import processors
 from ..tokenization.processors import ProcessorOptions
 from .records import GroupRecord, RowOptions, RunRecord, Settings, SourceRecord, SpecRecord, plain
@@ -177,7 +177,6 @@ def pack_plan(plan: FilePlan) -> str:
 
 
 def unpack_plan(text: str) -> FilePlan:
-    plan = FilePlan(**unpack(text, primer=_PLAN_PRIMER))
-    return plan._replace(
-        surveyed={int(part): weights for part, weights in plan.surveyed.items()}, text=TextPlan(*plan.text)
-    )
+    fields = unpack(text, primer=_PLAN_PRIMER)
+    fields["surveyed"] = {int(part): weights for part, weights in fields["surveyed"].items()}
+    return msgspec.convert(tuple(FilePlan(**fields)), FilePlan)

@@ -165,6 +165,11 @@ def test_the_largest_values_work(corpus, small):
     assert digests(resumed, 3) == digests(saved, 3)
 
 
+def test_a_window_may_be_as_large_as_the_corpus(corpus, small):
+    large, largest = (PackedDataset(corpus, small, 32, buffer_bytes=size) for size in (1 << 30, sys.maxsize))
+    assert len(list(largest)) == len(list(large))
+
+
 def test_a_checked_function_can_be_compiled():
     compiled = torch.compile(guard_loss, fullgraph=True, backend="eager")
     assert compiled(torch.tensor(2.0), {"labels": torch.ones(1, 2)}) == 2

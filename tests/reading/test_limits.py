@@ -151,9 +151,12 @@ def test_a_row_of_many_parts_is_read_with_a_higher_limit(tmp_path, small, monkey
     assert trained_texts(Source(path, max_row_bytes=1 << 30, **options), small)[-1].count("a") == 90_000
 
 
-def test_json_may_be_nested_200_deep(tmp_path, small):
-    path = put(tmp_path / "a.jsonl", '{"text": "a", "x": %s}' % ("[" * 200 + "]" * 200))
-    assert trained_texts(Source(path, text=lambda row: row["text"]), small) == ["a"]
+@pytest.mark.parametrize("depth", [200, 600])
+def test_deep_json_is_read_or_refused(tmp_path, small, depth):
+    path = put(tmp_path / "a.jsonl", '{"text": "a<mask>", "x": %s}\n' % ("[" * depth + "]" * depth))
+    assert trained_texts(Source(path, text=lambda row: row["text"][0]), small) == ["a"]
+    source = Source(path, processor=lambda row, seed: [(row["text"], True)], special_tokens="text")
+    assert list(PackedDataset(source, small)) if depth == 200 else refusal(source, small, "nested too deeply") is None
 
 
 @pytest.mark.parametrize(("limit", "value"), [("ROW_GROUP_ROWS", 20), ("ROW_GROUP_BYTES", 20_000)])

@@ -43,6 +43,8 @@ def _bookmark(integers: list[int]) -> list[int]:
     cursors: list[int] = []
     while rest:
         epoch, opened, tokens, size, count, *rest = rest
+        if not 0 <= 2 * count <= len(rest):
+            raise ValueError("a bookmark is cut short")
         tallies += [round(tokens * scale), epoch * ALL_READ]
         cursors += [0, tokens, size, 1, epoch, opened, 0, count]
         cursors += [number for at in range(0, 2 * count, 2) for number in (*rest[at : at + 2], 0)]

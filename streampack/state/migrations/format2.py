@@ -16,7 +16,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..._util.packed_json import checksum
+from ..._util import limits
+from ..._util.packed_json import check_state_size, checksum
 from ...blocks.spec import EpochCount
 from ...corpus.corpus import FilePlan
 from ...corpus.segments import SegmentCursor
@@ -66,7 +67,10 @@ def migrate(state: Mapping[str, Any]) -> SavedState:
 
 
 def _unpack(packed: Any) -> Any:
-    return json.loads(zlib.decompress(base64.b64decode(packed))) if isinstance(packed, str) else packed
+    if not isinstance(packed, str):
+        return packed
+    check_state_size(len(text := zlib.decompressobj().decompress(base64.b64decode(packed), limits.STATE_BYTES + 1)))
+    return json.loads(text)
 
 
 def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> SpecRecord:
@@ -81,7 +85,8 @@ def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> S
             del processor["too_long"]
         quoting = {} if row["quoted"] else {"quoting": csv.QUOTE_NONE}
         options["csv_options"] = saved_csv_options(quoting | options.get("csv_options", {}))
-        options |= {name: row[name] for name in ("text", "sample_by", "encoding", "sequential", "open_files")}
+        options |= {name: row[name] for name in ("text", "sample_by", "encoding", "open_files")}
+        options["sequential"] = bool(row["sequential"])  # these releases saved what they were given, such as 1
         groups = tuple(
             GroupRecord(
                 start,
@@ -94,22 +99,24 @@ def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> S
             for start, stop, plan, *count, first, end in more["groups"]
         )
         weights = tuple(row["weight"]) if isinstance(row["weight"], list) else (row["weight"],)
-        identity = (row[name] for name in ("name", "files", "digest", "revision"))
+        identity = str(row["name"]), row["files"], row["digest"], row["revision"]
         rest = more["root"], more["most_epochs"], _members(more["removed"]), processor, facts
-        sources.append(SourceRecord(*identity, weights, RowOptions(**options), groups, *rest))  # type: ignore[call-arg]
+        sources.append(SourceRecord(*identity, weights, RowOptions(**options), groups, *rest))
     (objective, *objective_options), side = phase["settings"]["objective"], phase["more"][0]["options"].get("side")
     settings = {
         **phase["settings"],
-        "separators": tuple(phase["settings"]["separators"]),
+        "separators": tuple(id if id is None else int(id) for id in phase["settings"]["separators"]),
+        "shuffle": bool(phase["settings"]["shuffle"]),
         "objective": objective,
         "objective_options": dict(objective_options),
-        "side": side and Side(side[0], side[1], left_out=tuple(phase["idle"])),
+        "side": side and Side(side[0], side[1], left_out=tuple(map(str, phase["idle"]))),
     }
-    thresholds, gone, idle = tuple(phase["thresholds"]), _members(phase["gone"]), tuple(phase["idle"])
+    thresholds, gone, idle = tuple(phase["thresholds"]), _members(phase["gone"]), tuple(map(str, phase["idle"]))
     return SpecRecord(Settings(**settings), tuple(sources), thresholds, phase["first_slot"], gone, idle)
 
 
 def _members(ranges: list[list[int]]) -> frozenset[int]:
+    check_state_size(64 * sum(max(0, stop - start) for start, stop in ranges))
     return frozenset(chain.from_iterable(range(start, stop) for start, stop in ranges))
 
 
@@ -117,7 +124,7 @@ def _bookmark(integers: list[int], specs: tuple[SpecRecord, ...]) -> tuple[int, 
     """With the number of its spec, in which its window is counted."""
     lane, window, first_block, leftover, tokens_checksum, cursors_block, spec, blocks, tallies, count = integers[:10]
     rest = iter(integers[10:])
-    before, after = (tuple(Tally(*islice(rest, 2)) for _ in range(tallies)) for _ in range(2))
+    before, after = (tuple(Tally(next(rest), next(rest)) for _ in range(tallies)) for _ in range(2))
     steps, cursors = zip(*(_cursor(rest) for _ in range(count)), strict=True)
     step = max(0, *(step for number, step in enumerate(steps) if specs[spec].reads(number)))
     phase = sum(len(earlier.thresholds) for earlier in specs[:spec]) + step
