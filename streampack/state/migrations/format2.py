@@ -100,7 +100,7 @@ def _spec(phase: Mapping[str, Any], plans: list[str], rotation: int | None) -> S
         )
         weights = tuple(row["weight"]) if isinstance(row["weight"], list) else (row["weight"],)
         identity = str(row["name"]), row["files"], row["digest"], row["revision"]
-        rest = more["root"], more["most_epochs"], _members(more["removed"]), processor, facts
+        rest: Any = more["root"], more["most_epochs"], _members(more["removed"]), processor, facts
         sources.append(SourceRecord(*identity, weights, RowOptions(**options), groups, *rest))
     (objective, *objective_options), side = phase["settings"]["objective"], phase["more"][0]["options"].get("side")
     settings = {
@@ -139,7 +139,7 @@ def _cursor(rest: Iterator[int]) -> tuple[int, Cursor]:
     groups = []
     for _ in range(count):
         epoch, opened, origin, segments = islice(rest, 4)
-        open = tuple(SegmentCursor(*islice(rest, 3)) for _ in range(segments))
+        open = tuple(SegmentCursor(next(rest), next(rest), next(rest)) for _ in range(segments))
         groups.append(GroupCursor(epoch, opened, open, origin))
     return step, Cursor(tuple(groups), tokens=None if step < 0 else tokens, bytes=size)
 
