@@ -26,8 +26,8 @@ from servers import Server
 
 def epoch(source, options, block_size=BLOCK):
     tokenizer, files = tokenizers.Tokenizer.from_pretrained(GPT2), 0
-    meter = Meter()
-    loader = PackedLoader(PackedDataset(Source(source, allow_copies=True), tokenizer, block_size, **options), BATCH)
+    meter, source = Meter(), Source(source, allow_copies=True, **options.pop("of_source", {}))
+    loader = PackedLoader(PackedDataset(source, tokenizer, block_size, **options), BATCH)
     for step, _ in enumerate(loader):
         if step % 200 == 0:
             files = max(files, len(os.listdir("/dev/fd")))
@@ -130,7 +130,8 @@ def row_table(scratch, texts):
     rows = []
     for suffix, write in writers.items():
         write(path := scratch / f"row.{suffix}")
-        memory = run_case(*case(path))["memory"]
+        limit = {"max_row_bytes": 1 << 30} if suffix == "csv" else {}  # it has more lines than a row usually may
+        memory = run_case(*case(path, of_source=limit))["memory"]
         rows.append([suffix, f"{memory:.0f}", f"{memory / size:.1f}"])
         path.unlink()
     print_table([f"One row of {size:.0f} MB", "Memory with the engine's, MB", "Times the row"], rows)

@@ -54,11 +54,11 @@ def _long_text(line: bytes, column: str) -> LongText | None:
     """A column's string, which is decoded a part at a time. None if it is short, or anything about it is unusual."""
     with suppress(*_REFUSED, KeyError):
         value = memoryview(msgspec.json.decode(line, type=dict[str, msgspec.Raw])[column])
-        if len(value) > LONG_BYTES and value[:1] == b'"':
+        if len(value) > LONG_BYTES and value[0] == ord('"'):
             data, start, last = bytearray(), 1, len(value) - 1
             while start < last:
                 end = found.start() if (found := _CHARACTER_START.search(value, start + _PART_BYTES, last)) else last
-                data += msgspec.json.decode(b'"%b"' % value[start:end]).encode()
+                data += msgspec.json.decode(b'"%b"' % bytes(value[start:end])).encode()
                 start = end
             return LongText(data)
     return None

@@ -46,7 +46,7 @@ def split_lines(
             elif size:
                 lines[0] = reread(start, offsets[1]) if reread and not held else b"".join([*held, lines[0]])
             if size + chunk_size > limit:
-                lines[:] = [too_long(limit) if len(line) > limit else line for line in lines]
+                lines[:] = [too_long(limit) if len(line) > limit else line for line in lines]  # type: ignore[misc]
             held, size, start = [], 0, offsets[-1]
             yield lines, offsets
         held.append(unfinished)
