@@ -167,7 +167,7 @@ def test_older_bookmarks_give_way_when_their_backlogs_would_fill_the_state(job, 
         live.change(weights={"c": weight})
         digests(live, 1)
     assert len(read(live.state_dict()).bookmarks) == 4
-    monkeypatch.setattr(bookmarks, "_MOST_BACKLOG_BYTES", 100)
+    monkeypatch.setattr(bookmarks, "_MOST_ROW_BYTES", 100)
     state = live.state_dict()
     assert len(read(state).bookmarks) == 2
     assert digests(job(state, epochs=None), 3) == digests(live, 3)
