@@ -51,11 +51,11 @@ class ArrowReader(FileReader):
                     held = head.count(repeat((unpacked - passed) / len(data), len(places)))
                     rows = data.slice(start, step), column.decode
                     items, decode = column.kept(rows[0], judged.verdicts(batch.slice(start, step))) if judged else rows
+                    if mapped is not None and hasattr(mmap, "MADV_DONTNEED"):
+                        mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read so far would count as our memory
                     yield RawRows(items, decode, places, so_far, stretch=stretch, head=held)
                     if mapped is not None:
                         self.file.read(int(so_far) // 2, int(so_far) // 2 + 4096)  # this has it checked for edits
-                        if hasattr(mmap, "MADV_DONTNEED"):
-                            mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
                 row, stored, passed = row + len(data), reached, unpacked
 
     def survey(self) -> list[int] | None:
