@@ -91,7 +91,7 @@ def whole_pass(source, lanes, world_size, has_group):
     options = {"lanes": lanes, "world_size": world_size, "buffer_bytes": 256 << 10}  # so that a lane has many windows
     datasets = [PackedDataset(source, tokenizer, BLOCK, rank=rank, **options) for rank in range(world_size)]
     # The threads share a few CPUs, so each is far slower than a real rank, and the others have to wait longer for it.
-    loaders = [PackedLoader(dataset, BATCH, threads=1, peer_timeout=600) for dataset in datasets]
+    loaders = [PackedLoader(dataset, BATCH, threads=1, processes=0, peer_timeout=600) for dataset in datasets]
     step = threading.Barrier(world_size, timeout=600)
 
     def train(rank):

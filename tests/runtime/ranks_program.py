@@ -129,7 +129,7 @@ def shared_lanes():
     Encoder.encode = lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts)
     for options, steps, is_late in json.loads(os.environ["JOB"]):
         made, before = unique.dataset(folder / "plain", **options), sum(sizes)
-        with PackedLoader(made, 2, peer_timeout=0.6 if is_late else 120) as loader:
+        with PackedLoader(made, 2, processes=0, peer_timeout=0.6 if is_late else 120) as loader:
             rows = []
             if is_late and rank:  # so rank 0 first has to build what it should borrow
                 dist.barrier()
