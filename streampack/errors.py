@@ -62,7 +62,14 @@ def warn_once(message: str, topic: str | None = None) -> None:
     topic = topic or message
     if topic not in _warned:
         _warned.add(topic)
-        logger.warning("streampack: %s", message)
+        logger.warning("streampack: %s", message, extra={"topic": topic})
+
+
+def relay_log(level: int, message: str, topic: str | None) -> None:
+    """Log a helper process's message. If `warn_once` made it, this process will not say it again."""
+    if topic:
+        _warned.add(topic)
+    logger.log(level, "%s", message)
 
 
 def escaped(text: str, keep_lines: bool = False) -> str:

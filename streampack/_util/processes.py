@@ -19,7 +19,7 @@ from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ..errors import StreamPackError, logger
+from ..errors import StreamPackError, logger, relay_log
 from . import messages
 from .threads import Pool, last_sign_of_life, pause, relay
 
@@ -98,7 +98,7 @@ class Helper:
                 if kind == "error":
                     raise value
                 if kind == "log":
-                    logger.log(value[0], "%s", value[1])
+                    relay_log(*value)
                 elif kind == "question":
                     self._answer(*value)
                 else:
@@ -181,7 +181,7 @@ class _Server(logging.Handler):
         self.answers, self.asking = SimpleQueue[list[Any]](), threading.Lock()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("log", (record.levelno, record.getMessage()))
+        self.send("log", (record.levelno, record.getMessage(), getattr(record, "topic", None)))
 
     def send(self, kind: str, value: Any) -> None:
         messages.send(self._connection, kind, value, {})

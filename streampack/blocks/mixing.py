@@ -114,6 +114,9 @@ class Mixer:
             rows = range(chunk.first_row, chunk.first_row + len(chunk.texts))
             if not any(held.row.chunk.first_row in rows for held in exchange.withheld):
                 _warn_of_huge_row(self._spec, chunk.part, size)
+        for held in exchange.released:  # in a hurry, because the epoch ends
+            if min(4 * room * len(held.starts), size := held.row.chunk.sizes[0]) > self._spec.order.buffer_bytes:
+                _warn_of_huge_row(self._spec, held.row.chunk.part, size)
 
     def _expect(self, gains: Mapping[int, int]) -> None:
         self._expected.update(gains)

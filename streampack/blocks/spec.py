@@ -33,6 +33,7 @@ class OrderConfig:
     epochs: int | None
     buffer_bytes: int
     is_evaluation: bool = False  # whether every pass is the same as the first
+    is_sample: bool = False  # of a run that is under way, whose settings it is too small to judge
 
 
 class EpochCount(Struct, frozen=True):

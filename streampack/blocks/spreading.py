@@ -102,8 +102,9 @@ def evenly(spec: StreamSpec, key: int, buffer: TokenBuffer, packed: Packed, exch
     ids = np.concatenate([buffer.documents.ids[rows], *of_added])
     # In the order of the corpus, but with neighbours shuffled, or rows that take turns there could fall into step.
     distinct, which = np.unique(ids, return_inverse=True)
-    groups = np.argsort(np.lexsort(spec.ids.decode(distinct)[::-1]))[which] // _NEIGHBOURS
-    lined_up = np.append(exchange.own, added)[np.lexsort((np.append(middles, added), hashes(key, ids), groups))]
+    ranks = np.argsort(np.lexsort(spec.ids.decode(distinct)[::-1]))[which]
+    keys = np.append(middles, added), hashes(key, ranks), ranks // _NEIGHBOURS
+    lined_up = np.append(exchange.own, added)[np.lexsort(keys)]
     order: Array = lined_up[lattice(key, len(lined_up))]
     return order
 

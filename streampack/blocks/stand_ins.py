@@ -31,7 +31,8 @@ def stand_in(spec: StreamSpec, pass_number: int, tokens: int, key: int) -> Block
     It comes from a small stream of its own, so it depends on no window that a resume would have to build again.
     """
     seed = key_of(spec.order.seed, "stand-in", pass_number, key)
-    order = replace(spec.order, shuffle=True, seed=seed, buffer_bytes=min(spec.order.buffer_bytes, _WINDOW_BYTES))
+    size = min(spec.order.buffer_bytes, _WINDOW_BYTES)
+    order = replace(spec.order, shuffle=True, seed=seed, buffer_bytes=size, is_sample=True)
     lane = LaneId(pass_number, 0, 1, spec.thresholds[bisect_right(spec.thresholds, tokens) - 1])
     with closing(Resources(threads=1)) as resources:
         for window in islice(LaneWindows(replace(spec, order=order), lane, None, resources), _MOST_WINDOWS):

@@ -71,7 +71,11 @@ def _very_first_block(where: LanePhase) -> int | None:
     spec, lane = where.spec, where.lane
     is_new = spec is where.specs[-1] and spec.first_slot >= spec.foreign_slots and not spec.order.is_evaluation
     is_start = spec.first_slot or not lane.pass_number
-    return next_block(spec.first_slot, lane.number, lane.lanes) if is_new and is_start else None
+    return (
+        next_block(spec.first_slot, lane.number, lane.lanes)
+        if is_new and is_start and not spec.order.is_sample
+        else None
+    )
 
 
 def filler(spec: StreamSpec) -> Blocks:
@@ -109,7 +113,7 @@ class WindowBuilder:
         cursors, sources = (self._previous[0], ()) if self._previous else carried.saved()
         place = self._lane.number, number, self._start.phase, first_block, cursors, (self._previous or own)[1]
         buffer, stats = self._read(number)
-        if number == 0 and len(buffer.documents):
+        if number == 0 and len(buffer.documents) and not spec.order.is_sample:
             packer.check_first(buffer.documents, {source.index: source.name for source in spec.active})
         packed = packer.pack(buffer, self._key("pairs", number), mixer.is_done)
         stats.dropped_tokens += packed.dropped_tokens

@@ -9,9 +9,7 @@ from msgspec import Struct
 from ..corpus.segments import SegmentCursor
 
 _ALWAYS_KEPT = 6
-# Only a lane's newest bookmark is needed to go on. A state also has two older ones, which speed up `peek`. They go by
-# their windows' numbers, so that a state does not depend on where the run was resumed.
-_OLDER, _WINDOWS_APART = 2, 4
+_SAVED = (0, 3, 7)  # of a lane's, from the newest on. Only that is needed to go on; the others speed up `peek`.
 _RUN_BYTES = 30  # about what a `RowRun` takes in a state
 _MOST_ROW_BYTES = 200_000  # over all lanes, for one of those others
 
@@ -126,7 +124,7 @@ class Bookmarks:
         self.by_lane[bookmark.lane] = [
             by_window[window]
             for window in sorted(by_window)
-            if window == oldest or newest - window < max(_ALWAYS_KEPT, 3 * (window & -window))
+            if window == oldest or newest - window < max(_ALWAYS_KEPT, 2 * (window & -window))
         ]
 
     def before(self, slot: int, lane: int, lanes: int) -> Bookmark | None:
@@ -141,6 +139,6 @@ class Bookmarks:
 def worth_saving(newest_first: Iterable[Bookmark], slot: int, lanes: int) -> Iterator[Bookmark]:
     """The newest bookmark whose window was in use before the slot, and a few before it."""
     used = (mark for mark in newest_first if mark.first_block < next_block(slot, mark.lane, lanes))
-    yield from islice(used, 1)
-    older = islice((mark for mark in used if mark.window % _WINDOWS_APART == 0), _OLDER)
-    yield from (mark for mark in older if lanes * mark.row_bytes <= _MOST_ROW_BYTES)
+    for age, mark in enumerate(islice(used, _SAVED[-1] + 1)):
+        if not age or (age in _SAVED and lanes * mark.row_bytes <= _MOST_ROW_BYTES):
+            yield mark

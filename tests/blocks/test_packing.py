@@ -128,7 +128,7 @@ def test_flash_describes_the_flattened_batch(corpus, small):
     assert batch["cu_seq_lens_q"].dtype == torch.int32
     empty = [900] * (len(batch["cu_seq_lens_q"]) - 1 - len(spans))  # sequences that keep the shape fixed
     assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, *(end for _, end in spans), *empty]
-    assert batch["max_length_q"] == batch["max_length_k"] == max(end - start for start, end in spans)
+    assert batch["max_length_q"] == batch["max_length_k"] == 300 >= max(end - start for start, end in spans)
 
 
 def model_of(kind, tokenizer, attention="sdpa", **options):

@@ -88,7 +88,8 @@ def changing_run():
     if rank == 0:
         path.write_text(json.dumps(loader.state_dict()))
     dist.barrier()
-    return {"steps": len(batches), "words": list(unique.words_of(batches).elements())}
+    words = list(unique.words_of(batches).elements())
+    return {"steps": len(batches), "words": words, "repeated": loader.stats.repeated_tokens}
 
 
 def rows_of(batch):

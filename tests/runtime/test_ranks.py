@@ -183,7 +183,11 @@ def test_a_run_changes_on_real_ranks_where_rank_zero_alone_saves(run, folder):
         found.update(word for result in results for word in result["words"])
         if steps:
             files.add(f"a/late{number}.jsonl.gz")
-    assert found == files.words()
+            assert max(found.values()) == 1
+    # A rank for which the last step has no block gets a stand-in.
+    stand_ins = [result["repeated"] for result in results]
+    assert not files.words() - found and (found - files.words()).total() <= sum(stand_ins)
+    assert min(stand_ins) == 0 and max(stand_ins) <= 16
 
 
 @pytest.fixture(scope="module")
@@ -313,8 +317,8 @@ def test_real_ranks_list_the_hub_once(run, tmp_path, texts, small_file, launcher
             options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
             command = ["-m", "torch.distributed.run", *options, sys.executable, "-c", program]
             finish(start_ranks(1, *command, env={"HF_ENDPOINT": hub.url}))
-        # One rank also looks whether the two files begin with the same rows.
-        assert (hub.count("api"), hub.count("resolvers")) == (2, 2)
+        # One rank also looks whether the two files begin with the same rows, and whether they are sorted inside.
+        assert (hub.count("api"), hub.count("resolvers")) == (2, 4)
 
 
 @pytest.mark.slow

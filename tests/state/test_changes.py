@@ -383,7 +383,8 @@ def test_the_first_long_pairs_are_long_and_true(tmp_path):
     options = {"objective": SentencePairs(short_probability=0), "buffer_bytes": 1 << 20}
     _, state = begun(unique.write(tmp_path / "a.jsonl", texts), 90, block_size=32, **options)
     blocks = joined(loader(tmp_path / "a.jsonl", state, block_size=128, allow_changes=True, **options))
-    assert blocks["attention_mask"].sum(1).float().mean() > 90
+    sizes = blocks["attention_mask"].sum(1)
+    assert sizes[sizes > 1].float().mean() > 90  # the others only fill the last batch
     ids = blocks["input_ids"].where(blocks["labels"] == -100, blocks["labels"])
     seconds, is_true = blocks["token_type_ids"].argmax(1), blocks["next_sentence_label"] == 0
     steps = [row[at] - row[at - 2] for row, at in zip(ids[is_true].tolist(), seconds[is_true].tolist(), strict=True)]

@@ -45,6 +45,7 @@ def test_weights_switch_at_the_tokens_given(mix, lanes):
 def test_many_steps_lose_and_repeat_nothing_and_open_no_file_again(files, mix, monkeypatch, lanes):
     def opened_by(sources):
         opened.clear()
+        sources = [replace(source, open_files=16) for source in sources]  # by default it goes by the largest weight
         assert words_of(loader(sources, lanes=lanes)) == files.words("a", "b")
         return len(opened)
 
