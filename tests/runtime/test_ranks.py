@@ -317,8 +317,8 @@ def test_real_ranks_list_the_hub_once(run, tmp_path, texts, small_file, launcher
             options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
             command = ["-m", "torch.distributed.run", *options, sys.executable, "-c", program]
             finish(start_ranks(1, *command, env={"HF_ENDPOINT": hub.url}))
-        # One rank also looks whether the two files begin with the same rows, and whether they are sorted inside.
-        assert (hub.count("api"), hub.count("resolvers")) == (2, 4)
+        # One rank also looks whether the two files begin with the same rows; for a run, also whether they are sorted.
+        assert (hub.count("api"), hub.count("resolvers")) == (2, 4 if launcher == "a process group" else 2)
 
 
 @pytest.mark.slow
