@@ -120,7 +120,7 @@ def main():
     print_table(
         ["Family", "Tokenizer", "Asked for", "streampack", 'With `engine="tokenizers"`', "Ratio", "Target"], rows
     )
-    rows = [[name.partition("/")[2], *pair((name, "loader"), (name, "engine")), 0.6] for name in alone]
+    rows = [[name.partition("/")[2], *pair((name, "loader"), (name, "engine")), 0.65] for name in alone]
     print_table(["Tokenizer", "streampack", "Its engine alone", "Ratio", "Target"], rows)
 
 

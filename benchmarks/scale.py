@@ -70,9 +70,8 @@ def first_batch(source, rank, world_size, state_path=None):
 def save_64_ranks(source, path):
     """The state of a run that is 4,000 blocks into every lane."""
     tokenizer, states = tokenizers.Tokenizer.from_pretrained(GPT2), []
-    dataset = loader(source, tokenizer, 0, 64).dataset
     for rank in range(64):
-        dataset.runtime.ranks.chosen = rank, 64
+        dataset = loader(source, tokenizer, rank, 64).dataset
         with PackedLoader(dataset, 1000) as batches:
             for _ in islice(batches, 4):
                 pass
