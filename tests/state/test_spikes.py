@@ -3,7 +3,7 @@
 import json
 import pickle
 import random
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import pytest
@@ -60,7 +60,10 @@ def test_peek_names_the_file_and_row_of_each_document(words):
     for id, document in zip(*(step.batch[name].flatten() for name in ("input_ids", "document_ids")), strict=True):
         if id >= len(unique.SPECIAL):
             where = step.locate(document)
-            assert f"w{id}" in words.texts[where.file.removeprefix(f"{words.folder}/")][where.row].split()
+            texts = words.texts[where.file.removeprefix(f"{words.folder}/")]
+            if where.file.endswith(".csv"):  # by line, of which the header has one
+                texts = dict(zip(accumulate((text.count("\n") + 1 for text in texts), initial=1), texts, strict=False))
+            assert f"w{id}" in texts[where.row].split()
 
 
 def test_peek_counts_steps_over_passes_skips_and_changes(words):
