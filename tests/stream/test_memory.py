@@ -22,20 +22,20 @@ name, options, *paths = sys.argv[1:]
 tokenizer = name if name.endswith(".json") else tokenizers.Tokenizer.from_pretrained(name)
 # Files are also counted as each is opened, since they are closed again before a window's first batch.
 def count_files(event, arguments):
-    global files
     if event == "open":
-        files = max(files, len(os.listdir("/proc/self/fd")))
+        counts.add(len(os.listdir("/proc/self/fd")))
 
-files = 0
+counts = set()
 sys.addaudithook(count_files)
 for path in paths:
-    loader, files = PackedLoader(PackedDataset(path, tokenizer, **json.loads(options)), 64, threads=1), 0
+    loader = PackedLoader(PackedDataset(path, tokenizer, **json.loads(options)), 64, threads=1)
+    counts.clear()
     try:
         for batch in loader:
-            files = max(files, len(os.listdir("/proc/self/fd")))
+            counts.add(len(os.listdir("/proc/self/fd")))
     except DataError:
         print("refused", file=sys.stderr)
-    print("measured", peak(), files, loader.stats.bytes)
+    print("measured", peak(), max(counts, default=0), loader.stats.bytes)
 """
 
 
