@@ -40,7 +40,7 @@ class Carried:
     def take_leftover(self, buffer: TokenBuffer, count: int) -> None:
         last = buffer.last(count)
         kept = np.flatnonzero(buffer.special.sizes(last) | (not self._spec.spreads))  # an empty row cannot be saved
-        self.leftover = last.excerpts(kept, np.zeros_like(kept), last.tokens.lengths[kept])
+        self.leftover = last.select(kept)
         self._rows = self._mixer.parts_of(self.leftover)
 
     def forget_the_rest(self) -> None:

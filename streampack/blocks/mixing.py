@@ -95,14 +95,15 @@ class Mixer:
 
     def windows_left(self, before: list[int], after: list[int], windows: int) -> dict[int, float]:
         """Until each source ends, or its epoch if it is alone, going by the epochs read around the last window."""
-        return {self._spec.sources[at].index: self._left(at, before[at], after[at], windows) for at in self._iterators}
+        is_alone = len(self._live()) == 1
+        return {index: self._left(at, before[at], after[at], windows, is_alone) for index, at in self.numbers.items()}
 
-    def _left(self, number: int, before: int, after: int, windows: int) -> float:
+    def _left(self, number: int, before: int, after: int, windows: int, is_alone: bool) -> float:
         source, iterator = self._spec.sources[number], self._iterators[number]
         if iterator.is_done or self._has_ended_epoch:
             return 0
         lasts = [self._spec.epochs_of(source, group, self._lane.pass_number) for group in source.groups]
-        end = iterator.epoch + 1 if len(self._live()) == 1 else max(inf if last is None else last for last in lasts)
+        end = iterator.epoch + 1 if is_alone else max(inf if last is None else last for last in lasts)
         pace = min((after - before) / max(1, self._bytes / self._spec.order.buffer_bytes), after / windows)
         return max(0, end * ALL_READ - after) / pace if pace else inf
 

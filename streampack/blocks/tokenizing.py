@@ -124,7 +124,7 @@ def _encode(spec: StreamSpec, chunks: Chunks, groups: list[_Prepared]) -> Docume
     # Back into the order of the chunks, since where a job ends depends on the engine.
     joined, places = Documents.concatenate(parts), [place for group in groups for place in group.places]
     rows = np.argsort(np.repeat(places, [len(chunks[place].texts) for place in places]), kind="stable")
-    ordered = joined.excerpts(rows, np.zeros_like(rows), joined.tokens.lengths[rows])
+    ordered = joined.select(rows)
     ordered.tokens.tallies = joined.tokens.tallies
     return ordered
 

@@ -65,8 +65,11 @@ class Documents:
 
     def one(self, row: int) -> "Documents":
         """A copy of one document, or the document itself if it is the only one."""
-        rows = np.array([row])
-        return self if len(self) == 1 else self.excerpts(rows, np.zeros_like(rows), self.tokens.lengths[rows])
+        return self if len(self) == 1 else self.select(np.array([row]))
+
+    def select(self, rows: Array) -> "Documents":
+        """These documents, whole and in this order."""
+        return self.excerpts(rows, np.zeros_like(rows), self.tokens.lengths[rows])
 
     def cut_to(self, rows: Array, spans: Array) -> "Documents":
         """A copy of the span `spans[i]` of document `rows[i]`, for each i. The documents must be whole."""
