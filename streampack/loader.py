@@ -378,7 +378,7 @@ class PackedLoader(FixedSettings):
 
     def is_at_end(self) -> bool:
         """Within a loop: whether the pass has no further batch."""
-        return self._position.is_at_end(self.batch_size)
+        return self._position.is_at_end()
 
     def expect_look_ahead(self, looks_ahead: Callable[[], bool], held_batches: Callable[[], list[Any]]) -> None:
         """While that is true, the caller holds a batch that the model has not seen, so the state stands before it."""

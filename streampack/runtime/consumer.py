@@ -141,7 +141,7 @@ class Consumer:
         if self.coordinator:
             self.coordinator.note_batch(self.slot)
             self.coordinator.check_agreement()
-        if not self.has_batch(size):
+        if not self._has_batch(size):
             self._count_windows(before=inf)
             return None
         batch = self._ready.pop()
@@ -179,7 +179,17 @@ class Consumer:
             source.tokens += counts[at + TOKENS]
             source.targets += counts[at + TARGETS]
 
-    def has_batch(self, size: int) -> bool:
+    def is_at_end(self) -> bool:
+        """Whether the pass has no further batch. No lane moves past its next block, so one of any size can follow."""
+        if self._ready or self._has_more(self.slot):
+            return False
+        if self._others:
+            self._others.learn(self.slot, self.slot + self._lane_count)
+            if len(real_slots(self.slot, 1, self._others.lengths)):
+                return False
+        return not self._has_batch(1)  # which tells the other ranks
+
+    def _has_batch(self, size: int) -> bool:
         """Whether the pass has another. If so it is made ready, but the position stays."""
         if not self._ready or size != self._ready_size:
             self._ready, self._ready_size = self._make_batches(size)[::-1], size
@@ -188,7 +198,7 @@ class Consumer:
     def work_ahead(self, size: int) -> None:
         """Make the next batch ready, unless that would mean waiting for a window or for another rank."""
         if self.slot + size * self._consumer.size <= self._at_hand():
-            self.has_batch(size)
+            self._has_batch(size)
 
     def skip(self, size: int) -> bool:
         """Move past the next batch without making it. False at the end of the pass."""

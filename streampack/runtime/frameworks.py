@@ -84,7 +84,7 @@ class Prepared:
                 "from its first batch. Call loader.skip(n) with the number of batches that the run has had, or "
                 "loader.skip(0) if you want to begin again."
             )
-        return _Followed(self.accelerator.gradient_state, batches, self._loader.batch_size)
+        return _Followed(self.accelerator.gradient_state, batches)
 
     def _next_file(self) -> str:
         """For the next loader that is prepared. They are numbered in that order, as Accelerate's models are."""
@@ -122,13 +122,13 @@ class _Followed(Iterator[dict[str, Any]]):
 
     remainder = -1  # so `gather_for_metrics` drops no row
 
-    def __init__(self, gradient_state: Any, batches: Batches, batch_size: int) -> None:
-        self._state, self._batches, self._batch_size = gradient_state, batches, batch_size
+    def __init__(self, gradient_state: Any, batches: Batches) -> None:
+        self._state, self._batches = gradient_state, batches
         gradient_state._add_dataloader(self)  # noqa: SLF001 - as its own loaders do
 
     @property
     def end_of_dataloader(self) -> bool:
-        return self._batches.is_over(self._batch_size)
+        return self._batches.is_over()
 
     def __next__(self) -> dict[str, Any]:
         try:

@@ -193,11 +193,11 @@ class StreamIterator:
             self._leave_for(epochs.end_pass(self.standing, consumer.tokens_in_pass))
         return batch
 
-    def is_at_end(self, size: int) -> bool:
+    def is_at_end(self) -> bool:
         """Within a loop: whether the pass has no further batch."""
         assert self._loop is not None
         try:
-            return not (self._consumer or self._open(self._loop)).has_batch(size)
+            return (self._consumer or self._open(self._loop)).is_at_end()
         except BaseException:
             self.close()
             raise
@@ -235,9 +235,9 @@ class Batches(Iterator[dict[str, Any]]):
         self._iterator, self._take, self._most = iterator, take, most
         self._count, self._has_ended = 0, False
 
-    def is_over(self, size: int) -> bool:
+    def is_over(self) -> bool:
         """Whether the batch that it gave last was its last."""
-        return self._has_ended or self._count == self._most or self._iterator.is_at_end(size)
+        return self._has_ended or self._count == self._most or self._iterator.is_at_end()
 
     def __next__(self) -> dict[str, Any]:
         if not self._has_ended:

@@ -107,11 +107,15 @@ def end_of_a_pass():
         next(iter(made))
     dist.barrier()
     passes = chain.from_iterable(repeat(loader, 2 - loader.state_dict()["pass"]))
-    steps = [dist.barrier() or rows_of(batch) for batch in islice(passes, job["steps"])]
+    steps, ends = [], []
+    for batch in islice(passes, job["steps"]):
+        steps.append(rows_of(batch))
+        ends.append(loader.is_at_end())
+        dist.barrier()
     if rank == 0:
         path.write_text(json.dumps(loader.state_dict()))
     dist.barrier()
-    return {"steps": steps, "repeated": loader.stats.repeated_tokens}
+    return {"steps": steps, "ends": ends, "repeated": loader.stats.repeated_tokens}
 
 
 def lagging_rank():

@@ -163,3 +163,18 @@ def test_a_dataset_with_nothing_to_predict_is_refused(tmp_path, small):
     dataset = PackedDataset(write(tmp_path / "a.jsonl", [" a" * 127]), small, 128, skip_repetition=True)
     with pytest.raises(DataError, match="nothing to predict"):
         list(islice(PackedLoader(dataset, 2), 1))
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_look_for_the_end_leaves_the_batch_size_free(make, lanes):
+    def batches(looks):
+        loader, found = PackedLoader(make(lanes=lanes, buffer_bytes=400), 9), []
+        for batch in loader:
+            found.append(batch)
+            ends.append(looks and loader.is_at_end())
+            loader.batch_size = (9, 1, 14, 2)[len(found) % 4]
+        return digests(found)
+
+    ends = []
+    assert batches(looks=True) == (expected := batches(looks=False))
+    assert [at for at, is_last in enumerate(ends) if is_last] == [len(expected) - 1]

@@ -215,7 +215,10 @@ def test_ranks_share_the_last_blocks_and_get_the_steps_of_one_rank(run, folder, 
     for world_size, count in ((3, first_pass - 7), (2, 4), (3, None)):
         job = json.dumps({"options": options, "global_batch": 6, "resumes": bool(steps), "steps": count})
         results = [result["end_of_a_pass"] for result in run(world_size, "end_of_a_pass", JOB=job)]
+        first = len(steps) + 1
         steps += zip(*(result["steps"] for result in results), strict=True)
+        ends = [number in (first_pass, len(expected)) for number in range(first, len(steps) + 1)]
+        assert all(result["ends"] == ends for result in results)
         repeated += sum(result["repeated"] for result in results)
     stand_ins = 0
     for step, rows in zip(steps, expected, strict=True):
