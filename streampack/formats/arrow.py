@@ -1,6 +1,8 @@
 """Arrow's stream format, which `save_to_disk` writes, and its file format (Feather)."""
 
+import ctypes
 import mmap
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import repeat
@@ -12,7 +14,7 @@ from ..errors import DamagedFileError, DataError
 from ..storage.archives import held_in_memory
 from ..storage.base import File, RandomAccess, Sequential
 from ..storage.content import Content, HeadCounter, check_expansion, check_not_pointer, peek
-from ..storage.disk import Disk, kept_open
+from ..storage.disk import Disk
 from .base import FileReader
 from .columns import FilterColumns, TextColumn, unpacked_bytes
 from .fields import TRUNCATED
@@ -52,7 +54,7 @@ class ArrowReader(FileReader):
                     rows = data.slice(start, step), column.decode
                     items, decode = column.kept(rows[0], judged.verdicts(batch.slice(start, step))) if judged else rows
                     if mapped is not None and hasattr(mmap, "MADV_DONTNEED"):
-                        mapped.madvise(mmap.MADV_DONTNEED)  # or the pages read so far would count as our memory
+                        _drop_pages(mapped)
                     yield RawRows(items, decode, places, so_far, stretch=stretch, head=held)
                     if mapped is not None:
                         self.file.read(int(so_far) // 2, int(so_far) // 2 + 4096)  # this has it checked for edits
@@ -72,23 +74,24 @@ class ArrowReader(FileReader):
             "on_error='skip-file' reads all its rows."
         )
 
-    def _map(self) -> mmap.mmap | None:
+    def _map(self) -> pa.Buffer | None:
         """A local file is mapped, so that other columns, and batches skipped on a resume, are never read."""
         if not isinstance(self.file.storage, Disk) or not self.file.read(0, 8).startswith((_FILE_MAGIC, _STREAM_START)):
             return None
-        with kept_open:
-            return self.file.storage.patiently(self.file.path, lambda: kept_open.use(self.file, _mapped))
+        return self.file.storage.patiently(self.file.path, lambda: _mapped(self.file.path))
 
-    def _in_place(self, mapped: mmap.mmap) -> Iterator[_Batch]:
-        source = pa.BufferReader(pa.py_buffer(mapped))
-        if (offset := _stream_offset(mapped[:128])) is None:
+    def _in_place(self, mapped: pa.Buffer) -> Iterator[_Batch]:
+        source, data = pa.BufferReader(mapped), memoryview(mapped)
+        if (offset := _stream_offset(bytes(data[:128]))) is None:
             yield from self._by_index(source)
             return
         source.seek(offset)
         for batch in pa.ipc.open_stream(source):
             yield batch, source.tell(), source.tell()
         end = source.tell()
-        self._check_ending(offset, mapped[end - len(_STREAM_END) : end], len(mapped) - end, mapped[-_TAIL_BYTES:])
+        self._check_ending(
+            offset, bytes(data[end - len(_STREAM_END) : end]), len(data) - end, bytes(data[-_TAIL_BYTES:])
+        )
 
     def _streamed(self, content: Content) -> Iterator[_Batch]:
         head, chunks = peek(content.unpacked(), 128)
@@ -123,8 +126,15 @@ class ArrowReader(FileReader):
             raise DamagedFileError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
 
 
-def _mapped(descriptor: int) -> mmap.mmap:
-    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+def _mapped(path: str) -> pa.Buffer:
+    """Python's own map would keep the file open, and many lanes read hundreds at once."""
+    with pa.memory_map(os.fsencode(path)) as file:
+        return file.read_buffer()
+
+
+def _drop_pages(mapped: pa.Buffer) -> None:
+    """Or those that have been read would count as our memory."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(mapped.address), ctypes.c_size_t(mapped.size), mmap.MADV_DONTNEED)
 
 
 def _stream_offset(head: bytes) -> int | None:

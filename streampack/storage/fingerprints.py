@@ -1,7 +1,8 @@
 """Telling files apart by a sample of their bytes. Which bytes those are is part of the state's format."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import TypeVar
 
 import xxhash
@@ -94,8 +95,11 @@ def _spans(file: File, total_size: int, is_sequential: bool) -> list[Span]:
 def _read_all(reads: list[tuple[File, Span]]) -> list[int]:
     def read(some: list[tuple[File, Span]]) -> list[int]:
         report(f"reading a sample of {some[0][0].label}")
-        with kept_open:
-            return [xxhash.xxh3_64_intdigest(file.read(*span)) for file, span in some]
+        digests = []
+        for file, own in groupby(some, itemgetter(0)):
+            with kept_open:  # one file for each thread, since macOS allows a process only 256
+                digests += [xxhash.xxh3_64_intdigest(file.read(*span)) for _, span in own]
+        return digests
 
     step = 1 if any(file.storage.remote for file, _ in reads) else _LOCAL_SPANS_A_TASK
     tasks = [reads[at : at + step] for at in range(0, len(reads), step)]

@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import threading
+import time
 from pathlib import Path
 
 import fsspec
@@ -282,3 +283,23 @@ def test_a_random_fault_at_a_random_request(tmp_path, small, texts, place):
                 assert (fault not in passing or len(spoilt) > 2) and "Cannot read" in str(error), (fault, spoilt)
                 outcomes.add("error")
     assert outcomes == {"same", "error"}
+
+
+@pytest.mark.parametrize(("suffix", "files"), [("jsonl.gz", 1300), ("parquet", 130), ("arrow", 130)])
+def test_a_run_needs_few_open_files(tmp_path, small, monkeypatch, suffix, files):
+    """macOS allows a process 256, of which the program has its own."""
+
+    def slowly(*arguments):
+        time.sleep(0.0002)  # as on a network's file system, so that all the threads are at work together
+        return pread(*arguments)
+
+    resource, pread = pytest.importorskip("resource"), os.pread
+    write_files(tmp_path, [f"Text {number}." * 20 for number in range(2600)], files, suffix)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(os, "pread", slowly)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 64, limits[1]))
+    try:
+        with PackedLoader(PackedDataset(tmp_path, small, 16, lanes=32, buffer_bytes=1000), 32) as loader:
+            assert len(digests(loader, 3)) == 3
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
