@@ -219,7 +219,9 @@ class SourceIterator:
             return Rotation(assignment, cursor.opened, cursor.open)
         tracks = Tracks(assignment, cursor.opened, cursor.open)
         if lane.number == 0:
-            corpus.warn_of_poor_mixing(assignment.drift, tracks.depths * lane.lanes, order.buffer_bytes * lane.lanes)
+            mixed = tracks.depths * lane.lanes, order.buffer_bytes * lane.lanes
+            is_new = not (cursor.epoch or cursor.opened or order.is_evaluation)
+            corpus.warn_of_poor_mixing(assignment.drift, *mixed, self._where.resources.later if is_new else None)
         return tracks
 
 

@@ -31,6 +31,8 @@ _LEAST_TOKEN_SEGMENTS = 256
 _STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
 
+Later = Callable[[str, Callable[[], None]], None]  # as `Resources.later`
+
 
 class FilePlan(NamedTuple):
     """All that decides the segments of some files. A run keeps it in its state, so it holds after a file has gone."""
@@ -195,8 +197,11 @@ class Corpus(ABC):
         """Inside those files. The first call may look into some."""
         return NO_DRIFT
 
-    def warn_of_poor_mixing(self, drift: Drift, places: int, window_bytes: int) -> None:
-        """For a run that reads those files at so many places at once, and shuffles so much text together."""
+    def warn_of_poor_mixing(self, drift: Drift, places: int, window_bytes: int, later: Later | None) -> None:
+        """For a run that reads those files at so many places at once, and shuffles so much text together.
+
+        If nothing is known of their order, a look for it is left to `later`.
+        """
         return None
 
     def sampled(self, what: str, look: Callable[[], str]) -> str:

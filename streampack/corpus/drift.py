@@ -23,10 +23,12 @@ from ..formats.long_text import abridged
 from ..formats.mapped import MappedJsonReader
 from ..formats.reader import NOT_A_ROW, BadRow, RawRows, Reader, Segment
 from ..storage.base import File
+from .names import common_folder
 
 FEW_DEPTHS = 8  # if fewer places of sorted files are read at once, a stretch of the run is no fair sample
 
 _SHORT_PROBE, _LONG_PROBE, _AT_START, _DEEPEST = 16 << 20, 128 << 20, 512 << 20, 2 << 30  # in effort
+_LATE_PROBE, _CLEAR_RATIO = 4 << 30, 1.5  # the effort of `late_drift`, and a ratio that chance all but never gives
 _MOST_SHARERS = 8  # of a probe's effort, or with many sources it would see nothing
 _MANY_MEMBERS, _LARGEST_MEMBER = 256, 4 << 20
 SMALL_FILE = 256 << 10  # a window holds many smaller files whole; it is part of the plan
@@ -79,6 +81,14 @@ def measure_drift(files: Sequence[tuple[File, str]], reader_of: Callable[[File, 
     has_members = may_need_members and all(_has_many_members(reader_of(*each)) for each in files)
     bounds = int(at_start * for_effort / sources), int(largest * for_effort), int(mapped * for_effort / sources)
     return Drift(round(ratio, 2), is_sorted, round(float(seen), 4), *bounds, bool(has_members))
+
+
+def late_drift(reader: FileReader) -> Drift:
+    """Of one file that `measure_drift` had no time for. This takes far longer, so it can only lead to a warning."""
+    file, effort = reader.file, _LATE_PROBE / min(reader.options.sources, _MOST_SHARERS)
+    seen = min(1.0, effort / (file.size * _effort(file, reader.format)))
+    ratio, is_sorted = _ratio([list(_rows(reader, seen * file.size))])
+    return Drift(round(ratio, 2), is_sorted and ratio >= _CLEAR_RATIO, round(seen, 4))
 
 
 def _has_many_members(reader: Reader) -> bool:
@@ -152,8 +162,8 @@ def _runs_of_bytes(text: str) -> Array:
     return np.sqrt(np.bincount(buckets, minlength=256 + (1 << _BUCKET_BITS)) / len(buckets))
 
 
-def poor_mixing(reader: FileReader, drift: Drift, places: int) -> str:
-    """The warning for a corpus whose largest sequential file is this one, and which is read at so few places."""
+def poor_mixing(reader: FileReader, drift: Drift, places: int, labels: list[str]) -> str:
+    """The warning for sequential files with these labels, which are like this one and are read at so few places."""
     where = "from top to bottom" if places <= 1 else f"at only {places} places at once"
     looked = "it" if drift.seen == 1 else f"its first {drift.seen:.1%}"
     found = (
@@ -163,18 +173,23 @@ def poor_mixing(reader: FileReader, drift: Drift, places: int) -> str:
         else f"A look at {looked} found no order, and the rest takes too long to reach. If it is sorted by topic, date "
         "or length, the model sees one kind of text after another"
     )
-    return f"{reader.label} can only be read from its start, so this run reads it {where}. {found}. {_remedy(reader)}"
+    remedy = _remedy(reader, labels)
+    return f"{reader.label} can only be read from its start, so this run reads it {where}. {found}. {remedy}"
 
 
-def _remedy(reader: FileReader) -> str:
-    path = PurePosixPath(reader.label)
+def _remedy(reader: FileReader, labels: list[str]) -> str:
+    path, root = PurePosixPath(reader.label), PurePosixPath(common_folder(labels) or "/")
     has_lines = reader.format in ("jsonl", "text") or (isinstance(reader, MappedJsonReader) and reader.compression)
     if reader.file.storage.remote or not has_lines or not (unpacker := _UNPACKERS.get(path.suffix.lower())):
         return "Plain JSONL on a local disk can be read anywhere. Write the rows in that form, and start a new run."
-    # In a folder beside the file's own, so that no source finds both.
-    folder = path.parent.with_name(f"{path.parent.name}-unpacked") if path.parent.name else path.parent / "unpacked"
-    source, place, target = (shlex.quote(str(each)) for each in (path, folder, folder / path.stem))
+    # In a folder beside the files' own, so that no source finds both.
+    folder = root.with_name(f"{root.name}-unpacked") if root.name else root / "unpacked"
+    source, old, new, target = (shlex.quote(str(each)) for each in (path, root, folder, folder / path.stem))
+    command = f"mkdir -p {new} && {unpacker} -dc < {source} > {target}"
+    if len(labels) > 1:
+        step = f'mkdir -p {new}/"${{f%/*}}" && {unpacker} -dc < "$f" > {new}/"${{f%.*}}"'
+        command = f"(cd {old} && find -L . -type f -name '*{path.suffix}' | while read -r f; do {step} || exit; done)"
     return (
-        "A plain file can be read anywhere. Unpack it and any others like it, and start a new run on the new folder: "
-        f"mkdir -p {place} && {unpacker} -dc < {source} > {target}"
+        f"A plain file can be read anywhere. Start a new run with unpacked files in place of the {path.suffix} files. "
+        f"This command makes them: {command}"
     )

@@ -31,10 +31,11 @@ from ..source import Source
 from ..storage import compression
 from ..storage.base import UNKNOWN_SIZE, File, Missing
 from ..storage.content import Content, Head, ReadSizes, loosely_decoded, measured
+from ..storage.fingerprints import key_for
 from ..storage.sharing import once_a_job
-from .corpus import LARGEST_SEGMENT, MOST_WEIGHED, Corpus, FilePlan, Identity, segment_size, token_segment_size
+from .corpus import LARGEST_SEGMENT, MOST_WEIGHED, Corpus, FilePlan, Identity, Later, segment_size, token_segment_size
 from .discovery import Listing
-from .drift import FEW_DEPTHS, NO_DRIFT, SMALL_FILE, Drift, measure_drift, poor_mixing
+from .drift import FEW_DEPTHS, NO_DRIFT, SMALL_FILE, Drift, late_drift, measure_drift, poor_mixing
 from .exclusion import EXCLUDED
 from .held_out import HeldOut, stripe_scale
 from .members import Neighbours
@@ -156,11 +157,29 @@ class FileCorpus(Corpus):
             self._drift[:] = [msgspec.json.decode(self.sampled("drift", look), type=Drift) if files else NO_DRIFT]
         return self._drift[0]
 
-    def warn_of_poor_mixing(self, drift: Drift, places: int, window_bytes: int) -> None:
-        if places < FEW_DEPTHS and (drift.is_sorted or 0 < drift.seen < 1) and (files := self._sequential_files()):
-            file, format = max(files, key=lambda pair: pair[0].size)
-            if file.size > max(SMALL_FILE, window_bytes // 4):  # text takes about four times its packed size
-                warn_once(poor_mixing(self.bare_reader(file, format), drift, places))
+    def warn_of_poor_mixing(self, drift: Drift, places: int, window_bytes: int, later: Later | None) -> None:
+        def warn(drift: Drift) -> None:
+            warn_once(poor_mixing(self.bare_reader(file, format), drift, places, [each.label for each, _ in files]))
+
+        def look() -> None:
+            found = once_a_job(key, lambda: msgspec.to_builtins(late_drift(self.bare_reader(file, format))))
+            if (late := msgspec.convert(found, Drift)).is_sorted:
+                warn(late)
+
+        if not (drift.is_sorted or drift.seen < 1) or not (files := self._sequential_files()):
+            return
+        files.sort(key=lambda pair: pair[0].size)
+        totals = np.cumsum([file.size for file, _ in files])
+        file, format = files[np.searchsorted(totals, totals[-1] / 2)]  # half of the bytes are in files this large
+        if file.size > max(drift.largest, drift.largest_mapped):
+            places = 1  # the others are in smaller files
+        # Text takes about four times its packed size.
+        if places >= FEW_DEPTHS or file.size <= max(SMALL_FILE, window_bytes // 4):
+            return
+        if drift.seen:
+            warn(drift)
+        elif later:
+            later(key := key_for([file], "late drift"), look)
 
     def _sequential_files(self) -> list[tuple[File, str]]:
         parts = np.flatnonzero(self._access()[1] & (self.counts == 1)).tolist()

@@ -1,14 +1,16 @@
 """The threads and the memory that all the lanes of a process share. Nothing here changes the order."""
 
+from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from .._util.threads import Pool
+from .._util.threads import Pool, pause
 from .assistants import Assistants
 
 _NETWORK_THREADS = 64
 _BYTES_FETCHED_AHEAD = 16 << 20
 _MOST_HEAVY_READERS = 32
+_HEAD_START = 3.0  # seconds, for the first windows
 
 
 class _Reader(Protocol):
@@ -25,8 +27,17 @@ class Resources:
         self.function_seconds = 0.0  # that the user's Python code has taken on the thread that reads
         self.builder, self.tokenizers, self.network = Pool(1), Pool(threads), Pool(_NETWORK_THREADS)
         self.pools = self.builder, self.tokenizers, self.network
+        self._background, self._tasks = Pool(1), set[str]()  # its work is no sign that a batch is coming
         self.bytes_ahead = _BYTES_FETCHED_AHEAD // lanes_held  # that one lane may fetch before it needs them
         self._heavy: WeakKeyDictionary[_Reader, int] = WeakKeyDictionary()  # with their lanes, the longest unused first
+
+    def later(self, name: str, task: Callable[[], None]) -> None:
+        """Run a long task that nothing waits for, once for each name. Closing cancels it, and its errors are lost."""
+        if not self._tasks:
+            self._background.submit(pause, _HEAD_START)
+        if name not in self._tasks:
+            self._tasks.add(name)
+            self._background.submit(task)
 
     def note_use(self, reader: _Reader, lane: int) -> None:
         """Count a reader that holds much memory. Above the limit, other lanes' readers are closed for now."""
@@ -38,5 +49,5 @@ class Resources:
                 other.close()
 
     def close(self) -> None:
-        for pool in self.pools:
+        for pool in (*self.pools, self._background):
             pool.close()

@@ -3,7 +3,9 @@
 import gzip
 import logging
 import random
+import re
 import subprocess
+import threading
 
 import pytest
 import unique
@@ -11,9 +13,10 @@ from servers import Server
 from support import assert_resumes, digests, documents, jsonl, put, source_code, write
 from test_fairness import by_topic, rows, worst_tenth  # noqa: F401
 
-from streampack import DataError, PackedDataset, Source
+from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack.corpus.drift import Drift
 from streampack.corpus.files import FileCorpus
+from streampack.corpus.resources import Resources
 from streampack.storage import compression, content
 from streampack.storage.disk import Disk
 
@@ -162,8 +165,64 @@ def test_a_run_says_when_a_file_is_too_large_to_mix(tmp_path, by_topic, monkeypa
         assert (
             f"{drift_of(folder).ratio:.1f} times as far" in message if probe > 30_000 else "found no order" in message
         )
-        subprocess.run(message.partition("on the new folder: ")[2], shell=True, check=True)
+        subprocess.run(message.partition("makes them: ")[2], shell=True, check=True)
         assert worst_tenth(f"{folder}-unpacked", by_topic, 1) <= 0.08 and len(caplog.messages) == 1
+
+
+@pytest.fixture
+def warnings_for_huge_files(monkeypatch, caplog):
+    """Files of a few KB count as too large to enter, or to look into at the start."""
+
+    def warnings(source, tokenizer, **options):
+        def held(self, name, task):
+            later(self, name, lambda: has_batch.wait() and task())
+            later(self, "last", is_done.set)
+
+        has_batch, is_done = threading.Event(), threading.Event()
+        monkeypatch.setattr(Resources, "later", held)
+        with PackedLoader(PackedDataset(source, tokenizer, 14, buffer_bytes=4000, **options), 1) as loader:
+            next(loader), has_batch.set()  # so the first batch has not waited for the look
+            assert is_done.wait(60)
+        return caplog.messages
+
+    later = Resources.later
+    for name in ("_SHORT_PROBE", "_LONG_PROBE", "_AT_START"):
+        monkeypatch.setattr(f"streampack.corpus.drift.{name}", 100)
+    monkeypatch.setattr("streampack.corpus.drift._DEEPEST", 8000)
+    monkeypatch.setattr("streampack.corpus.files.SMALL_FILE", 1000)
+    monkeypatch.setattr("streampack.corpus.resources._HEAD_START", 0)
+    return warnings
+
+
+@pytest.mark.parametrize(("lanes", "small_files"), [(1, 0), (8, 8)])
+def test_a_run_says_when_many_files_are_too_large(tmp_path, by_topic, warnings_for_huge_files, lanes, small_files):  # noqa: F811
+    folder = tmp_path / "it's $(my) corpus"
+    sorted_files(folder / "a", 4, "jsonl.gz", 1200), sorted_files(folder / "b `c`", 4, "jsonl.gz", 1200)
+    sorted_files(folder / "small", small_files, "jsonl.gz", 240)
+    (message,) = warnings_for_huge_files(Source(folder, allow_copies=True), by_topic, lanes=lanes)
+    assert "from top to bottom" in message and float(message.split(" times as far")[0].split()[-1]) > 2
+    subprocess.run(message.partition("makes them: ")[2], shell=True, check=True)
+    unpacked = {
+        path.with_suffix("").relative_to(folder): gzip.decompress(path.read_bytes()) for path in folder.glob("*/*")
+    }
+    new = tmp_path / f"{folder.name}-unpacked"
+    assert {path.relative_to(new): path.read_bytes() for path in new.glob("*/*")} == unpacked
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_late_look_at_part_of_a_remote_file_warns_only_if_it_is_sorted(
+    tmp_path, small, warnings_for_huge_files, monkeypatch, is_sorted
+):
+    texts = documents(900) + [text[:1500] for text in source_code() if text.strip()]
+    for number in range(8):
+        some = random.Random(number).sample(texts, len(texts))
+        write(tmp_path / f"{number}.jsonl.gz", sorted(some, key=len) if is_sorted else some)
+    monkeypatch.setattr("streampack.corpus.drift._LATE_PROBE", 4 * (tmp_path / "0.jsonl.gz").stat().st_size)
+    with Server(tmp_path) as server:
+        found = warnings_for_huge_files([f"{server.url}/{number}.jsonl.gz" for number in range(8)], small)
+    assert [bool(re.search(r"sorted inside: an eighth of its first (49|50)\.\d%", each)) for each in found] == [
+        True
+    ] * is_sorted
 
 
 def test_a_file_of_many_members_is_mixed_with_no_rows_passed_over(tmp_path, by_topic, monkeypatch, caplog):  # noqa: F811
