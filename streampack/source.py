@@ -13,6 +13,7 @@ import numpy as np
 
 from ._util import limits
 from ._util.checks import NOT_EMPTY, OWN, WEIGHT, Between, check, check_fields, checked
+from ._util.hints import explains_second_name
 from .formats.filters import Condition, Filter
 from .formats.joining import start_pattern
 from .formats.options import Text
@@ -222,9 +223,17 @@ class Source:
         return all(value is getattr(other, name) for name, value in vars(self).items() if name not in own)
 
     @classmethod
+    @explains_second_name
     @checked(name=NOT_EMPTY)
     def from_hub(
-        cls, name: str, config: str | None = None, split: str = "train", *, revision: str | None = None, **options: Any
+        cls,
+        name: str,
+        config: str | None = None,
+        split: str = "train",
+        *,
+        revision: str | None = None,
+        source_name: str | None = None,
+        **options: Any,
     ) -> "Source":
         """The files of a dataset on the Hugging Face Hub, as `load_dataset` would choose them.
 
@@ -236,9 +245,10 @@ class Source:
             split: Which of its splits to read.
             revision: A commit or branch. By default, the newest commit when the run begins. A saved state returns to
                 it.
+            source_name: What statistics, messages and saved states call this source. It is the `name` of `Source`.
             **options: Those of `Source`. A token goes in `storage_options={"token": ...}`.
         """
-        return cls(HubDataset(name, config, split, revision), split=split, **options)
+        return cls(HubDataset(name, config, split, revision), name=source_name, split=split, **options)
 
 
 def _check_csv_options(options: dict[str, Any]) -> None:

@@ -1,7 +1,10 @@
 """Answers to what people try first, because other datasets and loaders allow it."""
 
 import inspect
-from typing import Any, ClassVar
+from functools import wraps
+from typing import Any, ClassVar, cast
+
+from .checks import Function
 
 _LOADER_OPTIONS = {
     "shuffle": "The PackedDataset shuffles by itself. To switch that off, pass it shuffle=False.",
@@ -55,3 +58,18 @@ class FixedSettings:
 def refuse_loader_options(options: dict[str, Any]) -> None:
     for name in options:
         raise TypeError(f"PackedLoader has no argument {name}=. {_LOADER_OPTIONS.get(name, '')}".strip())
+
+
+def explains_second_name(from_hub: Function) -> Function:
+    """It is never guessed at: in `load_dataset` it means the subset, and in `Source` the source."""
+
+    @wraps(from_hub)
+    def checking(cls: type, *given: Any, **named: Any) -> Any:
+        if given and "name" in named:
+            raise TypeError(
+                f"In from_hub, name is the dataset's, which is already {given[0]!r}. To name the source, pass "
+                f"source_name={named['name']!r}. To choose a subset of the dataset, pass config={named['name']!r}."
+            )
+        return from_hub(cls, *given, **named)
+
+    return cast(Function, checking)

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -138,12 +137,12 @@ class Recipe:
                 source = Source(data, **options)
         else:
             hub = given["from_hub"] if isinstance(given["from_hub"], Mapping) else {"name": given["from_hub"]}
-            named = arguments_for(parameters_of(Source.from_hub), hub, place / "from_hub")
+            named = arguments_for(parameters_of(Source.from_hub, "source_name"), hub, place / "from_hub")
             if "split" in named and "split" in options:
                 raise (place / "split").error("from_hub names a split too. Remove one.")
             name, split = options.pop("name", None), {"split": options.pop("split", None) or "train"}
-            with place.blamed():  # `name` is the dataset's in that call, so the source's is set afterwards
-                source = replace(Source.from_hub(**(split | named), **options), name=name)
+            with place.blamed():
+                source = Source.from_hub(**(split | named), source_name=name, **options)
         return _by(source, given["by"], place / "by") if "by" in given else [source]
 
 

@@ -32,6 +32,15 @@ def loader_of(source, tokenizer):
     return PackedLoader(PackedDataset(source, tokenizer, 64, buffer_bytes=8000), 16)
 
 
+def test_a_source_from_the_hub_can_be_named(hub, small, texts):
+    write(hub.root / COMMIT / "train.jsonl", texts[:9])
+    with pytest.raises(TypeError, match=r"source_name='web'.*config='web'"):
+        from_hub(hub, name="web")
+    loader = loader_of(from_hub(hub, source_name="web"), small)
+    assert next(loader) and list(loader.progress()) == ["web"]
+    assert Source.from_hub(name="org/data").name is None
+
+
 def test_a_signed_url_is_used_unchanged_until_it_is_refused(hub, small, texts):
     folder = write_files(hub.root / COMMIT, texts, 3)
     expected, loader = digests(loader_of(folder, small)), loader_of(from_hub(hub, "dummy"), small)
