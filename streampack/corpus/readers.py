@@ -7,7 +7,17 @@ from .._util.threads import cached
 from ..errors import DamagedFileError, DataError, WrongKindError
 from ..formats.base import FileReader
 from ..formats.csv_rows import CsvReader
-from ..formats.kinds import ARCHIVES, PRESUMED_TEXT, SPLIT_ARCHIVE, TOKENS, format_by_name, kind_by_content, refusal
+from ..formats.kinds import (
+    ARCHIVES,
+    LATE_JSON,
+    PRESUMED_TEXT,
+    SPLIT_ARCHIVE,
+    TOKENS,
+    format_by_name,
+    has_late_json,
+    kind_by_content,
+    refusal,
+)
 from ..formats.lines import LineReader
 from ..formats.mapped import MappedJsonReader
 from ..formats.options import ReadOptions
@@ -41,6 +51,10 @@ _READERS: dict[str, type[FileReader]] = {
 }
 _WITH_COLUMNS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
 _CONTAINERS = ("archive", "warc", "wikiextractor")
+
+
+class _LateJsonError(WrongKindError):
+    """In an archive, such a member keeps the row numbers that it has as plain text, since states count by them."""
 
 
 @dataclass(frozen=True)
@@ -98,15 +112,18 @@ class _ByContent(FileReader):
         """The format, and how a text file parts its stories."""
         options = self.options
         may_have_stories = self.format in TEXT_FORMATS and options.delimiter is None
-        head = Content(self.file).head(STORY_HEAD_BYTES if may_have_stories else HEAD_BYTES)
+        head = Content(self.file).head(STORY_HEAD_BYTES if self.format in TEXT_FORMATS else HEAD_BYTES)
         kind = kind_by_content(self.label, head[:HEAD_BYTES], options.encoding)
         if kind and (kind.is_binary or self.format == PRESUMED_TEXT):
             if kind.format not in _CONTAINERS:
                 raise WrongKindError(refusal(self.label, kind))
             return kind.format, None
+        text = loosely_decoded(head, options.encoding)
+        if self.format == PRESUMED_TEXT and has_late_json(text):
+            raise _LateJsonError(refusal(self.label, LATE_JSON))
         if not may_have_stories:
             return self.format, None
-        stories = Stories.of(self.label, loosely_decoded(head, options.encoding), len(head) < STORY_HEAD_BYTES)
+        stories = Stories.of(self.label, text, len(head) < STORY_HEAD_BYTES)
         return self.format, stories if stories and (stories.is_sure or options.sample_by == "document") else None
 
     def _open(self) -> FileReader:
@@ -192,11 +209,13 @@ class _ArchiveReader(FileReader):
                     yield first, reader, batch, member.stored(batch.stored)
                     first += len(batch.places)
             except WrongKindError as error:  # one odd page among millions must not cost the rest of the archive
-                refused = RawRows(
-                    [BadRow(str(error).rstrip(".")) if is_wanted else NOT_A_ROW], list, [0], 0, head=bool(share)
-                )
+                rows: list[object] = [BadRow(str(error).rstrip(".")) if is_wanted else NOT_A_ROW]
+                if isinstance(error, _LateJsonError):
+                    count = sum(len(batch.places) for batch in self._readers.open(member.file, "text").batches(0))
+                    rows += [NOT_A_ROW] * (count - 1)
+                refused = RawRows(rows, list, range(len(rows)), 0, head=len(rows) * bool(share))
                 yield first, member.file, refused, member.stored(0)
-                first += 1
+                first += len(rows)
 
     def _find(self, place: int) -> tuple[Reader | File, int]:
         """It goes on from the last search if it can, so that listing all of an archive's bad rows reads it once."""

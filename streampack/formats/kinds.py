@@ -32,7 +32,7 @@ _RENAME = "Give it its usual extension."
 _EXPORT = "Export its text as JSONL or Parquet first."
 _IF_TOKENS = "If it holds token ids, name it by itself and pass Source(..., format='tokens'). Otherwise leave it out."
 _IF_JSON = "To read its rows, pass Source(..., format='jsonl'). Among files of other kinds, end its name in .jsonl."
-_JSON = r"""\s*(\{\s*["'][^"'\n]*["']\s*:|\[\s*(\{\s*"|\[\s*"|("[^\n]*"|\d+),\s*")|"\{\\"|\{\}\s+\{)"""
+_JSON = r"""(\{\s*["'][^"'\n]*["']\s*:|\[\s*(\{\s*"|\[\s*"|("[^\n]*"|\d+),\s*")|"\{\\"|\{\}\s+\{)"""
 _URL = r"(https?|ftp|s3|gs|hf)://\S+"
 _CODE = (
     "asm bash bat c cc cjs clj cmake cpp cs css cu cxx dart el erl ex f90 go h hpp hs ipynb java jl js jsx kt lua m "
@@ -46,7 +46,7 @@ TOKEN_FILES = _binary(
 )
 KINDS = (
     Kind("JSON lines", "jsonl ndjson jsonlines", format="jsonl"),
-    Kind("JSON", "json", _JSON, "json", _IF_JSON),
+    Kind("JSON", "json", rf"\s*{_JSON}", "json", _IF_JSON),
     Kind("CSV", "csv", format="csv"),
     Kind("TSV", "tsv", format="tsv"),
     Kind("text", "txt text", format=PRESUMED_TEXT),
@@ -96,6 +96,11 @@ KINDS = (
 )
 FORMATS = {kind.format for kind in KINDS if kind.format} | {"text", SPLIT_ARCHIVE, TOKENS}
 _BINARY = _binary("binary data", "", advice="Leave it out, or export its text as JSONL or Parquet.")
+LATE_JSON = Kind(
+    "JSON lines with a first line that is no JSON",
+    advice="To read its rows and skip the other lines, pass Source(..., format='jsonl', on_error='skip').",
+)
+_JSON_LINE = re.compile(rf"\n[ \t]*(?=\{{){_JSON}")
 _BY_EXTENSION = {extension: kind for kind in KINDS for extension in kind.extensions.split()}
 _SIGNATURES = [(kind, re.compile(kind.signature, re.DOTALL)) for kind in KINDS if kind.signature]
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
@@ -140,6 +145,17 @@ def kind_by_content(label: str, head: bytes, encoding: str | None) -> Kind | Non
         return named
     is_garbled = has_controls and "\ufffd" in loosely_decoded(head, None)
     return _BINARY if is_garbled and len(_CONTROL.findall(text)) * 20 > len(text) else None
+
+
+def has_late_json(text: str) -> bool:
+    """Whether a file that starts so is JSON lines after a header or a damaged line. Prose may only quote some."""
+    if not (first := _JSON_LINE.search(text)):
+        return False
+    header, lines = text[: first.start()], list(filter(str.strip, text[first.start() :].split("\n")))
+    rows = [line for line in lines if _JSON_LINE.match(f"\n{line}")]
+    may_differ = 1 + len(rows) // 10 if len(rows) > 2 else 0  # the last line may be cut short, and others damaged
+    is_most = len(rows) > header.count("\n") + 1 or sum(map(len, rows)) > len(header)
+    return is_most and len(lines) - len(rows) <= may_differ
 
 
 def refusal(label: str, kind: Kind) -> str:

@@ -225,6 +225,38 @@ def test_markup_is_refused_whichever_file_has_it(tmp_path, small, name):
         assert trained_texts(Source(paths[-1], format="jsonl"), small)[0] == "a"
 
 
+HEADERS = {
+    "comment": "# exported on Monday\n",
+    "licence": "// All rights are reserved.\r\n" * 400 + "\n",
+    "columns": "id\ttext\n",
+    "end of a row": "the rest " * 3000 + '"}\n',
+    "start of a row": '{"te\n',
+}
+
+
+@pytest.mark.parametrize("header", HEADERS)
+@pytest.mark.parametrize(("name", "encoding"), [("a.txt", "utf-8"), ("part-0", "utf-16")])
+def test_json_lines_after_another_line_are_not_plain_text(tmp_path, small, texts, header, name, encoding):
+    path = put(tmp_path / name, (HEADERS[header] + jsonl(texts[:90])).encode(encoding))
+    refused(path, small, "first line that is no JSON.*format='jsonl', on_error='skip'.*format='text'")
+    assert trained_texts(Source(path, format="jsonl", on_error="skip"), small) == texts[:90]
+    assert '{"text"' in trained_texts(Source(path, format="text"), small)[0]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "zip"])
+def test_such_a_member_of_an_archive_moves_no_other_row(tmp_path, small, texts, suffix):
+    def last_row(**options):
+        dataset = PackedDataset(
+            Source(path, sample_by="line", **options), small, 64, shuffle=False, extras=["document_ids"]
+        )
+        ids = joined(PackedLoader(dataset, 64))["document_ids"]
+        return len(set(ids[ids >= 0].tolist())), int(ids.max())
+
+    path = put(tmp_path / f"a.{suffix}", packed({"a.txt": "# rows\n" + jsonl(texts[:900]), "b.txt": "Prose."}, suffix))
+    refused(path, small, "a.txt is JSON lines")
+    assert last_row(on_error="skip") == (1, last_row(format="text")[1])
+
+
 @pytest.mark.parametrize("name", BINARY)
 @pytest.mark.parametrize("encoding", [None, "latin-1", "cp1252"])
 def test_binary_files_are_named_and_no_encoding_lets_them_in(tmp_path, small, name, encoding):
@@ -254,10 +286,14 @@ def test_a_table_under_an_unknown_name(tmp_path, small):
         "<unk> <unk> said",
         "https://example.org\nA page.",
         "PAR1 is a gene",
+        'Send this:\n{"a": 1}\nThat is all.',
+        'A row:\n```\n{"a": "' + "long " * 40 + '"}\n```',
+        "Some words on the format.\n" * 9 + '{"a": 1}\n' * 3,
     ],
 )
 def test_ordinary_text_is_not_taken_for_markup(tmp_path, small, text):
-    assert trained_texts([put(tmp_path / name, text) for name in ("a.txt", "europarl.pt")], small) == [text, text]
+    paths = [put(tmp_path / name, text) for name in ("a.txt", "europarl.pt")]
+    assert trained_texts(Source(paths, allow_copies=True), small) == [text, text]
 
 
 @pytest.mark.parametrize(
