@@ -105,18 +105,25 @@ def in_batches(
     places: list[int] = []
     sizes: list[int] = []
     head = HeadCounter(content)
+
+    def batch(stored: float) -> RawRows:
+        nonlocal items, places, sizes
+        made = RawRows(items, decode, places, stored, head=head.count(sizes))
+        items, places, sizes = [], [], []
+        return made
+
     try:
         for item, place, parsed, size in rows:
             items.append(item)
             places.append(place)
             sizes.append(size)
             if parsed is not None:
-                yield RawRows(items, decode, places, content.stored_before(parsed), head=head.count(sizes))
-                items, places, sizes = [], [], []
+                del item  # only the batch may hold a huge row
+                yield batch(content.stored_before(parsed))
     except DamagedFileError:
-        yield RawRows(items, decode, places, content.stored_bytes, head=head.count(sizes))
+        yield batch(content.stored_bytes)
         raise
-    yield RawRows(items, decode, places, content.stored_bytes, head=head.count(sizes))
+    yield batch(content.stored_bytes)
 
 
 def sizes_of(rows: list[bytes | BadRow]) -> Iterator[int]:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 from .._util import limits
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
-from ..storage.content import Content, peek
+from ..storage.content import NUL_RUN, Content, peek
 from .base import FileReader, decode_text, in_batches
+from .csv_parts import PART_BYTES, RowCutter
 from .fields import TRUNCATED, check_columns, match_name, missing_column, missing_filter_column, text_of
 from .filters import Cell, Column, decode_kept
 from .lines import split_lines
+from .long_text import LONG_BYTES, LongText, in_full
 from .reader import NOT_A_ROW, BadRow, RawRows, too_long, too_many
 
 _HEAD_BYTES = _BATCH_BYTES = 64 << 10
@@ -44,7 +46,7 @@ class _Header(NamedTuple):
     @property
     def width(self) -> int:
         """Without the empty cells that a spreadsheet pads a row with."""
-        return max(index for index, name in enumerate(self.names) if name) + 1
+        return next(compress(range(len(self.names), 0, -1), reversed(self.names)))
 
     def has(self, column: str | None) -> bool:
         return column is not None and match_name(column, self.names) is not None
@@ -76,38 +78,41 @@ class CsvReader(FileReader):
         self, chunks: Iterator[bytes], header: _Header, dialect: Any
     ) -> Iterator[tuple[Any, int, int | None, int]]:
         """Those below the header."""
-        line = first = header.line
-        size, row_start, batch_start, parts, data = 0, 0, 0, 0, b""
-        delimiter, short = header.delimiter.encode(), min(self.limit, _HEAD_BYTES)  # a short row cannot have too many
+        line, lines_read = header.line, 0
+        size, row_start, last_cut, batch_start, parts, data = 0, 0, 0, 0, 0, b""
+        delimiter, short = header.delimiter.encode(), min(self.limit, _HEAD_BYTES, PART_BYTES)
+        cutter = RowCutter(dialect)
 
         def lines() -> Iterator[str]:
-            nonlocal size, parts, data
+            nonlocal size, last_cut, parts, data, lines_read
             for batch, _ in split_lines(chunks, self.limit):
-                for data in batch:
+                batch.reverse()
+                while batch:
+                    data, lines_read = batch.pop(), lines_read + 1  # the batch must not keep a huge line alive
                     size += self.limit + 1 if isinstance(data, BadRow) else len(data)
-                    if size - row_start > short:
+                    if size - row_start > short:  # a short row cannot have too many parts
                         parts += 0 if isinstance(data, BadRow) else data.count(delimiter) + 1
                         if (is_long := size - row_start > self.limit) or parts > self.most_parts:
                             fault = too_long(self.limit) if is_long else too_many(self.most_parts, "fields or lines")
                             raise DamagedFileError(f"{self.describe(line)}: {fault.cause}; or a quote is open.")
+                        if size - last_cut > PART_BYTES and lines_read > header.line:
+                            last_cut = size
+                            if not (data := (yield from cutter.cut(data))):
+                                continue
                     yield data.decode("latin-1")  # byte for byte: a bad byte then spoils only its own row
 
-        parser = csv.reader(islice(lines(), first, None), **dialect)
-        doubts_quotes = dialect["delimiter"] == "\t" and "quoting" not in dialect
-        while True:
+        def next_row() -> tuple[Any, int, int | None, int] | None:
+            nonlocal line, row_start, last_cut, batch_start, parts
             try:
                 row: Any = next(parser)
+                row = cutter.joined(row, parser) if cutter.excess else row
             except StopIteration:
-                return
+                return None
             except csv.Error as error:
-                row = BadRow(f"not valid CSV ({error}). {_QUOTING}")
-            if (
-                first + parser.line_num == line + 1
-                and not data.endswith(b"\n")
-                and _is_cut_off(row, data, header.width)
-            ):
+                row, cutter.excess, cutter.has_failed = BadRow(f"not valid CSV ({error}). {_QUOTING}"), 0, True
+            if lines_read == line + 1 and not data.endswith(b"\n") and _is_cut_off(row, data, header.width):
                 row = BadRow(f"the last row is cut off, so the file is {TRUNCATED}", is_cut=True)
-            if first + parser.line_num > line + 1:  # the row spans lines
+            if lines_read > line + 1:  # the row spans lines
                 if isinstance(row, BadRow):  # skipping would hide how many rows were lost
                     raise DamagedFileError(f"{self.describe(line)}: {row.cause}.")
                 if doubts_quotes and _is_several_rows(row):
@@ -116,8 +121,13 @@ class CsvReader(FileReader):
                         f"meant to, pass Source(..., csv_options={{'quoting': 0}}); {_UNQUOTED}."
                     )
             ends_batch = size - batch_start >= _BATCH_BYTES
-            yield row, line, (batch_start := size) if ends_batch else None, size - row_start
-            line, row_start, parts = first + parser.line_num, size, 0
+            placed = row, line, (batch_start := size) if ends_batch else None, size - row_start
+            line, row_start, last_cut, parts = lines_read, size, size, 0
+            return placed
+
+        parser = csv.reader(islice(lines(), header.line, None), **dialect)
+        doubts_quotes = dialect["delimiter"] == "\t" and "quoting" not in dialect
+        return iter(next_row, None)  # a generator would keep a huge row alive
 
     def _header(self, head: str, dialect: Mapping[str, Any]) -> _Header:
         column = self.options.text if isinstance(self.options.text, str) else None
@@ -193,7 +203,7 @@ class CsvReader(FileReader):
                 is_header = row == names and width > 1  # again, where files were joined
                 texts.append(NOT_A_ROW if is_header else _decode_field(row[column]))
             else:
-                fields = list(map(_decode_field, row))
+                fields = in_full(list(map(_decode_field, row)))
                 fault = next((field for field in fields if isinstance(field, BadRow)), None)
                 texts.append(fault or text_of(dict(zip(names, fields, strict=False)), text))
         return texts
@@ -207,13 +217,17 @@ def _is_cut_off(row: list[str] | BadRow, line: bytes, width: int) -> bool:
     return text.is_cut if isinstance(text, BadRow) else len(row) < width and bool(text.strip(" \t\r\x1a"))
 
 
-def _decode_field(field: str) -> str | BadRow:
-    return decode_text(field.encode("latin-1"), may_end_file=False)
+def _decode_field(field: str) -> str | LongText | BadRow:
+    data = field.encode("latin-1")
+    if len(data) > LONG_BYTES and NUL_RUN not in data:
+        with suppress(UnicodeDecodeError):
+            return LongText(data)
+    return decode_text(data, may_end_file=False)
 
 
 def _is_several_rows(fields: list[str]) -> bool:
     """TSV is often written without quoting, and a quote that starts a text then swallows the rows up to the next."""
-    lines = "\t".join(fields).split("\n")
+    lines = (found[0] for found in re.finditer("(?m)^.*", "\t".join(fields)))  # one at a time, as they may be millions
     return len(fields) > 1 and all(line.count("\t") == len(fields) - 1 and line[0] != "\t" for line in lines)
 
 

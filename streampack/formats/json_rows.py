@@ -13,24 +13,22 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from .._util import limits
 from .._util.threads import cached
 from ..errors import DamagedFileError
-from ..storage.content import ENCODING_REMEDY, HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
+from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
 from .base import in_batches
 from .fields import TRUNCATED, decode_utf8, text_of
 from .filters import decode_kept
+from .json_values import TOO_DEEP, UNDER_A_KEY, JsonValues, breaks_off, has_more_values
 from .lines import LineReader
 from .long_text import LONG_BYTES, LongText
 from .options import Text
-from .reader import NOT_A_ROW, BadRow, RawRows, too_long, too_many
+from .reader import NOT_A_ROW, BadRow, RawRows, too_many
 
 _REFUSED = (msgspec.MsgspecError, ValueError, RecursionError, TypeError)
 _LONGEST_DOUBTFUL_LINE = 16 << 20
 _MOST_BATCH_ROWS = 256
-_TOO_DEEP = "the JSON is nested too deeply to be a row"
-_UNDER_A_KEY = "If the rows lie under a key of one large object, name that key with Source(field=...)"
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_LONGEST_PARSED = 256 << 10  # in characters, of a row in an array
 _PART_BYTES = 256 << 10
 # In a JSON string: an escape that is no second half of a surrogate pair, or a character that is part of no escape.
 _CHARACTER_START = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{5})[^\\\x80-\xbf]")
@@ -53,7 +51,12 @@ def _keys_decoder(paths: tuple[str, ...]) -> Callable[[bytes], Any]:
 def _long_text(line: bytes, column: str) -> LongText | None:
     """A column's string, which is decoded a part at a time. None if it is short, or anything about it is unusual."""
     with suppress(*_REFUSED, KeyError):
-        value = memoryview(msgspec.json.decode(line, type=dict[str, msgspec.Raw])[column])
+        if line.startswith(b'"') and not line.startswith(
+            (b'"{', b'"\\u007')
+        ):  # a string is its own text, unless it holds a row
+            value = memoryview(msgspec.json.decode(line, type=msgspec.Raw))
+        else:
+            value = memoryview(msgspec.json.decode(line, type=dict[str, msgspec.Raw])[column])
         if len(value) > LONG_BYTES and value[0] == ord('"'):
             data, start, last = bytearray(), 1, len(value) - 1
             while start < last:
@@ -94,19 +97,6 @@ def _encoded_object(row: str) -> Any:
         return json.loads(row) if row.startswith('{"') else None
     except (ValueError, RecursionError):
         return None
-
-
-def _has_more_values(text: Any, most: int) -> bool:
-    """Counted before they are built. The marks inside strings count too, but real text has far too few of those."""
-    marks = ",[{" if isinstance(text, str) else b",[{"
-    return length_hint(text) > most and sum(map(text.count, marks)) > most
-
-
-def _breaks_off(text: str, error: ValueError) -> bool:
-    """Whether more text could mend the JSON."""
-    if not isinstance(error, json.JSONDecodeError):
-        return False
-    return error.msg.startswith("Unterminated") or error.pos > len(text) - 16
 
 
 def _key_of_rows(row: Any, text: Text) -> str | None:
@@ -158,20 +148,29 @@ class JsonReader(LineReader):
         return in_batches(self._values(content, chunks), self._texts, content)
 
     def _values(self, content: Content, chunks: Iterator[bytes]) -> Iterator[tuple[Any, int, float | None, int]]:
-        values = _JsonValues(chunks, self.limit, self.options.field, self.options.text)
+        # What a run from release 0.2 holds out depends on how far the parser reads ahead.
+        side = self.options.side
+        longest = self.limit if side and side.rule.reads else min(self.limit, _LONGEST_PARSED)
+        values = JsonValues(chunks, self.limit, longest, self.options.field, self.options.text)
         count = batch_start = stored = 0
         is_measured = bool(content.held_bytes)
+
+        def placed(row: Any) -> tuple[Any, int, float | None, int]:
+            nonlocal count, batch_start, stored
+            count, parsed = count + 1, None
+            if content.stored_bytes != stored or count - batch_start == _MOST_BATCH_ROWS or values.was_long:
+                batch_start, stored, parsed = count, content.stored_bytes, values.bytes_passed()
+            return row, count - 1, parsed, values.size_of_last() if is_measured else 0
+
         try:
-            for count, row in enumerate(values, 1):
-                parsed = None
-                if content.stored_bytes != stored or count - batch_start == _MOST_BATCH_ROWS or values.was_long:
-                    batch_start, stored, parsed = count, content.stored_bytes, values.bytes_passed()
-                yield row, count - 1, parsed, values.size_of_last() if is_measured else 0
+            yield from map(placed, values)  # a loop's variable would keep a huge row alive
         except ValueError as error:
             # Where a broken value ends is anyone's guess, so it cannot be skipped by itself.
             raise DamagedFileError(f"{self.label}, row {count}: {error}.") from error
 
     def _texts(self, rows: list[Any]) -> list[Any]:
+        if bytearray in map(type, rows):  # a long row is not parsed yet, just as a line
+            return [(self.decode if type(row) is bytearray else self._texts)([row])[0] for row in rows]
         return self._kept(lambda kept: list(map(self._text_of, kept)), rows, rows)
 
     def _kept(self, decode: Callable[[list[Any]], list[Any]], items: list[Any], rows: list[Any]) -> list[Any]:
@@ -196,7 +195,7 @@ class JsonReader(LineReader):
 
     def decode(self, lines: list[Any]) -> list[Any]:
         if sum(map(length_hint, lines)) > (most := self.most_parts):
-            lines = [too_many(most, "values") if _has_more_values(line, most) else line for line in lines]
+            lines = [too_many(most, "values") if has_more_values(line, most) else line for line in lines]
         if (filter := self.options.filter) is None:
             return self._decode(lines)
         try:
@@ -216,7 +215,7 @@ class JsonReader(LineReader):
 
     def _decode_line(self, line: bytes | BadRow) -> Any:
         if isinstance(line, BadRow):
-            return BadRow(f"{line.cause}. {_UNDER_A_KEY}") if self.format == "json" else line
+            return BadRow(f"{line.cause}. {UNDER_A_KEY}") if self.format == "json" else line
         if (
             len(line) > LONG_BYTES
             and isinstance(column := self.options.text, str)
@@ -246,129 +245,9 @@ class JsonReader(LineReader):
                     else error
                 )
                 is_row = text.lstrip().startswith(("{", "[", '"'))
-                is_cut = is_row and not line.endswith(b"\n") and _breaks_off(text, error)
+                is_cut = is_row and not line.endswith(b"\n") and breaks_off(text, error)
                 remedy = f"The file may be {TRUNCATED}" if is_cut else "Each line must hold one whole row"
                 return BadRow(f"not valid JSON ({where}). {remedy}", is_cut=is_cut)
             except RecursionError:
-                return BadRow(_TOO_DEEP)
+                return BadRow(TOO_DEEP)
         return self._text_of(row)
-
-
-class _JsonValues:
-    """The items of a top-level array, or top-level objects, or the items under `field`, parsed one at a time.
-
-    Streaming parsers built on yajl refuse NaN and turn lone surrogates into "?", so this uses Python's.
-    """
-
-    def __init__(self, chunks: Iterator[bytes], limit: int, field: str | None, column: Any) -> None:
-        self._chunks, self._limit, self._field = chunks, limit, field
-        self._column = column
-        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
-        self._parse = json.JSONDecoder().raw_decode
-        self._text, self._at, self._start = "", 0, 0
-        self._bytes_held = self._bytes_dropped = 0
-        self.was_long = False
-
-    def bytes_passed(self) -> float:
-        """About how many bytes the values so far took."""
-        return self._bytes_dropped + self._bytes_held * self._at / len(self._text)
-
-    def size_of_last(self) -> int:
-        """In bytes, with the comma after it."""
-        return len(self._text[self._start : self._at].encode("utf-8", "surrogatepass")) + 1
-
-    def __iter__(self) -> Iterator[Any]:
-        while mark := self._next_mark():
-            if self._field:
-                yield from self._under(self._field)
-            elif mark == "[":
-                for _ in self._entries():
-                    yield self._value()
-            else:
-                yield self._value()
-
-    def _under(self, path: str) -> Iterator[Any]:
-        """The items of the array, or the values of the object, that a path of keys leads to from here."""
-        if (mark := self._next_mark()) != "{" and (path or mark != "["):
-            raise ValueError(f"field={self._field!r} leads to no array or object here")
-        keys: list[str] = []
-        is_found = not path
-        for key in self._entries():
-            if path and (path == key or path.startswith(f"{key}.")):
-                yield from self._under(path[len(key) + 1 :])
-                is_found = True
-            elif path:
-                self._value(f"That is the value of the key {key[:80]!r}, which has to be read to get to the field")
-                keys += [key[:80]] * (len(keys) < 30)
-            elif key is not None and key == self._column:
-                raise ValueError(f"field={self._field!r} leads to one row. Pass text='{self._field}.{key}' instead")
-            else:
-                yield self._value()
-        if not is_found:
-            raise ValueError(f"there is no key {path!r}; the keys are {keys}. Pass Source(field=...) the right one")
-
-    def _entries(self) -> Iterator[Any]:
-        """Goes through the array or object that starts here. It stops before each value, and gives its key."""
-        closing = "]" if self._next_mark() == "[" else "}"
-        self._at += 1
-        while self._next_mark() != closing:
-            key = None
-            if closing == "}":
-                key = str(self._value())
-                self._expect(":")
-                self._at += 1
-                self._next_mark()
-            yield key
-            if self._expect(",", closing) == ",":  # this may refill, which moves `_at`
-                self._at += 1
-        self._at += 1
-
-    def _expect(self, *marks: str) -> str:
-        if (mark := self._next_mark()) not in marks:
-            raise ValueError(f"not valid JSON (expecting {' or '.join(map(repr, marks))}). The file may be truncated")
-        return mark
-
-    def _next_mark(self) -> str:
-        if (mark := self._text[self._at : self._at + 1]).strip():  # this spares most searches
-            return mark
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._at = len(self._text)
-            if not self._refill():
-                return ""
-        self._at = found.start()
-        return found[0]
-
-    def _value(self, advice: str = _UNDER_A_KEY) -> Any:
-        while True:
-            try:
-                value, end = self._parse(self._text, self._at)
-            except RecursionError:
-                raise ValueError(_TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                is_cut_short = _breaks_off(self._text, error)
-                if len(self._text) - self._at > self._limit and is_cut_short:
-                    raise ValueError(f"{too_long(self._limit).cause}. {advice}") from None
-                if is_cut_short and _has_more_values(self._text[self._at :], most := limits.most_parts(self._limit)):
-                    raise ValueError(f"{too_many(most, 'values').cause}. {advice}") from None
-                if not (is_cut_short and self._refill()):
-                    raise ValueError(f"not valid JSON ({error.msg}). The file may be truncated") from None
-            else:
-                if end < len(self._text) or not self._refill():  # a number may go on in the next chunk
-                    self.was_long, self._start, self._at = end - self._at > 1 << 16, self._at, end
-                    return value
-
-    def _refill(self) -> bool:
-        """Double what is held, so that a long value is parsed again only a few times."""
-        parts = [self._text[self._at :]]
-        added, size, wanted = 0, len(parts[0]), min(2 * len(parts[0]), self._limit)
-        try:
-            while (size <= wanted or len(parts) == 1) and (chunk := next(self._chunks, None)) is not None:
-                parts.append(self._decoder.decode(chunk))
-                added, size = added + len(chunk), size + len(parts[-1])
-        except UnicodeDecodeError:
-            raise ValueError(f"this row or one soon after is not valid UTF-8. {ENCODING_REMEDY}") from None
-        if len(parts) > 1:
-            dropped = self._bytes_held * self._at // max(1, len(self._text))
-            self._bytes_dropped, self._bytes_held = self._bytes_dropped + dropped, self._bytes_held - dropped + added
-            self._text, self._at = "".join(parts), 0
-        return len(parts) > 1

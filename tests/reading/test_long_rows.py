@@ -1,5 +1,7 @@
 """A huge row is kept as UTF-8, and gives the same as a string would. Here, every row above 50 bytes counts as huge."""
 
+import csv
+import io
 import json
 import pickle
 import random
@@ -12,7 +14,7 @@ from streampack import DataError, PackedDataset, PackedLoader, Source
 from streampack._util import arrays
 from streampack.blocks.packing.buffer import SpecialTokens, line_up
 from streampack.blocks.packing.documents import TRAINED, Documents
-from streampack.formats import columns, json_rows, long_text, parquet
+from streampack.formats import columns, csv_parts, csv_rows, json_rows, json_values, long_text, parquet
 from streampack.tokenization import encoded, encoder
 
 ODD = ["\\", "\\u", "\\\\", '"', "\n", "a", "ud83d", "é", "中", "\U0001f600", "\x00", " ", "abcdefg"]
@@ -21,10 +23,14 @@ ODD = ["\\", "\\u", "\\\\", '"', "\n", "a", "ud83d", "é", "中", "\U0001f600", 
 @pytest.fixture(autouse=True)
 def made(monkeypatch):
     """The long texts that there have been."""
-    for module in (columns, json_rows, parquet):
+    for module in (columns, csv_rows, json_rows, parquet):
         monkeypatch.setattr(module, "LONG_BYTES", 50)
     monkeypatch.setattr(json_rows, "_PART_BYTES", 3)
+    monkeypatch.setattr(json_rows, "_LONGEST_PARSED", 50)
+    monkeypatch.setattr(csv_rows, "PART_BYTES", 20)
+    monkeypatch.setattr(csv_parts, "PART_BYTES", 3)
     monkeypatch.setattr(long_text, "_STEP", 7)
+    monkeypatch.setattr("streampack.storage.content.STREAM_BYTES", 1000)
     monkeypatch.setattr(encoder, "_PIECE_CHARACTERS", 100)
     monkeypatch.setattr(encoder, "_LONGEST_UNCUT", 300)
     texts, make = [], long_text.LongText.__init__
@@ -41,6 +47,72 @@ def test_json_is_decoded_in_parts_whatever_it_escapes(is_escaped):
         assert (str(found), len(found), found.isspace()) == (text, len(text), text.isspace())
         span = slice(rng.randint(-70, 70), rng.choice([None, rng.randint(-70, 200)]))
         assert found[span] == pickle.loads(pickle.dumps(found))[span] == text[span]
+
+
+def test_a_long_value_of_an_array_ends_where_the_parser_says():
+    rng, unparsed = random.Random(0), 0
+
+    def value(depth):
+        text = "".join(rng.choices([*ODD, *"[]{},", "\ud83d"], k=rng.randint(0, 12)))
+        inner = [value(depth - 1) for _ in range(rng.randint(0, 3) * bool(depth))]
+        return rng.choice([text, 1.5, float("inf"), inner, {f"{text}{at}": item for at, item in enumerate(inner)}])
+
+    for _ in range(300):
+        text = json.dumps(
+            {str(value(0)): value(2), "rows": [value(3) for _ in range(4)]}, ensure_ascii=rng.random() < 0.5
+        )
+        data, step = text.encode("utf-8", "surrogatepass"), rng.randint(1, 9)
+        values = json_values.JsonValues(
+            (data[at : at + step] for at in range(0, len(data), step)), 9999, 12, "rows", ""
+        )
+        found = [(row, values.size_of_last()) for row in values]
+        assert [json.loads(row) if type(row) is bytearray else row for row, _ in found] == json.loads(text)["rows"]
+        assert sum(size + 1 for _, size in found) == len(data.partition(b'"rows": [')[2])
+        unparsed += sum(type(row) is bytearray for row, _ in found)
+    assert unparsed > 200
+
+
+@pytest.mark.parametrize(
+    "dialect",
+    [{}, {"quoting": csv.QUOTE_NONE}, {"escapechar": "\\", "doublequote": False}, {"strict": False, "quotechar": "'"}],
+)
+def test_csv_in_parts_gives_the_rows_and_faults_of_the_whole(dialect):
+    rng, dialect = random.Random(0), {"delimiter": ",", "strict": True, **dialect}
+    reader = object.__new__(csv_rows.CsvReader)
+    reader.limit, reader.most_parts, reader.label = 9999, 9999, "a.csv"
+    for _ in range(400):
+        dialect["skipinitialspace"] = rng.random() < 0.3
+        fields = ["".join(rng.choices([*"ab ,\"'\\\n", "é"], k=rng.randint(0, 30))) for _ in range(6)]
+        quoted = csv.writer(text := io.StringIO(), **{"escapechar": "\\", **dialect})
+        quoted.writerows([fields[:3], fields[3:]])
+        text, at = text.getvalue(), rng.randrange(200)
+        data = (text[:at] + '"' + text[at:] + "\n" if at < len(text) else text).encode()
+        parser, expected, found = csv.reader(io.StringIO(data.decode("latin-1"), newline="\n"), **dialect), [], []
+        while (line := parser.line_num) < data.count(b"\n"):
+            try:
+                expected.append((next(parser), line))
+            except csv.Error:
+                expected.append((None, line))
+                if parser.line_num > line + 1:  # nobody can tell where the next row begins
+                    break
+        try:
+            for row, line, *_ in reader._rows(iter([data]), csv_rows._Header(",", 0, ["a"]), dialect):
+                found.append((row if type(row) is list else None, line))
+        except DataError as error:
+            found.append((None, int(str(error).split()[2].rstrip(":")) - 1))
+        assert found == expected
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv", "a.parquet", "a.arrow"])
+@pytest.mark.parametrize("line_end", ["\n", " "])
+def test_a_long_row_with_odd_characters_gives_the_right_ids(tmp_path, small, made, name, line_end):
+    odd = [*ODD, ",", "\t", "[", "}", "\r\n", '""', " and some words"]
+    long = "".join(random.Random(0).choices([each for each in odd if each != "\x00"], k=2500))
+    texts = ["before", long.replace("\n", line_end), "after", long[:999], "last"]
+    path = write(tmp_path / name, texts)
+    assert stream_of(path, small) == expected_stream(small, texts)
+    assert max(map(len, made)) == len(long)
+    assert stream_of(Source(path, filters=[("len(text)", ">", 1000)]), small) == expected_stream(small, texts[1:2])
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.arrow"])
@@ -95,6 +167,19 @@ def test_a_faulty_long_row_is_treated_as_a_short_one(tmp_path, small):
     assert stream_of(path, small) == expected_stream(small, [f"{text}\ufffd{text}"])
     with pytest.raises(DataError, match="0xff is not valid UTF-8"):
         stream_of(put(tmp_path / "b.jsonl", b'{"text": "%b\xff"}\n' % text.encode()), small)
+
+
+def test_a_broken_long_value_of_an_array_is_never_skipped_with_the_rows_after_it(tmp_path, small):
+    start = '[{"text": "first"}, {"text": "' + "word " * 3000
+    for rest in ('}, {"text": "lost}, {"text": "last"}]', '"'):
+        with pytest.raises(DataError, match="row 1: not valid JSON"):
+            stream_of(Source(put(tmp_path / "a.json", start + rest), on_error="skip"), small)
+
+
+def test_a_long_string_of_an_array_is_its_own_text_unless_it_holds_a_row(tmp_path, small, made):
+    texts = ['é "word" ' * 1000, "short", "more\n" * 1000]
+    path = put(tmp_path / "a.json", json.dumps([*texts[:2], json.dumps({"text": texts[2]})]))
+    assert stream_of(path, small) == expected_stream(small, texts) and made
 
 
 @pytest.mark.parametrize("before", [None, 1])
