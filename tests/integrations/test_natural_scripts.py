@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator, skip_first_batches
-from support import digest, digests, tiny_model
+from support import digest, digests, is_older, tiny_model
 from transformers import TrainingArguments
 
 from streampack import Completion, PackedDataset, PackedLoader, PackedTrainer, StateError, StreamPackError
@@ -116,7 +116,7 @@ def test_a_model_that_does_not_suit_is_refused(texts, small, tmp_path, kind, con
 def test_a_model_that_ignores_pairs_or_has_too_few_words_gets_a_warning(texts, small, tmp_path, caplog):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=99, **sizes))
-    with pytest.raises(IndexError):
+    with pytest.raises(TypeError if is_older("transformers", "5") else IndexError):  # 4 refuses the pairs' labels
         train(PackedDataset(texts.copy, small, 32, objective="mlm-nsp"), model, tmp_path, max_steps=1)
     assert "BertForPreTraining does" in caplog.text and "resize_token_embeddings" in caplog.text
 
