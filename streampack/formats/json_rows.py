@@ -30,6 +30,8 @@ _LONGEST_DOUBTFUL_LINE = 16 << 20
 _MOST_BATCH_ROWS = 256
 _LONGEST_PARSED = 256 << 10  # in characters, of a row in an array
 _PART_BYTES = 256 << 10
+# Such as "[INFO]" or "[12:00] Export", which no array begins with.
+_BRACKETED_HEADER = re.compile(rb'\[(?!true|false|null|NaN|Infinity)[A-Za-z]|\[[^]["{\n]*\] *[A-Za-z]')
 # In a JSON string: an escape that is no second half of a surrogate pair, or a character that is part of no escape.
 _CHARACTER_START = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{5})[^\\\x80-\xbf]")
 
@@ -118,7 +120,9 @@ class JsonReader(LineReader):
         if self.options.field:
             return False
         start = head.removeprefix(codecs.BOM_UTF8).lstrip()
-        return self._has_array_a_line if start.startswith(b"[") else start.partition(b"\n")[0].strip() != b"{"
+        if start.startswith(b"[") and not _BRACKETED_HEADER.match(start):
+            return self._has_array_a_line
+        return start.partition(b"\n")[0].strip() != b"{"
 
     @cached
     def _has_array_a_line(self) -> bool:

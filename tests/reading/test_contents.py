@@ -228,6 +228,8 @@ def test_markup_is_refused_whichever_file_has_it(tmp_path, small, name):
 HEADERS = {
     "comment": "# exported on Monday\n",
     "licence": "// All rights are reserved.\r\n" * 400 + "\n",
+    "section": "[rows]\n",
+    "log": "[2024-05-01 12:00] Export\n",
     "columns": "id\ttext\n",
     "end of a row": "the rest " * 3000 + '"}\n',
     "start of a row": '{"te\n',
