@@ -34,6 +34,7 @@ _MANY_MEMBERS, _LARGEST_MEMBER = 256, 4 << 20
 SMALL_FILE = 256 << 10  # a window holds many smaller files whole; it is part of the plan
 _REMOTE_EFFORT, _PARSING_EFFORT, _CODEC_EFFORT = 8, 4, {".xz": 8, ".bz2": 24}
 _ROWS_A_FILE, _ROWS, _MOST_FILES, _EXCERPT = 256, 768, 16, 1024
+_MANY_ROWS = 1 << 20
 _PARTS, _BUCKET_BITS, _TRAITS, _CHANCE = 8, 8, 6, 0.7
 _UNPACKERS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd --long=31", ".zstd": "zstd --long=31", ".bz2": "bzip2"}
 _UNPACKERS |= {".xz": "xz", ".lz4": "lz4", ".br": "brotli"}
@@ -113,6 +114,8 @@ def _rows(reader: Reader, stored: float) -> Iterator[str]:
             yield from _at_marks(batch, marks)
             if batch.stored > stored or (isinstance(batch.items, list) and isinstance(batch.items[-1], BadRow)):
                 return  # the end of a row that is too long may be a terabyte away
+            if batch.ordinals[-1] > max(_MANY_ROWS, batch.stored):
+                return  # rows of under a byte only repeat each other, and take far more effort than their bytes say
 
 
 def _at_marks(batch: RawRows, marks: Array) -> Iterator[str]:

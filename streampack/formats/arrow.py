@@ -3,8 +3,9 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
@@ -15,17 +16,18 @@ from ..storage.archives import held_in_memory
 from ..storage.base import File, RandomAccess, Sequential
 from ..storage.content import Content, HeadCounter, check_expansion, check_not_pointer, peek
 from ..storage.disk import Disk
+from .arrow_messages import REMEDY, TAIL_BYTES, Read, blocks_of, check_next_batch
 from .base import FileReader
 from .columns import FilterColumns, TextColumn, unpacked_bytes
 from .fields import TRUNCATED
 from .reader import RawRows, Stretch
 
 BATCH_BYTES = 256 << 10
+POOL = pa.system_memory_pool()  # the default one keeps the memory of a huge batch
 
 _FILE_MAGIC = b"ARROW1\0\0"  # the file format is this, then a stream, then an index
 _STREAM_START = b"\xff\xff\xff\xff"
 _STREAM_END = _STREAM_START + bytes(4)
-_TAIL_BYTES = 10  # of the file format: the size of the index, and the magic again
 _MOST_PADDING = 64
 
 _Batch = tuple[Any, float, float]  # with where it ends: in the stored file, and once that is unpacked
@@ -41,24 +43,28 @@ class ArrowReader(FileReader):
             for batch, reached, unpacked in self._streamed(content) if mapped is None else self._in_place(mapped):
                 column = TextColumn(self.label, batch.schema, self.options.text)
                 total += (size := unpacked_bytes(column.stored(batch)))
-                check_expansion(self.label, reached, total, "write it again without compression or shared values")
+                check_expansion(self.label, reached, total, REMEDY)
                 data, filter = column.of(batch), self.options.filter
                 judged = FilterColumns(self.label, batch.schema, filter) if filter else None
-                step = max(1, len(data) * BATCH_BYTES // max(1, size, data.nbytes))
-                stretch = Stretch(range(row, row + len(data)), stored, reached)
-                for start in range(0, len(data), step):
-                    end = min(start + step, len(data))
-                    so_far = stored + (reached - stored) * end / len(data)
+                count, step = len(data), max(1, len(data) * BATCH_BYTES // max(1, size, data.nbytes))
+                stretch = Stretch(range(row, row + count), stored, reached)
+                for start in range(0, count, step):
+                    end = min(start + step, count)
+                    so_far = stored + (reached - stored) * end / count
                     places = range(row + start, row + end)
-                    held = head.count(repeat((unpacked - passed) / len(data), len(places)))
-                    rows = data.slice(start, step), column.decode
-                    items, decode = column.kept(rows[0], judged.verdicts(batch.slice(start, step))) if judged else rows
+                    held = head.count(repeat((unpacked - passed) / count, len(places)))
+                    items, decode = data.slice(start, step), column.decode
+                    if judged:
+                        items, decode = column.kept(items, judged.verdicts(batch.slice(start, step)))
                     if mapped is not None and hasattr(mmap, "MADV_DONTNEED"):
                         _drop_pages(mapped)
-                    yield RawRows(items, decode, places, so_far, stretch=stretch, head=held)
+                    rows = RawRows(items, decode, places, so_far, stretch=stretch, head=held)
+                    if end == count:
+                        del batch, data, items, decode  # or a huge row would outlive its use
+                    yield rows
                     if mapped is not None:
                         self.file.read(int(so_far) // 2, int(so_far) // 2 + 4096)  # this has it checked for edits
-                row, stored, passed = row + len(data), reached, unpacked
+                row, stored, passed = row + count, reached, unpacked
 
     def survey(self) -> list[int] | None:
         """A stream that was cut off is reported before the job starts, and not when it has been trained on."""
@@ -83,14 +89,13 @@ class ArrowReader(FileReader):
     def _in_place(self, mapped: pa.Buffer) -> Iterator[_Batch]:
         source, data = pa.BufferReader(mapped), memoryview(mapped)
         if (offset := _stream_offset(bytes(data[:128]))) is None:
-            yield from self._by_index(source)
+            yield from self._by_index(source, lambda start, end: data[start:end])
             return
         source.seek(offset)
-        for batch in pa.ipc.open_stream(source):
-            yield batch, source.tell(), source.tell()
+        yield from self._of_stream(source, lambda start, end: data[start:end], float)
         end = source.tell()
         self._check_ending(
-            offset, bytes(data[end - len(_STREAM_END) : end]), len(data) - end, bytes(data[-_TAIL_BYTES:])
+            offset, bytes(data[end - len(_STREAM_END) : end]), len(data) - end, bytes(data[-TAIL_BYTES:])
         )
 
     def _streamed(self, content: Content) -> Iterator[_Batch]:
@@ -98,21 +103,36 @@ class ArrowReader(FileReader):
         if (offset := _stream_offset(head)) is None:
             if self.file.read(0, len(_FILE_MAGIC)) != _FILE_MAGIC:
                 raise DataError(f"{self.label} can only be read by the index at its end. Unpack the file first.")
-            yield from self._by_index(RandomAccess(held_in_memory(self.file, self.limit)))
+            read = lru_cache(1)(
+                held_in_memory(self.file, self.limit).read
+            )  # so that the check and pyarrow share a read
+            yield from self._by_index(RandomAccess(self.file, read), read)
             return
         stream = Sequential(chunks)
         stream.read(offset)
-        for batch in pa.ipc.open_stream(stream):
-            yield batch, content.stored_before(stream.position), stream.position
+        yield from self._of_stream(stream, stream.ahead, content.stored_before)
         ending, rest = stream.last[-len(_STREAM_END) :], 0
         while data := stream.read(BATCH_BYTES):
             rest += len(data)
-        self._check_ending(offset, ending, rest, stream.last[-_TAIL_BYTES:])
+        self._check_ending(offset, ending, rest, stream.last[-TAIL_BYTES:])
 
-    def _by_index(self, source: Any) -> Iterator[_Batch]:
-        reader = pa.ipc.open_file(source)
-        for index in range(count := reader.num_record_batches):
-            end = self.file.size * (index + 1) / count
+    def _of_stream(self, source: Any, read: Read, stored_before: Callable[[float], float]) -> Iterator[_Batch]:
+        def next_of(reader: Any) -> _Batch:
+            check_next_batch(self.label, read, source.tell())
+            return reader.read_next_batch(), stored_before(source.tell()), source.tell()
+
+        return map(next_of, repeat(pa.ipc.open_stream(source, memory_pool=POOL)))  # a loop would hold the last batch
+
+    def _by_index(self, source: Any, read: Read) -> Iterator[_Batch]:
+        def check(block: tuple[int, int]) -> None:
+            check_next_batch(self.label, lambda start, end: read(*block)[start:end], 0)
+
+        reader, (dictionaries, batches) = pa.ipc.open_file(source, memory_pool=POOL), blocks_of(read, self.file.size)
+        for block in dictionaries:
+            check(block)
+        for index, block in enumerate(batches):
+            check(block)
+            end = self.file.size * (index + 1) / len(batches)
             yield reader.get_batch(index), end, end
 
     def _check_ending(self, offset: int, ending: bytes, rest: int, tail: bytes) -> None:
@@ -121,7 +141,7 @@ class ArrowReader(FileReader):
             raise DamagedFileError(f"{self.label} is {TRUNCATED}.")
         if not offset and ending != _STREAM_END:
             raise self._unended()
-        index = int.from_bytes(tail[:4], "little") + _TAIL_BYTES if tail.endswith(b"ARROW1") else 0
+        index = int.from_bytes(tail[:4], "little") + TAIL_BYTES if tail.endswith(b"ARROW1") else 0
         if rest > index + _MOST_PADDING:
             raise DamagedFileError(f"{self.label} goes on after its end marker. If files were joined, keep them apart.")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain, compress, count, dropwhile, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -72,35 +72,48 @@ class JoiningReader(Wrapper):
         stored = 0.0
         for batch in own:
             done, stored = list[_Document](), batch.stored
-            is_first |= batch.opens_file
-            for row, (value, place, starts) in enumerate(self._rows(batch)):
-                if value is not NOT_A_ROW and (starts or is_first):
+            values, starts = self._rows(batch)
+            if is_first := is_first or batch.opens_file:
+                first = [row for row, value in enumerate(values) if value is not NOT_A_ROW][:1]
+                starts, is_first = sorted({*first, *starts}), not first
+            for run, (start, end) in enumerate(pairwise([0, *starts, len(values)])):
+                if run:
                     done += [document] if document else []
-                    document, is_first = _Document(place, row < batch.head, self._limit), False
+                    document = _Document(batch.places[start], start < batch.head, self._limit)
                 if document:
-                    document.add(value)
+                    document.add(values[start:end])
                     if document.is_too_long:  # its end may be a terabyte away
                         done, document = [*done, document], None
             yield _batch(done, stored)
         if document:
-            for value, _, starts in chain.from_iterable(map(self._rows, later)):
-                if (starts and value is not NOT_A_ROW) or document.is_too_long:
+            for values, starts in map(self._rows, later):
+                document.add(values[: starts[0]] if starts else values)
+                if starts or document.is_too_long:
                     break
-                document.add(value)
             yield _batch([document], stored)
 
-    def _rows(self, batch: RawRows) -> Iterator[tuple[Any, int, bool]]:
-        """Each with its place, and with whether it starts a document. That must depend on the row alone."""
-        values, rule = ["" if value is None else value for value in in_full(batch.decode(batch.items))], self._rule
+    def _rows(self, batch: RawRows) -> tuple[list[Any], list[int]]:
+        """The values, and which of them start a document. That must depend on the row alone."""
+        values, rule = list(in_full(batch.decode(batch.items))), self._rule
+        if not (are_texts := set(map(type, values)) <= {str}):
+            values = list(map(self._value, values, batch.places))
         if isinstance(rule, int):
-            starts = (hashes(0, np.array(batch.places, np.int64)) % np.uint64(rule) == 0).tolist()
+            flags = (hashes(0, np.array(batch.places, np.int64)) % np.uint64(rule) == 0).tolist()
         else:
-            starts = [isinstance(value, str) and bool(rule.match(value)) for value in values]
-        for value, place, is_start in zip(values, batch.places, starts, strict=True):
-            if isinstance(value, BadRow):
-                where = self.describe(place, quickly=True)
-                value = replace(value, cause=f"the document that starts here has a bad row ({where}): {value.cause}")
-            yield "" if is_start and isinstance(value, str) and value.strip() in MARKERS else value, place, is_start
+            flags = (
+                map(rule.match, values) if are_texts else (isinstance(one, str) and rule.match(one) for one in values)
+            )
+        starts = [row for row in compress(count(), flags) if values[row] is not NOT_A_ROW]
+        for row in starts:
+            if isinstance(values[row], str) and values[row].strip() in MARKERS:
+                values[row] = ""
+        return values, starts
+
+    def _value(self, value: Any, place: int) -> Any:
+        if isinstance(value, BadRow):
+            where = self.describe(place, quickly=True)
+            return replace(value, cause=f"the document that starts here has a bad row ({where}): {value.cause}")
+        return "" if value is None else value
 
 
 class _Document:
@@ -116,18 +129,16 @@ class _Document:
     def is_too_long(self) -> bool:
         return self._size > self._limit or self._rows_left < 0
 
-    def add(self, value: Any) -> None:
-        if self.is_too_long or value is NOT_A_ROW:
-            return
-        self._rows_left -= 1
-        if isinstance(value, BadRow):
-            self._faults.append(value)
-            self._size += len(value.cause)
-        elif self._lines or value.strip():
-            if self._lines and not self._lines[-1].endswith("\n"):
-                self._lines.append("\n")
-            self._lines.append(value)
-            self._size += len(value) + 1
+    def add(self, values: list[Any]) -> None:
+        faults: list[BadRow] = []
+        if set(map(type, values)) - {str}:
+            faults = [value for value in values if isinstance(value, BadRow)]
+            values = [value for value in values if value is not NOT_A_ROW and not isinstance(value, BadRow)]
+        self._rows_left -= len(values) + len(faults)
+        lines = values if self._lines else list(dropwhile(lambda line: not line.strip(), values))
+        self._lines += lines
+        self._faults += faults
+        self._size += sum(map(len, lines)) + len(lines) + sum(len(fault.cause) for fault in faults)
 
     def value(self) -> Any:
         """Without the blank rows at its ends."""
@@ -137,7 +148,7 @@ class _Document:
             return BadRow(f"{cause}, or raise Source(max_row_bytes=...)")
         while self._lines and not self._lines[-1].strip():
             self._lines.pop()
-        text = "".join(self._lines)
+        text = "\n".join([*map(str.removesuffix, self._lines[:-1], repeat("\n")), *self._lines[-1:]])
         return Salvage(text, self._faults) if self._faults else text or NOT_A_ROW
 
 

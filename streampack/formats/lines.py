@@ -6,6 +6,7 @@ Only LF ends a line, unless a reader chooses another ending.
 import codecs
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from io import BytesIO
 from itertools import accumulate, chain
 from typing import Any
@@ -86,6 +87,9 @@ class LineReader(RangedReader):
 
     def decode(self, lines: list[Any]) -> list[Any]:
         """In a text file, each line is a document."""
+        with suppress(TypeError, UnicodeDecodeError):  # a bad row
+            if 0 not in b"".join(lines):
+                return [text.removesuffix("\n").removesuffix("\r") for text in map(bytes.decode, lines)]
         texts = (line if isinstance(line, BadRow) else decode_text(line) for line in lines)
         return [text if isinstance(text, BadRow) else text.removesuffix("\n").removesuffix("\r") for text in texts]
 

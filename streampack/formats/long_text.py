@@ -4,12 +4,15 @@ As a `str`, one emoji would make each of its characters take four bytes, and dec
 """
 
 import codecs
+import ctypes
+import sys
 from bisect import bisect_left, bisect_right
 from typing import Any
 
 LONG_BYTES = 4 << 20  # a reader may give a longer text in this form
 _STEP = 64 << 10
 _ABRIDGED = 1 << 18
+_HUGE_BYTES = 32 << 20
 
 
 class LongText:
@@ -24,6 +27,8 @@ class LongText:
             self._bytes.append(start + size)
             self._characters.append(self._characters[-1] + len(part))
             self._is_blank = self._is_blank and part.isspace()
+        if len(data) > _HUGE_BYTES and sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+            library.malloc_trim(0)  # memory peaks while its ids are made, so give back what glibc keeps unused
 
     def __len__(self) -> int:
         return self._characters[-1]

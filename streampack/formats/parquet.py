@@ -2,9 +2,9 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, islice, pairwise, repeat
 from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -18,7 +18,7 @@ from .._util.threads import Pool, cached, prefetch
 from ..errors import DamagedFileError
 from ..storage.base import File, RandomAccess
 from ..storage.content import check_expansion
-from .arrow import BATCH_BYTES, explained
+from .arrow import BATCH_BYTES, POOL, explained
 from .base import FileReader
 from .columns import FilterColumns, TextColumn, unpacked_bytes
 from .fields import check_columns
@@ -165,9 +165,12 @@ class ParquetReader(FileReader):
         for items, decode in self._decodable(group, fetched):
             places = range(max(row, wanted.start), min(row + len(items), wanted.stop))
             stored += self._layout.weights[group] * len(items) / (self._edges[group + 1] - self._edges[group])
-            if places:
-                yield RawRows(items[places.start - row : places.stop - row], decode, places, stored)
-            if (row := row + len(items)) >= wanted.stop:
+            rows = RawRows(items[places.start - row : places.stop - row], decode, places, stored) if places else None
+            row += len(items)
+            del items  # or a huge row would outlive its use
+            if rows:
+                yield rows
+            if row >= wanted.stop:
                 break
 
     def spans(self, stripes: list[tuple[float, float]]) -> list[range] | None:
@@ -259,8 +262,8 @@ class ParquetReader(FileReader):
             return
         rows = self._batch_rows(group, paths, fetched)
         if self._judged is None:
-            batches = self._record_batches(group, paths, rows, fetched)
-            yield from ((column.of(batch), column.decode) for batch in batches)
+            texts = map(column.of, self._record_batches(group, paths, rows, fetched))
+            yield from map(lambda items: (items, column.decode), texts)  # noqa: C417 - a loop would hold a huge row
             return
         # If few rows are kept, they take less memory than an open reader. A mixture may have a hundred of those.
         judged, ahead, held = self._judged_batches(group, paths, rows, fetched), deque[Any](), 0
@@ -323,18 +326,22 @@ class ParquetReader(FileReader):
         if fetched:
             fetched.move_to(self._largest_column(group, paths))
         left: float = 4 * self._footer.row_group(group).total_byte_size + _DOUBTFUL_BYTES
-        for batch in self._from_arrow(group, paths, rows, fetched):
+
+        def checked(batch: Any) -> Any:
+            nonlocal left
             if (left := left - batch.get_total_buffer_size()) < 0:
                 left, few = inf, max(1, rows * _DOUBTFUL_BYTES // max(_DOUBTFUL_BYTES, batch.get_total_buffer_size()))
                 for total in accumulate(map(unpacked_bytes, self._from_arrow(group, paths, few, None))):
                     self._check_expansion(group, total)
-            yield batch
+            return batch
+
+        yield from map(checked, self._from_arrow(group, paths, rows, fetched))  # a loop would keep a huge row alive
 
     def _from_arrow(self, group: int, paths: list[str], rows: int, fetched: _FetchedAhead | None) -> Iterator[Any]:
         with explained(self.file, "Parquet"):
             # Buffered and not pre-buffered: otherwise pyarrow loads the row group's whole column.
             file = pq.ParquetFile(
-                RandomAccess(self.file, fetched.read if fetched else None),
+                RandomAccess(self.file, _releasing(fetched.read if fetched else self.file.read)),
                 metadata=self._footer,
                 buffer_size=self.file.storage.largest_read if len(self._chunks(group, paths)) > 1 else _BUFFER_BYTES,
                 pre_buffer=False,
@@ -342,11 +349,36 @@ class ParquetReader(FileReader):
             )
             batches = file.iter_batches(rows, [group], paths if all(paths) else None, use_threads=False)
             left = self._edges[group + 1] - self._edges[group]
-            for batch in batches:
+
+            def next_of(batches: Any) -> Any:
+                nonlocal left
+                batch = next(batches)
                 if not (left := left - len(batch)) and batch.nbytes > LONG_BYTES:
                     batches.close()  # its pages hold a huge row twice more
                     pa.default_memory_pool().release_unused()
-                yield batch
+                    batch = pa.RecordBatch.from_arrays(list(map(_moved, batch.columns)), schema=batch.schema)
+                    pa.default_memory_pool().release_unused()
+                return batch
+
+            yield from map(next_of, repeat(batches))
+
+
+def _moved(column: Any) -> Any:
+    return pa.concat_arrays([column], POOL) if column.type in (pa.string(), pa.large_string()) else column
+
+
+def _releasing(read: Callable[[int, int], bytes]) -> Callable[[int, int], bytes]:
+    """By the read after a huge page, pyarrow has freed that page, but its pool would keep the memory."""
+    was_long = False
+
+    def releasing(start: int, end: int) -> bytes:
+        nonlocal was_long
+        if was_long:
+            pa.default_memory_pool().release_unused()
+        was_long = end - start > LONG_BYTES
+        return read(start, end)
+
+    return releasing
 
 
 def _page_bytes(header: bytes) -> int:

@@ -198,10 +198,14 @@ class Sequential(io.RawIOBase):
             pass
         return self.position
 
-    def read(self, size: int = -1) -> bytes:
-        while len(self._held) < size and (chunk := next(self._chunks, None)) is not None:
+    def ahead(self, start: int, end: int) -> bytes:
+        """Bytes at or after the position, which stays."""
+        while len(self._held) < end - self.position and (chunk := next(self._chunks, None)) is not None:
             self._held += chunk
-        data = bytes(memoryview(self._held)[:size])
+        return bytes(memoryview(self._held)[start - self.position : end - self.position])
+
+    def read(self, size: int = -1) -> bytes:
+        data = self.ahead(self.position, self.position + size)
         del self._held[:size]
         self.position += len(data)
         self.last = (self.last + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
