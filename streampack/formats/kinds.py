@@ -149,6 +149,7 @@ def kind_by_content(label: str, head: bytes, encoding: str | None) -> Kind | Non
 
 def has_late_json(text: str) -> bool:
     """Whether a file that starts so is JSON lines after a header or a damaged line. Prose may only quote some."""
+    text = text if "\n" in text else text.replace("\r", "\n")  # as the readers do
     if not (first := _JSON_LINE.search(text)):
         return False
     header, lines = text[: first.start()], list(filter(str.strip, text[first.start() :].split("\n")))

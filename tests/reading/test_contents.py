@@ -245,6 +245,12 @@ def test_json_lines_after_another_line_are_not_plain_text(tmp_path, small, texts
     assert '{"text"' in trained_texts(Source(path, format="text"), small)[0]
 
 
+def test_so_are_those_with_the_line_ends_of_old_macs(tmp_path, small, texts):
+    path = put(tmp_path / "a.txt", ("# rows\n" + jsonl(texts[:9])).replace("\n", "\r").encode())
+    refused(path, small, "first line that is no JSON")
+    assert trained_texts(Source(path, format="jsonl", on_error="skip"), small) == texts[:9]
+
+
 @pytest.mark.parametrize("suffix", ["tar", "zip"])
 def test_such_a_member_of_an_archive_moves_no_other_row(tmp_path, small, texts, suffix):
     def last_row(**options):
