@@ -98,6 +98,22 @@ def arrow(folder, column):
     return str(folder / "a.arrow")
 
 
+def packed_arrow(folder, count):
+    """A batch of so many cells of 10 MB, in a column that is not even read."""
+    table = pa.table({"text": ["a"] * count, "other": pa.repeat(pa.scalar("a" * 10_000_000, pa.large_string()), count)})
+    with pa.ipc.new_file(
+        folder / "a.arrow", table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")
+    ) as writer:
+        writer.write_table(table)
+    return str(folder / "a.arrow")
+
+
+def crowded_tar(folder, thousands):
+    with tarfile.open(archive(folder, 1000, "tar")) as tar:
+        size = tar.getmembers()[-1].offset_data + 512
+    return put(folder / "a.tar.gz", gzip.compress((folder / "a.tar").read_bytes()[:size]) * thousands)
+
+
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
@@ -159,6 +175,8 @@ PAST = {
     "200 MB of commas in CSV": lambda at: repeated(at / "a.csv.gz", b"id,text\n", b"ab,", 200),
     "a 10 MB cell 2,000 times in Parquet": lambda at: parquet(at, {"text": shared_cell(2000)}, store_schema=False),
     "the same in Arrow": lambda at: arrow(at, shared_cell(2000)),
+    "a compressed Arrow batch of 2 GB": lambda at: packed_arrow(at, 200),
+    "6 million members of tar": lambda at: crowded_tar(at, 6000),
     "10**12 files by braces": lambda at: f"{at}/{{0..999999}}-{{0..999999}}.jsonl",
     "block_size=10**9": lambda at: (corpus(at), {"block_size": 10**9}),
     "lanes=10**10": lambda at: (corpus(at), {"lanes": 10**10}),

@@ -87,7 +87,7 @@ class ArrowReader(FileReader):
         return self.file.storage.patiently(self.file.path, lambda: _mapped(self.file.path))
 
     def _in_place(self, mapped: pa.Buffer) -> Iterator[_Batch]:
-        source, data = pa.BufferReader(mapped), memoryview(mapped)
+        source, data = pa.BufferReader(mapped), memoryview(mapped).cast("B")
         if (offset := _stream_offset(bytes(data[:128]))) is None:
             yield from self._by_index(source, lambda start, end: data[start:end])
             return

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +18,7 @@ from .content import Content, Head, check_expansion, check_not_pointer, measure_
 
 _HELD_BYTES = 1 << 20  # of each member, so that a look at its start does not use up the archive's stream
 _LONGEST_ZIP_ENTRY = 200  # as a mean over the most members
+_SAMPLED_MEMBERS = 100  # of a tar archive, before its number of members is guessed
 _LONGEST_TAR_READ = 4 << 20
 _MOST_TAR_PADDING = 66 << 10  # tar pads to 10 KB, or to 64 KB for a tape
 
@@ -113,7 +114,7 @@ def _entries(archive: File, most_held: int) -> Iterator[_Entry]:
         if head.startswith((b"PK\3\4", b"PK\5\6")):
             yield from _of_zip(held_in_memory(archive, most_held), content.held_bytes)
         else:
-            yield from _of_tar(archive.label, content, chunks)
+            yield from _of_tar(archive, content, chunks)
 
 
 class _ZipBytes(io.BufferedReader):
@@ -190,7 +191,36 @@ class _CheckedHeader(tarfile.TarInfo):
         return header
 
 
-def _of_tar(label: str, content: Content, chunks: Iterator[bytes]) -> Iterator[_Entry]:
+def _is_crowded(archive: File, count: int, stored: float) -> bool:
+    """Whether it has too many members if it goes on as in its first stored bytes."""
+    return archive.size != UNKNOWN_SIZE and count * archive.size > limits.MEMBERS * stored
+
+
+@lru_cache(8)
+def _refusal_ahead(archive: File, least: int) -> str | None:
+    """Counts a tar archive's files, far quicker than tarfile. After `least` it stops if they thin out."""
+    content, data, at, count = Content(File(*archive)), b"", 0, 0
+    try:
+        for chunk in content.unpacked():
+            pause(0)
+            data, at = data[at:] + chunk, max(0, at - len(data))
+            last = len(data) - 512
+            while at <= last:
+                count += data[at + 156] == 48  # "0" marks a file
+                size = int(data[at + 124 : at + 135], 8) if data[at] else 0
+                at += 512 + (abs(size) + 511 & -512)
+            _check_members(archive.label, count)
+            if count > least and not _is_crowded(archive, 2 * count, content.stored_bytes):
+                break
+    except DamagedFileError as error:
+        return None if error.__cause__ else str(error)  # corrupt data waits for its turn, after the rows before it
+    except ValueError:  # a header that only tarfile can judge
+        pass
+    return None
+
+
+def _of_tar(archive: File, content: Content, chunks: Iterator[bytes]) -> Iterator[_Entry]:
+    label, count, may_look = archive.label, 0, not isinstance(archive.storage, _MemberStorage)
     stream: Any = _TarStream(chunks)
     tar: Any = _Tar(fileobj=stream, tarinfo=_CheckedHeader, ignore_zeros=True)  # reads on in joined tars
     while info := tar.next():
@@ -198,6 +228,11 @@ def _of_tar(label: str, content: Content, chunks: Iterator[bytes]) -> Iterator[_
         if tar.has_gaps:
             warn_once(f"{label} has NUL bytes between two members. Unless it was joined from several, some are lost.")
         if info.isfile():
+            count += 1
+            if may_look and count > _SAMPLED_MEMBERS and _is_crowded(archive, count, content.stored_before(tar.offset)):
+                may_look = False
+                if refusal := _refusal_ahead(archive, count):
+                    raise DamagedFileError(refusal)
 
             def stored(offset: float, start: int = info.offset_data) -> float:
                 return content.stored_before(start + offset)

@@ -18,6 +18,7 @@ from support import documents, jsonl, put, run_python, trained_texts, write, wri
 from streampack import DataError, PackedDataset, PackedLoader, Source, StateError
 from streampack._util import limits
 from streampack._util.packed_json import checksum, zstd
+from streampack.storage import archives
 
 PROGRAM = """
 import json, re, resource, sys, pyarrow.parquet
@@ -188,6 +189,52 @@ def test_columns_members_and_files_up_to_their_limits(tmp_path, small, monkeypat
         assert sorted(trained_texts(source, small)) == sorted(documents(40))
     for source in sources(41):
         refusal(source, small, "more than (the )?40 ")
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_a_crowded_tar_archive_is_refused_before_most_of_it_is_parsed(tmp_path, small, monkeypatch, name):
+    def packed(texts):
+        with tarfile.open(tmp_path / f"{len(texts)}{name}", "w:gz" if "gz" in name else "w") as tar:
+            for number, data in enumerate(map(str.encode, texts)):
+                (info := tarfile.TarInfo(f"{'é' * (number % 2)}{number}.txt")).size = len(data)  # "é" adds a header
+                tar.addfile(info, io.BytesIO(data))
+        return tar.name
+
+    monkeypatch.setattr(limits, "MEMBERS", 300)
+    monkeypatch.setattr(archives, "_SAMPLED_MEMBERS", 10)
+    texts = [f"text {number}" for number in range(299)] + ["\n".join(documents(100))]  # it seems crowded at first
+    assert trained_texts(packed(texts), small) == texts
+    offsets, parse = [], tarfile.TarFile.next
+    path = packed(documents(900))
+    monkeypatch.setattr(tarfile.TarFile, "next", lambda tar: offsets.append(tar.offset) or parse(tar))
+    refusal(path, small, "more than 300 members")
+    assert len(set(offsets)) < 50
+
+
+@pytest.mark.parametrize("form", ["stream", "file", "gzip", "index", "index in zip"])
+@pytest.mark.parametrize("is_dictionary", [False, True])
+def test_a_compressed_arrow_batch_is_refused_before_it_is_unpacked(tmp_path, small, form, is_dictionary):
+    def packed(name, size):
+        other = pa.array(["a" * 777_777] * 2)
+        table = pa.table({"text": ["one", "two"], "other": other.dictionary_encode() if is_dictionary else other})
+        new, options = pa.ipc.new_stream if form in ("stream", "gzip") else pa.ipc.new_file, {"compression": "zstd"}
+        with new(sink := io.BytesIO(), table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write_table(table, max_chunksize=1)
+        data = sink.getvalue()
+        if size:  # had pyarrow seen this, it would have run out of memory
+            data = re.sub(rb"(?s).{8}(?=\x28\xb5\x2f\xfd)", struct.pack("<q", size), data)
+        if "index" in form:  # as Polars writes it, with no mark before the schema
+            data = data[:8] + b"none" + data[12:]
+        if "zip" in form:
+            with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+                archive.writestr("a.arrow", data)
+            return archive.filename
+        return put(
+            tmp_path / f"{name}.arrow{'.gz' * (form == 'gzip')}", gzip.compress(data) if form == "gzip" else data
+        )
+
+    assert trained_texts(packed("a", None), small) == ["one", "two"]
+    refusal(packed("b", 1 << 50), small, "over 200 times")
 
 
 def test_a_state_that_could_not_be_loaded_is_not_saved(corpus, small, monkeypatch):

@@ -171,8 +171,8 @@ def test_a_faulty_long_row_is_treated_as_a_short_one(tmp_path, small):
 
 def test_a_broken_long_value_of_an_array_is_never_skipped_with_the_rows_after_it(tmp_path, small):
     start = '[{"text": "first"}, {"text": "' + "word " * 3000
-    for rest in ('}, {"text": "lost}, {"text": "last"}]', '"'):
-        with pytest.raises(DataError, match="row 1: not valid JSON"):
+    for rest in ('}, {"text": "a row that would be lost with it}, {"text": "last"}]', '"'):
+        with pytest.raises(DataError, match=r"row 1: not valid JSON \([^)]*\). The file may be truncated"):
             stream_of(Source(put(tmp_path / "a.json", start + rest), on_error="skip"), small)
 
 
