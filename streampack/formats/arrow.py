@@ -53,9 +53,8 @@ class ArrowReader(FileReader):
                     so_far = stored + (reached - stored) * end / count
                     places = range(row + start, row + end)
                     held = head.count(repeat((unpacked - passed) / count, len(places)))
-                    items, decode = data.slice(start, step), column.decode
-                    if judged:
-                        items, decode = column.kept(items, judged.verdicts(batch.slice(start, step)))
+                    items, verdicts = data.slice(start, step), judged and judged.verdicts(batch.slice(start, step))
+                    items, decode = column.kept(items, verdicts) if verdicts else (items, column.decode)
                     if mapped is not None and hasattr(mmap, "MADV_DONTNEED"):
                         _drop_pages(mapped)
                     rows = RawRows(items, decode, places, so_far, stretch=stretch, head=held)
