@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
 .PHONY: demo docs lint check test test-gpu test-oldest quick-tests benchmark
 
-demo: $(VENV)/.package
+demo: $(VENV)/.engine
 	$(BIN)/python examples/train_clm.py
 
 # The manual as a site, in site/. A broken link or anchor is an error.
@@ -22,14 +22,14 @@ lint: $(VENV)/.dev
 # The quick tests, for use while you work.
 check: lint quick-tests
 
-quick-tests: $(VENV)/.dev
+quick-tests: $(VENV)/.dev $(VENV)/.engine
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
-test: lint docs $(VENV)/.trl $(VENV)/.deepspeed
+test: lint docs $(VENV)/.trl $(VENV)/.deepspeed $(VENV)/.engine
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 # The checks that need a GPU. With CORPUS=folder, also the time of a training step.
-test-gpu: $(VENV)/.dev
+test-gpu: $(VENV)/.dev $(VENV)/.engine
 	$(BIN)/pytest -q -rs tests/gpu
 	$(if $(CORPUS),$(BIN)/python benchmarks/gpu_step.py $(CORPUS))
 
@@ -38,7 +38,7 @@ test-oldest:
 	$(MAKE) quick-tests VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 # make benchmark CORPUS=folder; benchmarks/make_corpus.py builds one.
-benchmark: $(VENV)/.peers
+benchmark: $(VENV)/.peers $(VENV)/.engine
 	$(BIN)/python benchmarks/speed.py $(CORPUS)
 
 # torch goes first: asked for along with the rest, pip may try a newer build of several GB.
@@ -46,6 +46,11 @@ $(VENV)/.package: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
 	$(PIP) --editable .
+	touch $@
+
+# Installing compiles the engine, so a change of its source needs another install.
+$(VENV)/.engine: $(VENV)/.package $(wildcard streampack/tokenization/native/*.[ch])
+	$(PIP) --no-deps --editable .
 	touch $@
 
 # The reference is read from the source, so this needs neither streampack nor torch.

@@ -2,12 +2,12 @@
 
 import harness
 import numpy as np
-import tokenizers
 
-from streampack.tokenization.engines import Fastokens
+from streampack.tokenization.adapter import TokenizerAdapter
+from streampack.tokenization.fast_engines import fast_engine
 
 texts = harness.read_texts(harness.parser(__doc__).parse_args().corpus)
-lengths = Fastokens(tokenizers.Tokenizer.from_pretrained(harness.GPT2).to_str(), False).encode(texts).lengths
+lengths = fast_engine(TokenizerAdapter(harness.GPT2), in_detail=False).encode(texts).lengths
 grouped = np.add.reduceat(lengths, np.arange(0, len(lengths), 1000))
 rows = [
     [size, *(f"{(totals % size).sum() / lengths.sum():.2%}" for totals in (lengths, grouped))]

@@ -15,9 +15,12 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from transformers import AutoTokenizer
 
 from streampack import PackedDataset, PackedLoader, Source
-from streampack.tokenization.fast_engines import _CL100K
-from streampack.tokenization.sentencepiece_bpe import SPELLING
+from streampack.tokenization.spelling import SPELLING
 
+CL100K = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|"
+    r"\s+(?!\S)|\s"
+)
 NANOCHAT = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
@@ -35,7 +38,7 @@ def encoding(name, pattern):
 def cases(scratch):
     mistral = importlib.metadata.distribution("mistral-common").locate_file("mistral_common/data/tokenizer.model.v1")
     yield "tiktoken: gpt2", encoding(GPT2, r50k_pat_str), GPT2
-    yield "tiktoken: SmolLM3 with cl100k's pattern", encoding(SMOL3, _CL100K), SMOL3
+    yield "tiktoken: SmolLM3 with cl100k's pattern", encoding(SMOL3, CL100K), SMOL3
     yield "tiktoken: gpt2 with nanochat's pattern", encoding(GPT2, NANOCHAT), GPT2
     model = sentencepiece.SentencePieceProcessor
     yield "SentencePiece BPE: Mistral", model(str(mistral)), save_sentencepiece(scratch)["Mistral"]

@@ -255,6 +255,12 @@ def description_of(step: Any) -> Any:
     return None if step is None else msgspec.json.decode(step.__getstate__())
 
 
+def step_from(name: str, description: Any) -> Any:
+    """The inverse of `description_of`, for a "normalizer" or a "pre_tokenizer"."""
+    whole = {name: description, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    return getattr(tokenizers.Tokenizer.from_buffer(msgspec.json.encode(whole)), name)
+
+
 def steps_of(description: Any) -> list[Any]:
     """Those of a sequence, or else the one, or none."""
     keys = ("normalizers", "pretokenizers", "processors")
@@ -267,9 +273,14 @@ def by_either(is_doubtful: Iterable[bool], fast: Encode, reference: Encode, text
     if not len(doubtful):
         return fast(texts)
     others = np.delete(np.arange(len(texts)), doubtful)
-    both = Encoded.concatenate(
-        [encode([texts[row] for row in rows.tolist()]) for encode, rows in ((fast, others), (reference, doubtful))]
-    )
-    order = np.argsort(np.append(others, doubtful))
+    ways = (fast, others), (reference, doubtful)
+    sure, rest = (encode([texts[row] for row in rows.tolist()]) for encode, rows in ways)
+    return interleaved(sure, rest, doubtful)
+
+
+def interleaved(most: Encoded, others: Encoded, places: Array) -> Encoded:
+    """The texts of both, with the `others` at these places."""
+    both = Encoded.concatenate([most, others])
+    order = np.argsort(np.append(np.delete(np.arange(len(both.lengths)), places), places))
     starts, lengths = starts_of(both.lengths)[order], both.lengths[order]
     return Encoded({name: gather(column, starts, lengths) for name, column in both.columns.items()}, lengths)

@@ -17,7 +17,7 @@ from .._util.arrays import Array, starts_of
 from .._util.threads import cached
 from .encoded import Encoded
 from .engines import Encode, Engine, T, from_lists
-from .sentencepiece_bpe import SPACE, SPELLING
+from .spelling import SPACE, SPELLING
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # the kinds of SentencePiece's pieces
 _UNIGRAM, _BPE = 1, 2  # and of its models
@@ -262,16 +262,15 @@ class SentencePiece(Library):
         if any(len(tied := list(own)) > 1 and len(set("".join(tied))) > 1 for _, own in groupby(order, scores.get)):
             raise ValueError("some of its pieces have the same score")
         vocabulary = {piece.piece: id for id, piece in pieces if piece.type in (_NORMAL, _BYTE)}
-        for byte in range(256):  # without byte fallback, these stand for the unknown token
-            vocabulary.setdefault(f"<0x{byte:02X}>", len(pieces) + byte)
-        vocabulary |= {f"unused {id}": id for id in self.added}
+        vocabulary["the unknown token"] = self.backend.unk_id()  # no text spells a name with a space
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         symbols = [(id, piece.piece) for id, piece in pieces if piece.type == _USER_DEFINED and " " not in piece.piece]
         description = {
             "added_tokens": [{"id": id, "content": name.replace(SPACE, " "), **flags} for id, name in symbols],
             "normalizer": None,
             "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "never", "split": False},
-            "model": {"vocab": vocabulary, "merges": merges_of(order, scores)},
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges_of(order, scores), "fuse_unk": True}
+            | {"unk_token": "the unknown token", "byte_fallback": _BYTE in self._kinds},
         }
         changes = rules.precompiled_charsmap or rules.remove_extra_whitespaces
         return (

@@ -13,7 +13,7 @@ from .._util.arrays import Array, any_in, run_indices, starts_of
 from .adapter import TokenizerAdapter
 from .encoded import Encoded
 from .engines import Engine, Tokenizers, by_either, description_of, steps_of
-from .sentencepiece_bpe import SPELLING
+from .spelling import SPELLING
 from .word_patterns import CLASSES, EDGE, GPT2, OTHER, WORD_STARTS
 
 _CONTINUATIONS = "".join(SPELLING[byte] for byte in range(0x80, 0xC0))  # the bytes of a character after its first

@@ -39,10 +39,10 @@ def processors_of(tokenizer, in_detail):
 @pytest.mark.parametrize(
     ("name", "in_detail", "engine"),
     [
-        *((GPT2, in_detail, "fastokens") for in_detail in (False, True)),
-        *((BERT, in_detail, "nanotoken") for in_detail in (False, True)),
-        ("Mistral", False, "fastokens"),
-        (T5, False, "splintr"),
+        *((GPT2, in_detail, "built-in") for in_detail in (False, True)),
+        *((BERT, in_detail, "built-in") for in_detail in (False, True)),
+        ("Mistral", False, "built-in"),
+        (T5, False, "built-in"),
         (T5, True, "tokenizers"),
         ("bytes", False, "transformers"),
     ],

@@ -1,10 +1,9 @@
-"""Each fast engine, and each derived offset and word, against `tokenizers` on real text and on hard strings."""
+"""The built-in engine with real tokenizers, and each derived offset and word, against `tokenizers`."""
 
 import copy
 import json
 import logging
 import random
-import sys
 import threading
 from functools import cache
 
@@ -91,10 +90,10 @@ SENTENCEPIECE = {
 }
 
 
-def assert_same(backend, name, in_detail=False, is_stock=False):
+def assert_same(backend, in_detail=False, is_stock=False):
     adapter, texts = TokenizerAdapter(backend), texts_for(backend)
     engine = fast_engine(adapter, in_detail)
-    assert engine.name == name
+    assert engine.name == "built-in"
     for start in range(0, len(texts), 50):
         own = texts[start : start + 50]
         found, end = (engine.encode_in_detail if in_detail else engine.encode)(own), 0
@@ -122,7 +121,7 @@ def assert_leaves_little_to_the_reference(adapter, engine, way):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", SENTENCEPIECE)
 def test_sentencepiece_bpe(mistral, kind):
-    assert_same(SENTENCEPIECE[kind](mistral), "fastokens", is_stock=kind in ("Mistral", "Gemma"))
+    assert_same(SENTENCEPIECE[kind](mistral), is_stock=kind in ("Mistral", "Gemma"))
 
 
 @cache
@@ -141,32 +140,27 @@ def trained_unigram():
 @pytest.mark.parametrize("name", [T5, XLMR, "trained here"])
 def test_unigram(name):
     backend = trained_unigram() if name == "trained here" else pretrained(name).backend_tokenizer
-    assert_same(backend, "splintr", is_stock=name != "trained here")
+    assert_same(backend, is_stock=name != "trained here")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("change", "can_cut"),
+    "change",
     [
-        ({}, True),
-        ({"added": [AddedToken("word", lstrip=True, rstrip=True, single_word=True, normalized=False)]}, True),
-        ({"added": [AddedToken("a b", normalized=False)]}, False),
-        ({"normalizer": normalizers.Replace("a b", "c")}, False),
-        ({"pre_tokenizer": pre_tokenizers.Metaspace()}, False),
+        {"added": [AddedToken("word", lstrip=True, rstrip=True, single_word=True, normalized=False)]},
+        {"added": [AddedToken("a b", normalized=False), "of the"]},
+        {"normalizer": normalizers.Replace("a b", "c")},
+        {"pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme="first")},
     ],
 )
-def test_unigram_leaves_only_the_passage_with_an_added_token_to_the_reference(change, can_cut, monkeypatch):
-    backend, rng, left = changed(pretrained(T5).backend_tokenizer, **change), random.Random(0), []
-    adapter, noise = TokenizerAdapter(backend), texts_for(backend)[:5000]
-    engine, slowly = fast_engine(adapter, False), adapter.reference.encode
-    joints = ["a b", "word word", " ", "\n"]
-    texts = ["".join(rng.choice(noise) + rng.choice(joints) for _ in range(rng.randrange(150))) for _ in range(200)]
+def test_the_texts_that_are_left_to_the_reference_keep_their_places(change):
+    backend, rng = changed(pretrained(T5).backend_tokenizer, **change), random.Random(0)
+    engine, noise = fast_engine(TokenizerAdapter(backend), False), texts_for(backend)[:5000]
+    joints = ["a b", "word word", " ", "\n", *[""] * 30]
+    texts = ["".join(rng.choice(noise) + rng.choice(joints) for _ in range(rng.randrange(30))) for _ in range(300)]
     found, wanted = engine.encode(texts), [backend.encode(text, add_special_tokens=False).ids for text in texts]
     assert found.lengths.tolist() == list(map(len, wanted))
     assert found.ids.tolist() == [id for ids in wanted for id in ids]
-    monkeypatch.setattr(adapter.reference, "encode", lambda texts: left.extend(texts) or slowly(texts))
-    engine.encode(["plain text " * 1000 + "</s>" + " plain text" * 1000])
-    assert (sum(map(len, left)) < 1000) == can_cut
 
 
 def as_qwen(backend):
@@ -191,8 +185,7 @@ def as_qwen(backend):
 )
 def test_offsets_and_words(name, change):
     backend = pretrained(name).backend_tokenizer
-    engine = "nanotoken" if name in (BERT, MBERT) else "fastokens"
-    assert_same(change(backend) if change else backend, engine, True, is_stock=not change and name in (ROBERTA, BERT))
+    assert_same(change(backend) if change else backend, True, is_stock=not change and name in (ROBERTA, BERT))
 
 
 @pytest.mark.slow
@@ -212,8 +205,8 @@ def test_the_loader_gives_the_same_batches_with_either_engine(mistral, fast_engi
 
 
 def test_datasets_share_the_engine_of_equal_tokenizers_only(small, monkeypatch):
-    loads, load = [], fast_engines._in_fastokens
-    monkeypatch.setattr(fast_engines, "_in_fastokens", lambda description: loads.append(1) or load(description))
+    loads, load = [], fast_engines.NativeTokenizer
+    monkeypatch.setattr(fast_engines, "NativeTokenizer", lambda *given: loads.append(1) or load(*given))
     tokenizer, rows = small, ["shared by two datasets, and not by a third"]
     for token, count in (("two datasets", 1), ("two datasets", 1), ("a third", 2)):
         (tokenizer := copy.deepcopy(tokenizer)).add_tokens([token])
@@ -222,22 +215,19 @@ def test_datasets_share_the_engine_of_equal_tokenizers_only(small, monkeypatch):
 
 @needs("transformers", "5")
 def test_the_probes_catch_rounded_scores(monkeypatch, caplog):
-    """The fault of splintr as it is shipped."""
-    import splintr
-
-    backend, load = pretrained(T5).backend_tokenizer, splintr.from_json_bytes
-    as_shipped = json.dumps(json.loads(backend.to_str()) | {"post_processor": None}).encode()
-    monkeypatch.setattr(splintr, "from_json_bytes", lambda description: load(as_shipped))
+    """The last digit of a score decides ties, and the JSON parser of `tokenizers` can change it."""
+    backend, load = pretrained(T5).backend_tokenizer, fast_engines._load
+    misread = tokenizers.Tokenizer.from_str(backend.to_str()).to_str()
+    monkeypatch.setattr(fast_engines, "_load", lambda saved, *others: load(misread, *others))
     assert fast_engine(TokenizerAdapter(backend), False) is None
-    assert "because splintr gives other ids for '-- --- ----" in caplog.text
+    assert "because the built-in one gives other ids for '-- --- ----" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("make", "in_detail", "reason"),
     [
-        (lambda own: changed(trained_unigram(), ["word"]), False, "'word' is looked for after the text is normalized"),
-        (lambda own: changed(own, normalizer=normalizers.NFKC()), False, "not that of Llama 2, Mistral or Gemma"),
-        (lambda own: changed(trained_unigram(), normalizer=normalizers.NFKC()), False, "another version of Unicode"),
+        (lambda own: changed(own, pre_tokenizer=pre_tokenizers.UnicodeScripts()), False, "the step UnicodeScripts"),
+        (lambda own: changed(own, ["\x01"], normalizer=normalizers.Nmt()), False, "leaves nothing of the added token"),
         (lambda own: own, True, "no faster engine gives the offsets and words"),
         (
             lambda own: changed(pretrained(GPT2).backend_tokenizer, pre_tokenizer=pre_tokenizers.ByteLevel()),
@@ -291,25 +281,3 @@ def test_a_unigram_model_is_built_again_only_for_a_text_that_spells_a_control_to
     found, expected = engine.encode(texts), reference.encode_in_detail(texts)
     assert found.ids.tolist() == expected.ids.tolist() == reference.encode(texts).ids.tolist()
     assert adapter.control_tokens.keys() & found.ids.tolist() == {backend.token_to_id("<unk>")}
-
-
-@pytest.mark.parametrize("marks", ['"\\,[]a\n\xe9', '"\\, '])
-def test_merges_are_written_as_strings_unless_one_holds_a_space(marks):
-    rng = random.Random(0)
-    merges = [["".join(rng.choices(marks, k=rng.randint(1, 4))) for _ in "ab"] for _ in range(500)]
-    written = fast_engines._as_strings(json.dumps(merges, separators=",:", ensure_ascii=False).encode())
-    assert json.loads(written) == (merges if " " in marks else list(map(" ".join, merges)))
-    assert fast_engines._as_strings(b"[]") == b"[]"
-
-
-@pytest.mark.parametrize(
-    ("name", "module"), [(GPT2, "fastokens"), (BERT, "nanotoken.nanotoken_rs"), ("trained here", "splintr")]
-)
-def test_where_an_engine_has_no_wheel_the_tokenizer_does_the_work(name, module, monkeypatch, caplog):
-    backend = trained_unigram() if name == "trained here" else pretrained(name).backend_tokenizer
-    backend, rows = changed(backend, [AddedToken("<end>", special=True)]), documents(5)
-    monkeypatch.setitem(sys.modules, module, None)
-    end = backend.token_to_id("<end>")
-    expected = [id for row in rows for id in (*backend.encode(row, add_special_tokens=False).ids, end)]
-    assert stream_of(rows.copy, backend, separator=end, bos=False) == expected
-    assert f"because {module.partition('.')[0]} is not installed" in caplog.text

@@ -72,6 +72,7 @@ def family(gpt2):
         "llama2": llama2,
         "llama3": lambda: changed_gpt2(pre.Sequence(llama3)),
         "prefix space": lambda: changed_gpt2(pre.ByteLevel(add_prefix_space=True)),
+        "by script": lambda: changed_gpt2(pre.Sequence([pre.UnicodeScripts(), pre.ByteLevel()])),
         "added": added,
         "bytes": ByT5Tokenizer,
         BERT: lambda: with_eos(BERT),
@@ -118,7 +119,7 @@ def test_later_changes_to_the_tokenizer_have_no_effect(corpus, texts, small):
 
 @pytest.mark.parametrize(
     ("name", "engine"),
-    [(GPT2, "fastokens"), (ROBERTA, "fastokens"), (BERT, "nanotoken"), (T5, "splintr"), ("llama2", "tokenizers")],
+    [*((name, "built-in") for name in (GPT2, ROBERTA, BERT, T5, "llama2")), ("by script", "tokenizers")],
 )
 def test_engine_choice(family, fast_engines_made, name, engine):
     assert stream_of(lambda: ["one"], family(name), engine="tokenizers") and not fast_engines_made
@@ -161,9 +162,9 @@ def test_dropout_is_refused(small):
 
 
 def spoil_engine(monkeypatch, trigger):
-    original = fast_engines.Fastokens.encode
+    original = fast_engines.ForTokenizers.encode
     monkeypatch.setattr(
-        fast_engines.Fastokens,
+        fast_engines.ForTokenizers,
         "encode",
         lambda self, texts: original(self, [text.replace(trigger, "?") for text in texts]),
     )
@@ -173,7 +174,7 @@ def test_engine_that_fails_a_probe_is_not_used(corpus, texts, small, monkeypatch
     spoil_engine(monkeypatch, "<mask>")
     with caplog.at_level(logging.WARNING):
         assert stream_of(corpus, small) == expected_stream(small, texts)
-    assert "because fastokens gives other ids" in caplog.text
+    assert "because the built-in one gives other ids" in caplog.text
 
 
 def test_engine_that_fails_on_real_text_stops_the_run(corpus, small, monkeypatch):

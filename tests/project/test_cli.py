@@ -91,7 +91,7 @@ def test_inspect_reports_as_json_and_as_plain_text(run, corpus, texts, small):
     assert {row["from"]: row["documents"] for row in report["lengths"]}[128] == sum(128 <= n < 256 for n in lengths)
     assert report["largest_rows"][0]["bytes"] == max(len(text.encode()) for text in texts)
     plain = run("inspect", corpus)
-    assert f"{sum(lengths):,} (exact)" in plain.out and "fastokens" in plain.out and "\x1b" not in plain.out + plain.err
+    assert f"{sum(lengths):,} (exact)" in plain.out and "built-in" in plain.out and "\x1b" not in plain.out + plain.err
 
 
 def test_inspect_full_lists_every_bad_row_and_damaged_file(run, tmp_path, texts):

@@ -1,37 +1,56 @@
-"""A plain install brings each fast engine where that has a wheel, and nowhere else."""
+"""An install compiles the built-in engine where it can, and still works where it cannot."""
 
+import os
+import subprocess
 import sys
-from pathlib import Path
+import zipfile
 
 import pytest
 from packaging.requirements import Requirement
+from support import ROOT
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-ENGINES = {"fastokens", "nanotoken", "splintr-rs"}
-WHEELS = {  # as published for the versions in constraints.txt
-    ("linux", "x86_64", "cpython"): ENGINES,
-    ("linux", "aarch64", "cpython"): ENGINES,
-    ("linux", "ppc64le", "cpython"): {"fastokens"},
-    ("linux", "ppc64", "cpython"): set(),
-    ("linux", "s390x", "cpython"): set(),
-    ("linux", "riscv64", "cpython"): set(),
-    ("linux", "x86_64", "pypy"): set(),
-    ("darwin", "arm64", "cpython"): ENGINES,
-    ("darwin", "x86_64", "cpython"): ENGINES,
-    ("win32", "AMD64", "cpython"): ENGINES,
-    ("win32", "ARM64", "cpython"): {"splintr-rs"},
-    ("freebsd14", "amd64", "cpython"): set(),
-}
+PROGRAM = """
+import tokenizers, streampack.tokenization.adapter as adapter, streampack.tokenization.fast_engines as engines
+tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2, "?": 3}, [("a", "b")], unk_token="?"))
+engine = engines.fast_engine(adapter.TokenizerAdapter(tokenizer), False)
+print(engines.__file__, engine and engine.encode(["abba"]).ids.tolist())
+"""
 
 
-@pytest.mark.parametrize("platform", WHEELS, ids="-".join)
-def test_a_plain_install_asks_for_the_engines_that_have_wheels(platform):
-    environment = dict(zip(("sys_platform", "platform_machine", "implementation_name"), platform, strict=True))
-    needs = map(Requirement, [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["fast"]])
-    asked = {need.name for need in needs if not need.marker or need.marker.evaluate(environment)}
-    assert asked & ENGINES == WHEELS[platform]
+def run(program, folder=ROOT, **variables):
+    done = subprocess.run([sys.executable, "-c", program], cwd=folder, env=os.environ | variables, capture_output=True)
+    assert not done.returncode, done.stderr.decode()
+    return (done.stdout + done.stderr).decode()
+
+
+def installed(folder, **variables):
+    """What the program prints with the wheel that pip would build."""
+    run(f"import hatchling.build as backend; backend.build_wheel({str(folder)!r})", **variables)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder)
+    output = run(PROGRAM, folder)
+    assert str(folder) in output
+    return output
+
+
+@pytest.mark.slow
+def test_without_a_compiler_the_tokenizer_does_the_work_until_another_install(tmp_path):
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\ntest "$1" = -E\n')  # it passes the trial, and nothing else
+    compiler.chmod(0o755)
+    output = installed(tmp_path / "without", CC=str(compiler))
+    assert "None" in output and "is not compiled for this machine. To compile it, install streampack again" in output
+    output = installed(tmp_path / "with")
+    assert "[2, 1, 0]" in output and "slower" not in output
+    assert not next((tmp_path / "with").glob("*.whl")).name.endswith("-any.whl")
+
+
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", "false"])
+def test_a_compiler_is_fetched_only_if_the_machine_has_none_and_there_is_a_wheel(compiler):
+    program = "import hatchling.build as backend; print(*backend.get_requires_for_build_wheel(), sep='\\n')"
+    needs = list(map(Requirement, filter(None, run(program, CC=compiler).splitlines())))
+    assert [need.name for need in needs] == ["ziglang"] * (compiler != "cc")
+    platforms = {"linux x86_64": True, "darwin arm64": True, "win32 AMD64": True, "freebsd14 amd64": False}
+    for need in needs:
+        for platform, is_wanted in (platforms | {"linux ppc64": False}).items():
+            names = dict(zip(("sys_platform", "platform_machine"), platform.split(), strict=True))
+            assert need.marker.evaluate(names) == is_wanted

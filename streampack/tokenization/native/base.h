@@ -1,0 +1,165 @@
+// What all parts of the engine use: UTF-8, arrays that grow, and one kind of hash table.
+//
+// Every text is valid UTF-8, because Python has encoded it, and PADDING more bytes may be read after its end.
+// A function that gives `false` has given up on a text, which then goes to the user's own tokenizer.
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The engine needs a little-endian processor."
+#endif
+
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
+typedef uint8_t u8;
+typedef uint32_t u32;
+typedef uint64_t u64;
+
+enum { NONE = -1, PADDING = 16, METASPACE = 0x2581 };
+
+// The character at `*at`, which moves past it.
+static inline u32 next_character(const u8 *text, size_t *at) {
+    const u8 *own = text + *at;
+    if (own[0] < 0x80) return *at += 1, own[0];
+    if (own[0] < 0xE0) return *at += 2, (own[0] & 31u) << 6 | (own[1] & 63);
+    if (own[0] < 0xF0) return *at += 3, (own[0] & 15u) << 12 | (own[1] & 63u) << 6 | (own[2] & 63);
+    return *at += 4, (own[0] & 7u) << 18 | (own[1] & 63u) << 12 | (own[2] & 63u) << 6 | (own[3] & 63);
+}
+
+// Unicode's White_Space, which is the same in all its versions since 2013.
+static bool is_whitespace(u32 code) {
+    if (code < 0x85) return code == ' ' || (code >= '\t' && code <= '\r');
+    return code == 0x85 || code == 0xA0 || code == 0x1680 || (code >= 0x2000 && code <= 0x200A) || code == 0x2028 ||
+           code == 0x2029 || code == 0x202F || code == 0x205F || code == 0x3000;
+}
+
+static size_t after_whitespace(const u8 *text, size_t start, size_t end) {
+    for (size_t at = start; at < end && is_whitespace(next_character(text, &at));) start = at;
+    return start;
+}
+
+static size_t before_whitespace(const u8 *text, size_t start, size_t end) {
+    while (end > start) {
+        size_t last = end - 1;
+        while ((text[last] & 0xC0) == 0x80) last--;
+        size_t at = last;
+        if (!is_whitespace(next_character(text, &at))) break;
+        end = last;
+    }
+    return end;
+}
+
+typedef struct {
+    void *data;
+    size_t bytes;
+} Buffer;
+
+// The buffer's memory, with at least so many bytes and its old contents. NULL if there is no memory left.
+static inline void *reserve(Buffer *buffer, size_t bytes) {
+    if (RARELY(bytes + PADDING > buffer->bytes)) {
+        size_t room = bytes + bytes / 2 + PADDING;
+        void *data = realloc(buffer->data, room);
+        if (!data) return NULL;
+        *buffer = (Buffer){data, room};
+    }
+    return buffer->data;
+}
+
+// A table from two numbers to a third, by linear probing. What is put in first is found quickest.
+//
+// It also serves as a trie: the first number is then the slot of a node, and the second is the next character.
+typedef struct __attribute__((packed, aligned(4))) {
+    u64 key;  // 0 in an empty slot
+    int32_t value;
+} Slot;
+
+typedef struct {
+    Slot *slots;
+    u32 size, used;  // the size is a power of two, and also the number of a trie's root
+} Table;
+
+// Marks a slot that another key had to pass. Nearly every search can thus end at its first slot, found or not, and
+// the CPU need not guess which.
+#define PASSED ((u64)1 << 63)
+
+static inline u64 key_of(u32 first, u32 second) { return (u64)(first + 1) << 32 | second; }
+static inline u32 home_of(const Table *table, u64 key) { return (u32)((key * 0x9E3779B97F4A7C15u >> 32) * table->size >> 32); }
+
+// The slot that has this key, or else one that has not.
+static inline const Slot *slot_for(const Table *table, u64 key) {
+    u32 at = home_of(table, key);
+    while (RARELY((table->slots[at].key ^ key) > PASSED)) at = (at + 1) & (table->size - 1);
+    return table->slots + at;
+}
+
+static inline int32_t value_of(const Table *table, u32 first, u32 second) {
+    u64 key = key_of(first, second);
+    const Slot *slot = slot_for(table, key);
+    return slot->value | -(int32_t)((slot->key ^ key) << 1 != 0);
+}
+
+// Go down a trie by one character. NULL if no word goes on in that way.
+static inline const Slot *descend(const Table *trie, u32 *node, u32 character) {
+    u64 key = key_of(*node, character);
+    const Slot *slot = slot_for(trie, key);
+    *node = (u32)(slot - trie->slots);
+    return (slot->key ^ key) << 1 ? NULL : slot;
+}
+
+static int32_t value_of_word(const Table *trie, const u32 *characters, size_t count) {
+    const Slot *slot = NULL;
+    u32 node = trie->size;
+    for (size_t at = 0; at < count; at++)
+        if (!(slot = descend(trie, &node, characters[at]))) break;
+    return slot ? slot->value : NONE;
+}
+
+// NULL if the table is too full to be quick.
+static Slot *claim(Table *table, u32 first, u32 second) {
+    u64 key = key_of(first, second);
+    for (u32 at = home_of(table, key);; at = (at + 1) & (table->size - 1)) {
+        Slot *slot = table->slots + at;
+        if ((slot->key & ~PASSED) == key) return slot;
+        if (slot->key) {
+            slot->key |= PASSED;
+        } else if (table->used < table->size / 8 * 5) {
+            table->used++;
+            *slot = (Slot){key, NONE};
+            return slot;
+        } else {
+            return NULL;
+        }
+    }
+}
+
+// Each pair's value is its number. False if the table is too small.
+EXPORTED bool put_pairs(Table *table, const u32 *firsts, const u32 *seconds, size_t count) {
+    for (size_t at = 0; at < count; at++) {
+        Slot *slot = claim(table, firsts[at], seconds[at]);
+        if (!slot) return false;
+        slot->value = (int32_t)at;
+    }
+    return true;
+}
+
+// The words lie end to end. False if the trie is too small.
+EXPORTED bool put_words(Table *trie, const u32 *characters, const u32 *lengths, const int32_t *values, size_t count) {
+    for (size_t word = 0; word < count; word++) {
+        u32 node = trie->size;
+        for (u32 at = 0; at < lengths[word]; at++) {
+            Slot *slot = claim(trie, node, *characters++);
+            if (!slot) return false;
+            node = (u32)(slot - trie->slots);
+        }
+        if (lengths[word]) trie->slots[node].value = values[word];
+    }
+    return true;
+}

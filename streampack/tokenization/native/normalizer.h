@@ -1,0 +1,95 @@
+// Normalizing by a table, which characters.py fills in from the user's tokenizer as new characters turn up.
+//
+// A *cluster* is a character together with those that can change what it becomes, such as its accents.
+
+enum { KNOWN = 1, JOINS_BEFORE = 2, JOINS_AFTER = 4, CHANGES = 8 };  // the traits of a character
+enum { LEFT = 1, RIGHT = 2 };
+enum { LONGEST_CLUSTER = 64 };
+
+typedef struct {
+    u8 *traits;            // by character
+    const u8 (*ascii)[4];  // by byte: up to three bytes that it becomes, and their number; or 4 if it is not so simple
+    Table clusters;        // a trie of places in `forms`
+    const u8 *forms;       // what the clusters become, each ended by 0xFF
+    const char *prefix, *for_spaces;  // the second replaces two or more spaces; NULL if nothing does
+    int32_t is_used, strips_first, strips_last;
+} Normalizer;
+
+// The end of the characters from `at` on that are simple, and that nothing joins.
+static inline size_t after_simple(const Normalizer *normalizer, const u8 *text, size_t at, size_t size) {
+    size_t end = at;
+    while (end < size && normalizer->ascii[text[end]][3] < 4) end++;
+    return end - (end > at && end < size);
+}
+
+// Reads one cluster, and gives its form: NULL if it stays as it is, and `unknown` if the table lacks it.
+static const u8 unknown[1];
+static inline const u8 *next_cluster(const Normalizer *normalizer, const u8 *text, size_t *at, size_t size) {
+    u32 characters[LONGEST_CLUSTER];
+    size_t count = 1;
+    u8 traits = normalizer->traits[characters[0] = next_character(text, at)];
+    for (size_t next = *at; next < size; *at = next, count++) {
+        u32 code = next_character(text, &next);
+        u8 own = normalizer->traits[code];
+        if (!(own & JOINS_BEFORE || traits & JOINS_AFTER)) break;
+        traits = own & JOINS_BEFORE ? traits | own : own;
+        if (count < LONGEST_CLUSTER) characters[count] = code;
+    }
+    if (count == 1 && !(traits & CHANGES)) return NULL;
+    int32_t place = count > LONGEST_CLUSTER ? NONE : value_of_word(&normalizer->clusters, characters, count);
+    return place == NONE ? unknown : normalizer->forms + place;
+}
+
+static inline bool append(Buffer *buffer, size_t *size, const void *bytes, size_t count) {
+    u8 *data = reserve(buffer, *size + count);
+    if (data) memcpy(data + *size, bytes, count), *size += count;
+    return data;
+}
+
+static void strip(int sides, const u8 **text, size_t *size) {
+    size_t start = sides & LEFT ? after_whitespace(*text, 0, *size) : 0;
+    *size = (sides & RIGHT ? before_whitespace(*text, start, *size) : *size) - start;
+    *text += start;
+}
+
+static bool replace_clusters(const Normalizer *normalizer, Buffer *buffer, const u8 **text, size_t *size) {
+    const u8 *from = *text, (*ascii)[4] = normalizer->ascii;
+    size_t written = 0, length = *size;
+    if (!append(buffer, &written, normalizer->prefix, length ? strlen(normalizer->prefix) : 0)) return false;
+    for (size_t at = 0; at < length;) {
+        size_t start = after_simple(normalizer, from, at, length);
+        u8 *to = reserve(buffer, written + 3 * (start - at));
+        if (!to) return false;
+        for (; at < start; written += ascii[from[at++]][3]) memcpy(to + written, ascii[from[at]], 4);
+        if (at == length) break;
+        const u8 *form = next_cluster(normalizer, from, &at, length);
+        size_t count = form ? 0 : at - start;
+        if (form == unknown) return false;
+        while (form && form[count] != 0xFF) count++;
+        if (!append(buffer, &written, form ? form : from + start, count)) return false;
+    }
+    *text = buffer->data, *size = written;
+    return true;
+}
+
+static bool replace_spaces(const char *replacement, Buffer *buffer, const u8 **text, size_t *size) {
+    const u8 *from = *text;
+    size_t written = 0, start = 0;
+    for (size_t at = 0; at + 1 < *size; at++) {
+        if (!((from[at] == ' ') & (from[at + 1] == ' '))) continue;
+        if (!append(buffer, &written, from + start, at - start)) return false;
+        if (!append(buffer, &written, replacement, strlen(replacement))) return false;
+        while (at < *size && from[at] == ' ') start = ++at;
+    }
+    if (!append(buffer, &written, from + start, *size - start)) return false;
+    *text = buffer->data, *size = written;
+    return true;
+}
+
+// Afterwards the text may lie in one of the two buffers.
+static bool normalize(const Normalizer *normalizer, Buffer buffers[2], const u8 **text, size_t *size) {
+    strip(normalizer->strips_first, text, size);
+    if (!replace_clusters(normalizer, buffers, text, size)) return false;
+    strip(normalizer->strips_last, text, size);
+    return !normalizer->for_spaces || replace_spaces(normalizer->for_spaces, buffers + 1, text, size);
+}

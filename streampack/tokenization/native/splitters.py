@@ -1,0 +1,193 @@
+"""A pre-tokenizer's description as the tables that splitter.h reads."""
+
+import re
+import string
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from operator import add, itemgetter
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from ..._util.arrays import Array
+from ..engines import step_from, steps_of
+from ..spelling import SPACE
+from ..word_patterns import GPT2
+from .library import MOST_SPLITTERS
+from .models import Bpe
+from .patterns import Pattern
+
+Finder = Callable[[str, str], str]  # of some characters, those that fit an atom of a regular expression
+
+NEVER, FIRST, ALWAYS = range(3)
+_MOVE = np.dtype([("state", "<u2"), ("has_matched", "u1"), ("begins", "u1")])
+_STUCK, _MOST_STATES, _MOST_KINDS = 0xFFFF, 4096, 255
+_CLASSES = (string.ascii_letters, " " + SPACE, string.punctuation, "\n", string.digits, "\t")
+
+
+class Splitter(ABC):
+    """Finds words by going from state to state, by the kind of each character."""
+
+    start: Hashable  # the state before a word
+    end_of_text: Hashable  # a kind
+    drops_unmatched = False
+
+    def __init__(self) -> None:
+        self._step, self.moves = cache(self.step), cache(self._moves)
+
+    @abstractmethod
+    def kinds_of(self, characters: str) -> Sequence[Hashable]:
+        """One for each."""
+
+    @abstractmethod
+    def step(self, state: Any, kind: Any) -> tuple[Hashable, bool]:
+        """As `Pattern.step`."""
+
+    def _moves(self, kinds: tuple[Hashable, ...]) -> Array:
+        """A row for the end of a text and for each of these kinds, with an entry for each state."""
+        numbers, states, rows = {self.start: 0}, [self.start], []
+        for state in states:  # it grows
+            rows.append([(_STUCK, self._step(state, self.end_of_text)[1], False)])
+            for kind in kinds:
+                following, has_matched = self._step(state, kind)
+                begins = has_matched and not following and bool(following := self._step(self.start, kind)[0])
+                if following and numbers.setdefault(following, len(states)) == len(states):
+                    states.append(following)
+                rows[-1].append((numbers[following] * _MOVE.itemsize if following else _STUCK, has_matched, begins))
+            if len(states) > _MOST_STATES or len(kinds) > _MOST_KINDS:
+                raise ValueError("The tokenizer's pattern is too intricate. Pass engine='tokenizers'.")
+        return np.ascontiguousarray(np.array(rows, _MOVE).T)
+
+
+def _by_oniguruma(atom: str, characters: str) -> str:
+    others = tokenizers.normalizers.Replace(tokenizers.Regex(atom), "").normalize_str(characters)
+    return "".join(set(characters).difference(others)) if len(others) < len(characters) else ""
+
+
+class Matches(Splitter):
+    """The matches of a regular expression. Without `find`, it is one of `tokenizers`."""
+
+    end_of_text = frozenset[str]()
+
+    def __init__(self, pattern: str, drops_unmatched: bool = False, find: Finder | None = None) -> None:
+        super().__init__()
+        self._pattern, self._find = Pattern(pattern, is_oniguruma=not find), find or _by_oniguruma
+        self.start, self.drops_unmatched = self._pattern.start, drops_unmatched
+
+    def kinds_of(self, characters: str) -> Sequence[Hashable]:
+        atoms: dict[str, tuple[str, ...]] = dict.fromkeys(characters, ())
+        for atom in self._pattern.atoms:
+            for character in self._find(atom, characters):
+                atoms[character] += (atom,)
+        return list(map(cache(frozenset), atoms.values()))
+
+    def step(self, state: Any, kind: Any) -> tuple[Hashable, bool]:
+        return self._pattern.step(state, kind)
+
+
+def _by_stand_ins(step: Any, atom: str, characters: str) -> str:
+    """For a step with no pattern. It drops a character like " ", sets it apart like "!", or keeps it like "a"."""
+    words = [word for word, _ in step.pre_tokenize_str("a".join(["", *characters, ""]))]
+    if atom == " ":
+        return "".join(set(characters).difference(*words))
+    apart = {word for word in words if len(word) == 1} - {"a"}
+    return "".join(apart if atom == "!" else set(characters) & set().union(*words) - apart)
+
+
+class Junctions(Splitter):
+    """A BPE such as Mistral's merges over the whole text. Its words may end wherever no merge can span the cut.
+
+    That is judged by a few classes of characters, which keeps the table small.
+    """
+
+    start, end_of_text, _OTHER, _UNKNOWN = -1, None, len(_CLASSES) + 1, len(_CLASSES) + 2
+
+    def __init__(self, model: Bpe) -> None:
+        super().__init__()
+        lefts, rights = model.sides()
+        if model.byte_fallback and "<0x" in "".join(map(add, lefts, rights)):
+            raise ValueError("it merges byte tokens")
+        self._classes = dict.fromkeys((token for token in model.vocab if len(token) == 1), self._OTHER)
+        self._classes |= {own: at for at, members in enumerate(_CLASSES, 1) for own in members if own in self._classes}
+        self._classes[" "] = self._classes.get(SPACE, self._UNKNOWN)
+        pairs = set(map(add, map(itemgetter(-1), lefts), map(itemgetter(0), rights)))
+        self._joined = {tuple(self.kinds_of(pair)) for pair in pairs} | {(self._UNKNOWN, self._UNKNOWN)}
+        if model.unk_token is not None and (model.unk_token in lefts or model.unk_token in rights):
+            raise ValueError("it merges its unknown token")
+
+    def kinds_of(self, characters: str) -> Sequence[Hashable]:
+        return [self._classes.get(character, self._UNKNOWN) for character in characters]
+
+    def step(self, state: Any, kind: Any) -> tuple[Hashable, bool]:
+        return kind if state == self.start or (state, kind) in self._joined else None, state != self.start
+
+
+@dataclass
+class Words:
+    """How a text is cut into words, and how those are written for the model. engine.c has the same names."""
+
+    splitters: list[Splitter] = field(default_factory=list)
+    is_byte_level: bool = False
+    prefix: int = NEVER
+    has_metaspace: bool = False  # whether the model gets "▁" for a space
+    strips_words: bool = False  # whether whitespace comes with the word after it, and is no part of that
+    marks_words: bool = False  # whether each word then gets a "▁" in front
+
+    @classmethod
+    def of(cls, description: Any, model: Any, has_spaces: bool) -> "Words":
+        """Raises ValueError for a step that the engine lacks. `has_spaces` is whether the normalizer leaves any."""
+        steps, words = list(steps_of(description)), cls()
+        match steps[-2:]:
+            case [{"type": "WhitespaceSplit"}, {"type": "Metaspace", "prepend_scheme": "always", **options}] if (
+                options == {"replacement": SPACE, "split": True}
+            ):
+                words.strips_words = words.marks_words = True
+                last: Iterable[Splitter] = [Matches(rf"\s*(?:{SPACE}[^\s{SPACE}]*|[^\s{SPACE}]+)|\s+")]
+                del steps[-2:]
+            case [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": bool(splits)}]:
+                words.has_metaspace, words.prefix = True, ("never", "first", "always").index(scheme)
+                last, steps = [Matches(f"[ {SPACE}][^ {SPACE}]*|[^ {SPACE}]+")] * splits, []
+            case [*before, {"type": "ByteLevel", "add_prefix_space": adds, **options}] if not (adds and before):
+                words.is_byte_level, words.prefix = True, ALWAYS if adds else NEVER
+                last, steps = [Matches(GPT2)] * options["use_regex"], steps[:-1]
+            case [*_, {"type": "BertPreTokenizer" | "WhitespaceSplit"} as step]:
+                words.strips_words = True
+                last, steps = [_by_characters(step, " *(?:!|a+)| +")], steps[:-1]
+            case [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if not has_spaces:  # Gemma's
+                last, steps = [], []
+            case _:
+                last = []
+        words.splitters = [*map(_splitter_of, steps), *last]
+        merges_over_all = isinstance(model, Bpe) and not (model.ignore_merges or words.is_byte_level or steps or last)
+        if merges_over_all and (words.has_metaspace or not has_spaces):
+            words.splitters = [Junctions(model)]
+        if len(words.splitters) > MOST_SPLITTERS:
+            raise ValueError(f"its pre-tokenizer has over {MOST_SPLITTERS} steps")
+        words.splitters = words.splitters or [Matches(r"[\s\S]+")]
+        return words
+
+
+def _by_characters(step: Any, pattern: str) -> Matches:
+    return Matches(pattern, find=partial(_by_stand_ins, step_from("pre_tokenizer", step)))
+
+
+def _splitter_of(step: Any) -> Splitter:
+    match step:
+        case Splitter():
+            return step
+        case {"type": "Split", "pattern": pattern, "behavior": "Isolated"} | {
+            "type": "Split",
+            "pattern": pattern,
+            "behavior": "Removed",
+            "invert": True,
+        }:
+            regex = pattern["Regex"] if "Regex" in pattern else re.escape(pattern["String"])
+            return Matches(regex, drops_unmatched=step["behavior"] == "Removed")
+        case {"type": "Digits", "individual_digits": True} | {"type": "Punctuation", "behavior": "Isolated"}:
+            return _by_characters(step, "!|a+")
+        case {"type": "Digits"} | {"type": "Punctuation", "behavior": "Contiguous"}:
+            return _by_characters(step, "!+|a+")
+    raise ValueError(f"it lacks this use of the step {step['type']}")

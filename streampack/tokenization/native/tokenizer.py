@@ -1,0 +1,162 @@
+"""Running the engine on texts."""
+
+import ctypes
+import weakref
+from collections import deque
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..._util.arrays import Array
+from ..engines import step_from
+from ..spelling import SPELLING
+from . import library as c
+from .models import Bpe, Unigram, WordPiece
+from .normalizers import Clusters, Normalizing
+from .splitters import FIRST, Words
+
+_STRIPS_LEFT, _STRIPS_RIGHT, _IS_TEXT, _IS_DOUBTFUL, _FLAG_BITS = 1, 2, 4, 8, 4
+_CACHE_LINE = 64
+_ASCII = "".join(map(chr, range(128)))
+
+
+class Description(msgspec.Struct):
+    """The parts of a `tokenizer.json` that decide the ids."""
+
+    model: Bpe | WordPiece | Unigram
+    added_tokens: list[dict[str, Any]] = []
+    normalizer: Any = None
+    pre_tokenizer: Any = None
+
+
+class NativeTokenizer:
+    """It raises ValueError, with the reason, if it cannot run a tokenizer. Any number of threads may share it.
+
+    With `splits`, the names of special tokens are ordinary text. The model never makes an `unwanted` id of its name.
+    """
+
+    def __init__(self, description: Description, splits: bool = False, unwanted: Collection[int] = ()) -> None:
+        c.library()
+        self._normalize = (
+            step_from("normalizer", description.normalizer).normalize_str if description.normalizer else str
+        )
+        steps = Normalizing.of(description.normalizer)
+        self.normalizing, self._normalizes_first = steps or Normalizing(), steps is None
+        self.words = Words.of(description.pre_tokenizer, description.model, " " in self._normalize("a b"))
+        self.model = description.model.tables(unwanted)
+        self.model.drops_unknown = self.words.is_byte_level
+        self._early = [token["content"] for token in description.added_tokens if not token["normalized"]]
+        self.added = [self._added(description.added_tokens, splits, is_normal) for is_normal in (False, True)]
+        self._idle = deque[_Worker]()
+
+    def _added(self, tokens: list[dict[str, Any]], splits: bool, is_normal: bool) -> c.AddedTokens:
+        values: dict[str, int] = {}
+        for token in (token for token in tokens if token["normalized"] == is_normal):
+            flags = _STRIPS_LEFT * token["lstrip"] | _STRIPS_RIGHT * token["rstrip"]
+            flags |= _IS_TEXT * (splits and token["special"]) | _IS_DOUBTFUL * token["single_word"]
+            name = self._normalize(token["content"]) if is_normal else token["content"]
+            if not name:
+                raise ValueError(f"its normalizer leaves nothing of the added token {token['content']!r}")
+            values[name] = token["id"] << _FLAG_BITS | (_IS_DOUBTFUL if name in values else flags)
+        if all(value & _IS_TEXT for value in values.values()):
+            return c.AddedTokens()
+        if self._normalizes_first and not is_normal:  # `encode` gives up on the texts with one
+            return c.AddedTokens()
+        first = np.zeros(256, np.uint8)
+        first[[name.encode()[0] for name in values]] = True
+        return c.AddedTokens(c.Table.of_words(values, values.values()), first)
+
+    def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
+        """The ids of all the texts, and the number of each. That is -1, with no ids, for one that it gives up on."""
+        doubtful = [at for at, text in enumerate(texts) if self._is_doubtful(text)] if self._may_doubt else []
+        if doubtful or self._normalizes_first:
+            texts = list(map(self._normalize, texts) if self._normalizes_first else texts)
+            for at in doubtful:
+                texts[at] = ""
+        worker = None
+        with suppress(IndexError):
+            worker = self._idle.pop()
+        ids, lengths = (worker := worker or _Worker(self)).encode(texts)
+        if not worker.clusters.is_full:  # nor is one used again that was interrupted while it learnt
+            self._idle.append(worker)
+        lengths[doubtful] = c.NONE
+        return ids, lengths
+
+    @property
+    def _may_doubt(self) -> bool:
+        return self._normalizes_first or (self.words.prefix == FIRST and self._normalize is not str)
+
+    def _is_doubtful(self, text: str) -> bool:
+        """To `tokenizers`, a text whose first characters were dropped has no first part."""
+        if self.words.prefix == FIRST and self._normalize(text[:16])[:1] != text[:1]:
+            return True
+        return self._normalizes_first and any(name in text for name in self._early)
+
+
+class _Worker:
+    """The memory that one thread works in, with the words and the characters that it has met."""
+
+    def __init__(self, tokenizer: NativeTokenizer) -> None:
+        words, self._library = tokenizer.words, c.library()
+        self.clusters = Clusters(tokenizer.normalizing)
+        self._splitters = words.splitters
+        self._kinds: list[dict[Hashable, int]] = [{} for _ in words.splitters]  # the class of each kind
+        self._classes = np.zeros((len(words.splitters), c.CHARACTERS), np.uint8)
+        self._tables = c.Tokenizer(
+            model=tokenizer.model,
+            added=tuple(tokenizer.added),
+            normalizer=self.clusters.tables,
+            spelling=np.array([ord(SPELLING[byte]) for byte in range(256)], np.uint32) if words.is_byte_level else None,
+            splitter_count=len(words.splitters),
+            **{name: getattr(words, name) for name in ("prefix", "has_metaspace", "strips_words", "marks_words")},
+        )
+        memory = np.zeros(self._library.workspace_bytes() + _CACHE_LINE, np.uint8)
+        self._workspace = memory.ctypes.data + -memory.ctypes.data % _CACHE_LINE
+        # Not at exit, when a thread may still be working in it.
+        weakref.finalize(self, _free, self._library, self._workspace, memory).atexit = False
+        self._learn(_ASCII)
+        self._learn_all(self.clusters.prefix + (self.clusters.for_spaces or ""))
+
+    def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
+        parts = list(map(str.encode, texts))
+        sizes, data = np.fromiter(map(len, parts), np.int64, len(parts)), b"".join([*parts, c.PADDING])
+        del parts
+        self._learn(self._new(self._library.new_characters, data, sizes).decode())
+        if self._tables.normalizer.is_used and (found := self._new(self._library.new_clusters, data, sizes)):
+            self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(found[:-1].split(b"\xff"))]))
+        ids = np.empty(self._call(self._library.encode, data, sizes), np.int32)
+        ctypes.memmove(ids.ctypes.data, self._library.output_of(self._workspace), ids.nbytes)
+        return ids, sizes
+
+    def _call(self, function: Any, data: bytes, sizes: Array) -> int:
+        return int(function(ctypes.addressof(self._tables), self._workspace, data, sizes.ctypes.data, len(sizes)))
+
+    def _new(self, function: Any, data: bytes, sizes: Array) -> bytes:
+        if (size := self._call(function, data, sizes)) == c.NONE:
+            raise MemoryError
+        return ctypes.string_at(self._library.output_of(self._workspace), size) if size else b""
+
+    def _learn_all(self, text: str) -> None:
+        data = text.encode()
+        self._learn(self._new(self._library.new_characters, data + c.PADDING, np.array([len(data)], np.int64)).decode())
+
+    def _learn(self, characters: str) -> None:
+        """Of characters that it has not met."""
+        if not characters:
+            return
+        codes = np.frombuffer(characters.encode("utf-32-le"), "<u4")
+        tables = []
+        for splitter, kinds, classes in zip(self._splitters, self._kinds, self._classes, strict=True):
+            found = [kinds.setdefault(kind, len(kinds) + 1) for kind in splitter.kinds_of(characters)]
+            moves, classes[codes] = splitter.moves(tuple(kinds)), found
+            tables.append(c.Splitter(classes, moves, moves.shape[1], splitter.drops_unmatched))
+        self._tables.splitters = tuple(tables)
+        if self._tables.normalizer.is_used:
+            self._learn_all(self.clusters.learn_characters(characters))
+
+
+def _free(library: ctypes.CDLL, workspace: int, memory: Array) -> None:
+    library.free_buffers(workspace)
