@@ -3,7 +3,9 @@
 // Every text is valid UTF-8, because Python has encoded it, and PADDING more bytes may be read after its end.
 // A function that gives `false` has given up on a text, which then goes to the user's own tokenizer.
 
+#include <math.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,18 +61,36 @@ static size_t before_whitespace(const u8 *text, size_t start, size_t end) {
 
 typedef struct {
     void *data;
-    size_t bytes;
+    size_t room, used;  // in bytes
 } Buffer;
 
 // The buffer's memory, with at least so many bytes and its old contents. NULL if there is no memory left.
 static inline void *reserve(Buffer *buffer, size_t bytes) {
-    if (RARELY(bytes + PADDING > buffer->bytes)) {
+    if (RARELY(bytes + PADDING > buffer->room)) {
         size_t room = bytes + bytes / 2 + PADDING;
         void *data = realloc(buffer->data, room);
         if (!data) return NULL;
-        *buffer = (Buffer){data, room};
+        buffer->data = data, buffer->room = room;
     }
     return buffer->data;
+}
+
+// The end of what is used, with room for so many bytes after it; or NULL.
+static inline void *end_of(Buffer *buffer, size_t bytes) {
+    u8 *data = reserve(buffer, buffer->used + bytes);
+    return data ? data + buffer->used : NULL;
+}
+
+static inline bool append(Buffer *buffer, const void *bytes, size_t count) {
+    void *end = end_of(buffer, count);
+    if (end) memcpy(end, bytes, count), buffer->used += count;
+    return end;
+}
+
+static inline u64 load(const u8 *bytes) {
+    u64 value;
+    memcpy(&value, bytes, sizeof value);
+    return value;
 }
 
 // A table from two numbers to a third, by linear probing. What is put in first is found quickest.
@@ -91,7 +111,10 @@ typedef struct {
 #define PASSED ((u64)1 << 63)
 
 static inline u64 key_of(u32 first, u32 second) { return (u64)(first + 1) << 32 | second; }
-static inline u32 home_of(const Table *table, u64 key) { return (u32)((key * 0x9E3779B97F4A7C15u >> 32) * table->size >> 32); }
+
+static inline u32 home_of(const Table *table, u64 key) {
+    return (u32)((key * 0x9E3779B97F4A7C15u >> 32) * table->size >> 32);
+}
 
 // The slot that has this key, or else one that has not.
 static inline const Slot *slot_for(const Table *table, u64 key) {
@@ -104,6 +127,11 @@ static inline int32_t value_of(const Table *table, u32 first, u32 second) {
     u64 key = key_of(first, second);
     const Slot *slot = slot_for(table, key);
     return slot->value | -(int32_t)((slot->key ^ key) << 1 != 0);
+}
+
+// Where `value_of` will look first.
+static inline const Slot *first_slot(const Table *table, u32 first, u32 second) {
+    return table->slots + home_of(table, key_of(first, second));
 }
 
 // Go down a trie by one character. NULL if no word goes on in that way.

@@ -4,15 +4,14 @@
 //
 // library.py repeats the structs that Python fills in. Python owns all that they point to.
 
-#include <math.h>
-#include <stddef.h>
-
 #include "base.h"
 #include "models.h"
 #include "normalizer.h"
 #include "splitter.h"
+// It needs the three above.
+#include "cache.h"
 
-enum { MOST_SPLITTERS = 8 };
+enum { MOST_SPLITTERS = 8, MOST_UNRESOLVED = 2048 };
 enum { STRIPS_LEFT = 1, STRIPS_RIGHT = 2, IS_TEXT = 4, IS_DOUBTFUL = 8, FLAG_BITS = 4 };  // below an added token's id
 enum { NEVER, FIRST, ALWAYS };  // which parts of a text get a space in front
 
@@ -26,146 +25,31 @@ typedef struct {
     AddedTokens added[2];  // those that are looked for before normalizing, and those after it
     Normalizer normalizer;
     Splitter splitters[MOST_SPLITTERS];
-    const u32 *spelling;  // for a byte-level model, the character of each byte; else NULL
     int32_t splitter_count, prefix;
-    int32_t has_metaspace, strips_words, marks_words;  // see `characters_of`
 } Tokenizer;
 
-// The cache has two entries in each line of the CPU's cache. A new word pushes the older one out.
-enum { LINE_BITS = 18, STORE = 1 << 22, IN_KEY = 15, IN_ENTRY = 3, LONGEST_CACHED = 255, BATCH = 64 };
+typedef struct {
+    size_t end, holes_end;  // of a text, in the bytes of the output and among the holes
+} Mark;
 
 typedef struct {
-    u64 low, high;  // the first IN_KEY bytes of a word, and its size
-} Key;
-
-typedef struct {
-    Key key;
-    int32_t ids[IN_ENTRY];  // or the place in the store of its ids, and of its bytes if the key lacks some
-    u32 count;              // of the ids; or if they are in the store, of those and IN_ENTRY + 1 more
-} Entry;
-
-typedef struct {
-    Entry lines[1 << LINE_BITS][2];
-    int32_t store[STORE];
-    size_t stored;
-    Buffer output, normal[2], prefixed, ends[MOST_SPLITTERS], word, scratch;
-    size_t count;  // of the ids in the output
+    Cache cache;
+    Buffer marks, normal[2], prefixed, ends[MOST_SPLITTERS];
 } Workspace;
-
-// The characters that the model gets. Spaces stay in the text until here, so that most words are never rewritten.
-static size_t characters_of(const Tokenizer *tokenizer, const u8 *text, size_t size, u32 *word) {
-    size_t length = 0, at = tokenizer->strips_words ? after_whitespace(text, 0, size) : 0, next = at;
-    if (tokenizer->marks_words && at < size && next_character(text, &next) != METASPACE) word[length++] = METASPACE;
-    while (at < size) {
-        u32 code = tokenizer->spelling ? tokenizer->spelling[text[at++]] : next_character(text, &at);
-        word[length++] = code == ' ' && tokenizer->has_metaspace ? METASPACE : code;
-    }
-    return length;
-}
-
-// The end of the output, with room for so many ids and for a batch of short words.
-static inline int32_t *room_for(Workspace *own, size_t count) {
-    int32_t *ids = reserve(&own->output, (own->count + count + BATCH * IN_ENTRY) * sizeof(int32_t));
-    return ids ? ids + own->count : NULL;
-}
-
-static void remember(Workspace *own, Entry *line, Key key, const u8 *text, size_t size, int32_t *ids, size_t count) {
-    Entry entry = {key, {ids[0], ids[1], ids[2]}, (u32)count};
-    if (size > IN_KEY || count > IN_ENTRY) {
-        size_t bytes = size > IN_KEY ? size : 0, needed = count + (bytes + 3) / 4;
-        if (own->stored + needed + PADDING > STORE) memset(own->lines, 0, sizeof own->lines), own->stored = 0;
-        memcpy(own->store + own->stored, ids, count * sizeof(int32_t));
-        memcpy(own->store + own->stored + count, text, bytes);
-        entry.ids[0] = (int32_t)own->stored, entry.count += IN_ENTRY + 1;
-        own->stored += needed;
-    }
-    line[1] = line[0], line[0] = entry;
-}
-
-static inline bool has_key(const Entry *entry, Key key) {
-    return !((entry->key.low ^ key.low) | (entry->key.high ^ key.high));
-}
-
-// For a word whose ids are in the store, or not known yet.
-static __attribute__((noinline)) bool encode_word(const Tokenizer *tokenizer, Workspace *own, Entry *line, Key key,
-                                                  const u8 *text, size_t size) {
-    int32_t *ids = room_for(own, 4 * (size + 1));
-    if (!ids) return false;
-    for (const Entry *entry = line; entry < line + 2 && size <= LONGEST_CACHED; entry++) {
-        if (!has_key(entry, key) || entry->count <= IN_ENTRY) continue;
-        const int32_t *stored = own->store + entry->ids[0];
-        size_t count = entry->count - (IN_ENTRY + 1);
-        if (size > IN_KEY && memcmp(stored + count, text, size)) continue;
-        for (size_t at = 0; at < count; at += 8) memcpy(ids + at, stored + at, 8 * sizeof(int32_t));
-        own->count += count;
-        return true;
-    }
-    u32 *word = reserve(&own->word, (size + 1) * sizeof(u32));
-    if (!word) return false;
-    ptrdiff_t count = by_model(&tokenizer->model, &own->scratch, word, characters_of(tokenizer, text, size, word), ids);
-    if (count == NONE) return false;
-    if (size <= LONGEST_CACHED) remember(own, line, key, text, size, ids, (size_t)count);
-    own->count += (size_t)count;
-    return true;
-}
-
-static inline u64 load(const u8 *bytes) {
-    u64 value;
-    memcpy(&value, bytes, sizeof value);
-    return value;
-}
-
-// A batch's lines are fetched from memory all at once, before the first of them is needed.
-static bool encode_words(const Tokenizer *tokenizer, Workspace *own, const u8 *text, const u32 *ends, size_t count) {
-    static const u8 mask[2 * IN_KEY + 2] = {255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255};
-    struct {
-        Key key;
-        Entry *line;
-        u32 start, size;
-    } words[BATCH];
-    for (u32 start = 0, taken; count; ends += taken, count -= taken) {
-        taken = count < BATCH ? (u32)count : BATCH;
-        for (u32 at = 0; at < taken; start = ends[at++] & ~DROPPED) {
-            u32 size = ends[at] & DROPPED ? 0 : ends[at] - start, kept = size < IN_KEY ? size : IN_KEY;
-            const u8 *bytes = text + start, *own_mask = mask + IN_KEY - kept;
-            Key key = {load(bytes) & load(own_mask), load(bytes + 8) & load(own_mask + 8)};
-            key.high |= (u64)(size < LONGEST_CACHED ? size : LONGEST_CACHED) << 56;
-            u64 last = load(bytes + size - kept + 7) & -(u64)(size > IN_KEY);
-            u64 hash = key.low * 0x9E3779B97F4A7C15u + key.high * 0xBF58476D1CE4E5B9u + last;
-            Entry *line = own->lines[(hash ^ hash >> 32) * 0x94D049BB133111EBu >> (64 - LINE_BITS)];
-            __builtin_prefetch(line);
-            words[at].key = key, words[at].line = line, words[at].start = start, words[at].size = size;
-        }
-        int32_t *ids = room_for(own, 0);
-        if (!ids) return false;
-        for (u32 at = 0; at < taken; at++) {
-            Key key = words[at].key;
-            const Entry *entry = words[at].line + !has_key(words[at].line, key);
-            if (RARELY(!has_key(entry, key) || entry->count > IN_ENTRY)) {
-                own->count = (size_t)(ids - (int32_t *)own->output.data);
-                if (!encode_word(tokenizer, own, words[at].line, key, text + words[at].start, words[at].size))
-                    return false;
-                ids = (int32_t *)own->output.data + own->count;
-                continue;
-            }
-            u32 found = entry->count;
-            memcpy(ids, (const u8 *)entry + sizeof(Key), sizeof(Entry) - sizeof(Key));  // one move, with the count
-            ids += found;
-        }
-        own->count = (size_t)(ids - (int32_t *)own->output.data);
-    }
-    return true;
-}
 
 // Each splitter cuts the words of the one before.
 static bool encode_by_splitter(const Tokenizer *tokenizer, Workspace *own, int number, const u8 *text, size_t size) {
-    u32 *ends = size < DROPPED / 16 ? reserve(&own->ends[number], (size + 1) * sizeof(u32)) : NULL;
+    const Splitter *splitter = &tokenizer->splitters[number];
+    u32 *ends = size < PLACE / 8 ? reserve(&own->ends[number], (size + 2) * sizeof(u32)) : NULL;
     if (!ends) return false;
-    size_t count = split(&tokenizer->splitters[number], text, size, ends);
-    if (number + 1 == tokenizer->splitter_count) return encode_words(tokenizer, own, text, ends, count);
-    for (size_t at = 0, start = 0; at < count; start = ends[at++] & ~DROPPED)
-        if (!(ends[at] & DROPPED) && !encode_by_splitter(tokenizer, own, number + 1, text + start, ends[at] - start))
-            return false;
+    size_t count = split(splitter, text, size, ends);
+    if (number + 1 == tokenizer->splitter_count)
+        return encode_words(&own->cache, text, ends, count, splitter->drops_unmatched);
+    for (; count--; ends++) {
+        size_t start = ends[0] & PLACE, end = ends[1] & PLACE;
+        if (ends[1] & UNMATCHED && splitter->drops_unmatched) continue;
+        if (!encode_by_splitter(tokenizer, own, number + 1, text + start, end - start)) return false;
+    }
     return true;
 }
 
@@ -176,15 +60,16 @@ static bool encode_part(const Tokenizer *tokenizer, Workspace *own, bool is_norm
                         bool is_first) {
     if (!size) return true;
     if (!is_normal) {
-        if (tokenizer->normalizer.is_used && !normalize(&tokenizer->normalizer, own->normal, &text, &size)) return false;
+        const Normalizer *normalizer = &tokenizer->normalizer;
+        if (normalizer->is_used && !normalize(normalizer, own->normal, &text, &size)) return false;
         return encode_around(tokenizer, own, true, text, size, is_first);
     }
-    size_t at = 0, written = 0;
+    size_t at = own->prefixed.used = 0;
     u32 first = next_character(text, &at);
-    bool has_space = first == ' ' || (first == METASPACE && tokenizer->has_metaspace);
+    bool has_space = first == ' ' || (first == METASPACE && tokenizer->model.has_metaspace);
     if (!has_space && (tokenizer->prefix == ALWAYS || (tokenizer->prefix == FIRST && is_first))) {
-        if (!append(&own->prefixed, &written, " ", 1) || !append(&own->prefixed, &written, text, size)) return false;
-        text = own->prefixed.data, size = written;
+        if (!append(&own->prefixed, " ", 1) || !append(&own->prefixed, text, size)) return false;
+        text = own->prefixed.data, size = own->prefixed.used;
     }
     return encode_by_splitter(tokenizer, own, 0, text, size);
 }
@@ -207,9 +92,8 @@ static bool encode_around(const Tokenizer *tokenizer, Workspace *own, bool is_no
             if (token & IS_DOUBTFUL || (token & STRIPS_LEFT && start < done)) return false;
             size_t before = start < done ? done : token & STRIPS_LEFT ? before_whitespace(text, done, start) : start;
             if (!encode_part(tokenizer, own, is_normal, text + done, before - done, is_first && !done)) return false;
-            int32_t *id = room_for(own, 1);
-            if (!id) return false;
-            *id = token >> FLAG_BITS, own->count++;
+            int32_t id = token >> FLAG_BITS;
+            if (!append(&own->cache.output, &id, sizeof id)) return false;
             done = token & STRIPS_RIGHT ? after_whitespace(text, end, size) : end;
         }
         start = end - 1;
@@ -217,25 +101,41 @@ static bool encode_around(const Tokenizer *tokenizer, Workspace *own, bool is_no
     return encode_part(tokenizer, own, is_normal, text + done, size - done, is_first && !done);
 }
 
-// Each of the next three takes texts that lie end to end, with their sizes. It leaves its result in the output.
+// Each of the next three takes texts that lie end to end, with their sizes, and gives NONE if memory runs out.
 
-// Gives the number of ids. Each size becomes that text's number of ids, or NONE.
-EXPORTED size_t encode(const Tokenizer *tokenizer, Workspace *own, const u8 *text, int64_t *sizes, size_t count) {
-    own->count = 0;
+// Gives the number of ids, which `hand_over` then writes. Each size becomes that text's number of ids, or NONE.
+EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, const u8 *text, int64_t *sizes, size_t count) {
+    Cache *cache = &own->cache;
+    cache->output.used = cache->holes.used = cache->new_words.used = cache->new_bytes.used = cache->new_ids.used = 0;
+    cache->resolved = 0;
+    Mark *marks = reserve(&own->marks, (count + 1) * sizeof(Mark));
+    if (!marks || !reserve(&cache->output, 0) || !reserve(&cache->new_ids, 0)) return NONE;
+    marks[0] = (Mark){0, 0};
     for (size_t number = 0; number < count; number++) {
-        size_t size = (size_t)sizes[number], before = own->count;
-        bool is_done = encode_around(tokenizer, own, false, text, size, true);
-        sizes[number] = is_done ? (int64_t)(own->count - before) : NONE;
-        own->count = is_done ? own->count : before;
+        size_t size = (size_t)sizes[number];
+        sizes[number] = encode_around(tokenizer, own, false, text, size, true) ? 0 : NONE;
+        marks[number + 1] = (Mark){cache->output.used, cache->holes.used / sizeof(Hole)};
+        if (new_count(cache) - cache->resolved >= MOST_UNRESOLVED) resolve(&tokenizer->model, cache);
         text += size;
     }
-    return own->count;
+    resolve(&tokenizer->model, cache);
+    ptrdiff_t total = 0;
+    for (size_t number = 0; number < count; number++, marks++) {
+        ptrdiff_t length = (ptrdiff_t)((marks[1].end - marks->end) / sizeof(int32_t));
+        for (size_t at = marks->holes_end; at < marks[1].holes_end; at++) {
+            ptrdiff_t more = ((NewWord *)cache->new_words.data)[((Hole *)cache->holes.data)[at].word].ids.count;
+            if (length += more, more == NONE) sizes[number] = NONE;
+        }
+        if (sizes[number] != NONE) total += length, sizes[number] = length;
+    }
+    return total;
 }
 
-// Gives the bytes of the characters that are not KNOWN, and marks them so. NONE if there is no memory left.
+// Leaves in the output the characters that are not KNOWN, and marks them so. Gives the number of their bytes.
 EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, const u8 *text, const int64_t *sizes,
                                   size_t count) {
-    size_t size = 0, written = 0;
+    Buffer *output = &own->cache.output;
+    size_t size = output->used = 0;
     while (count--) size += (size_t)sizes[count];
     for (size_t at = 0, start; (start = at) < size;) {
         if (!((load(text + at) | load(text + at + 8)) & 0x8080808080808080u)) {
@@ -243,32 +143,56 @@ EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, co
             continue;
         }
         u8 *traits = tokenizer->normalizer.traits + next_character(text, &at);
-        if (RARELY(!*traits) && (*traits = KNOWN, !append(&own->output, &written, text + start, at - start))) return NONE;
+        if (RARELY(!*traits) && (*traits = KNOWN, !append(output, text + start, at - start))) return NONE;
     }
-    return (ptrdiff_t)written;
+    return (ptrdiff_t)output->used;
 }
 
-// Gives the bytes of the clusters that the normalizer's table lacks, each followed by 0xFF. NONE as above.
+// The same for the clusters that the normalizer's table lacks. Each is followed by 0xFF.
 EXPORTED ptrdiff_t new_clusters(const Tokenizer *tokenizer, Workspace *own, const u8 *text, const int64_t *sizes,
                                 size_t count) {
     const Normalizer *normalizer = &tokenizer->normalizer;
-    size_t written = 0;
-    for (; count--; text += *sizes++) {
-        for (size_t at = 0, size = (size_t)*sizes, start; (start = at = after_simple(normalizer, text, at, size)) < size;)
-            if (next_cluster(normalizer, text, &at, size) == unknown &&
-                !(append(&own->output, &written, text + start, at - start) && append(&own->output, &written, "\xFF", 1)))
-                return NONE;
+    Buffer *output = &own->cache.output;
+    for (output->used = 0; count--; text += *sizes++) {
+        size_t size = (size_t)*sizes;
+        for (size_t at = 0, start; (start = at = after_simple(normalizer, text, at, size)) < size;) {
+            if (next_cluster(normalizer, text, &at, size) != unknown) continue;
+            if (!append(output, text + start, at - start) || !append(output, "\xFF", 1)) return NONE;
+        }
     }
-    return (ptrdiff_t)written;
+    return (ptrdiff_t)output->used;
 }
 
-EXPORTED const void *output_of(const Workspace *own) { return own->output.data; }
+EXPORTED const void *output_of(const Workspace *own) { return own->cache.output.data; }
+
+// Writes the ids of the texts for which `encode` has given a length.
+EXPORTED void hand_over(const Workspace *own, const int64_t *lengths, size_t count, u8 *ids) {
+    const Cache *cache = &own->cache;
+    const u8 *output = cache->output.data;
+    for (const Mark *mark = own->marks.data; count--; mark++) {
+        if (*lengths++ == NONE) continue;
+        size_t done = mark->end;
+        for (size_t at = mark->holes_end; at < mark[1].holes_end; at++) {
+            Hole hole = ((Hole *)cache->holes.data)[at];
+            Span span = ((NewWord *)cache->new_words.data)[hole.word].ids;
+            memcpy(ids, output + done, hole.place - done);
+            ids += hole.place - done, done = hole.place;
+            memcpy(ids, (int32_t *)cache->new_ids.data + span.start, (size_t)span.count * sizeof(int32_t));
+            ids += (size_t)span.count * sizeof(int32_t);
+        }
+        memcpy(ids, output + done, mark[1].end - done);
+        ids += mark[1].end - done;
+    }
+}
 
 // A workspace begins as so many zero bytes.
 EXPORTED size_t workspace_bytes(void) { return sizeof(Workspace); }
 
 EXPORTED void free_buffers(Workspace *own) {
-    Buffer *buffers[] = {&own->output, own->normal, own->normal + 1, &own->prefixed, &own->word, &own->scratch};
-    for (size_t at = 0; at < sizeof buffers / sizeof *buffers; at++) free(buffers[at]->data);
+    Cache *cache = &own->cache;
+    Buffer buffers[] = {cache->output,  cache->holes,      cache->new_words, cache->new_bytes,
+                        cache->new_ids, cache->characters, cache->scratch,   own->marks,
+                        own->normal[0], own->normal[1],    own->prefixed};
+    for (size_t at = 0; at < sizeof buffers / sizeof *buffers; at++) free(buffers[at].data);
     for (int at = 0; at < MOST_SPLITTERS; at++) free(own->ends[at].data);
 }

@@ -75,10 +75,12 @@ class Model(Struct):
     """As in models.h."""
 
     _fields_ = (
-        *_fields(vocabulary=Table, ranks=Table, merged=pointer, scores=pointer, of_byte=pointer),
+        *_fields(vocabulary=Table, ranks=Table, merged=pointer, low_ids=pointer, low_ranks=pointer),
+        *_fields(scores=pointer, of_byte=pointer),
         ("unknown_score", c_double),
-        *_numbers("kind unknown fuses_unknown ignores_merges drops_unknown longest_word"),
-        ("continuation", pointer),
+        *_numbers("kind unknown fuses_unknown ignores_merges longest_word"),
+        *_fields(continuation=pointer, spelling=pointer),
+        *_numbers("has_metaspace strips_words marks_words"),
     )
 
 
@@ -100,7 +102,7 @@ class Normalizer(Struct):
 class Splitter(Struct):
     """As in splitter.h."""
 
-    _fields_ = (*_fields(classes=pointer, moves=pointer), *_numbers("states drops_unmatched"))
+    _fields_ = (*_fields(classes=pointer, moves=pointer, pairs=pointer, offsets=pointer), *_numbers("row_bytes drops_unmatched"))
 
 
 class Tokenizer(Struct):
@@ -108,8 +110,7 @@ class Tokenizer(Struct):
 
     _fields_ = (
         *_fields(model=Model, added=AddedTokens * 2, normalizer=Normalizer, splitters=Splitter * MOST_SPLITTERS),
-        ("spelling", pointer),
-        *_numbers("splitter_count prefix has_metaspace strips_words marks_words"),
+        *_numbers("splitter_count prefix"),
     )
 
 
@@ -124,7 +125,8 @@ def library() -> CDLL:
     for name, result, arguments in (
         ("put_pairs", c_bool, [pointer, pointer, pointer, c_size_t]),
         ("put_words", c_bool, [pointer, c_char_p, pointer, pointer, c_size_t]),
-        ("encode", c_size_t, of_texts),
+        ("encode", c_ssize_t, of_texts),
+        ("hand_over", None, [pointer, pointer, c_size_t, pointer]),
         ("new_characters", c_ssize_t, of_texts),
         ("new_clusters", c_ssize_t, of_texts),
         ("output_of", pointer, [pointer]),

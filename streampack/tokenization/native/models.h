@@ -3,20 +3,35 @@
 // Each function writes at most four ids for a character, and gives their number, or NONE if it gives up.
 
 enum { BPE, WORDPIECE, UNIGRAM };
-enum { EDGE = 1 << 27 };  // above every id
+enum { LOW = 512, EDGE = 1 << 27 };  // the second is above every id
 
 typedef struct {
     Table vocabulary;        // a trie of ids
     Table ranks;             // BPE: of the merges, by their two ids
-    const int32_t *merged;   // BPE: the id that each rank gives
+    const int32_t *merged;   // BPE: NONE, and then the id that each rank gives
+    const int32_t *low_ids;    // BPE: as `vocabulary` for the characters below LOW, and quicker
+    const int32_t *low_ranks;  // BPE: as `ranks` for two ids below LOW, as those of bytes mostly are
     const double *scores;    // Unigram: minus infinity for NONE, and then by id
     const int32_t *of_byte;  // the ids that spell an unknown character in bytes; NULL without byte fallback
     double unknown_score;
     int32_t kind, unknown;
-    int32_t fuses_unknown, ignores_merges, drops_unknown;  // BPE
+    int32_t fuses_unknown, ignores_merges;                 // BPE
     int32_t longest_word;                                  // WordPiece
     const u32 *continuation;                               // WordPiece: "##", and then a zero
+    const u32 *spelling;                                   // if it is byte-level, the character of each byte
+    int32_t has_metaspace, strips_words, marks_words;      // as in splitters.py
 } Model;
+
+// The characters that the model gets. Spaces stay in the text until here, so that most words are never rewritten.
+static size_t characters_of(const Model *model, const u8 *text, size_t size, u32 *word) {
+    size_t length = 0, at = model->strips_words ? after_whitespace(text, 0, size) : 0, next = at;
+    if (model->marks_words && at < size && next_character(text, &next) != METASPACE) word[length++] = METASPACE;
+    for (u32 space = model->has_metaspace ? METASPACE : ' '; at < size;) {
+        u32 code = model->spelling ? model->spelling[text[at++]] : next_character(text, &at);
+        word[length++] = code == ' ' ? space : code;
+    }
+    return length;
+}
 
 static ptrdiff_t spell_in_bytes(const Model *model, u32 code, int32_t *ids) {
     int count = 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
@@ -33,47 +48,98 @@ typedef struct {
 } Token;
 
 // A merge that is waiting is its rank and then its place, so the least comes first. NONE makes the largest rank.
-static inline u64 waiting_merge(const Model *model, const Token *tokens, u32 left, u32 right) {
-    int32_t rank = value_of(&model->ranks, (u32)tokens[left].id, (u32)tokens[right].id);
-    __builtin_prefetch(model->merged + (rank + 1));
-    return (u64)(u32)rank << 32 | left;
+static inline u64 waiting_merge(const Table *ranks, const Token *tokens, u32 left, u32 right) {
+    return (u64)(u32)value_of(ranks, (u32)tokens[left].id, (u32)tokens[right].id) << 32 | left;
 }
+
+static inline u64 least(u64 one, u64 other) { return one < other ? one : other; }
 
 // The tree has a leaf for each place, and every other node holds the least of its two children.
 static inline void set_leaf(u64 *tree, size_t node, u64 merge) {
     tree[node] = merge;
-    for (; node > 1; node /= 2) tree[node / 2] = merge = tree[node ^ 1] < merge ? tree[node ^ 1] : merge;
+    for (; node > 1; node /= 2) tree[node / 2] = merge = least(tree[node ^ 1], merge);
 }
 
-static ptrdiff_t merge_all(const Model *model, Buffer *scratch, int32_t *ids, u32 count) {
-    // The word lies between two tokens that merge with nothing, and the tree is full. That spares the loops all tests.
-    size_t leaves = (size_t)2 << (31 - __builtin_clz(count | 1));
-    u64 *tree = reserve(scratch, 2 * leaves * sizeof(u64) + (count + 2) * sizeof(Token));
-    if (!tree) return NONE;
-    Token *tokens = (Token *)(tree + 2 * leaves);
-    for (u32 at = 0; at < count + 2; at++) tokens[at] = (Token){at - 1 < count ? ids[at - 1] : EDGE, at - 1, at + 1};
-    memset(tree + leaves, 0xFF, leaves * sizeof(u64));
-    for (u32 at = 1; at < count; at++) tree[leaves + at] = waiting_merge(model, tokens, at, at + 1);
-    for (size_t at = leaves - 1; at > 0; at--) tree[at] = tree[2 * at] < tree[2 * at + 1] ? tree[2 * at] : tree[2 * at + 1];
-    while (tree[1] >> 32 != UINT32_MAX) {
-        u32 left = (u32)tree[1], right = tokens[left].after, next = tokens[right].after, last = tokens[left].before;
-        tokens[left] = (Token){model->merged[tree[1] >> 32], last, next};
-        tokens[next].before = left;
-        u64 with_next = waiting_merge(model, tokens, left, next), with_last = waiting_merge(model, tokens, last, left);
-        set_leaf(tree, leaves + right, UINT64_MAX);
-        set_leaf(tree, leaves + left, with_next);
-        set_leaf(tree, leaves + last, with_last);
+// Where the ids of a word lie, and their number or NONE.
+typedef struct {
+    size_t start;
+    ptrdiff_t count;
+} Span;
+
+enum { TOGETHER = 16 };
+
+// Merges in up to TOGETHER words by turns. Each merge has to wait for memory, and so they all wait at once.
+static bool merge_together(const Model *model, Buffer *scratch, int32_t *ids, Span **spans, size_t count) {
+    struct {
+        u64 *tree;
+        Token *tokens;  // between two that merge with nothing
+        Span *span;
+        u32 leaves, left;
+    } words[TOGETHER], *word, *end = words;
+    const Table ranks = model->ranks;
+    const int32_t *low_ranks = model->low_ranks;
+    size_t room = 0;
+    for (size_t number = 0; number < count; number++) {
+        if (spans[number]->count < 2) continue;
+        end->span = spans[number], end->leaves = 2u << (31 - __builtin_clz((u32)spans[number]->count));
+        room += 4 * (size_t)end++->leaves + 2;
     }
-    ptrdiff_t kept = 0;
-    for (u32 at = 1; at <= count; at = tokens[at].after) ids[kept++] = tokens[at].id;
-    return kept;
+    u64 *memory = reserve(scratch, room * sizeof(u64));
+    if (!memory) return false;
+    for (word = words; word < end; memory += 4 * (size_t)word++->leaves + 2) {
+        u32 length = (u32)word->span->count, leaves = word->leaves;
+        u64 *tree = word->tree = memory;
+        Token *tokens = word->tokens = (Token *)(tree + 2 * (size_t)leaves);
+        tokens[0] = (Token){EDGE, 0, 1}, tokens[length + 1] = (Token){EDGE, length, 0};
+        for (u32 at = 1; at <= length; at++) tokens[at] = (Token){ids[word->span->start + at - 1], at - 1, at + 1};
+        memset(tree + leaves, 0xFF, leaves * sizeof(u64));
+        for (u32 at = 1; at < length; at++) {
+            u32 first = (u32)tokens[at].id, second = (u32)tokens[at + 1].id;
+            int32_t rank = (first | second) < LOW ? low_ranks[first * LOW + second] : value_of(&ranks, first, second);
+            tree[leaves + at] = (u64)(u32)rank << 32 | at;
+        }
+        for (size_t at = leaves - 1; at > 0; at--) tree[at] = least(tree[2 * at], tree[2 * at + 1]);
+    }
+    while (end > words) {
+        for (word = words; word < end;) {
+            Token *tokens = word->tokens;
+            u32 rank = (u32)(word->tree[1] >> 32), left = (u32)word->tree[1];
+            if (rank == UINT32_MAX) {
+                int32_t *own = ids + word->span->start, *kept = own;
+                for (u32 at = 1; tokens[at].id != EDGE; at = tokens[at].after) *kept++ = tokens[at].id;
+                word->span->count = kept - own;
+                *word = *--end;
+                continue;
+            }
+            u32 right = tokens[left].after, next = tokens[left].after = tokens[right].after;
+            u32 id = (u32)(tokens[left].id = model->merged[rank + 1]);
+            tokens[next].before = word->left = left;
+            __builtin_prefetch(first_slot(&ranks, id, (u32)tokens[next].id));
+            __builtin_prefetch(first_slot(&ranks, (u32)tokens[tokens[left].before].id, id));
+            set_leaf(word->tree, (size_t)word->leaves + right, UINT64_MAX);
+            word++;
+        }
+        for (word = words; word < end; word++) {
+            const Token *tokens = word->tokens;
+            u32 left = word->left, last = tokens[left].before;
+            u64 *tree = word->tree, with_next = waiting_merge(&ranks, tokens, left, tokens[left].after);
+            u64 with_last = waiting_merge(&ranks, tokens, last, left);
+            size_t leaves = word->leaves;
+            set_leaf(tree, leaves + left, with_next), set_leaf(tree, leaves + last, with_last);
+            __builtin_prefetch(model->merged + (u32)((tree[1] >> 32) + 1));
+        }
+    }
+    return true;
 }
 
-static ptrdiff_t by_bpe(const Model *model, Buffer *scratch, const u32 *word, size_t length, int32_t *ids) {
+// Only the tokens that merging begins with.
+static ptrdiff_t by_bpe(const Model *model, const u32 *word, size_t length, int32_t *ids) {
     if (model->ignores_merges && (ids[0] = value_of_word(&model->vocabulary, word, length)) != NONE) return 1;
+    const Table trie = model->vocabulary;
     ptrdiff_t count = 0, spelt;
     for (size_t at = 0, after_unknown = SIZE_MAX; at < length; at++) {
-        if ((ids[count] = value_of(&model->vocabulary, model->vocabulary.size, word[at])) != NONE) {
+        ids[count] = word[at] < LOW ? model->low_ids[word[at]] : value_of(&trie, trie.size, word[at]);
+        if (ids[count] != NONE) {
             count++;
         } else if (model->of_byte) {
             if ((spelt = spell_in_bytes(model, word[at], ids + count)) == NONE) return NONE;
@@ -81,11 +147,11 @@ static ptrdiff_t by_bpe(const Model *model, Buffer *scratch, const u32 *word, si
         } else if (model->unknown != NONE) {
             if (!model->fuses_unknown || at != after_unknown) ids[count++] = model->unknown;
             after_unknown = at + 1;
-        } else if (!model->drops_unknown) {
+        } else if (!model->spelling) {  // it is dropped, so its neighbours may merge across the end of a word
             return NONE;
         }
     }
-    return merge_all(model, scratch, ids, (u32)count);
+    return count;
 }
 
 static ptrdiff_t by_wordpiece(const Model *model, const u32 *word, size_t length, int32_t *ids) {
@@ -159,5 +225,5 @@ static ptrdiff_t by_unigram(const Model *model, Buffer *scratch, const u32 *word
 
 static ptrdiff_t by_model(const Model *model, Buffer *scratch, const u32 *word, size_t length, int32_t *ids) {
     if (model->kind == WORDPIECE) return by_wordpiece(model, word, length, ids);
-    return (model->kind == BPE ? by_bpe : by_unigram)(model, scratch, word, length, ids);
+    return model->kind == BPE ? by_bpe(model, word, length, ids) : by_unigram(model, scratch, word, length, ids);
 }

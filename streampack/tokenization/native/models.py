@@ -10,6 +10,7 @@ import numpy as np
 from .library import NONE, Model, Table
 
 BPE, WORDPIECE, UNIGRAM = range(3)
+_LOW = 512
 _UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below the worst token
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
@@ -46,11 +47,15 @@ class Bpe(msgspec.Struct, tag="BPE"):
             for tokens in (lefts, rights, map(add, lefts, rights))
         )
         whole = ids if self.ignore_merges else [token for token in ids if len(token) == 1]
+        low_ranks, low = np.full((_LOW, _LOW), NONE, np.int32), np.flatnonzero(firsts | seconds < _LOW)
+        low_ranks[firsts[low], seconds[low]] = low
         return Model(
             kind=BPE,
+            low_ids=np.array([ids.get(chr(code), NONE) for code in range(_LOW)], np.int32),
+            low_ranks=low_ranks,
             vocabulary=Table.of_words(whole, map(ids.__getitem__, whole)),
             ranks=Table.of_pairs(firsts, seconds),
-            merged=np.append(merged, np.int32(NONE)),
+            merged=np.append(np.int32(NONE), merged),
             of_byte=np.array([ids.get(token, NONE) for token in _BYTE_TOKENS], np.int32)
             if self.byte_fallback
             else None,

@@ -40,12 +40,6 @@ static inline const u8 *next_cluster(const Normalizer *normalizer, const u8 *tex
     return place == NONE ? unknown : normalizer->forms + place;
 }
 
-static inline bool append(Buffer *buffer, size_t *size, const void *bytes, size_t count) {
-    u8 *data = reserve(buffer, *size + count);
-    if (data) memcpy(data + *size, bytes, count), *size += count;
-    return data;
-}
-
 static void strip(int sides, const u8 **text, size_t *size) {
     size_t start = sides & LEFT ? after_whitespace(*text, 0, *size) : 0;
     *size = (sides & RIGHT ? before_whitespace(*text, start, *size) : *size) - start;
@@ -54,35 +48,41 @@ static void strip(int sides, const u8 **text, size_t *size) {
 
 static bool replace_clusters(const Normalizer *normalizer, Buffer *buffer, const u8 **text, size_t *size) {
     const u8 *from = *text, (*ascii)[4] = normalizer->ascii;
-    size_t written = 0, length = *size;
-    if (!append(buffer, &written, normalizer->prefix, length ? strlen(normalizer->prefix) : 0)) return false;
+    size_t length = *size;
+    buffer->used = 0;
+    if (!append(buffer, normalizer->prefix, length ? strlen(normalizer->prefix) : 0)) return false;
     for (size_t at = 0; at < length;) {
-        size_t start = after_simple(normalizer, from, at, length);
-        u8 *to = reserve(buffer, written + 3 * (start - at));
+        size_t start = after_simple(normalizer, from, at, length), written = 0;
+        u8 *to = end_of(buffer, 3 * (start - at));
         if (!to) return false;
-        for (; at < start; written += ascii[from[at++]][3]) memcpy(to + written, ascii[from[at]], 4);
+        for (; at < start; at++) {
+            u32 form;
+            memcpy(&form, ascii[from[at]], sizeof form);
+            memcpy(to + written, &form, sizeof form);
+            written += form >> 24;
+        }
+        buffer->used += written;
         if (at == length) break;
         const u8 *form = next_cluster(normalizer, from, &at, length);
         size_t count = form ? 0 : at - start;
         if (form == unknown) return false;
         while (form && form[count] != 0xFF) count++;
-        if (!append(buffer, &written, form ? form : from + start, count)) return false;
+        if (!append(buffer, form ? form : from + start, count)) return false;
     }
-    *text = buffer->data, *size = written;
+    *text = buffer->data, *size = buffer->used;
     return true;
 }
 
 static bool replace_spaces(const char *replacement, Buffer *buffer, const u8 **text, size_t *size) {
     const u8 *from = *text;
-    size_t written = 0, start = 0;
+    size_t start = buffer->used = 0;
     for (size_t at = 0; at + 1 < *size; at++) {
         if (!((from[at] == ' ') & (from[at + 1] == ' '))) continue;
-        if (!append(buffer, &written, from + start, at - start)) return false;
-        if (!append(buffer, &written, replacement, strlen(replacement))) return false;
+        if (!append(buffer, from + start, at - start) || !append(buffer, replacement, strlen(replacement))) return false;
         while (at < *size && from[at] == ' ') start = ++at;
     }
-    if (!append(buffer, &written, from + start, *size - start)) return false;
-    *text = buffer->data, *size = written;
+    if (!append(buffer, from + start, *size - start)) return false;
+    *text = buffer->data, *size = buffer->used;
     return true;
 }
 

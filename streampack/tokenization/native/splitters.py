@@ -16,15 +16,15 @@ from ..._util.arrays import Array
 from ..engines import step_from, steps_of
 from ..spelling import SPACE
 from ..word_patterns import GPT2
-from .library import MOST_SPLITTERS
+from . import library as c
 from .models import Bpe
 from .patterns import Pattern
 
 Finder = Callable[[str, str], str]  # of some characters, those that fit an atom of a regular expression
 
 NEVER, FIRST, ALWAYS = range(3)
-_MOVE = np.dtype([("state", "<u2"), ("has_matched", "u1"), ("begins", "u1")])
-_STUCK, _MOST_STATES, _MOST_KINDS = 0xFFFF, 4096, 255
+_MOVE = np.dtype([("state", "<u2"), ("matched", "u1"), ("begins", "u1"), ("begins_later", "<u4")])
+_STUCK, _MOST_STATES, _MOST_KINDS, _MOST_PAIRS = 0xFFFF, 4096, 255, 1 << 20
 _CLASSES = (string.ascii_letters, " " + SPACE, string.punctuation, "\n", string.digits, "\t")
 
 
@@ -36,7 +36,7 @@ class Splitter(ABC):
     drops_unmatched = False
 
     def __init__(self) -> None:
-        self._step, self.moves = cache(self.step), cache(self._moves)
+        self._step, self._tables = cache(self.step), cache(self._make_tables)
 
     @abstractmethod
     def kinds_of(self, characters: str) -> Sequence[Hashable]:
@@ -46,20 +46,32 @@ class Splitter(ABC):
     def step(self, state: Any, kind: Any) -> tuple[Hashable, bool]:
         """As `Pattern.step`."""
 
-    def _moves(self, kinds: tuple[Hashable, ...]) -> Array:
-        """A row for the end of a text and for each of these kinds, with an entry for each state."""
+    def tables(self, kinds: tuple[Hashable, ...], classes: Array) -> c.Splitter:
+        """`classes` has for each character the number of its kind, counted from 1. Those of ASCII come first."""
+        moves, pairs = self._tables(kinds, int(classes[:128].max()) + 1)
+        offsets = np.zeros((2, 256), np.uint32)
+        offsets[:, :128] = np.outer(pairs.strides[:2], classes[:128])
+        return c.Splitter(classes, moves, pairs, offsets, moves.strides[0], self.drops_unmatched)
+
+    def _make_tables(self, kinds: tuple[Hashable, ...], in_ascii: int) -> tuple[Array, Array]:
         numbers, states, rows = {self.start: 0}, [self.start], []
         for state in states:  # it grows
-            rows.append([(_STUCK, self._step(state, self.end_of_text)[1], False)])
+            rows.append([(_STUCK, self._step(state, self.end_of_text)[1], False, False)])
             for kind in kinds:
                 following, has_matched = self._step(state, kind)
                 begins = has_matched and not following and bool(following := self._step(self.start, kind)[0])
                 if following and numbers.setdefault(following, len(states)) == len(states):
                     states.append(following)
-                rows[-1].append((numbers[following] * _MOVE.itemsize if following else _STUCK, has_matched, begins))
-            if len(states) > _MOST_STATES or len(kinds) > _MOST_KINDS:
+                rows[-1].append((numbers[following] * _MOVE.itemsize if following else _STUCK, has_matched, begins, False))
+            if len(states) > _MOST_STATES or len(kinds) > _MOST_KINDS or len(states) * in_ascii**2 > _MOST_PAIRS:
                 raise ValueError("The tokenizer's pattern is too intricate. Pass engine='tokenizers'.")
-        return np.ascontiguousarray(np.array(rows, _MOVE).T)
+        moves = np.ascontiguousarray(np.array(rows, _MOVE).T)
+        first = moves[:in_ascii, None]
+        is_stuck = first["state"] == _STUCK
+        pairs = moves[np.arange(in_ascii)[:, None] * ~is_stuck, first["state"] // _MOVE.itemsize * ~is_stuck]
+        pairs["matched"] = np.maximum(first["matched"], 2 * pairs["matched"])
+        pairs["begins_later"], pairs["begins"] = pairs["begins"], first["begins"]
+        return moves, np.ascontiguousarray(pairs)
 
 
 def _by_oniguruma(atom: str, characters: str) -> str:
@@ -164,8 +176,8 @@ class Words:
         merges_over_all = isinstance(model, Bpe) and not (model.ignore_merges or words.is_byte_level or steps or last)
         if merges_over_all and (words.has_metaspace or not has_spaces):
             words.splitters = [Junctions(model)]
-        if len(words.splitters) > MOST_SPLITTERS:
-            raise ValueError(f"its pre-tokenizer has over {MOST_SPLITTERS} steps")
+        if len(words.splitters) > c.MOST_SPLITTERS:
+            raise ValueError(f"its pre-tokenizer has over {c.MOST_SPLITTERS} steps")
         words.splitters = words.splitters or [Matches(r"[\s\S]+")]
         return words
 

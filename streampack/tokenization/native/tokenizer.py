@@ -46,8 +46,11 @@ class NativeTokenizer:
         steps = Normalizing.of(description.normalizer)
         self.normalizing, self._normalizes_first = steps or Normalizing(), steps is None
         self.words = Words.of(description.pre_tokenizer, description.model, " " in self._normalize("a b"))
-        self.model = description.model.tables(unwanted)
-        self.model.drops_unknown = self.words.is_byte_level
+        self.model = model = description.model.tables(unwanted)
+        for name in ("has_metaspace", "strips_words", "marks_words"):
+            setattr(model, name, getattr(self.words, name))
+        if self.words.is_byte_level:
+            model.spelling = np.array([ord(SPELLING[byte]) for byte in range(256)], np.uint32)
         self._early = [token["content"] for token in description.added_tokens if not token["normalized"]]
         self.added = [self._added(description.added_tokens, splits, is_normal) for is_normal in (False, True)]
         self._idle = deque[_Worker]()
@@ -109,9 +112,8 @@ class _Worker:
             model=tokenizer.model,
             added=tuple(tokenizer.added),
             normalizer=self.clusters.tables,
-            spelling=np.array([ord(SPELLING[byte]) for byte in range(256)], np.uint32) if words.is_byte_level else None,
             splitter_count=len(words.splitters),
-            **{name: getattr(words, name) for name in ("prefix", "has_metaspace", "strips_words", "marks_words")},
+            prefix=words.prefix,
         )
         memory = np.zeros(self._library.workspace_bytes() + _CACHE_LINE, np.uint8)
         self._workspace = memory.ctypes.data + -memory.ctypes.data % _CACHE_LINE
@@ -124,19 +126,22 @@ class _Worker:
         parts = list(map(str.encode, texts))
         sizes, data = np.fromiter(map(len, parts), np.int64, len(parts)), b"".join([*parts, c.PADDING])
         del parts
-        self._learn(self._new(self._library.new_characters, data, sizes).decode())
+        if len(data) - len(c.PADDING) > sum(map(len, texts)):
+            self._learn(self._new(self._library.new_characters, data, sizes).decode())
         if self._tables.normalizer.is_used and (found := self._new(self._library.new_clusters, data, sizes)):
             self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(found[:-1].split(b"\xff"))]))
         ids = np.empty(self._call(self._library.encode, data, sizes), np.int32)
-        ctypes.memmove(ids.ctypes.data, self._library.output_of(self._workspace), ids.nbytes)
+        self._library.hand_over(self._workspace, sizes.ctypes.data, len(sizes), ids.ctypes.data)
         return ids, sizes
 
     def _call(self, function: Any, data: bytes, sizes: Array) -> int:
-        return int(function(ctypes.addressof(self._tables), self._workspace, data, sizes.ctypes.data, len(sizes)))
+        count: int = function(ctypes.addressof(self._tables), self._workspace, data, sizes.ctypes.data, len(sizes))
+        if count == c.NONE:
+            raise MemoryError
+        return count
 
     def _new(self, function: Any, data: bytes, sizes: Array) -> bytes:
-        if (size := self._call(function, data, sizes)) == c.NONE:
-            raise MemoryError
+        size = self._call(function, data, sizes)
         return ctypes.string_at(self._library.output_of(self._workspace), size) if size else b""
 
     def _learn_all(self, text: str) -> None:
@@ -150,9 +155,8 @@ class _Worker:
         codes = np.frombuffer(characters.encode("utf-32-le"), "<u4")
         tables = []
         for splitter, kinds, classes in zip(self._splitters, self._kinds, self._classes, strict=True):
-            found = [kinds.setdefault(kind, len(kinds) + 1) for kind in splitter.kinds_of(characters)]
-            moves, classes[codes] = splitter.moves(tuple(kinds)), found
-            tables.append(c.Splitter(classes, moves, moves.shape[1], splitter.drops_unmatched))
+            classes[codes] = [kinds.setdefault(kind, len(kinds) + 1) & 255 for kind in splitter.kinds_of(characters)]
+            tables.append(splitter.tables(tuple(kinds), classes))
         self._tables.splitters = tuple(tables)
         if self._tables.normalizer.is_used:
             self._learn_all(self.clusters.learn_characters(characters))
