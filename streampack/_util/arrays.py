@@ -17,7 +17,8 @@ Columns = dict[str, Array]
 
 _LONG_RUN = 48  # from this mean length on, copying run by run beats building an index
 _MOVED_BYTES = 4 << 20  # at a time
-_spare = {1 << power: deque[Array](maxlen=2) for power in range(20, 26)}  # unused memory, by its size
+# Unused memory, by its size. The ids of a window come in several small arrays.
+_spare = {1 << power: deque[Array](maxlen=2 if power > 22 else 5) for power in range(20, 26)}
 
 
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from .arrays import Array
 
 _FEISTEL_ROUNDS = 6
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 def key_of(*parts: int | str) -> int:
@@ -21,14 +22,21 @@ def key_of(*parts: int | str) -> int:
 
 def hashes(key: int, indices: Array) -> Array:
     """SplitMix64 at each index. Different indices never collide, so sorting by them has no ties."""
-    mixed = indices.astype(np.uint64)
-    mixed *= np.uint64(0x9E3779B97F4A7C15)
-    mixed += np.uint64(key)
+    return _mixed(indices.astype(np.uint64) * _GAMMA + np.uint64(key))
+
+
+def hashes_of_runs(key: int, starts: Array, length: int) -> Array:
+    """As `hashes`, and quicker, for a row of consecutive indices from each start on."""
+    firsts = starts.astype(np.uint64) * _GAMMA + np.uint64(key)
+    return _mixed(firsts[:, None] + np.arange(length, dtype=np.uint64) * _GAMMA)
+
+
+def _mixed(values: Array) -> Array:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 def seeds(key: int, indices: Array) -> Array:

@@ -173,7 +173,7 @@ class Mixer:
         return {number: iterator.cache for number, iterator in self._iterators.items()}
 
     def _kept(self, chunk: RowChunk) -> RowChunk:
-        return chunk if self._keeps_text else replace(chunk, texts=[None] * len(chunk.texts))
+        return chunk if self._keeps_text else chunk.without_texts()
 
     def _stagger(self, number: int) -> None:
         """Credit a rare source with a part of its first chunk that differs by lane, or all lanes take it at once."""

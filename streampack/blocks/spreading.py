@@ -193,7 +193,8 @@ class HeldRows:
             return []
         places = np.searchsorted(buffer.edges[:-1], runs.starts, side="right") - 1
         is_inner = (runs.starts > buffer.edges[places]) & (runs.starts + self._room + 1 < buffer.edges[places + 1])
-        inner = np.flatnonzero(is_inner & (runs.lengths == self._room))
+        is_admitted = np.isin(buffer.documents.rows, [row for row, _ in self._admitted])[buffer.order[places]]
+        inner = np.flatnonzero(is_inner & is_admitted & (runs.lengths == self._room))
         inner = inner[np.argsort(runs.starts[inner])]
         found, documents = [], buffer.documents
         for ours in np.split(inner, np.flatnonzero(np.diff(places[inner])) + 1) if len(inner) else ():

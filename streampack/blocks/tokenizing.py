@@ -1,5 +1,6 @@
 """From chunks of rows to tokenized documents that are ready to pack, on the tokenizer threads."""
 
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import chain
@@ -28,12 +29,14 @@ from .spec import StreamSpec
 Chunks = list[RowChunk]
 
 _FOR_TOKEN_FILES = ReadyTokens()
+_QUICK_SECONDS, _QUICK_PACE = 0.01, 50e-9  # a job that is quick takes no more than these seconds, and these for a byte
 
 
 class TokenizingQueue:
-    """Gathers chunks into jobs of a size that suits the engine, and tokenizes those while reading goes on.
+    """Gathers chunks into jobs of a size that suits the engine, and tokenizes those on several threads.
 
-    While the engine loads, the chunks wait here, so that reading goes on then too.
+    That is left to the reading thread while it is quick: each further thread has to warm a cache of words of its own.
+    While the engine loads, the chunks wait here, so that reading goes on.
     """
 
     def __init__(self, spec: StreamSpec, resources: Resources) -> None:
@@ -69,20 +72,23 @@ class TokenizingQueue:
             jobs[-1].append(chunk)
             weight += chunk.weight
         self._chunks, self._weight = [], 0
-        # There are several only at the start, when the loop is waiting and this thread has nothing left to read.
-        own = len(jobs) // self._resources.threads * self._spec.encoder.is_fast
-        for number, job in enumerate(jobs):
-            self._submit(self._spec, job, is_own=number >= len(jobs) - own)
+        for job in jobs:
+            self._submit(self._spec, job)
 
-    def _submit(self, spec: StreamSpec, chunks: Chunks, is_own: bool = False) -> None:
-        if (threads := self._resources.threads) > 1 and not is_own:
-            # With a fast engine, reading and packing keep one CPU busy; and each thread warms a cache of its own.
-            self._resources.tokenizers.size = threads - spec.encoder.is_fast
-            self._jobs.append(self._resources.tokenizers.submit(_encode, spec, chunks, _prepare(spec, chunks)))
+    def _submit(self, spec: StreamSpec, chunks: Chunks) -> None:
+        resources = self._resources
+        if resources.threads > 1 and (resources.tokenizes_slowly or not spec.encoder.is_fast):
+            self._jobs.append(resources.tokenizers.submit(self._timed, spec, chunks, _prepare(spec, chunks)))
         else:
             report("tokenizing")
             self._jobs.append(Future())
-            self._jobs[-1].set_result(tokenize(spec, chunks))
+            self._jobs[-1].set_result(self._timed(spec, chunks, _prepare(spec, chunks)))
+
+    def _timed(self, spec: StreamSpec, chunks: Chunks, groups: "list[_Prepared]") -> Documents:
+        began, weight = time.thread_time(), sum(chunk.weight for chunk in chunks)
+        documents = _encode(spec, chunks, groups)
+        self._resources.tokenizes_slowly = time.thread_time() - began > _QUICK_SECONDS + _QUICK_PACE * weight
+        return documents
 
 
 def tokenize(spec: StreamSpec, chunks: Chunks) -> Documents:

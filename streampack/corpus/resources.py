@@ -24,6 +24,7 @@ class Resources:
 
     def __init__(self, threads: int, lanes_held: int = 1, assistants: Assistants | None = None) -> None:
         self.threads, self.assistants = threads, assistants
+        self.tokenizes_slowly = False  # going by the last job
         self.function_seconds = 0.0  # that the user's Python code has taken on the thread that reads
         self.builder, self.tokenizers, self.network = Pool(1), Pool(threads), Pool(_NETWORK_THREADS)
         self.pools = self.builder, self.tokenizers, self.network

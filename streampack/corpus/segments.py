@@ -78,6 +78,11 @@ class RowChunk:
             setattr(self, name, list(compress(getattr(self, name), is_kept)))
         self.bytes = sum(self.sizes)
 
+    def without_texts(self) -> "RowChunk":
+        other = object.__new__(type(self))  # `replace` takes ten times as long
+        vars(other).update(vars(self), texts=[None] * len(self.texts))
+        return other
+
     def row(self, index: int) -> "RowChunk":
         """One row, which keeps none of the others alive."""
         one: dict[str, Any] = {name: [getattr(self, name)[index]] for name in ("texts", "places", "ordinals", "sizes")}

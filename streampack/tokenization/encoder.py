@@ -5,6 +5,7 @@ import copy
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -128,13 +129,19 @@ class Encoder:
         encode = engine.encode_in_detail if in_detail else engine.encode
         if max(map(len, texts), default=0) <= self._longest and {Piece, Quoting, LongText}.isdisjoint(map(type, texts)):
             return encode(texts)
-        parts = []
-        for is_whole, group in groupby(texts, lambda text: len(text) <= self._longest and type(text) is str):
+        parts, is_lean = [], engine.is_lean and not in_detail
+        for is_whole, group in groupby(texts, partial(self._may_stay_whole, is_lean)):
             run = list(group)
             parts += [encode(run)] if is_whole else [self._encode_alone(engine, in_detail, text) for text in run]
         for part in parts:
             part.spare()
         return Encoded.concatenate(parts)
+
+    def _may_stay_whole(self, is_lean: bool, text: str) -> bool:
+        """All engines must give the same ids, so even a lean one gets the pieces if those may have other ids."""
+        if type(text) is not str or len(text) <= self._longest:
+            return type(text) is str
+        return is_lean and len(text) <= _LONGEST_WHOLE and all(piece.is_exact for _, piece in self._pieces(text, text))
 
     def _encode_alone(self, engine: Engine, in_detail: bool, text: str) -> Encoded:
         engine, written = self._aliases.for_text(text) if isinstance(text, Quoting) else (engine, text)

@@ -141,6 +141,7 @@ class Engine(ABC):
     name: str
     job_bytes = 1 << 20  # text for one task: enough to be worth a hand-over, little enough to stop soon
     is_local = True  # whether the tokens of a word never depend on text far before it
+    is_lean = False  # whether a long text takes it little memory
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Encoded:

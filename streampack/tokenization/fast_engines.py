@@ -18,6 +18,8 @@ from .native.tokenizer import Description, NativeTokenizer
 from .offsets import ByteLevelDetails, WordPieceDetails
 from .spelling import SPACE
 
+_TO_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+
 # A fast engine is used only if it gets all of these right.
 PROBES = (
     *FINGERPRINT,
@@ -51,7 +53,7 @@ PROBES = (
 class FastEngine(Engine):
     """It is made from the reference, and raises ValueError if it cannot run that tokenizer."""
 
-    name = "built-in"
+    name, is_lean = "built-in", True
     job_bytes = 2 << 20  # the reading between two jobs pushes its words out of the CPU's cache
     _tokenizer: NativeTokenizer
 
@@ -79,6 +81,10 @@ def _load(saved: str, splits: bool, unwanted: tuple[int, ...]) -> NativeTokenize
     return NativeTokenizer(msgspec.json.decode(saved, type=Description), splits, unwanted)
 
 
+def _parsed(description: dict[str, Any]) -> Description:
+    return msgspec.json.decode(msgspec.json.encode(description), type=Description)
+
+
 class ForTiktoken(FastEngine):
     """For a `tiktoken.Encoding`."""
 
@@ -97,8 +103,9 @@ class ForTiktoken(FastEngine):
             return kind("one atom", pat_str=atom, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
 
         words = Matches(reference.pattern, True, lambda atom, characters: bytes(finder_of(atom)(characters)).decode())
-        steps = {"pretokenizers": [words, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]}
-        return NativeTokenizer(msgspec.convert({"model": model, "pre_tokenizer": steps}, Description))
+        description = _parsed({"model": model})
+        description.pre_tokenizer = {"pretokenizers": [words, _TO_BYTES]}
+        return NativeTokenizer(description)
 
     def encode(self, texts: list[str]) -> Encoded:
         return self._reference.around_names(lambda parts: self._encode(parts, self._reference.encode_text), texts)
@@ -110,7 +117,7 @@ class ForPieces(FastEngine):
     def __init__(self, reference: SentencePiece) -> None:
         def load() -> tuple[NativeTokenizer, str | None]:
             description, prefix = reference.as_bpe()
-            return NativeTokenizer(msgspec.convert(description, Description)), prefix
+            return NativeTokenizer(_parsed(description)), prefix
 
         self._reference = reference
         self._tokenizer, self._prefix = reference.load_once(load)

@@ -214,7 +214,7 @@ def test_random_tokenizers():
         try:
             engine = native(backend)
         except ValueError as error:
-            assert "leaves nothing of the added token" in str(error) or "merges its unknown token" in str(error)
+            assert "leaves nothing of the added token" in str(error) or "its unknown token" in str(error)
             continue
         left += sum(given_up(engine, backend, noise(rng, 40, longest=longest)) for longest in (5, 14, 40))
         tried += 120

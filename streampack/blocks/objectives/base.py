@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Array, Columns
+from ..._util.arrays import Array, Columns, empty
 from ...tokenization.adapter import TokenizerAdapter
 from ...tokenization.processors.base import Processor
 from ..packing.buffer import SpecialTokens
@@ -79,7 +79,8 @@ class Labeler(ABC):
             padded = np.flatnonzero(columns["filled"] < self.config.block_size)
             columns["boundaries"][padded, columns["filled"][padded]] = True
             return {}
-        mask = (~self.is_padding(columns)).astype(np.int64)
+        is_full = columns["filled"].min() == self.config.block_size
+        np.copyto(mask := empty(columns["ids"].shape, np.int64), 1 if is_full else ~self.is_padding(columns))
         mask[:, 0] = 1  # attention over nothing can be NaN, and so the filler's gradient
         return {"attention_mask": mask}
 

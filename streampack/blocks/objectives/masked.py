@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..._util.arrays import Array, Columns, run_indices
+from ..._util.arrays import Array, Columns, empty, run_indices, widened
 from ..._util.checks import SHARE, Between, check_fields
-from ..._util.randomness import below, hashes, key_of, uniform
+from ..._util.randomness import below, hashes_of_runs, key_of, uniform
 from ...tokenization.adapter import TokenizerAdapter
 from ...tokenization.encoded import IGNORED
 from ...tokenization.processors.base import Processor
@@ -20,7 +20,7 @@ from ..packing.pairs import PairPacker
 from .base import BlockConfig, Labeler, Objective, Stages
 
 _NEVER = np.iinfo(np.uint64).max
-_TOKENS_AT_A_TIME = 1 << 16  # so that their ranks stay in the CPU's cache
+_TOKENS_AT_A_TIME = 1 << 15  # so that their ranks stay in the CPU's cache
 _SPARE = 1.4  # so many times the words that a block needs are in the first round
 
 
@@ -98,8 +98,8 @@ class _MaskLabeler(Labeler):
             self.columns.add("word_starts")
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
-        ids = columns["ids"].astype(np.int64)
-        labels, step = np.full(ids.shape, IGNORED), max(1, _TOKENS_AT_A_TIME // self.config.block_size)
+        ids = widened(columns["ids"])
+        labels, step = empty(ids.shape, np.int64), max(1, _TOKENS_AT_A_TIME // self.config.block_size)
         targets = np.empty(len(ids), np.int64)
         for start in range(0, len(ids), step):
             rows = slice(start, start + step)
@@ -110,8 +110,8 @@ class _MaskLabeler(Labeler):
     def _mask_in_place(self, ids: Array, labels: Array, columns: Columns, key: int, numbers: Array) -> Array:
         """Gives the number of targets in each block."""
         objective, width = self._objective, self.config.block_size
-        places = numbers[:, None] * width + np.arange(width)
-        ranks, maskable = hashes(key, places), self._is_ordinary.take(ids)  # padding and the frame are special
+        ranks = hashes_of_runs(key, numbers * width, width)
+        maskable = self._is_ordinary.take(ids)  # padding and the frame are special
         counts = np.rint(columns["filled"] * objective.probability).astype(np.int64).clip(1, objective.max_predictions)
         if objective.whole_word:
             chosen = choose_words(ranks, maskable, columns["word_starts"], counts, objective.max_predictions)
@@ -119,7 +119,9 @@ class _MaskLabeler(Labeler):
             chosen = choose_tokens(ranks, maskable, counts)
 
         at = np.flatnonzero(chosen)
-        places, inputs = places.take(at), ids.take(at)
+        targets = np.diff(np.searchsorted(at, np.arange(len(ids) + 1) * width))
+        places, inputs = at + np.repeat((numbers - np.arange(len(ids))) * width, targets), ids.take(at)
+        labels.fill(IGNORED)
         labels.ravel()[at] = inputs
         fate = uniform(key_of(key, "fate"), places)
         unmasked = np.flatnonzero(fate >= objective.mask_share)
@@ -127,7 +129,7 @@ class _MaskLabeler(Labeler):
         drawn = self._ordinary_ids.take(below(key_of(key, "drawn"), places.take(unmasked), len(self._ordinary_ids)))
         ids.ravel()[at] = self._mask
         ids.ravel()[at.take(unmasked)] = np.where(is_drawn, drawn, inputs.take(unmasked))
-        return np.diff(np.searchsorted(at, np.arange(len(ids) + 1) * width))
+        return targets
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,7 @@ class _PairLabeler(_MaskLabeler):
 def choose_tokens(ranks: Array, maskable: Array, counts: Array) -> Array:
     """`counts[i]` maskable tokens of block i, or all that it has. Each has a random rank, and the lowest ranks win."""
     lowest, most = ranks.copy(), int(counts.max(initial=1))
-    lowest[~maskable] = _NEVER
+    lowest.ravel()[np.flatnonzero(~maskable)] = _NEVER
     lowest.partition(most - 1, axis=1)
     fewer = np.flatnonzero(counts < most)
     lowest[fewer, :most] = np.sort(lowest[fewer, :most], axis=1)

@@ -178,6 +178,32 @@ EXPORTED bool put_pairs(Table *table, const u32 *firsts, const u32 *seconds, siz
     return true;
 }
 
+// Lays the strings of a vocabulary or of its merges end to end, each with the number that follows it, and counts them.
+// The JSON is as a library has just written it. Python would take most of a run's start to make an object of each.
+EXPORTED size_t read_words(const u8 *json, size_t size, u32 *characters, u32 *lengths, int32_t *values) {
+    static const char escapes[128] = {['b'] = '\b', ['f'] = '\f', ['n'] = '\n', ['r'] = '\r', ['t'] = '\t'};
+    size_t count = 0;
+    for (size_t at = 0; at < size;) {
+        if (json[at++] != '"') continue;
+        const u32 *first = characters;
+        for (u32 code; (code = next_character(json, &at)) != '"'; *characters++ = code) {
+            if (code != '\\') continue;
+            code = json[at++];
+            if (code == 'u') code = (u32)strtoul((char[5]){json[at], json[at + 1], json[at + 2], json[at + 3]}, NULL, 16), at += 4;
+            else if (escapes[code]) code = (u32)escapes[code];
+        }
+        u32 value = 0;
+        for (at += json[at] == ':'; json[at] >= '0' && json[at] <= '9'; at++) value = 10 * value + (json[at] - '0');
+        lengths[count] = (u32)(characters - first), values[count++] = (int32_t)value;
+    }
+    return count;
+}
+
+// The words lie end to end. Writes the value of each, or NONE.
+EXPORTED void find_words(const Table *trie, const u32 *characters, const u32 *lengths, int32_t *values, size_t count) {
+    for (; count--; characters += *lengths++) *values++ = value_of_word(trie, characters, *lengths);
+}
+
 // The words lie end to end. False if the trie is too small.
 EXPORTED bool put_words(Table *trie, const u32 *characters, const u32 *lengths, const int32_t *values, size_t count) {
     for (size_t word = 0; word < count; word++) {

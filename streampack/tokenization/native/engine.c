@@ -34,7 +34,7 @@ typedef struct {
 
 typedef struct {
     Cache cache;
-    Buffer marks, normal[2], prefixed, ends[MOST_SPLITTERS];
+    Buffer marks, padded, normal[2], prefixed, ends[MOST_SPLITTERS];
 } Workspace;
 
 // Each splitter cuts the words of the one before.
@@ -101,10 +101,27 @@ static bool encode_around(const Tokenizer *tokenizer, Workspace *own, bool is_no
     return encode_part(tokenizer, own, is_normal, text + done, size - done, is_first && !done);
 }
 
-// Each of the next three takes texts that lie end to end, with their sizes, and gives NONE if memory runs out.
+// A string of Python's.
+typedef struct {
+    const u8 *bytes;
+    ptrdiff_t size, characters;
+} Text;
 
-// Gives the number of ids, which `hand_over` then writes. Each size becomes that text's number of ids, or NONE.
-EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, const u8 *text, int64_t *sizes, size_t count) {
+// Finds the UTF-8 of a tuple's strings, which spares copying them. It alone needs the GIL. It gets Python's functions
+// as arguments, so that the engine fits any version, and compiles without Python's headers.
+EXPORTED void find_texts(void *tuple, Text *texts, ptrdiff_t count, void *item_of(void *, ptrdiff_t),
+                         const u8 *utf8_of(void *, ptrdiff_t *), ptrdiff_t length_of(void *)) {
+    for (ptrdiff_t at = 0; at < count; at++) {
+        void *string = item_of(tuple, at);
+        if (!(texts[at].bytes = utf8_of(string, &texts[at].size))) return;  // ctypes raises the error
+        texts[at].characters = length_of(string);
+    }
+}
+
+// Each of the next three gives NONE if memory runs out.
+
+// Gives the number of ids, which `hand_over` then writes. Each text's `size` becomes its number of ids, or NONE.
+EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, Text *texts, size_t count) {
     Cache *cache = &own->cache;
     cache->output.used = cache->holes.used = cache->new_words.used = cache->new_bytes.used = cache->new_ids.used = 0;
     cache->resolved = 0;
@@ -112,11 +129,12 @@ EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, const u8 *
     if (!marks || !reserve(&cache->output, 0) || !reserve(&cache->new_ids, 0)) return NONE;
     marks[0] = (Mark){0, 0};
     for (size_t number = 0; number < count; number++) {
-        size_t size = (size_t)sizes[number];
-        sizes[number] = encode_around(tokenizer, own, false, text, size, true) ? 0 : NONE;
+        size_t size = (size_t)texts[number].size;
+        own->padded.used = 0;
+        if (!append(&own->padded, texts[number].bytes, size)) return NONE;
+        texts[number].size = encode_around(tokenizer, own, false, own->padded.data, size, true) ? 0 : NONE;
         marks[number + 1] = (Mark){cache->output.used, cache->holes.used / sizeof(Hole)};
         if (new_count(cache) - cache->resolved >= MOST_UNRESOLVED) resolve(&tokenizer->model, cache);
-        text += size;
     }
     resolve(&tokenizer->model, cache);
     ptrdiff_t total = 0;
@@ -124,37 +142,42 @@ EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, const u8 *
         ptrdiff_t length = (ptrdiff_t)((marks[1].end - marks->end) / sizeof(int32_t));
         for (size_t at = marks->holes_end; at < marks[1].holes_end; at++) {
             ptrdiff_t more = ((NewWord *)cache->new_words.data)[((Hole *)cache->holes.data)[at].word].ids.count;
-            if (length += more, more == NONE) sizes[number] = NONE;
+            if (length += more, more == NONE) texts[number].size = NONE;
         }
-        if (sizes[number] != NONE) total += length, sizes[number] = length;
+        if (texts[number].size != NONE) total += length, texts[number].size = length;
     }
     return total;
 }
 
 // Leaves in the output the characters that are not KNOWN, and marks them so. Gives the number of their bytes.
-EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, const u8 *text, const int64_t *sizes,
-                                  size_t count) {
+EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, const Text *texts, size_t count) {
     Buffer *output = &own->cache.output;
-    size_t size = output->used = 0;
-    while (count--) size += (size_t)sizes[count];
-    for (size_t at = 0, start; (start = at) < size;) {
-        if (!((load(text + at) | load(text + at + 8)) & 0x8080808080808080u)) {
-            at += 16;
-            continue;
+    u8 *traits = tokenizer->normalizer.traits;
+    for (output->used = 0; count--; texts++) {
+        const u8 *text = texts->bytes;
+        size_t size = texts->size == texts->characters ? 0 : (size_t)texts->size;
+        for (size_t at = 0, start; (start = at) < size;) {
+            if (at + 16 <= size && !((load(text + at) | load(text + at + 8)) & 0x8080808080808080u)) {
+                at += 16;
+                continue;
+            }
+            for (size_t end = least(at + 16, size); (start = at) < end;) {
+                u32 code = next_character(text, &at);
+                if (RARELY(!traits[code]) && (traits[code] = KNOWN, !append(output, text + start, at - start)))
+                    return NONE;
+            }
         }
-        u8 *traits = tokenizer->normalizer.traits + next_character(text, &at);
-        if (RARELY(!*traits) && (*traits = KNOWN, !append(output, text + start, at - start))) return NONE;
     }
     return (ptrdiff_t)output->used;
 }
 
 // The same for the clusters that the normalizer's table lacks. Each is followed by 0xFF.
-EXPORTED ptrdiff_t new_clusters(const Tokenizer *tokenizer, Workspace *own, const u8 *text, const int64_t *sizes,
-                                size_t count) {
+EXPORTED ptrdiff_t new_clusters(const Tokenizer *tokenizer, Workspace *own, const Text *texts, size_t count) {
     const Normalizer *normalizer = &tokenizer->normalizer;
     Buffer *output = &own->cache.output;
-    for (output->used = 0; count--; text += *sizes++) {
-        size_t size = (size_t)*sizes;
+    for (output->used = 0; count--; texts++) {
+        const u8 *text = texts->bytes;
+        size_t size = (size_t)texts->size;
         for (size_t at = 0, start; (start = at = after_simple(normalizer, text, at, size)) < size;) {
             if (next_cluster(normalizer, text, &at, size) != unknown) continue;
             if (!append(output, text + start, at - start) || !append(output, "\xFF", 1)) return NONE;
@@ -166,11 +189,11 @@ EXPORTED ptrdiff_t new_clusters(const Tokenizer *tokenizer, Workspace *own, cons
 EXPORTED const void *output_of(const Workspace *own) { return own->cache.output.data; }
 
 // Writes the ids of the texts for which `encode` has given a length.
-EXPORTED void hand_over(const Workspace *own, const int64_t *lengths, size_t count, u8 *ids) {
+EXPORTED void hand_over(const Workspace *own, const Text *texts, size_t count, u8 *ids) {
     const Cache *cache = &own->cache;
     const u8 *output = cache->output.data;
     for (const Mark *mark = own->marks.data; count--; mark++) {
-        if (*lengths++ == NONE) continue;
+        if (texts++->size == NONE) continue;
         size_t done = mark->end;
         for (size_t at = mark->holes_end; at < mark[1].holes_end; at++) {
             Hole hole = ((Hole *)cache->holes.data)[at];
@@ -192,7 +215,7 @@ EXPORTED void free_buffers(Workspace *own) {
     Cache *cache = &own->cache;
     Buffer buffers[] = {cache->output,  cache->holes,      cache->new_words, cache->new_bytes,
                         cache->new_ids, cache->characters, cache->scratch,   own->marks,
-                        own->normal[0], own->normal[1],    own->prefixed};
+                        own->normal[0], own->normal[1],    own->prefixed,    own->padded};
     for (size_t at = 0; at < sizeof buffers / sizeof *buffers; at++) free(buffers[at].data);
     for (int at = 0; at < MOST_SPLITTERS; at++) free(own->ends[at].data);
 }

@@ -1,17 +1,31 @@
 """The compiled engine's functions and structs, as its C files declare them. A call releases the GIL."""
 
-from collections.abc import Callable, Collection, Iterable
-from ctypes import CDLL, Structure, addressof, c_bool, c_char_p, c_double, c_int32, c_size_t, c_ssize_t, c_uint32
+from collections.abc import Collection, Iterable, Sequence
+from ctypes import (
+    CDLL,
+    PYFUNCTYPE,
+    Structure,
+    addressof,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_size_t,
+    c_ssize_t,
+    c_uint32,
+    py_object,
+    pythonapi,
+)
 from ctypes import c_void_p as pointer
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._util.arrays import Array
 from .build import FOLDER, library_name
 
-NONE, PADDING, MOST_SPLITTERS = -1, bytes(16), 8
+NONE, MOST_SPLITTERS = -1, 8
 CHARACTERS = 0x110000  # that Unicode has room for
 
 
@@ -34,6 +48,31 @@ class Struct(Structure):
         super().__setattr__(name, value)
 
 
+class Strings(NamedTuple):
+    """Laid end to end, each with a value."""
+
+    characters: Array
+    lengths: Array
+    values: Array
+
+    @classmethod
+    def of(cls, strings: Collection[str], values: Iterable[int]) -> "Strings":
+        lengths = np.fromiter(map(len, strings), np.uint32, len(strings))
+        characters = np.frombuffer("".join(strings).encode("utf-32-le"), np.uint32)
+        return cls(characters, lengths, np.fromiter(values, np.int32, len(strings)))
+
+    @classmethod
+    def in_json(cls, json: bytes) -> "Strings":
+        """The keys and the values of an object of numbers, or all the strings in a list. It must have no spaces."""
+        found = cls(*(np.empty(len(json), kind) for kind in (np.uint32, np.uint32, np.int32)))
+        count = library().read_words(json, len(json), *found.pointers[:3])
+        return cls(found.characters[: found.lengths[:count].sum()], found.lengths[:count], found.values[:count])
+
+    @property
+    def pointers(self) -> tuple[int, ...]:
+        return *(array.ctypes.data for array in self), len(self.lengths)
+
+
 class Table(Struct):
     """A hash table or a trie. It never grows."""
 
@@ -52,23 +91,22 @@ class Table(Struct):
         return table
 
     @classmethod
-    def of_words(cls, words: Collection[str], values: Iterable[int]) -> "Table":
-        put, room = _putter(words, values), 2 * len(words) + 8
-        while not put(table := cls.with_room(room)):
+    def of_words(cls, words: Strings) -> "Table":
+        room = 2 * len(words.lengths) + 8
+        while not (table := cls.with_room(room)).put(words):
             room *= 2
         return table
 
-    def put(self, words: Collection[str], values: Iterable[int]) -> bool:
+    def put(self, words: Strings) -> bool:
         """False if there was no room for all of them."""
-        return _putter(words, values)(self)
+        return bool(library().put_words(addressof(self), *words.pointers))
 
-
-def _putter(words: Collection[str], values: Iterable[int]) -> Callable[[Table], bool]:
-    lengths, numbers = np.fromiter(map(len, words), np.uint32, len(words)), np.fromiter(values, np.int32, len(words))
-    characters = "".join(words).encode("utf-32-le")
-    return lambda table: bool(
-        library().put_words(addressof(table), characters, lengths.ctypes.data, numbers.ctypes.data, len(lengths))
-    )
+    def find(self, words: Strings | Sequence[str]) -> Array:
+        """The value of each, or NONE."""
+        words = words if isinstance(words, Strings) else Strings.of(words, range(len(words)))
+        words = words._replace(values=np.empty(len(words.lengths), np.int32))
+        library().find_words(addressof(self), *words.pointers)
+        return words.values
 
 
 class Model(Struct):
@@ -102,7 +140,10 @@ class Normalizer(Struct):
 class Splitter(Struct):
     """As in splitter.h."""
 
-    _fields_ = (*_fields(classes=pointer, moves=pointer, pairs=pointer, offsets=pointer), *_numbers("row_bytes drops_unmatched"))
+    _fields_ = (
+        *_fields(classes=pointer, moves=pointer, pairs=pointer, offsets=pointer),
+        *_numbers("row_bytes drops_unmatched"),
+    )
 
 
 class Tokenizer(Struct):
@@ -121,10 +162,12 @@ def library() -> CDLL:
         loaded = CDLL(str(FOLDER / library_name()))
     except OSError as error:
         raise ImportError(str(error)) from error
-    of_texts = [pointer, pointer, c_char_p, pointer, c_size_t]
+    of_texts = [pointer, pointer, pointer, c_size_t]
     for name, result, arguments in (
         ("put_pairs", c_bool, [pointer, pointer, pointer, c_size_t]),
-        ("put_words", c_bool, [pointer, c_char_p, pointer, pointer, c_size_t]),
+        ("put_words", c_bool, [pointer, pointer, pointer, pointer, c_size_t]),
+        ("read_words", c_size_t, [c_char_p, c_size_t, pointer, pointer, pointer]),
+        ("find_words", None, [pointer, pointer, pointer, pointer, c_size_t]),
         ("encode", c_ssize_t, of_texts),
         ("hand_over", None, [pointer, pointer, c_size_t, pointer]),
         ("new_characters", c_ssize_t, of_texts),
@@ -135,4 +178,14 @@ def library() -> CDLL:
     ):
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
+    with_gil = PYFUNCTYPE(None, py_object, pointer, c_ssize_t, pointer, pointer, pointer)
+    loaded.find_texts = with_gil(("find_texts", loaded))  # type: ignore[attr-defined]
     return loaded
+
+
+def texts_of(strings: tuple[str, ...]) -> Array:
+    """An array of `Text`, with the sizes in its second column. It holds for as long as the strings live."""
+    texts = np.empty((len(strings), 3), np.intp)
+    of_python = pythonapi.PyTuple_GetItem, pythonapi.PyUnicode_AsUTF8AndSize, pythonapi.PyUnicode_GetLength
+    library().find_texts(strings, texts.ctypes.data, len(texts), *of_python)
+    return texts

@@ -1,13 +1,13 @@
 """A model's description as the tables that models.h reads."""
 
 from collections.abc import Collection
-from itertools import compress
-from operator import add, attrgetter
+from operator import attrgetter
 
 import msgspec
 import numpy as np
 
-from .library import NONE, Model, Table
+from ..._util.threads import cached
+from .library import NONE, Model, Strings, Table
 
 BPE, WORDPIECE, UNIGRAM = range(3)
 _LOW = 512
@@ -15,22 +15,18 @@ _UNKNOWN_PENALTY = 10  # `tokenizers` scores an unknown character so far below t
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-# Neither is a tuple, since so many of those would set off the garbage collector, which then takes most of the time.
-class _Merge(msgspec.Struct, array_like=True, gc=False):
-    left: str
-    right: str
-
-
 class _Piece(msgspec.Struct, array_like=True, gc=False):
+    """As many tuples would set off the garbage collector, which then takes most of the time."""
+
     name: str
     score: float
 
 
-class Bpe(msgspec.Struct, tag="BPE"):
+class Bpe(msgspec.Struct, tag="BPE", dict=True):
     """It begins with a token for each character, and merges neighbours in the order of a list."""
 
-    vocab: dict[str, int]
-    merges: list[_Merge]
+    vocab: msgspec.Raw
+    merges: msgspec.Raw
     unk_token: str | None = None
     continuing_subword_prefix: str | None = None
     end_of_word_suffix: str | None = None
@@ -41,38 +37,41 @@ class Bpe(msgspec.Struct, tag="BPE"):
     def tables(self, unwanted: Collection[int]) -> Model:
         if self.continuing_subword_prefix or self.end_of_word_suffix:
             raise ValueError("its BPE marks where words begin or end")
-        ids, (lefts, rights) = self.vocab, self.sides()
-        firsts, seconds, merged = (
-            np.fromiter(map(ids.__getitem__, tokens), np.int32, len(lefts))
-            for tokens in (lefts, rights, map(add, lefts, rights))
-        )
-        whole = ids if self.ignore_merges else [token for token in ids if len(token) == 1]
+        trie, pairs = Table.of_words(self.tokens), self.pairs
+        firsts, seconds = trie.find(pairs).reshape(-1, 2).T.copy()
+        merged = trie.find(pairs._replace(lengths=pairs.lengths[::2] + pairs.lengths[1::2]))
+        unknown = trie.find([] if self.unk_token is None else [self.unk_token])
+        if min(own.min(initial=0) for own in (firsts, seconds, merged, unknown)) == NONE:
+            raise ValueError("its vocabulary lacks the unknown token, or one of a merge")
         low_ranks, low = np.full((_LOW, _LOW), NONE, np.int32), np.flatnonzero(firsts | seconds < _LOW)
         low_ranks[firsts[low], seconds[low]] = low
         return Model(
             kind=BPE,
-            low_ids=np.array([ids.get(chr(code), NONE) for code in range(_LOW)], np.int32),
-            low_ranks=low_ranks,
-            vocabulary=Table.of_words(whole, map(ids.__getitem__, whole)),
+            vocabulary=trie,
             ranks=Table.of_pairs(firsts, seconds),
             merged=np.append(np.int32(NONE), merged),
-            of_byte=np.array([ids.get(token, NONE) for token in _BYTE_TOKENS], np.int32)
-            if self.byte_fallback
-            else None,
-            unknown=NONE if self.unk_token is None else ids[self.unk_token],
+            low_ids=trie.find(list(map(chr, range(_LOW)))),
+            low_ranks=low_ranks,
+            of_byte=trie.find(_BYTE_TOKENS) if self.byte_fallback else None,
+            unknown=unknown.max(initial=NONE),
             fuses_unknown=self.fuse_unk,
             ignores_merges=self.ignore_merges,
         )
 
-    def sides(self) -> tuple[list[str], list[str]]:
-        """The left token of each merge, and the right one."""
-        return list(map(attrgetter("left"), self.merges)), list(map(attrgetter("right"), self.merges))
+    @cached
+    def tokens(self) -> Strings:
+        return Strings.in_json(bytes(self.vocab))
+
+    @cached
+    def pairs(self) -> Strings:
+        """The left token and then the right one of each merge."""
+        return Strings.in_json(bytes(self.merges))
 
 
 class WordPiece(msgspec.Struct, tag="WordPiece"):
     """It takes the longest token that fits, again and again."""
 
-    vocab: dict[str, int]
+    vocab: msgspec.Raw
     unk_token: str
     continuing_subword_prefix: str
     max_input_chars_per_word: int
@@ -80,8 +79,8 @@ class WordPiece(msgspec.Struct, tag="WordPiece"):
     def tables(self, unwanted: Collection[int]) -> Model:
         return Model(
             kind=WORDPIECE,
-            vocabulary=Table.of_words(self.vocab, self.vocab.values()),
-            unknown=self.vocab.get(self.unk_token, NONE),
+            vocabulary=(trie := Table.of_words(Strings.in_json(bytes(self.vocab)))),
+            unknown=trie.find([self.unk_token])[0],
             longest_word=min(self.max_input_chars_per_word, 1 << 30),
             continuation=np.array([*map(ord, self.continuing_subword_prefix), 0], np.uint32),
         )
@@ -100,15 +99,11 @@ class Unigram(msgspec.Struct, tag="Unigram"):
         scores = np.fromiter(map(attrgetter("score"), self.vocab), np.float64, len(names))
         for id in unwanted:
             names[id] = ""
-        of_byte = None
-        if self.byte_fallback:
-            ids = dict(compress(zip(names, range(len(names)), strict=True), (name[:1] == "<" for name in names)))
-            of_byte = np.array([ids.get(token, NONE) for token in _BYTE_TOKENS], np.int32)
         return Model(
             kind=UNIGRAM,
-            vocabulary=Table.of_words(names, range(len(names))),
+            vocabulary=(trie := Table.of_words(Strings.of(names, range(len(names))))),
             scores=np.append(-np.inf, scores),
-            of_byte=of_byte,
+            of_byte=trie.find(_BYTE_TOKENS) if self.byte_fallback else None,
             unknown=NONE if self.unk_id is None else self.unk_id,
             unknown_score=scores.min() - _UNKNOWN_PENALTY,
         )

@@ -17,8 +17,11 @@ typedef struct {
 
 // The end of the characters from `at` on that are simple, and that nothing joins.
 static inline size_t after_simple(const Normalizer *normalizer, const u8 *text, size_t at, size_t size) {
+    const u8(*ascii)[4] = normalizer->ascii;
     size_t end = at;
-    while (end < size && normalizer->ascii[text[end]][3] < 4) end++;
+    while (end + 4 <= size && !((ascii[text[end]][3] | ascii[text[end + 1]][3] | ascii[text[end + 2]][3] | ascii[text[end + 3]][3]) & 4))
+        end += 4;
+    while (end < size && ascii[text[end]][3] < 4) end++;
     return end - (end > at && end < size);
 }
 

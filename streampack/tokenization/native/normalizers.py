@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._util.arrays import Array
 from ..engines import step_from, steps_of
-from .library import CHARACTERS, Normalizer, Table
+from .library import CHARACTERS, Normalizer, Strings, Table
 
 KNOWN, JOINS_BEFORE, JOINS_AFTER, CHANGES = 1, 2, 4, 8
 _LEFT, _RIGHT = 1, 2
@@ -115,5 +115,5 @@ class Clusters:
         places = np.cumsum([self._size, *map(len, written)])
         if fits := places[-1] <= _MOST_BYTES:
             self._forms[self._size : places[-1]], self._size = np.frombuffer(b"".join(written), np.uint8), places[-1]
-        self.is_full |= not (fits and self.tables.clusters.put(forms, places[:-1].tolist()))
+        self.is_full |= not (fits and self.tables.clusters.put(Strings.of(forms, places[:-1])))
         return "".join(forms.values())

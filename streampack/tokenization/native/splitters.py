@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from operator import add, itemgetter
 from typing import Any
 
 import numpy as np
@@ -62,7 +61,9 @@ class Splitter(ABC):
                 begins = has_matched and not following and bool(following := self._step(self.start, kind)[0])
                 if following and numbers.setdefault(following, len(states)) == len(states):
                     states.append(following)
-                rows[-1].append((numbers[following] * _MOVE.itemsize if following else _STUCK, has_matched, begins, False))
+                rows[-1].append(
+                    (numbers[following] * _MOVE.itemsize if following else _STUCK, has_matched, begins, False)
+                )
             if len(states) > _MOST_STATES or len(kinds) > _MOST_KINDS or len(states) * in_ascii**2 > _MOST_PAIRS:
                 raise ValueError("The tokenizer's pattern is too intricate. Pass engine='tokenizers'.")
         moves = np.ascontiguousarray(np.array(rows, _MOVE).T)
@@ -74,8 +75,15 @@ class Splitter(ABC):
         return moves, np.ascontiguousarray(pairs)
 
 
+@cache
+def _remover_of(atom: str) -> Any:
+    return tokenizers.normalizers.Replace(tokenizers.Regex(atom), "")
+
+
 def _by_oniguruma(atom: str, characters: str) -> str:
-    others = tokenizers.normalizers.Replace(tokenizers.Regex(atom), "").normalize_str(characters)
+    if len(atom) == 1 and atom != ".":
+        return atom * (atom in characters)
+    others = _remover_of(atom).normalize_str(characters)
     return "".join(set(characters).difference(others)) if len(others) < len(characters) else ""
 
 
@@ -119,16 +127,18 @@ class Junctions(Splitter):
 
     def __init__(self, model: Bpe) -> None:
         super().__init__()
-        lefts, rights = model.sides()
-        if model.byte_fallback and "<0x" in "".join(map(add, lefts, rights)):
-            raise ValueError("it merges byte tokens")
-        self._classes = dict.fromkeys((token for token in model.vocab if len(token) == 1), self._OTHER)
+        (characters, lengths, _), tokens = model.pairs, model.tokens
+        merged = characters.tobytes().decode("utf-32-le")
+        if (model.byte_fallback and "<0x" in merged) or (model.unk_token is not None and model.unk_token in merged):
+            raise ValueError("it merges byte tokens, or its unknown token")
+        singles = tokens.characters[(np.cumsum(tokens.lengths, dtype=int) - 1)[tokens.lengths == 1]]
+        self._classes = dict.fromkeys(map(chr, singles.tolist()), self._OTHER)
         self._classes |= {own: at for at, members in enumerate(_CLASSES, 1) for own in members if own in self._classes}
         self._classes[" "] = self._classes.get(SPACE, self._UNKNOWN)
-        pairs = set(map(add, map(itemgetter(-1), lefts), map(itemgetter(0), rights)))
-        self._joined = {tuple(self.kinds_of(pair)) for pair in pairs} | {(self._UNKNOWN, self._UNKNOWN)}
-        if model.unk_token is not None and (model.unk_token in lefts or model.unk_token in rights):
-            raise ValueError("it merges its unknown token")
+        middles = np.cumsum(lengths, dtype=int)[::2]
+        pairs = np.unique(characters[middles - 1].astype(np.int64) * c.CHARACTERS + characters[middles]).tolist()
+        self._joined = {tuple(self.kinds_of("".join(map(chr, divmod(pair, c.CHARACTERS))))) for pair in pairs}
+        self._joined.add((self._UNKNOWN, self._UNKNOWN))
 
     def kinds_of(self, characters: str) -> Sequence[Hashable]:
         return [self._classes.get(character, self._UNKNOWN) for character in characters]

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..._util.arrays import Array
+from ..._util.arrays import Array, empty
 from ..engines import step_from
 from ..spelling import SPELLING
 from . import library as c
@@ -70,7 +70,7 @@ class NativeTokenizer:
             return c.AddedTokens()
         first = np.zeros(256, np.uint8)
         first[[name.encode()[0] for name in values]] = True
-        return c.AddedTokens(c.Table.of_words(values, values.values()), first)
+        return c.AddedTokens(c.Table.of_words(c.Strings.of(values, values.values())), first)
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
         """The ids of all the texts, and the number of each. That is -1, with no ids, for one that it gives up on."""
@@ -123,30 +123,26 @@ class _Worker:
         self._learn_all(self.clusters.prefix + (self.clusters.for_spaces or ""))
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
-        parts = list(map(str.encode, texts))
-        sizes, data = np.fromiter(map(len, parts), np.int64, len(parts)), b"".join([*parts, c.PADDING])
-        del parts
-        if len(data) - len(c.PADDING) > sum(map(len, texts)):
-            self._learn(self._new(self._library.new_characters, data, sizes).decode())
-        if self._tables.normalizer.is_used and (found := self._new(self._library.new_clusters, data, sizes)):
-            self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(found[:-1].split(b"\xff"))]))
-        ids = np.empty(self._call(self._library.encode, data, sizes), np.int32)
-        self._library.hand_over(self._workspace, sizes.ctypes.data, len(sizes), ids.ctypes.data)
-        return ids, sizes
+        found = c.texts_of(strings := tuple(texts))
+        self._learn(self._new(self._library.new_characters, found).decode())
+        if self._tables.normalizer.is_used and (clusters := self._new(self._library.new_clusters, found)):
+            self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(clusters[:-1].split(b"\xff"))]))
+        ids = empty((self._call(self._library.encode, found),), np.int32)
+        self._library.hand_over(self._workspace, found.ctypes.data, len(strings), ids.ctypes.data)
+        return ids, found[:, 1].astype(np.int64)
 
-    def _call(self, function: Any, data: bytes, sizes: Array) -> int:
-        count: int = function(ctypes.addressof(self._tables), self._workspace, data, sizes.ctypes.data, len(sizes))
+    def _call(self, function: Any, texts: Array) -> int:
+        count: int = function(ctypes.addressof(self._tables), self._workspace, texts.ctypes.data, len(texts))
         if count == c.NONE:
             raise MemoryError
         return count
 
-    def _new(self, function: Any, data: bytes, sizes: Array) -> bytes:
-        size = self._call(function, data, sizes)
+    def _new(self, function: Any, texts: Array) -> bytes:
+        size = self._call(function, texts)
         return ctypes.string_at(self._library.output_of(self._workspace), size) if size else b""
 
     def _learn_all(self, text: str) -> None:
-        data = text.encode()
-        self._learn(self._new(self._library.new_characters, data + c.PADDING, np.array([len(data)], np.int64)).decode())
+        self._learn(self._new(self._library.new_characters, c.texts_of((text,))).decode())
 
     def _learn(self, characters: str) -> None:
         """Of characters that it has not met."""
