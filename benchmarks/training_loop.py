@@ -56,8 +56,10 @@ def slowdown(source, kind, processes, methods, windows):
                 weight.mul_(1.0)
         return time.perf_counter() - began
 
+    lane = loader._position._consumer.lanes[0]
+    lane.coming.result()  # a thread that is still building would slow this trial, and so make the steps too short
     calls = round(10_000 * BATCH * BLOCK / TOKENS_A_SECOND / (train(islice(held, 20), 10_000) / 20))
-    lane, batches, began = loader._position._consumer.lanes[0], iter(loader), time.perf_counter()
+    batches, began = iter(loader), time.perf_counter()
     logging.getLogger("streampack").setLevel(logging.INFO)
     logging.getLogger("streampack").addHandler(log := BufferingHandler(10_000))
     while processes == "default" and not any("from here on" in record.getMessage() for record in log.buffer):
@@ -85,7 +87,8 @@ def slowdown(source, kind, processes, methods, windows):
         return 1 + (extra + time.process_time() - time.thread_time()) / in_memory
 
     ways = {"in turns": in_turns, "step by step": step_by_step}
-    return {"moved": moved} | {name: median(ways[name]() for _ in range(windows)) for name in methods}
+    pace = 50 * BATCH * BLOCK / train(islice(held, 50), calls)
+    return {"moved": moved, "pace": pace} | {name: median(ways[name]() for _ in range(windows)) for name in methods}
 
 
 def function_alone(source, processes):
@@ -137,8 +140,10 @@ def main():
             methods = ["in turns", "step by step"] if processes else ["in turns"]
             found = run_case("training_loop", "slowdown", sources[kind], kind, processes, methods, options.windows)
             costs = [f"{found[name] - 1:.2%}" if name in found else "" for name in ("in turns", "step by step")]
-            rows.append([kind, processes, *costs, f"{found['moved']:.0f}" * (processes == "default")])
-        print_table(["Source", "`processes`", "Slower by, in turns", "Slower by, step by step", "Moved after, s"], rows)
+            moved = f"{found['moved']:.0f}" * (processes == "default")
+            rows.append([kind, processes, f"{found['pace']:,.0f}", *costs, moved])
+        slower = "Slower by, in turns", "Slower by, step by step"
+        print_table(["Source", "`processes`", "Tokens a second", *slower, "Moved after, s"], rows)
 
 
 if __name__ == "__main__":
