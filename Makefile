@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo docs lint check test test-gpu test-oldest quick-tests benchmark
+.PHONY: demo docs lint check test test-gpu test-oldest test-sanitized quick-tests benchmark
 
 demo: $(VENV)/.engine
 	$(BIN)/python examples/train_clm.py
@@ -36,6 +36,13 @@ test-gpu: $(VENV)/.dev $(VENV)/.engine
 # The quick tests, in an environment of their own with the oldest versions that are admitted.
 test-oldest:
 	$(MAKE) quick-tests VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+# The engine's tests, with a copy of it that checks every use of memory. It needs gcc.
+test-sanitized: $(VENV)/.dev
+	CC='gcc -g -fsanitize=address,undefined -fno-sanitize-recover=all' $(PIP) --no-deps --upgrade --target build/sanitized .
+	cd build/sanitized && PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q -s $(CURDIR)/tests/blocks/test_built_in_engine.py
 
 # make benchmark CORPUS=folder; benchmarks/make_corpus.py builds one.
 benchmark: $(VENV)/.peers $(VENV)/.engine

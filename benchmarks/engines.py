@@ -4,7 +4,7 @@
 
     pip install --no-deps --target candidates tokenizers gigatoken
 
-"streampack" is the engine that it chooses, with its rewriting and its probes. The others get the `tokenizer.json`.
+"streampack" is the built-in engine, with its probes. The others get the `tokenizer.json`.
 None of them gives offsets.
 """
 

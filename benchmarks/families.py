@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -14,6 +15,7 @@ T5, XLMR = "google-t5/t5-small", "FacebookAI/xlm-roberta-base"
 ROBERTA, MODERN_BERT = "FacebookAI/roberta-base", "answerdotai/ModernBERT-base"
 WINDOW = 2 << 20  # for both sides of a comparison with `tokenizers`, which would take minutes over larger ones
 SLOW_BATCHES, FAST_BATCHES = 80, 1200
+ALONE = "streampack", "fastokens"  # the second is the fastest of the other engines
 CASES = [  # the family, the tokenizer, what is asked of it, and the target
     ("SentencePiece BPE", "Mistral", "ids", 5),
     ("SentencePiece BPE", "Gemma's pipeline", "ids", 5),
@@ -73,17 +75,21 @@ def loader_speed(folder, name, asked, engine, batches, window):
     return {"speed": (end - first) * BLOCK / (ended - began), "digest": digest.intdigest()}
 
 
-def engine_speed(folder, name):
-    """Of fastokens alone, on strings that are in memory already, once its cache of words is as warm as the loader's."""
-    from streampack import PackedDataset
+def engine_speed(folder, name, which):
+    """Of an engine alone, on strings that are in memory already, once its cache of words is as warm as the loader's."""
+    import engines
 
-    engine, texts = PackedDataset(folder, name).runtime.spec.encoder.engine, read_texts(Path(folder))
+    from streampack.tokenization.adapter import TokenizerAdapter
+
+    os.environ["FASTOKENS_BPE_THREADS"] = "1"
+    adapter, texts = TokenizerAdapter(name), read_texts(Path(folder))
+    encode = engines.ENGINES[which](adapter if which == "streampack" else adapter.reference.backend.to_str())
     jobs, tokens = [texts[start : start + 200] for start in range(0, len(texts), 200)], 0
     for job in jobs[: len(jobs) // 10]:
-        engine.encode(job)
+        encode(job)
     began = time.process_time()
     for job in jobs[len(jobs) // 10 :]:
-        tokens += len(engine.encode(job).ids)
+        tokens += len(encode(job))
     return {"speed": tokens / (time.process_time() - began)}
 
 
@@ -105,7 +111,7 @@ def main():
                 cases[name, asked, engine] = "families", "loader_speed", *given
         for name in alone:
             cases[name, "loader"] = "families", "loader_speed", folder, name, "ids", "auto", 4000, 8 << 20
-            cases[name, "engine"] = "families", "engine_speed", folder, name
+            cases |= {(name, which): ("families", "engine_speed", folder, name, which) for which in ALONE}
         found = medians(cases, options.runs)
 
     def pair(ours, theirs):
@@ -120,8 +126,10 @@ def main():
     print_table(
         ["Family", "Tokenizer", "Asked for", "streampack", 'With `engine="tokenizers"`', "Ratio", "Target"], rows
     )
-    rows = [[name.partition("/")[2], *pair((name, "loader"), (name, "engine")), 0.65] for name in alone]
-    print_table(["Tokenizer", "streampack", "Its engine alone", "Ratio", "Target"], rows)
+    rows = [
+        [name.partition("/")[2], own, *pair((name, "loader"), (name, own)), 0.65] for name in alone for own in ALONE
+    ]
+    print_table(["Tokenizer", "Engine", "The whole loader", "That engine alone", "Ratio", "Target"], rows)
 
 
 if __name__ == "__main__":

@@ -172,7 +172,7 @@ class Request:
         starts, ends = self.tokenizer.document_marks
         blanks = (*starts, *ends, *[pad for pad in [self.tokenizer.pad] if pad is not None])
         needs_text = type(self.stages.processor) is not PlainText or self.encoder.in_detail
-        vocabulary, takes_masks = len(self.tokenizer.tokens), self.stages.labeler.predicts_next
+        vocabulary, takes_masks = self.tokenizer.size, self.stages.labeler.predicts_next
         return TokenRules(source.dtype, vocabulary, starts, ends, blanks, takes_masks, needs_text)
 
     @property

@@ -47,7 +47,7 @@ class PackedLoader(FixedSettings):
         mesh: The job's `DeviceMesh`, if a model is split over several ranks. Ranks along a dimension such as "dp" or
             "fsdp" get different batches, and along "tp", "pp" or "sp" the same ones. Along "cp", each gets its part of
             every block. Trainer, Accelerate and Lightning supply the mesh by themselves.
-        threads: How many threads tokenize. By default, this rank's share of the CPUs. It never changes the data.
+        threads: How many threads may tokenize, where one would be slow. By default, this rank's share of the CPUs. It never changes the data.
         processes: So many helper processes read and tokenize, in place of this one. It never changes the data. By
             default a long run moves to one helper, on Linux, if the rank has two CPUs and the dataset runs no Python
             code of yours. 0 keeps all the work in this process.
@@ -405,7 +405,8 @@ class PackedLoader(FixedSettings):
         self._runtime.begin(self._position, evaluates, Caller(self._ranks, *circumstances, self._processes is None))
 
     def _take(self) -> Any:
-        self._batches_until_attention -= 1
+        own = vars(self)  # an assignment would call `__setattr__`, and every call counts between two steps
+        own["_batches_until_attention"] -= 1
         if self._batches_until_attention < 0:
             raise StreamPackError(
                 "The mesh has context ranks, so each batch holds only this rank's part of the blocks, and attention "
@@ -417,7 +418,7 @@ class PackedLoader(FixedSettings):
         if self._copier.works_ahead:
             self._position.work_ahead(self._batch_size)
         batch = self._copier.finish(made)
-        self._last = batch if self._held_batches else None
+        own["_last"] = batch if self._held_batches else None
         return batch
 
 

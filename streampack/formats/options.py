@@ -113,7 +113,7 @@ class TokenRules(NamedTuple):
     """What the reader of a token file must know of the tokenizer and the objective."""
 
     dtype: str | None = None  # as in `Source`
-    vocabulary: int = 0
+    vocabulary: Callable[[], int] = int  # gives its size, which takes a while to find
     starts: tuple[int, ...] = ()  # the ids that begin a document,
     ends: tuple[int, ...] = ()  # those that end one,
     blanks: tuple[int, ...] = ()  # and those that are no document by themselves

@@ -33,7 +33,7 @@ class TokenReader(RangedReader):
 
     @cached
     def _layout(self) -> Layout:
-        return layout_of(self.file, self.options.tokens.dtype, self.options.tokens.vocabulary)
+        return layout_of(self.file, self.options.tokens.dtype, self.options.tokens.vocabulary())
 
     def can_enter(self, head: bytes) -> bool:
         return True
@@ -128,11 +128,11 @@ class TokenReader(RangedReader):
         for row in np.flatnonzero(_is_any(ids[(bounds[:-1] + bounds[1:] - 1) // 2], rules.blanks)).tolist():
             if _is_any(ids[bounds[row] : bounds[row + 1]], rules.blanks).all():
                 rows[row] = None
-        if ids.max() >= rules.vocabulary or (ids.dtype.kind == "i" and ids.min() < 0):
-            wrong = np.flatnonzero((ids < 0) | (ids >= rules.vocabulary))
+        if ids.max() >= (size := rules.vocabulary()) or (ids.dtype.kind == "i" and ids.min() < 0):
+            wrong = np.flatnonzero((ids < 0) | (ids >= size))
             for row, id in dict(zip(bounds.searchsorted(wrong, "right") - 1, ids[wrong].tolist(), strict=True)).items():
                 rows[row] = BadRow(
-                    f"it has the id {id:,}, but the tokenizer has {rules.vocabulary:,} tokens. Pass the tokenizer that "
+                    f"it has the id {id:,}, but the tokenizer has {size:,} tokens. Pass the tokenizer that "
                     "made this file"
                 )
         return rows

@@ -213,6 +213,10 @@ class TokenizerAdapter:
             tokens[id] = max(token, tokens[id])
         return tokens
 
+    def size(self) -> int:
+        """The highest id and one more."""
+        return len(self.tokens)
+
     @cached
     def is_ordinary(self) -> Array:
         """By id: whether a token may be masked, or drawn as a replacement."""

@@ -2,7 +2,6 @@
 
 import atexit
 import copy
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -46,12 +45,12 @@ class Encoder:
     def __init__(self, vocabulary: TokenizerAdapter, cutter: Cutter, allow_fast: bool, in_detail: bool) -> None:
         self._vocabulary, self._cutter, self._aliases = vocabulary, cutter, AliasEngines(vocabulary)
         self._allow_fast, self.in_detail, self.parses = allow_fast, in_detail, False
-        self._engines: dict[int, Engine] = {}
+        self._engine: Engine | None = None
         if in_detail and isinstance(vocabulary.reference, PythonTokenizer):
             raise ValueError("Offsets and words need a tokenizer with a `tokenizers` backend, and this one has none.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engines": {}}
+        return {**vars(self), "_engine": None}
 
     @property
     def parsing(self) -> "Encoder":
@@ -59,7 +58,7 @@ class Encoder:
 
     @cached
     def _twin(self) -> "Encoder":
-        twin = copy.copy(self)  # without the engines
+        twin = copy.copy(self)  # without the engine
         twin.parses = True
         return twin
 
@@ -73,26 +72,26 @@ class Encoder:
 
     @property
     def engine(self) -> Engine:
-        """Built in each process: the fast ones neither pickle nor promise to survive a fork."""
-        if os.getpid() not in self._engines:
+        """The fast one cannot be pickled, so a new process builds its own."""
+        if self._engine is None:
             with _loading:
-                if os.getpid() not in self._engines:
+                if self._engine is None:
                     fast = fast_engine(self._vocabulary, self.in_detail, self.parses) if self._allow_fast else None
-                    self._engines[os.getpid()] = fast or self._reference
-        return self._engines[os.getpid()]
+                    self._engine = fast or self._reference
+        return self._engine
 
     @property
     def is_loaded(self) -> bool:
         """Whether `engine` is there without a wait."""
-        return os.getpid() in self._engines or not self._allow_fast
+        return self._engine is not None or not self._allow_fast
 
     @property
     def is_fast(self) -> bool:
         return self.engine is not self._reference
 
     def start_loading(self) -> None:
-        """Build the engine in the background. With a large vocabulary that takes seconds, mostly without the GIL."""
-        if os.getpid() not in self._engines and self._allow_fast:
+        """Build the engine in the background. With a large vocabulary that takes half a second."""
+        if not self.is_loaded:
             pool = Pool(1)
             pool.submit(lambda: self.engine).add_done_callback(lambda _: pool.close())
 

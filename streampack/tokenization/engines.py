@@ -1,6 +1,5 @@
 """The tokenizer's own engines. Each call works on the calling thread: streampack does the threading."""
 
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -23,12 +22,12 @@ T = TypeVar("T")
 
 
 def load_once(load: Callable[..., T], *arguments: Hashable) -> T:
-    """A model takes seconds to load, so the datasets of a process share the last few. None is safe across a fork."""
-    return cast(T, _loaded(os.getpid(), load, *arguments))
+    """A model takes a while to load, so the datasets of a process share the last few."""
+    return cast(T, _loaded(load, *arguments))
 
 
 @lru_cache(maxsize=6)
-def _loaded(process: int, load: Callable[..., Any], *arguments: Hashable) -> Any:
+def _loaded(load: Callable[..., Any], *arguments: Hashable) -> Any:
     return load(*arguments)
 
 

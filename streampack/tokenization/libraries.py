@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import os
 import re
 import sys
 from abc import abstractmethod
@@ -46,7 +45,7 @@ class Library(Engine):
 
     def load_once(self, load: Callable[[], T]) -> T:
         """As for `Tokenizers`."""
-        if (key := (os.getpid(), *self.renamed.items())) not in self.loaded:
+        if (key := tuple(self.renamed.items())) not in self.loaded:
             self.loaded[key] = load()
         loaded: T = self.loaded[key]
         return loaded

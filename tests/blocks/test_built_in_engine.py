@@ -1,6 +1,6 @@
 """The C engine alone against `tokenizers` and tiktoken, on random tokenizers and random texts.
 
-FUZZ=50 runs fifty times as many cases, and `make test-sanitized` also checks every use of memory.
+FUZZ_TIMES=50 runs fifty times as many cases, and `make test-sanitized` also checks every use of memory.
 """
 
 import json
@@ -27,9 +27,10 @@ from streampack.tokenization.libraries import Tiktoken
 from streampack.tokenization.native.tokenizer import Description, NativeTokenizer
 from streampack.tokenization.spelling import SPELLING
 
-TIMES = int(os.environ.get("FUZZ", 1))
+TIMES = int(os.environ.get("FUZZ_TIMES", 1))
 PARTS = [
-    *"      \n\n\t\r\xa0\u3000\u180e\x00\x1c\x85'''sStlaAbéß1²٣.,-/(<>▁▁中文あ한İ\u0301\u0323\u200d\U0001f600\U0010ffff",
+    *"      \n\n\t\r\xa0\u3000\u180e\x00\x1c\x85'''sStlaAbéß1²٣.,-/(<>▁▁中文あ한İ",
+    *"\u0301\u0323\u200d\U0001f600\U0010ffff",
     *("the", " of", "ing", "Word", "re", "LL", "234", "##", "``", "<s>", "<x>", "<unk>", "    ", "=====", "<0x0A>"),
 ]
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -147,6 +148,8 @@ def normalizers():
 
 def pre_tokenizers(is_byte_level):
     firsts = [p.Digits(True), p.Digits(), p.Punctuation(), p.Punctuation("contiguous"), p.Split("-", "isolated")]
+    firsts += [p.Whitespace(), p.Split(Regex(r"\d{1,3}(?=(?:\d{3})*\b)"), "isolated"), p.Split("'", "merged_with_next")]
+    first_only = p.Metaspace(prepend_scheme="first")
     if is_byte_level:
         alone = [p.ByteLevel(adds, use_regex=splits) for adds in (False, True) for splits in (False, True)]
         return [*alone, *(p.Sequence([first, p.ByteLevel(False)]) for first in firsts)]
@@ -156,8 +159,15 @@ def pre_tokenizers(is_byte_level):
             for way in ("always", "first", "never")
             for splits in (True, False)
         ),
-        *(None, p.BertPreTokenizer(), p.WhitespaceSplit(), p.Sequence([p.WhitespaceSplit(), p.Metaspace()])),
-        p.Sequence([p.Digits(), p.BertPreTokenizer()]),
+        *(
+            None,
+            p.BertPreTokenizer(),
+            p.WhitespaceSplit(),
+            p.Whitespace(),
+            p.Sequence([p.WhitespaceSplit(), p.Metaspace()]),
+        ),
+        *(p.Sequence([first, p.BertPreTokenizer()]) for first in (p.Digits(), p.UnicodeScripts(), first_only)),
+        *(p.Sequence([first, p.Punctuation()]) for first in (p.WhitespaceSplit(), p.BertPreTokenizer())),
     ]
 
 

@@ -72,7 +72,7 @@ def family(gpt2):
         "llama2": llama2,
         "llama3": lambda: changed_gpt2(pre.Sequence(llama3)),
         "prefix space": lambda: changed_gpt2(pre.ByteLevel(add_prefix_space=True)),
-        "by script": lambda: changed_gpt2(pre.Sequence([pre.UnicodeScripts(), pre.ByteLevel()])),
+        "by script": lambda: changed_gpt2(pre.Sequence([pre.ByteLevel(), pre.UnicodeScripts()])),
         "added": added,
         "bytes": ByT5Tokenizer,
         BERT: lambda: with_eos(BERT),

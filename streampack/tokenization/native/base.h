@@ -189,8 +189,10 @@ EXPORTED size_t read_words(const u8 *json, size_t size, u32 *characters, u32 *le
         for (u32 code; (code = next_character(json, &at)) != '"'; *characters++ = code) {
             if (code != '\\') continue;
             code = json[at++];
-            if (code == 'u') code = (u32)strtoul((char[5]){json[at], json[at + 1], json[at + 2], json[at + 3]}, NULL, 16), at += 4;
-            else if (escapes[code]) code = (u32)escapes[code];
+            if (code == 'u')
+                code = (u32)strtoul((char[5]){json[at], json[at + 1], json[at + 2], json[at + 3]}, NULL, 16), at += 4;
+            else if (escapes[code])
+                code = (u32)escapes[code];
         }
         u32 value = 0;
         for (at += json[at] == ':'; json[at] >= '0' && json[at] <= '9'; at++) value = 10 * value + (json[at] - '0');

@@ -6,20 +6,20 @@ enum { BPE, WORDPIECE, UNIGRAM };
 enum { LOW = 512, EDGE = 1 << 27 };  // the second is above every id
 
 typedef struct {
-    Table vocabulary;        // a trie of ids
-    Table ranks;             // BPE: of the merges, by their two ids
-    const int32_t *merged;   // BPE: NONE, and then the id that each rank gives
+    Table vocabulary;          // a trie of ids
+    Table ranks;               // BPE: of the merges, by their two ids
+    const int32_t *merged;     // BPE: NONE, and then the id that each rank gives
     const int32_t *low_ids;    // BPE: as `vocabulary` for the characters below LOW, and quicker
     const int32_t *low_ranks;  // BPE: as `ranks` for two ids below LOW, as those of bytes mostly are
-    const double *scores;    // Unigram: minus infinity for NONE, and then by id
-    const int32_t *of_byte;  // the ids that spell an unknown character in bytes; NULL without byte fallback
+    const double *scores;      // Unigram: minus infinity for NONE, and then by id
+    const int32_t *of_byte;    // the ids that spell an unknown character in bytes; NULL without byte fallback
     double unknown_score;
     int32_t kind, unknown;
-    int32_t fuses_unknown, ignores_merges;                 // BPE
-    int32_t longest_word;                                  // WordPiece
-    const u32 *continuation;                               // WordPiece: "##", and then a zero
-    const u32 *spelling;                                   // if it is byte-level, the character of each byte
-    int32_t has_metaspace, strips_words, marks_words;      // as in splitters.py
+    int32_t fuses_unknown, ignores_merges;             // BPE
+    int32_t longest_word;                              // WordPiece
+    const u32 *continuation;                           // WordPiece: "##", and then a zero
+    const u32 *spelling;                               // if it is byte-level, the character of each byte
+    int32_t has_metaspace, strips_words, marks_words;  // as in splitters.py
 } Model;
 
 // The characters that the model gets. Spaces stay in the text until here, so that most words are never rewritten.

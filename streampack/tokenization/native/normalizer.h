@@ -19,7 +19,8 @@ typedef struct {
 static inline size_t after_simple(const Normalizer *normalizer, const u8 *text, size_t at, size_t size) {
     const u8(*ascii)[4] = normalizer->ascii;
     size_t end = at;
-    while (end + 4 <= size && !((ascii[text[end]][3] | ascii[text[end + 1]][3] | ascii[text[end + 2]][3] | ascii[text[end + 3]][3]) & 4))
+    while (end + 4 <= size &&
+           !((ascii[text[end]][3] | ascii[text[end + 1]][3] | ascii[text[end + 2]][3] | ascii[text[end + 3]][3]) & 4))
         end += 4;
     while (end < size && ascii[text[end]][3] < 4) end++;
     return end - (end > at && end < size);
@@ -81,7 +82,8 @@ static bool replace_spaces(const char *replacement, Buffer *buffer, const u8 **t
     size_t start = buffer->used = 0;
     for (size_t at = 0; at + 1 < *size; at++) {
         if (!((from[at] == ' ') & (from[at + 1] == ' '))) continue;
-        if (!append(buffer, from + start, at - start) || !append(buffer, replacement, strlen(replacement))) return false;
+        if (!append(buffer, from + start, at - start) || !append(buffer, replacement, strlen(replacement)))
+            return false;
         while (at < *size && from[at] == ' ') start = ++at;
     }
     if (!append(buffer, from + start, *size - start)) return false;

@@ -101,9 +101,9 @@ class Clusters:
         traits = [KNOWN | _ties_of(own) | CHANGES * (own in changed) for own in characters]
         self._traits[list(map(ord, characters))] = traits
         for own, trait in zip(characters, traits, strict=True):
-            is_simple = own.isascii() and not trait & (JOINS_BEFORE | JOINS_AFTER)
-            if is_simple and len(form := changed.get(own, own).encode()) < 4:  # type: ignore[assignment]
-                self._ascii[ord(own)] = [*form.ljust(3, b"\0"), len(form)]  # type: ignore[arg-type]
+            written = changed.get(own, own).encode()
+            if own.isascii() and len(written) < 4 and not trait & (JOINS_BEFORE | JOINS_AFTER):
+                self._ascii[ord(own)] = [*written.ljust(3, b"\0"), len(written)]
         return self._put(changed)
 
     def learn_clusters(self, clusters: list[str]) -> str:

@@ -24,6 +24,7 @@ Finder = Callable[[str, str], str]  # of some characters, those that fit an atom
 NEVER, FIRST, ALWAYS = range(3)
 _MOVE = np.dtype([("state", "<u2"), ("matched", "u1"), ("begins", "u1"), ("begins_later", "<u4")])
 _STUCK, _MOST_STATES, _MOST_KINDS, _MOST_PAIRS = 0xFFFF, 4096, 255, 1 << 20
+_WITHOUT_SPACES = {"BertPreTokenizer": "!|a+", "WhitespaceSplit": "a+", "Whitespace": "!+|a+"}  # see `_by_stand_ins`
 _CLASSES = (string.ascii_letters, " " + SPACE, string.punctuation, "\n", string.digits, "\t")
 
 
@@ -149,9 +150,10 @@ class Junctions(Splitter):
 
 @dataclass
 class Words:
-    """How a text is cut into words, and how those are written for the model. engine.c has the same names."""
+    """How a text is cut into words, and how those are written for the model."""
 
     splitters: list[Splitter] = field(default_factory=list)
+    before: Any = None  # the first steps as a pre-tokenizer, if the engine lacks one of them
     is_byte_level: bool = False
     prefix: int = NEVER
     has_metaspace: bool = False  # whether the model gets "▁" for a space
@@ -171,18 +173,26 @@ class Words:
                 del steps[-2:]
             case [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": bool(splits)}]:
                 words.has_metaspace, words.prefix = True, ("never", "first", "always").index(scheme)
-                last, steps = [Matches(f"[ {SPACE}][^ {SPACE}]*|[^ {SPACE}]+")] * splits, []
+                last, steps = [Matches(f"[ {SPACE}][^ {SPACE}]*|[^ {SPACE}]+")] if splits else [], []
             case [*before, {"type": "ByteLevel", "add_prefix_space": adds, **options}] if not (adds and before):
                 words.is_byte_level, words.prefix = True, ALWAYS if adds else NEVER
-                last, steps = [Matches(GPT2)] * options["use_regex"], steps[:-1]
-            case [*_, {"type": "BertPreTokenizer" | "WhitespaceSplit"} as step]:
+                last, steps = [Matches(GPT2)] if options["use_regex"] else [], steps[:-1]
+            case [*_, {"type": kind} as step] if kind in _WITHOUT_SPACES:
                 words.strips_words = True
-                last, steps = [_by_characters(step, " *(?:!|a+)| +")], steps[:-1]
+                last, steps = [_by_characters(step, f" *(?:{_WITHOUT_SPACES[kind]})| +")], steps[:-1]
             case [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if not has_spaces:  # Gemma's
                 last, steps = [], []
             case _:
                 last = []
-        words.splitters = [*map(_splitter_of, steps), *last]
+        words.splitters = list(last)
+        for at in reversed(range(len(steps))):
+            try:
+                words.splitters.insert(0, _splitter_of(steps[at]))
+            except ValueError:
+                if not words.splitters:  # then `tokenizers` would do most of the work, and hold the GIL too
+                    raise
+                words.before = step_from("pre_tokenizer", {"type": "Sequence", "pretokenizers": steps[: at + 1]})
+                break
         merges_over_all = isinstance(model, Bpe) and not (model.ignore_merges or words.is_byte_level or steps or last)
         if merges_over_all and (words.has_metaspace or not has_spaces):
             words.splitters = [Junctions(model)]
@@ -193,7 +203,7 @@ class Words:
 
 
 def _by_characters(step: Any, pattern: str) -> Matches:
-    return Matches(pattern, find=partial(_by_stand_ins, step_from("pre_tokenizer", step)))
+    return Matches(pattern, True, partial(_by_stand_ins, step_from("pre_tokenizer", step)))
 
 
 def _splitter_of(step: Any) -> Splitter:
@@ -212,4 +222,6 @@ def _splitter_of(step: Any) -> Splitter:
             return _by_characters(step, "!|a+")
         case {"type": "Digits"} | {"type": "Punctuation", "behavior": "Contiguous"}:
             return _by_characters(step, "!+|a+")
+        case {"type": kind} if kind in _WITHOUT_SPACES:
+            return _by_characters(step, _WITHOUT_SPACES[kind])
     raise ValueError(f"it lacks this use of the step {step['type']}")

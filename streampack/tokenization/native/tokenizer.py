@@ -1,22 +1,24 @@
 """Running the engine on texts."""
 
 import ctypes
+import re
 import weakref
 from collections import deque
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from ..._util.arrays import Array, empty
-from ..engines import step_from
+from ..._util.arrays import Array, empty, run_sums
+from ..engines import step_from, steps_of
 from ..spelling import SPELLING
 from . import library as c
 from .models import Bpe, Unigram, WordPiece
 from .normalizers import Clusters, Normalizing
-from .splitters import FIRST, Words
+from .splitters import Words
 
 _STRIPS_LEFT, _STRIPS_RIGHT, _IS_TEXT, _IS_DOUBTFUL, _FLAG_BITS = 1, 2, 4, 8, 4
 _CACHE_LINE = 64
@@ -40,22 +42,27 @@ class NativeTokenizer:
 
     def __init__(self, description: Description, splits: bool = False, unwanted: Collection[int] = ()) -> None:
         c.library()
-        self._normalize = (
-            step_from("normalizer", description.normalizer).normalize_str if description.normalizer else str
-        )
-        steps = Normalizing.of(description.normalizer)
-        self.normalizing, self._normalizes_first = steps or Normalizing(), steps is None
-        self.words = Words.of(description.pre_tokenizer, description.model, " " in self._normalize("a b"))
+        normalizer, tokens = description.normalizer, description.added_tokens
+        self._normalize = step_from("normalizer", normalizer).normalize_str if normalizer else str
+        self.words = words = Words.of(description.pre_tokenizer, description.model, " " in self._normalize("a b"))
         self.model = model = description.model.tables(unwanted)
         for name in ("has_metaspace", "strips_words", "marks_words"):
-            setattr(model, name, getattr(self.words, name))
-        if self.words.is_byte_level:
+            setattr(model, name, getattr(words, name))
+        if words.is_byte_level:
             model.spelling = np.array([ord(SPELLING[byte]) for byte in range(256)], np.uint32)
-        self._early = [token["content"] for token in description.added_tokens if not token["normalized"]]
-        self.added = [self._added(description.added_tokens, splits, is_normal) for is_normal in (False, True)]
+        steps = None if words.before else Normalizing.of(normalizer)
+        self.normalizing, self._needs_help = steps or Normalizing(), steps is None
+        added = [self._added(tokens, splits, is_normal) for is_normal in (False, True)]
+        self.added = tuple(_as_table({} if self._needs_help else own) for own in added)
+        self._find_added = [
+            re.compile("|".join(map(re.escape, own)) or "(?!)").search for own in added * self._needs_help
+        ]
+        schemes = [step.get("prepend_scheme") for step in steps_of(description.pre_tokenizer) if isinstance(step, dict)]
+        self._may_lose_start = bool(normalizer) and "first" in schemes
         self._idle = deque[_Worker]()
 
-    def _added(self, tokens: list[dict[str, Any]], splits: bool, is_normal: bool) -> c.AddedTokens:
+    def _added(self, tokens: list[dict[str, Any]], splits: bool, is_normal: bool) -> dict[str, int]:
+        """The names to look for before normalizing, or after it, with their ids and flags."""
         values: dict[str, int] = {}
         for token in (token for token in tokens if token["normalized"] == is_normal):
             flags = _STRIPS_LEFT * token["lstrip"] | _STRIPS_RIGHT * token["rstrip"]
@@ -64,39 +71,44 @@ class NativeTokenizer:
             if not name:
                 raise ValueError(f"its normalizer leaves nothing of the added token {token['content']!r}")
             values[name] = token["id"] << _FLAG_BITS | (_IS_DOUBTFUL if name in values else flags)
-        if all(value & _IS_TEXT for value in values.values()):
-            return c.AddedTokens()
-        if self._normalizes_first and not is_normal:  # `encode` gives up on the texts with one
-            return c.AddedTokens()
-        first = np.zeros(256, np.uint8)
-        first[[name.encode()[0] for name in values]] = True
-        return c.AddedTokens(c.Table.of_words(c.Strings.of(values, values.values())), first)
+        return {} if all(value & _IS_TEXT for value in values.values()) else values
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
         """The ids of all the texts, and the number of each. That is -1, with no ids, for one that it gives up on."""
-        doubtful = [at for at, text in enumerate(texts) if self._is_doubtful(text)] if self._may_doubt else []
-        if doubtful or self._normalizes_first:
-            texts = list(map(self._normalize, texts) if self._normalizes_first else texts)
-            for at in doubtful:
-                texts[at] = ""
+        if not (self._needs_help or self._may_lose_start):
+            return self._encode(texts)
+        by_text = list(map(self._parts_of, texts))
+        counts = np.array([len(parts or ()) for parts in by_text], np.int64)
+        ids, lengths = self._encode(list(chain.from_iterable(filter(None, by_text))))
+        is_done = (run_sums(lengths < 0, counts) == 0) & np.array([parts is not None for parts in by_text], bool)
+        is_kept = np.repeat(np.repeat(is_done, counts), lengths.clip(0))
+        return ids[is_kept], np.where(is_done, run_sums(lengths, counts), c.NONE)
+
+    def _parts_of(self, text: str) -> list[str] | None:
+        """`tokenizers` takes the first steps where the engine cannot. None if that may give other ids."""
+        if self._may_lose_start and self._normalize(text[:16])[:1] != text[:1]:
+            return None  # to `tokenizers`, a text whose start was dropped has no first part
+        if not self._needs_help:
+            return [text]
+        normal = self._normalize(text)
+        if any(find(own) for find, own in zip(self._find_added, (text, normal), strict=True)):
+            return None
+        return [part for part, _ in self.words.before.pre_tokenize_str(normal)] if self.words.before else [normal]
+
+    def _encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
         worker = None
         with suppress(IndexError):
             worker = self._idle.pop()
-        ids, lengths = (worker := worker or _Worker(self)).encode(texts)
+        found = (worker := worker or _Worker(self)).encode(texts)
         if not worker.clusters.is_full:  # nor is one used again that was interrupted while it learnt
             self._idle.append(worker)
-        lengths[doubtful] = c.NONE
-        return ids, lengths
+        return found
 
-    @property
-    def _may_doubt(self) -> bool:
-        return self._normalizes_first or (self.words.prefix == FIRST and self._normalize is not str)
 
-    def _is_doubtful(self, text: str) -> bool:
-        """To `tokenizers`, a text whose first characters were dropped has no first part."""
-        if self.words.prefix == FIRST and self._normalize(text[:16])[:1] != text[:1]:
-            return True
-        return self._normalizes_first and any(name in text for name in self._early)
+def _as_table(added: dict[str, int]) -> c.AddedTokens:
+    first = np.zeros(256, np.uint8)
+    first[[name.encode()[0] for name in added]] = True
+    return c.AddedTokens(c.Table.of_words(c.Strings.of(added, added.values())), first if added else None)
 
 
 class _Worker:
@@ -110,7 +122,7 @@ class _Worker:
         self._classes = np.zeros((len(words.splitters), c.CHARACTERS), np.uint8)
         self._tables = c.Tokenizer(
             model=tokenizer.model,
-            added=tuple(tokenizer.added),
+            added=tokenizer.added,
             normalizer=self.clusters.tables,
             splitter_count=len(words.splitters),
             prefix=words.prefix,

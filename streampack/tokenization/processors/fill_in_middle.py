@@ -202,7 +202,7 @@ class _Rearranger(Processor[list[str]]):
     def _divide(self, text: str, excerpt: _Excerpt, ids: Array) -> list[_Excerpt]:
         """Into excerpts that nearly fill a block, and end with a line if one ends in their last quarter.
 
-        The fast engines give no offsets, so where a token lies is judged by the bytes that the tokens stand for.
+        The fast engine gives no offsets, so where a token lies is judged by the bytes that the tokens stand for.
         """
         row, low, high = excerpt
         data = np.frombuffer(text[low:high].encode(), np.uint8)

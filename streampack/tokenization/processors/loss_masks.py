@@ -140,7 +140,7 @@ class MaskedText(Processor[list[Sample]]):
 
     That marks each token that overlaps a trained part, as transformers does.
 
-    The fast engines give no offsets. But a byte-level token stands for as many bytes as it has characters, so its
+    The fast engine gives no offsets. But a byte-level token stands for as many bytes as it has characters, so its
     offset is a sum. A text whose tokens do not add up to it goes through `tokenizers`.
     """
 
