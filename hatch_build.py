@@ -27,7 +27,7 @@ class EngineHook(BuildHookInterface):
         folder = BUILD["FOLDER"] if version == "editable" else Path(self._scratch.name)
         try:
             library = BUILD["compile_library"](BUILD["own_compiler"]() or BUILD["ZIG"], folder)
-        except subprocess.CalledProcessError as error:
+        except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"streampack will tokenize more slowly, as its engine did not compile. {error}")
             return
         if version != "editable":

@@ -47,7 +47,8 @@ class PackedLoader(FixedSettings):
         mesh: The job's `DeviceMesh`, if a model is split over several ranks. Ranks along a dimension such as "dp" or
             "fsdp" get different batches, and along "tp", "pp" or "sp" the same ones. Along "cp", each gets its part of
             every block. Trainer, Accelerate and Lightning supply the mesh by themselves.
-        threads: How many threads may tokenize, where one would be slow. By default, this rank's share of the CPUs. It never changes the data.
+        threads: How many threads may tokenize, where one would be slow. By default, this rank's share of the CPUs. It
+            never changes the data.
         processes: So many helper processes read and tokenize, in place of this one. It never changes the data. By
             default a long run moves to one helper, on Linux, if the rank has two CPUs and the dataset runs no Python
             code of yours. 0 keeps all the work in this process.

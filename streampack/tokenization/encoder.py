@@ -77,6 +77,8 @@ class Encoder:
             with _loading:
                 if self._engine is None:
                     fast = fast_engine(self._vocabulary, self.in_detail, self.parses) if self._allow_fast else None
+                    if fast and fast.is_lean:  # it gets long texts whole, which the reference must not
+                        fast.fallback = partial(self._encode, self._reference, False)
                     self._engine = fast or self._reference
         return self._engine
 

@@ -140,7 +140,8 @@ class Engine(ABC):
     name: str
     job_bytes = 1 << 20  # text for one task: enough to be worth a hand-over, little enough to stop soon
     is_local = True  # whether the tokens of a word never depend on text far before it
-    is_lean = False  # whether a long text takes it little memory
+    is_lean = False  # whether a long text takes it little memory, unless it passes that on to its `fallback`
+    fallback: Encode
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Encoded:
@@ -178,6 +179,9 @@ class Tokenizers(Engine):
         self.blueprint, self.splits = blueprint, splits
         self.backend = blueprint.build(splits, renames=splits and not blueprint.is_unigram)
         self.unwanted = blueprint.spelt if splits and blueprint.is_unigram else {}  # pieces that `backend` still has
+        if blueprint.is_unigram:  # it adds up the scores of a whole word, and their rounding then decides ties
+            step = self.backend.pre_tokenizer
+            self.is_local = bool(step) and len(step.pre_tokenize_str("a b")) > 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizers, (self.blueprint, self.splits)

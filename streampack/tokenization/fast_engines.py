@@ -53,7 +53,7 @@ PROBES = (
 class FastEngine(Engine):
     """It is made from the reference, and raises ValueError if it cannot run that tokenizer."""
 
-    name, is_lean = "built-in", True
+    name = "built-in"
     job_bytes = 2 << 20  # the reading between two jobs pushes its words out of the CPU's cache
     _tokenizer: NativeTokenizer
 
@@ -70,11 +70,14 @@ class ForTokenizers(FastEngine):
     """For a tokenizer of transformers or `tokenizers`."""
 
     def __init__(self, reference: Tokenizers) -> None:
-        self._reference = reference
-        self._tokenizer = load_once(_load, reference.backend.to_str(), reference.splits, tuple(reference.unwanted))
+        saved, size = reference.backend.to_str(), reference.backend.get_vocab_size(with_added_tokens=False)
+        self._tokenizer = load_once(_load, saved, reference.splits, tuple(reference.unwanted))
+        if self._tokenizer.size != size:  # the description then has only one of them
+            raise ValueError("two of its tokens have the same id")
+        self.fallback, self.is_lean = reference.encode, not self._tokenizer.needs_help
 
     def encode(self, texts: list[str]) -> Encoded:
-        return self._encode(texts, self._reference.encode)
+        return self._encode(texts, self.fallback)
 
 
 def _load(saved: str, splits: bool, unwanted: tuple[int, ...]) -> NativeTokenizer:
@@ -172,7 +175,8 @@ def fast_engine(tokenizer: TokenizerAdapter, in_detail: bool, parses: bool = Tru
                 return engine
             reason = f"gives other offsets or words for {text!r:.80}"
     except ImportError:
-        reason = "is not compiled for this machine. To compile it, install streampack again with pip"
+        reason = "is not compiled for this machine. To compile it, repeat your `pip install` of streampack with "
+        reason += "--force-reinstall --no-deps --no-cache-dir"
     except Exception as error:
         reason = f"cannot run this tokenizer{' with offsets or words' * in_detail} ({error})"
     warn_once(f"using the slower engine `{reference.name}`, because the built-in one {reason}")

@@ -30,8 +30,10 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from torch.utils.data import DataLoader
 
 from streampack import MaskedLM, PackedDataset, PackedLoader, StreamPackError
+from streampack.blocks import tokenizing
 from streampack.tokenization import encoder, fast_engines
 from streampack.tokenization.adapter import TokenizerAdapter
+from streampack.tokenization.engines import Tokenizers
 from streampack.tokenization.fast_engines import PROBES, fast_engine
 
 MODERN_BERT, MBERT = "answerdotai/ModernBERT-base", "google-bert/bert-base-multilingual-cased"
@@ -223,11 +225,37 @@ def test_the_probes_catch_rounded_scores(monkeypatch, caplog):
     assert "because the built-in one gives other ids for '-- --- ----" in caplog.text
 
 
+def two_spellings():
+    return tokenizers.Tokenizer(tokenizers.models.WordPiece({"[UNK]": 0, "colour": 1, "color": 1}))
+
+
+def encoder_of(backend, engine):
+    return PackedDataset(lambda: ["a"], backend, separator=False, engine=engine).spec.encoder
+
+
+def test_a_long_text_is_not_cut_where_rounding_over_the_whole_of_it_decides_ties():
+    pieces = [("<unk>", 0.0), ("▁", -2.1), ("a", -3.3), ("-", -4.71), ("--", -5.987654321)]
+    backend, text = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0)), "a --- " * 40_000
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+    for engine in ("auto", "tokenizers"):
+        assert encoder_of(backend, engine).encode([text]).ids.tolist() == backend.encode(text).ids
+
+
+def test_a_long_text_that_the_engine_gives_up_on_reaches_the_tokenizer_in_pieces(monkeypatch):
+    backend, sizes, slowly = pretrained(BERT).backend_tokenizer, [], Tokenizers.encode
+    monkeypatch.setattr(Tokenizers, "encode", lambda self, texts: sizes.extend(map(len, texts)) or slowly(self, texts))
+    texts = ["short", "plain words " * 12_000 + "\ufffd" * 70, "plain words " * 12_000]
+    found = encoder_of(backend, "auto").encode(texts)
+    assert found.ids.tolist() == [id for text in texts for id in backend.encode(text, add_special_tokens=False).ids]
+    assert 60_000 < max(sizes) <= encoder._LONGEST_UNCUT and sum(sizes) < 200_000
+
+
 @pytest.mark.parametrize(
     ("make", "in_detail", "reason"),
     [
         (lambda own: changed(own, pre_tokenizer=pre_tokenizers.UnicodeScripts()), False, "the step UnicodeScripts"),
         (lambda own: changed(own, ["\x01"], normalizer=normalizers.Nmt()), False, "leaves nothing of the added token"),
+        (lambda own: two_spellings(), False, "two of its tokens have the same id"),
         (lambda own: own, True, "no faster engine gives the offsets and words"),
         (
             lambda own: changed(pretrained(GPT2).backend_tokenizer, pre_tokenizer=pre_tokenizers.ByteLevel()),
@@ -267,6 +295,17 @@ def test_the_engine_loads_in_the_background_and_a_fork_waits_for_it(corpus, smal
     threading.Timer(0.3, may_end.set).start()
     assert digests(DataLoader(dataset, 4, num_workers=1, timeout=30), 3) == digests(loader, 3)
     assert len(loads) == 1
+
+
+def test_only_slow_jobs_go_to_further_threads(corpus, small, monkeypatch):
+    names, encode, found = set(), tokenizing._encode, []
+    monkeypatch.setattr(tokenizing, "_encode", lambda *given: names.add(threading.get_ident()) or encode(*given))
+    for quick_seconds in (1e9, -1):
+        names.clear()
+        monkeypatch.setattr(tokenizing, "_QUICK_SECONDS", quick_seconds)
+        found.append(digests(PackedLoader(PackedDataset(corpus, small, 64, buffer_bytes=8000), 4, threads=3), 100))
+        assert (len(names) > 1) == (quick_seconds < 0)
+    assert found[0] == found[1]
 
 
 def test_a_unigram_model_is_built_again_only_for_a_text_that_spells_a_control_token():

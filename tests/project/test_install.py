@@ -35,16 +35,16 @@ def installed(folder, **variables):
 
 @pytest.mark.slow
 def test_without_a_compiler_the_tokenizer_does_the_work_until_another_install(tmp_path):
-    (compiler := tmp_path / "cc").write_text('#!/bin/sh\ntest "$1" = -E\n')  # it passes the trial, and nothing else
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\necho "$@" | grep -q trial.c\n')  # it passes only the trial
     compiler.chmod(0o755)
     output = installed(tmp_path / "without", CC=str(compiler))
-    assert "None" in output and "is not compiled for this machine. To compile it, install streampack again" in output
+    assert "None" in output and "is not compiled for this machine. To compile it, repeat" in output
     output = installed(tmp_path / "with")
     assert "[2, 1, 0]" in output and "slower" not in output
     assert not next((tmp_path / "with").glob("*.whl")).name.endswith("-any.whl")
 
 
-@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", "false"])
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", "false", "cc -x c++"])
 def test_a_compiler_is_fetched_only_if_the_machine_has_none_and_there_is_a_wheel(compiler):
     program = "import hatchling.build as backend; print(*backend.get_requires_for_build_wheel(), sep='\\n')"
     needs = list(map(Requirement, filter(None, run(program, CC=compiler).splitlines())))

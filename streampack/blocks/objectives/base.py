@@ -79,7 +79,7 @@ class Labeler(ABC):
             padded = np.flatnonzero(columns["filled"] < self.config.block_size)
             columns["boundaries"][padded, columns["filled"][padded]] = True
             return {}
-        is_full = columns["filled"].min() == self.config.block_size
+        is_full = (columns["filled"] == self.config.block_size).all()
         np.copyto(mask := empty(columns["ids"].shape, np.int64), 1 if is_full else ~self.is_padding(columns))
         mask[:, 0] = 1  # attention over nothing can be NaN, and so the filler's gradient
         return {"attention_mask": mask}

@@ -13,6 +13,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 # A C compiler that pip can fetch. By default it would use all that this very CPU can do, which another node's may not.
 ZIG = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
+_OPTIONS = ["-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
 def library_name() -> str:
@@ -26,15 +27,16 @@ def own_compiler() -> list[str] | None:
     command = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if sys.platform == "win32" or not shutil.which(command[0]):
         return None
-    trial = subprocess.run([*command, "-E", "-"], input=b"#include <stdlib.h>\n", capture_output=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "trial.c").write_text("#include <stdlib.h>\nint *trial(void) { return malloc(4); }\n")
+        trial = subprocess.run([*command, *_OPTIONS, "trial.c", "-o", "trial.so"], cwd=scratch, capture_output=True)
     return None if trial.returncode else command
 
 
 def compile_library(compiler: list[str], folder: Path) -> Path:
     """Raises CalledProcessError if the compiler fails."""
-    options = ["-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # a running job may have the old file mapped
         caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
         made = Path(scratch, library_name())
-        subprocess.run([*compiler, *options, FOLDER / "engine.c", "-o", made], env=os.environ | caches, check=True)
+        subprocess.run([*compiler, *_OPTIONS, FOLDER / "engine.c", "-o", made], env=os.environ | caches, check=True)
         return made.replace(folder / made.name)

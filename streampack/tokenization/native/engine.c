@@ -211,11 +211,16 @@ EXPORTED void hand_over(const Workspace *own, const Text *texts, size_t count, u
 // A workspace begins as so many zero bytes.
 EXPORTED size_t workspace_bytes(void) { return sizeof(Workspace); }
 
-EXPORTED void free_buffers(Workspace *own) {
+static void free_from(size_t least, Buffer *buffer) {
+    if (buffer->room >= least) free(buffer->data), *buffer = (Buffer){NULL, 0, 0};
+}
+
+// Frees those that have at least so many bytes.
+EXPORTED void free_buffers(Workspace *own, size_t least) {
     Cache *cache = &own->cache;
-    Buffer buffers[] = {cache->output,  cache->holes,      cache->new_words, cache->new_bytes,
-                        cache->new_ids, cache->characters, cache->scratch,   own->marks,
-                        own->normal[0], own->normal[1],    own->prefixed,    own->padded};
-    for (size_t at = 0; at < sizeof buffers / sizeof *buffers; at++) free(buffers[at].data);
-    for (int at = 0; at < MOST_SPLITTERS; at++) free(own->ends[at].data);
+    Buffer *buffers[] = {&cache->output,  &cache->holes,      &cache->new_words, &cache->new_bytes,
+                         &cache->new_ids, &cache->characters, &cache->scratch,   &own->marks,
+                         own->normal,     own->normal + 1,    &own->prefixed,    &own->padded};
+    for (size_t at = 0; at < sizeof buffers / sizeof *buffers; at++) free_from(least, buffers[at]);
+    for (int at = 0; at < MOST_SPLITTERS; at++) free_from(least, &own->ends[at]);
 }

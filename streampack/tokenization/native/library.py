@@ -174,7 +174,7 @@ def library() -> CDLL:
         ("new_clusters", c_ssize_t, of_texts),
         ("output_of", pointer, [pointer]),
         ("workspace_bytes", c_size_t, []),
-        ("free_buffers", None, [pointer]),
+        ("free_buffers", None, [pointer, c_size_t]),
     ):
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments

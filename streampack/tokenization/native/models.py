@@ -22,10 +22,20 @@ class _Piece(msgspec.Struct, array_like=True, gc=False):
     score: float
 
 
-class Bpe(msgspec.Struct, tag="BPE", dict=True):
+class _WithIds(msgspec.Struct, dict=True):
+    vocab: msgspec.Raw
+
+    def __len__(self) -> int:
+        return len(self.tokens.lengths)
+
+    @cached
+    def tokens(self) -> Strings:
+        return Strings.in_json(bytes(self.vocab))
+
+
+class Bpe(_WithIds, tag="BPE"):
     """It begins with a token for each character, and merges neighbours in the order of a list."""
 
-    vocab: msgspec.Raw
     merges: msgspec.Raw
     unk_token: str | None = None
     continuing_subword_prefix: str | None = None
@@ -59,19 +69,14 @@ class Bpe(msgspec.Struct, tag="BPE", dict=True):
         )
 
     @cached
-    def tokens(self) -> Strings:
-        return Strings.in_json(bytes(self.vocab))
-
-    @cached
     def pairs(self) -> Strings:
         """The left token and then the right one of each merge."""
         return Strings.in_json(bytes(self.merges))
 
 
-class WordPiece(msgspec.Struct, tag="WordPiece"):
+class WordPiece(_WithIds, tag="WordPiece"):
     """It takes the longest token that fits, again and again."""
 
-    vocab: msgspec.Raw
     unk_token: str
     continuing_subword_prefix: str
     max_input_chars_per_word: int
@@ -79,7 +84,7 @@ class WordPiece(msgspec.Struct, tag="WordPiece"):
     def tables(self, unwanted: Collection[int]) -> Model:
         return Model(
             kind=WORDPIECE,
-            vocabulary=(trie := Table.of_words(Strings.in_json(bytes(self.vocab)))),
+            vocabulary=(trie := Table.of_words(self.tokens)),
             unknown=trie.find([self.unk_token])[0],
             longest_word=min(self.max_input_chars_per_word, 1 << 30),
             continuation=np.array([*map(ord, self.continuing_subword_prefix), 0], np.uint32),
@@ -92,6 +97,9 @@ class Unigram(msgspec.Struct, tag="Unigram"):
     vocab: list[_Piece]
     unk_id: int | None
     byte_fallback: bool = False
+
+    def __len__(self) -> int:
+        return len(self.vocab)
 
     def tables(self, unwanted: Collection[int]) -> Model:
         """It never makes the `unwanted` tokens of their characters."""

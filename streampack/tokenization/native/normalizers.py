@@ -16,6 +16,7 @@ KNOWN, JOINS_BEFORE, JOINS_AFTER, CHANGES = 1, 2, 4, 8
 _LEFT, _RIGHT = 1, 2
 _BY_CLUSTER = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Nmt", "Precompiled"}
 _MOST_NODES, _MOST_BYTES = 1 << 17, 4 << 20  # of the clusters and their forms
+_LONGEST = 64  # characters in a cluster. The engine gives up on a text with more.
 _VIRAMA = 9  # the combining class of the marks that join two consonants
 # A carriage return, the first letters of Korean syllables, and scripts with letters that stand before their cluster.
 _LEADING = re.compile("[\r\u0d4e\u1100-\u115f\ua960-\ua97f\U00011000-\U00011fff\U00016d40-\U00016d7f]")
@@ -108,7 +109,7 @@ class Clusters:
 
     def learn_clusters(self, clusters: list[str]) -> str:
         """Gives what they become."""
-        return self._put({cluster: self._normalize(cluster) for cluster in clusters})
+        return self._put({cluster: self._normalize(cluster) for cluster in clusters if len(cluster) <= _LONGEST})
 
     def _put(self, forms: dict[str, str]) -> str:
         written = [form.encode() + b"\xff" for form in forms.values()]

@@ -14,14 +14,14 @@ import numpy as np
 
 from ..._util.arrays import Array, empty, run_sums
 from ..engines import step_from, steps_of
-from ..spelling import SPELLING
+from ..spelling import SPACE, SPELLING
 from . import library as c
 from .models import Bpe, Unigram, WordPiece
 from .normalizers import Clusters, Normalizing
 from .splitters import Words
 
 _STRIPS_LEFT, _STRIPS_RIGHT, _IS_TEXT, _IS_DOUBTFUL, _FLAG_BITS = 1, 2, 4, 8, 4
-_CACHE_LINE = 64
+_CACHE_LINE, _LARGEST_KEPT = 64, 12 << 20  # bytes; the second is of a buffer that an odd text has made grow
 _ASCII = "".join(map(chr, range(128)))
 
 
@@ -46,16 +46,17 @@ class NativeTokenizer:
         self._normalize = step_from("normalizer", normalizer).normalize_str if normalizer else str
         self.words = words = Words.of(description.pre_tokenizer, description.model, " " in self._normalize("a b"))
         self.model = model = description.model.tables(unwanted)
+        self.size = len(description.model)
         for name in ("has_metaspace", "strips_words", "marks_words"):
             setattr(model, name, getattr(words, name))
         if words.is_byte_level:
             model.spelling = np.array([ord(SPELLING[byte]) for byte in range(256)], np.uint32)
         steps = None if words.before else Normalizing.of(normalizer)
-        self.normalizing, self._needs_help = steps or Normalizing(), steps is None
+        self.normalizing, self.needs_help = steps or Normalizing(), steps is None
         added = [self._added(tokens, splits, is_normal) for is_normal in (False, True)]
-        self.added = tuple(_as_table({} if self._needs_help else own) for own in added)
+        self.added = tuple(_as_table({} if self.needs_help else own) for own in added)
         self._find_added = [
-            re.compile("|".join(map(re.escape, own)) or "(?!)").search for own in added * self._needs_help
+            re.compile("|".join(map(re.escape, own)) or "(?!)").search for own in added * self.needs_help
         ]
         schemes = [step.get("prepend_scheme") for step in steps_of(description.pre_tokenizer) if isinstance(step, dict)]
         self._may_lose_start = bool(normalizer) and "first" in schemes
@@ -75,7 +76,7 @@ class NativeTokenizer:
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
         """The ids of all the texts, and the number of each. That is -1, with no ids, for one that it gives up on."""
-        if not (self._needs_help or self._may_lose_start):
+        if not (self.needs_help or self._may_lose_start):
             return self._encode(texts)
         by_text = list(map(self._parts_of, texts))
         counts = np.array([len(parts or ()) for parts in by_text], np.int64)
@@ -86,9 +87,11 @@ class NativeTokenizer:
 
     def _parts_of(self, text: str) -> list[str] | None:
         """`tokenizers` takes the first steps where the engine cannot. None if that may give other ids."""
-        if self._may_lose_start and self._normalize(text[:16])[:1] != text[:1]:
-            return None  # to `tokenizers`, a text whose start was dropped has no first part
-        if not self._needs_help:
+        if self._may_lose_start and not (start := self._normalize(text[:16])).startswith((" ", SPACE)):
+            first = self._normalize(text[:1])
+            if not (first and start.startswith(first)):
+                return None  # to `tokenizers`, a text whose start was dropped has no first part
+        if not self.needs_help:
             return [text]
         normal = self._normalize(text)
         if any(find(own) for find, own in zip(self._find_added, (text, normal), strict=True)):
@@ -141,6 +144,7 @@ class _Worker:
             self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(clusters[:-1].split(b"\xff"))]))
         ids = empty((self._call(self._library.encode, found),), np.int32)
         self._library.hand_over(self._workspace, found.ctypes.data, len(strings), ids.ctypes.data)
+        self._library.free_buffers(self._workspace, _LARGEST_KEPT)
         return ids, found[:, 1].astype(np.int64)
 
     def _call(self, function: Any, texts: Array) -> int:
@@ -171,4 +175,4 @@ class _Worker:
 
 
 def _free(library: ctypes.CDLL, workspace: int, memory: Array) -> None:
-    library.free_buffers(workspace)
+    library.free_buffers(workspace, 0)
