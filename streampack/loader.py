@@ -418,7 +418,7 @@ class PackedLoader(FixedSettings):
             return None
         if self._copier.works_ahead:
             self._position.work_ahead(self._batch_size)
-        batch = self._copier.finish(made)
+        batch = made.batch if made.arrival is None else self._copier.finish(made)
         own["_last"] = batch if self._held_batches else None
         return batch
 

@@ -141,7 +141,7 @@ class Consumer:
         if self.coordinator:
             self.coordinator.note_batch(self.slot)
             self.coordinator.check_agreement()
-        if not self._has_batch(size):
+        if not ((self._ready and size == self._ready_size) or self._has_batch(size)):
             self._count_windows(before=inf)
             return None
         batch = self._ready.pop()

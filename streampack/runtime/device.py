@@ -47,9 +47,9 @@ class Copier:
             return Copy(map_tensors(move, batch), self._stream.record_event(), tuple(moved))
 
     def finish(self, copy: Copy) -> dict[str, Any]:
-        if copy.arrival is not None:
-            stream = torch.cuda.current_stream(self._stream.device)
-            stream.wait_event(copy.arrival)
-            for tensor in copy.tensors:  # or their memory could go to a later copy while the step still reads it
-                tensor.record_stream(stream)
+        """For a copy with an `arrival`."""
+        stream = torch.cuda.current_stream(self._stream.device)
+        stream.wait_event(copy.arrival)
+        for tensor in copy.tensors:  # or their memory could go to a later copy while the step still reads it
+            tensor.record_stream(stream)
         return copy.batch

@@ -4,6 +4,9 @@
 // times as quick, and the holes are filled as the ids are handed over.
 
 enum { LINE_BITS = 18, STORE = 1 << 22, IN_KEY = 15, IN_ENTRY = 3, LONGEST_CACHED = 255, BATCH = 64 };
+// New memory is slow to get, so a run begins with the first few lines. An entry that is then in the wrong one is
+// harmless.
+enum { FIRST_LINES = 1 << 16, FIRST_WORDS = 150000 };
 enum { IS_NEW = IN_ENTRY + 1, IS_STORED };  // in place of a count
 
 typedef struct {
@@ -34,6 +37,7 @@ typedef struct {
 typedef struct {
     Entry lines[1 << LINE_BITS][2];  // each is a line of the CPU's cache. A word pushes the older of the two out.
     int32_t store[STORE];            // ids that do not fit an entry, and after them a word that does not fit its key
+    size_t words_met;                // as new ones
     size_t stored, resolved;         // the second counts the new words that have their ids
     Buffer output, holes, new_words, new_bytes, new_ids, characters, scratch;
 } Cache;
@@ -127,6 +131,7 @@ static __attribute__((noinline)) bool encode_word(Cache *cache, const u8 *text, 
     NewWord own = {{word->key, word->line, cache->new_bytes.used, size}, {0, NONE}};
     if (hole.word >= INT32_MAX || !append(&cache->new_bytes, text, size)) return false;
     if (!append(&cache->new_words, &own, sizeof own)) return false;
+    cache->words_met++;
     if (size <= LONGEST_CACHED)
         word->line[1] = word->line[0], word->line[0] = (Entry){word->key, {(int32_t)hole.word}, IS_NEW};
     return append(&cache->holes, &hole, sizeof hole);
@@ -135,6 +140,7 @@ static __attribute__((noinline)) bool encode_word(Cache *cache, const u8 *text, 
 // A batch's lines are fetched from memory all at once, before the first of them is needed.
 static bool encode_words(Cache *cache, const u8 *text, const u32 *ends, size_t count, bool drops_unmatched) {
     static const u8 mask[2 * IN_KEY + 2] = {255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255};
+    size_t last_line = (cache->words_met < FIRST_WORDS ? FIRST_LINES : 1 << LINE_BITS) - 1;
     Word words[BATCH], *word, *end;
     for (const u32 *last = ends + count; ends < last;) {
         for (word = words, end = words + least((size_t)(last - ends), BATCH); word < end; word++, ends++) {
@@ -148,7 +154,7 @@ static bool encode_words(Cache *cache, const u8 *text, const u32 *ends, size_t c
             const u8 *bytes = text + start, *own_mask = mask + IN_KEY - kept;
             Key key = {load(bytes) & load(own_mask), (load(bytes + 8) & load(own_mask + 8)) | (u64)size << 56};
             u64 hash = (key.low + (key.high + tail) * 0xBF58476D1CE4E5B9u) * 0x9E3779B97F4A7C15u;
-            word->key = key, word->line = cache->lines[hash >> (64 - LINE_BITS)];
+            word->key = key, word->line = cache->lines[hash >> (64 - LINE_BITS) & last_line];
             __builtin_prefetch(word->line);
         }
         for (word = words; word < end; word++) {
