@@ -186,11 +186,6 @@ class Tokenizers(Engine):
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizers, (self.blueprint, self.splits)
 
-    def tokens_looked_for(self) -> list[dict[str, Any]]:
-        """The added tokens that it finds in a text, as they are in `tokenizer.json`."""
-        added = self.blueprint.added.items()
-        return [{"id": id, **token.__getstate__()} for id, token in added if not (self.splits and token.special)]
-
     @cached
     def strict_backend(self) -> Any:
         """`backend` without the unwanted pieces."""

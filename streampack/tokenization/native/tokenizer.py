@@ -54,10 +54,10 @@ class NativeTokenizer:
         steps = None if words.before else Normalizing.of(normalizer)
         self.normalizing, self.needs_help = steps or Normalizing(), steps is None
         added = [self._added(tokens, splits, is_normal) for is_normal in (False, True)]
-        self.added = tuple(_as_table({} if self.needs_help else own) for own in added)
-        self._find_added = [
-            re.compile("|".join(map(re.escape, own)) or "(?!)").search for own in added * self.needs_help
-        ]
+        if self.needs_help:  # `_parts_of` gives up on a text with an added token, so the engine need not look
+            self._find_added = [re.compile("|".join(map(re.escape, own)) or "(?!)").search for own in added]
+            added = [{}, {}]
+        self.added = tuple(map(_as_table, added))
         schemes = [step.get("prepend_scheme") for step in steps_of(description.pre_tokenizer) if isinstance(step, dict)]
         self._may_lose_start = bool(normalizer) and "first" in schemes
         self._idle = deque[_Worker]()
