@@ -55,8 +55,8 @@ $(VENV)/.package: pyproject.toml $(CONSTRAINTS)
 	$(PIP) --editable .
 	touch $@
 
-# Installing compiles the engine, so a change of its source needs another install.
-$(VENV)/.engine: $(VENV)/.package $(wildcard streampack/tokenization/native/*.[ch])
+# Installing compiles the C files, so a change of one needs another install.
+$(VENV)/.engine: $(VENV)/.package $(wildcard streampack/compiled/*.[ch] streampack/compiled/*/*.[ch])
 	$(PIP) --no-deps --editable .
 	touch $@
 

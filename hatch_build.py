@@ -1,4 +1,4 @@
-"""Compiles the built-in engine while streampack is installed. If that fails, the install goes on without it."""
+"""Compiles the C files while streampack is installed. If that fails, the install goes on without it."""
 
 import runpy
 import subprocess
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-NATIVE = "streampack/tokenization/native"
-BUILD = runpy.run_path(str(Path(__file__).parent / NATIVE / "build.py"))
+COMPILED = "streampack/compiled"
+BUILD = runpy.run_path(str(Path(__file__).parent / COMPILED / "build.py"))
 ZIG = (  # only where it has a wheel, or pip would stop
     "ziglang>=0.13; (sys_platform == 'linux' or sys_platform == 'darwin' or sys_platform == 'win32') and ("
     + " or ".join(f"platform_machine == '{name}'" for name in ("x86_64", "aarch64", "arm64", "AMD64", "ARM64"))
@@ -31,7 +31,7 @@ class EngineHook(BuildHookInterface):
             self.app.display_warning(f"streampack will tokenize more slowly, as its engine did not compile. {error}")
             return
         if version != "editable":
-            build_data["force_include"][str(library)] = f"{NATIVE}/{library.name}"
+            build_data["force_include"][str(library)] = f"{COMPILED}/{library.name}"
             build_data |= {"pure_python": False, "infer_tag": True}
 
     def finalize(self, version, build_data, artifact_path):

@@ -1,21 +1,22 @@
 """Vectorised operations on ragged data: one flat array, and the starts and lengths of runs in it."""
 
-import ctypes
 import mmap
 import sys
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from ctypes import CDLL, c_bool, c_size_t, c_void_p
 from math import prod
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from .. import compiled
+
 Array = npt.NDArray[Any]
 Columns = dict[str, Array]
 
-_LONG_RUN = 48  # from this mean length on, copying run by run beats building an index
 _MOVED_BYTES = 4 << 20  # at a time
 # Unused memory, by its size. The ids of a window come in several small arrays.
 _spare = {1 << power: deque[Array](maxlen=2 if power > 22 else 5) for power in range(20, 26)}
@@ -52,19 +53,19 @@ def concatenate(parts: Sequence[Array], used_up: Sequence[int] = ()) -> Array:
         return np.concatenate(parts, out=joined)
     for index, target in enumerate(np.split(joined, np.cumsum([len(part) for part in parts[:-1]]))):
         if index in used_up:
-            _move(target, parts[index], [0], [len(target)])
+            _move(target, parts[index], [(0, 0, len(target))])
         else:
             target[:] = parts[index]
     return joined
 
 
-def _move(target: Array, source: Array, starts: list[int], lengths: list[int]) -> None:
+def _move(target: Array, source: Array, runs: Iterable[Sequence[int]]) -> None:
     """Copy runs, and give their memory back on the way, so that a huge row's tokens are never held twice.
 
     Runs that touch form a stretch. Only the first and the last entry of a stretch are sure to keep their values.
     """
-    step, place, low, high = _MOVED_BYTES // source.strides[0], 0, 0, 0
-    for first, length in zip(starts, lengths, strict=True):
+    step, low, high = _MOVED_BYTES // source.strides[0], 0, 0
+    for place, first, length in runs:
         for start in range(first, first + length, step):
             low, high = low if high - 1 <= start <= high else start, min(start + step, first + length)
             target[place : (place := place + high - start)] = source[start:high]
@@ -78,7 +79,7 @@ def _give_back(values: Array) -> None:
     first = -(-values.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
     size = (values.ctypes.data + values.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
     if sys.platform == "linux" and size > 0 and values.flags.writeable and values.flags.c_contiguous:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        CDLL(None).madvise(c_void_p(first), c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def starts_of(lengths: Array) -> Array:
@@ -94,21 +95,25 @@ def run_indices(starts: Array, lengths: Array) -> Array:
     return indices
 
 
-def gather(values: Array, starts: Array, lengths: Array, uses_up: bool = False) -> Array:
-    """`values[start : start + length]` for every run, joined into a new array. It may use the runs up, as `_move`."""
+def copy_runs(target: Array, places: Array, source: Array, starts: Array, lengths: Array, uses_up: bool = False) -> None:
+    """`source[start : start + length]` to `target[place:]`, for every run. It may use the runs up, as `_move`."""
+    runs, source = np.array([places, starts, lengths], np.int64), np.ascontiguousarray(source, target.dtype)
+    copy = compiled.function("copy_runs", c_bool, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t)
     if uses_up:
-        moved = empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
-        _move(moved, values, starts.tolist(), lengths.tolist())
-        return moved
-    if lengths.sum() <= _LONG_RUN * len(lengths):
-        return values.take(run_indices(starts, lengths), axis=0)
-    # np.concatenate would hand the GIL back and forth for each run, which slows the training thread.
-    view, width = values.data.cast("B"), values.strides[0]
+        _move(target, source, runs.T.tolist())
+    elif copy:
+        runs *= target.strides[0]
+        if not copy(target.ctypes.data, target.nbytes, source.ctypes.data, source.nbytes, runs.ctypes.data, len(starts)):
+            raise IndexError("a run lies outside its array")
+    else:
+        for place, start, length in runs.T.tolist():
+            target[place : place + length] = source[start : start + length]
+
+
+def gather(values: Array, starts: Array, lengths: Array, uses_up: bool = False) -> Array:
+    """`values[start : start + length]` for every run, joined into a new array."""
     joined = empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
-    target, runs = joined.data.cast("B"), np.stack([np.cumsum(lengths), starts, starts + lengths]) * width
-    place = 0
-    for stop, start, end in zip(*runs.tolist(), strict=True):
-        target[place:stop], place = view[start:end], stop
+    copy_runs(joined, starts_of(lengths), values, starts, lengths, uses_up)
     return joined
 
 

@@ -75,7 +75,7 @@ class Mixer:
         return not self._live()
 
     def read_window(self, carried: Documents, held: HeldRows, is_first: bool) -> tuple[Documents, Stats]:
-        """The carried documents, followed by a window's worth of new ones. Only a first one refuses settings.
+        """The carried documents and a window's worth of new ones, to be lined up. Only a first one refuses settings.
 
         The shares are those of the window's blocks, so they count what held rows give, and not what is held back.
         """
@@ -209,9 +209,9 @@ class Mixer:
                 parts += self._count_tokens(held, stats)
                 turns = self._turns(still_live)
             if may_close and (not self._may_grow(weight, stats) or self._is_balanced(live, stats)):
-                for part in parts[parts[0] is carried :]:
+                for part in parts[1:]:
                     part.tokens.spare()
-                parts = [Documents.concatenate(parts)]
+                parts = [Documents.concatenate(parts, joins_ids=False)]
                 new = parts[0].without_first(len(carried))
                 for source in spec.active:
                     check_lengths(packer, new, source, may_stop=is_first)

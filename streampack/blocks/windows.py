@@ -191,7 +191,6 @@ class WindowBuilder:
         counts, shuffled = np.diff(firsts, append=len(documents)), self._shuffled("documents", number, len(firsts))
         order = np.append(np.arange(carried), run_indices(firsts[shuffled], counts[shuffled]))
         columns = {*labeler.columns, *["source_ids"] * (len(self._spec.active) > 1)}
-        documents.tokens.spare()
         return packer.line_up(documents, order, columns), stats
 
     def _check(self, found: Bookmark) -> None:

@@ -26,6 +26,7 @@ class Encoded:
     lengths: Array
     tallies: Counter[str] = field(default_factory=Counter)  # what making them adds to the loader's `Stats`
     is_spare: bool = False  # whether the next copy of its ids may use them up
+    id_parts: list["Encoded"] = field(default_factory=list)  # in place of the column `ids`: see `concatenate`
 
     @property
     def ids(self) -> Array:
@@ -37,24 +38,35 @@ class Encoded:
         return self.column("trained")
 
     def column(self, name: str) -> Array:
-        return self.columns[name] if name in self.columns else np.full(len(self.ids), IF_ABSENT[name])
+        return self.columns[name] if name in self.columns else np.full(self.lengths.sum(), IF_ABSENT[name])
 
     def spare(self) -> None:
         """Say that its ids are needed for only one more copy: by `concatenate`, by `excerpts`, or to line them up."""
         self.is_spare = self.ids.nbytes >= HUGE_BYTES
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Encoded"]) -> "Encoded":
-        if len(parts) == 1:
+    def concatenate(cls, parts: Sequence["Encoded"], joins_ids: bool = True) -> "Encoded":
+        """Ids that are only to be lined up need not be joined first, which would copy them once more."""
+        if len(parts) == 1 and joins_ids:
             parts[0].is_spare = False
             return parts[0]
         names = {name for part in parts for name in part.columns if name in parts[0].columns or name in IF_ABSENT}
-        spare = [index for index, part in enumerate(parts) if part.is_spare]
-        columns = {name: concatenate([part.column(name) for part in parts], spare * (name == "ids")) for name in names}
-        for index in spare:
-            del parts[index].columns["ids"]
+        columns = {name: concatenate([part.column(name) for part in parts]) for name in names - {"ids"}}
         lengths = np.concatenate([part.lengths for part in parts])
-        return cls(columns, lengths, sum((part.tallies for part in parts), Counter()))
+        joined = cls(columns, lengths, sum((part.tallies for part in parts), Counter()))
+        if joins_ids:
+            spare = [index for index, part in enumerate(parts) if part.is_spare]
+            columns["ids"] = concatenate([part.ids for part in parts], spare)
+            for index in spare:
+                del parts[index].columns["ids"]
+        else:
+            joined.id_parts = [own for part in parts for own in part.ids_apart]
+        return joined
+
+    @property
+    def ids_apart(self) -> list["Encoded"]:
+        """The ids alone, in one part or several."""
+        return self.id_parts or [Encoded({"ids": self.ids}, self.lengths, is_spare=self.is_spare)]
 
     def word_ids(self) -> Array:
         """The number of each token's word in its text."""

@@ -20,7 +20,7 @@ from streampack.state.codec import read
 from streampack.tokenization.processors.text import PlainText
 
 PACKAGE = ROOT / "streampack"
-WITHOUT_TORCH = "errors _util storage formats source corpus order tokenization blocks config state inspection"
+WITHOUT_TORCH = "errors compiled _util storage formats source corpus order tokenization blocks config state inspection"
 LAYERS = f"{WITHOUT_TORCH} runtime recipes dataset loader integrations cli".split()
 
 

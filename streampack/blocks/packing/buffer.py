@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Array, Columns, gather, run_indices, starts_of
+from ..._util.arrays import Array, Columns, copy_runs, empty, run_indices, starts_of
 from ...tokenization.encoded import Encoded
 from .documents import ABSENT, STOP, TO_THE_END, TRAINED, Documents
 
@@ -120,20 +120,16 @@ def line_up(
     is_new |= is_example | np.roll(is_example, 1)
     reserve = [*special.head, *special.tail, *[special.pad] * width]
 
-    # One gather copies a column. For all that is added it copies other entries, which are then written over: the
-    # document's neighbours if it has any, as that takes no further run, and otherwise the column's start.
-    own_starts, zeros = starts_of(tokens.lengths)[order], np.zeros(len(order), np.int64)
-    is_inner = (own_starts > 0) & (own_starts + tokens.lengths[order] < len(tokens.ids))
-    is_inner &= not tokens.is_spare  # or a neighbour could be used up before its turn
-    leads, trails = has_before & ~is_inner, has_after & ~is_inner
-    run_starts = np.append(np.column_stack([zeros, own_starts - (has_before & is_inner), zeros]).ravel(), 0)
-    run_lengths = np.append(np.column_stack([leads, lengths - leads - trails, trails]).ravel(), len(reserve))
-    run_starts, run_lengths = run_starts[run_lengths > 0], run_lengths[run_lengths > 0]
+    places = np.empty(len(order), np.int64)  # of each document's own tokens
+    places[order] = starts + has_before
 
-    def lined_up(column: Array, uses_up: bool = False) -> Array:
-        if (missing := len(reserve) - len(column)) > 0:
-            column = np.concatenate([column, np.zeros((missing, *column.shape[1:]), column.dtype)])
-        return gather(column, run_starts, run_lengths, uses_up)
+    def lined_up(parts: list[Encoded], name: str) -> Array:
+        like, first = parts[0].columns[name], 0
+        column = empty((size + len(reserve), *like.shape[1:]), like.dtype)
+        for part in parts:
+            own, uses_up = places[first : (first := first + len(part.lengths))], part.is_spare and name == "ids"
+            copy_runs(column, own, part.columns[name], starts_of(part.lengths), part.lengths, uses_up)
+        return column
 
     def build(name: str) -> Array:
         if name in ("document_ids", "source_ids"):
@@ -141,10 +137,10 @@ def line_up(
             return np.repeat(np.append(values, 0).astype(values.dtype), np.append(lengths, len(reserve)))
         if name in ("boundaries", "special_tokens_mask", "stops"):
             return np.zeros(size + len(reserve), bool)
-        return lined_up(tokens.word_ids() if name == "word_ids" else tokens.columns[name])
+        return lined_up([Encoded({name: tokens.word_ids()}, tokens.lengths) if name == "word_ids" else tokens], name)
 
     names = sorted({*wanted, *tokens.columns.keys() & {"trained", "document_starts"}})
-    columns = {"ids": lined_up(tokens.ids, tokens.is_spare)} | {name: build(name) for name in names if name != "ids"}
+    columns = {"ids": lined_up(tokens.ids_apart, "ids")} | {name: build(name) for name in names if name != "ids"}
     others = Encoded({name: column for name, column in tokens.columns.items() if name != "ids"}, tokens.lengths)
     documents = replace(documents, tokens=others)
     if tokens.is_spare:

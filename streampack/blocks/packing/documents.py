@@ -55,9 +55,9 @@ class Documents:
         return np.zeros(len(self), bool) if starts is None else any_in(starts, self.tokens.lengths)
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
+    def concatenate(cls, parts: Sequence["Documents"], joins_ids: bool = True) -> "Documents":
         arrays = zip(*(part.arrays for part in parts), strict=True)
-        return cls(Encoded.concatenate([part.tokens for part in parts]), *map(np.concatenate, arrays))
+        return cls(Encoded.concatenate([part.tokens for part in parts], joins_ids), *map(np.concatenate, arrays))
 
     def without_first(self, count: int) -> "Documents":
         """A view of the others."""

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import compiled
 from ..._util.arrays import Array
-from .build import FOLDER, library_name
 
 NONE, MOST_SPLITTERS = -1, 8
 CHARACTERS = 0x110000  # that Unicode has room for
@@ -158,10 +158,8 @@ class Tokenizer(Struct):
 @cache
 def library() -> CDLL:
     """Raises ImportError if it was not compiled, or not for this machine."""
-    try:
-        loaded = CDLL(str(FOLDER / library_name()))
-    except OSError as error:
-        raise ImportError(str(error)) from error
+    if not (loaded := compiled.library()):
+        raise ImportError
     of_texts = [pointer, pointer, pointer, c_size_t]
     for name, result, arguments in (
         ("put_pairs", c_bool, [pointer, pointer, pointer, c_size_t]),

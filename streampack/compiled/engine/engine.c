@@ -2,7 +2,7 @@
 //
 //     added tokens -> normalizer -> normalized added tokens -> prefix -> splitters -> cache of words -> model
 //
-// library.py repeats the structs that Python fills in. Python owns all that they point to.
+// tokenization/native/library.py repeats the structs that Python fills in. Python owns all that they point to.
 
 #include "base.h"
 #include "models.h"

@@ -3,27 +3,7 @@
 // Every text is valid UTF-8, because Python has encoded it, and PADDING more bytes may be read after its end.
 // A function that gives `false` has given up on a text, which then goes to the user's own tokenizer.
 
-#include <math.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-
-#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "The engine needs a little-endian processor."
-#endif
-
-#ifdef _WIN32
-#define EXPORTED __declspec(dllexport)
-#else
-#define EXPORTED __attribute__((visibility("default")))
-#endif
-#define RARELY(condition) __builtin_expect(!!(condition), 0)
-
-typedef uint8_t u8;
-typedef uint32_t u32;
-typedef uint64_t u64;
+#include "../common.h"
 
 enum { NONE = -1, PADDING = 16, METASPACE = 0x2581 };
 

@@ -1,4 +1,4 @@
-// Normalizing by a table, which characters.py fills in from the user's tokenizer as new characters turn up.
+// Normalizing by a table, which normalizers.py fills in from the user's tokenizer as new characters turn up.
 //
 // A *cluster* is a character together with those that can change what it becomes, such as its accents.
 

@@ -1,4 +1,4 @@
-"""Compiling the engine. The install runs this file, so it imports only what comes with Python."""
+"""Compiling the C files. The install runs this file, so it imports only what comes with Python."""
 
 import hashlib
 import os
@@ -13,13 +13,13 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 # A C compiler that pip can fetch. By default it would use all that this very CPU can do, which another node's may not.
 ZIG = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
-_OPTIONS = ["-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
+_OPTIONS = ["-std=c11", "-O3", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
 def library_name() -> str:
     """After its source and its platform, so that one which does not fit is never loaded."""
-    sources = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]")))
-    return f"engine-{hashlib.sha256(sources).hexdigest()[:12]}-{sys.platform}-{platform.machine().lower()}.so"
+    sources = b"".join(path.read_bytes() for path in sorted(FOLDER.rglob("*.[ch]")))
+    return f"library-{hashlib.sha256(sources).hexdigest()[:12]}-{sys.platform}-{platform.machine().lower()}.so"
 
 
 def own_compiler() -> list[str] | None:
@@ -37,6 +37,6 @@ def compile_library(compiler: list[str], folder: Path) -> Path:
     """Raises CalledProcessError if the compiler fails."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # a running job may have the old file mapped
         caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
-        made = Path(scratch, library_name())
-        subprocess.run([*compiler, *_OPTIONS, FOLDER / "engine.c", "-o", made], env=os.environ | caches, check=True)
+        made, sources = Path(scratch, library_name()), sorted(FOLDER.rglob("*.c"))
+        subprocess.run([*compiler, *_OPTIONS, *sources, "-o", made], env=os.environ | caches, check=True)
         return made.replace(folder / made.name)
