@@ -37,12 +37,12 @@ test-gpu: $(VENV)/.dev $(VENV)/.engine
 test-oldest:
 	$(MAKE) quick-tests VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-# The engine's tests, with a copy of it that checks every use of memory. It needs gcc.
+# The tests of the C code, with a copy of it that checks every use of memory. It needs gcc.
 test-sanitized: $(VENV)/.dev
 	CC='gcc -g -fsanitize=address,undefined -fno-sanitize-recover=all' $(PIP) --no-deps --upgrade --target build/sanitized .
 	cd build/sanitized && PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		$(abspath $(BIN))/python -m pytest -q -s $(CURDIR)/tests/blocks/test_built_in_engine.py
+		$(abspath $(BIN))/python -m pytest -q -s $(addprefix $(CURDIR)/tests/blocks/,test_built_in_engine.py test_compiled.py)
 
 # make benchmark CORPUS=folder; benchmarks/make_corpus.py builds one.
 benchmark: $(VENV)/.peers $(VENV)/.engine

@@ -39,9 +39,9 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
     return values.reshape(shape)
 
 
-def widened(values: Array) -> Array:
-    """A copy as int64."""
-    np.copyto(copy := empty(values.shape, np.int64), values)
+def copied(values: Array) -> Array:
+    """Into memory from `empty`."""
+    np.copyto(copy := empty(values.shape, values.dtype), values)
     return copy
 
 
@@ -95,24 +95,30 @@ def run_indices(starts: Array, lengths: Array) -> Array:
     return indices
 
 
-def copy_runs(target: Array, places: Array, source: Array, starts: Array, lengths: Array, uses_up: bool = False) -> None:
+def copy_runs(
+    target: Array, places: Array, source: Array, starts: Array, lengths: Array, uses_up: bool = False
+) -> None:
     """`source[start : start + length]` to `target[place:]`, for every run. It may use the runs up, as `_move`."""
-    runs, source = np.array([places, starts, lengths], np.int64), np.ascontiguousarray(source, target.dtype)
-    copy = compiled.function("copy_runs", c_bool, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t)
+    runs, widens = np.array([places, starts, lengths], np.int64), source.dtype == np.int32 and target.dtype == np.int64
+    source = np.ascontiguousarray(source, None if widens and source.ndim == 1 else target.dtype)
+    copy = compiled.function("copy_runs", c_bool, *[c_void_p, c_size_t, c_size_t] * 2, c_void_p, c_size_t)
     if uses_up:
         _move(target, source, runs.T.tolist())
     elif copy:
-        runs *= target.strides[0]
-        if not copy(target.ctypes.data, target.nbytes, source.ctypes.data, source.nbytes, runs.ctypes.data, len(starts)):
+        if not copy(*_layout(target), *_layout(source), runs.ctypes.data, len(starts)):
             raise IndexError("a run lies outside its array")
     else:
         for place, start, length in runs.T.tolist():
             target[place : place + length] = source[start : start + length]
 
 
-def gather(values: Array, starts: Array, lengths: Array, uses_up: bool = False) -> Array:
+def _layout(values: Array) -> tuple[int, int, int]:
+    return values.ctypes.data, len(values), values.itemsize * prod(values.shape[1:])
+
+
+def gather(values: Array, starts: Array, lengths: Array, uses_up: bool = False, dtype: Any = None) -> Array:
     """`values[start : start + length]` for every run, joined into a new array."""
-    joined = empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
+    joined = empty((int(lengths.sum()), *values.shape[1:]), dtype or values.dtype)
     copy_runs(joined, starts_of(lengths), values, starts, lengths, uses_up)
     return joined
 

@@ -32,14 +32,15 @@ def mask_key(spec: StreamSpec, pass_number: int, lane: int) -> int:
 
 def render(spec: StreamSpec, plan: PackingPlan, blocks: Array, key: int, numbers: Array) -> Blocks:
     """`blocks` are their places in the plan, and `numbers` those in their lane."""
-    labeler, columns = spec.stages.labeler, plan.fill(blocks)
+    labeler, columns = spec.stages.labeler, plan.fill(blocks, np.int64)
+    is_masked = is_repetitive(columns["ids"], columns["filled"]) if spec.blocks.skips_repetition else None
     fields, targets = labeler.render(columns, key, numbers)
     counts = np.zeros((len(blocks), BY_SOURCE + 2 * len(spec.active)), np.int64)
     counts[:, TOKENS], counts[:, TARGETS] = labeler.input_sizes(columns["filled"]), targets
     if labeler.predicts_next:
         counts[:, WITHOUT_TARGETS] = (targets == 0) & (columns["filled"] > 0)
-    if spec.blocks.skips_repetition:
-        counts[:, REPETITIVE] = is_masked = is_repetitive(columns["ids"], columns["filled"])
+    if is_masked is not None:
+        counts[:, REPETITIVE] = is_masked
         counts[is_masked, TARGETS] = 0
         for name in fields.keys() & _LABELS:
             fields[name][is_masked] = IGNORED

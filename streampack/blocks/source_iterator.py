@@ -30,6 +30,7 @@ class SourceIterator:
     def __init__(self, where: LanePhase, number: int, cursor: Cursor, cache: ReadCache) -> None:
         spec, lane = where.spec, where.lane
         self._where, self._number, self._source, self._order = where, number, spec.sources[number], spec.order
+        self._spec, self._weight = spec, where.weights[number]
         self._key = key_of(spec.order.seed, "segments", lane.pass_number, number)
         groups = self._source.groups
         self._epochs = [spec.epochs_of(self._source, group, lane.pass_number) for group in groups]
@@ -92,10 +93,10 @@ class SourceIterator:
     def take(self, window_bytes: int) -> tuple[RowChunk, bool]:
         """The next rows, and whether an epoch has ended with them."""
         # A rare source comes in small chunks, so that most windows have some of it.
-        quota = max(1, window_bytes // max(128, int(4 / self._where.weights[self._number])))
+        quota = max(1, window_bytes // max(128, int(4 / self._weight)))
         chunk, ends_epoch = self._take_returned(quota) if self._backlog else self._take_new(quota)
         chunk.source = self._source.index
-        if held_out := self._where.spec.held_out:
+        if held_out := self._spec.held_out:
             self._drop_copies(chunk, held_out, ends_epoch)
         return chunk, ends_epoch
 
@@ -131,7 +132,7 @@ class SourceIterator:
         phase, earlier = treatment = self._treatment(backlog.first)
         spec = self._where.spec_of(phase)
         reading = self._reading(origin.group, origin.epoch, spec.sources[self._number].processor)
-        room, was = self._where.spec.stages.packer.room, None if earlier is None else self._where.spec_of(earlier)
+        room, was = self._spec.stages.packer.room, None if earlier is None else self._where.spec_of(earlier)
         chunk = ReturnedChunk(phase=phase, spec=spec, room=room, earlier=was)
         while backlog and chunk.weight < quota:
             if (row := backlog.first).origin != origin or self._treatment(row) != treatment:
@@ -150,7 +151,7 @@ class SourceIterator:
 
         Spans count tokens, so a row that was handed out in part must get the tokens that it had.
         """
-        if _tokenize_alike(self._where.spec_of(row.phase), self._where.spec, self._number):
+        if _tokenize_alike(self._where.spec_of(row.phase), self._spec, self._number):
             return self._where.number, None
         return (self._where.number, row.phase) if row.spans == WHOLE_ROW else (row.phase, None)
 

@@ -14,11 +14,13 @@ from .._util.threads import report
 from ..corpus.resources import Resources
 from ..corpus.segments import RowChunk
 from ..errors import StreamPackError
+from ..formats.long_text import decoded
 from ..formats.pieces import Piece
 from ..formats.rows import are_ids, samples_among
 from ..tokenization.encoded import Encoded
 from ..tokenization.encoder import Encoder
 from ..tokenization.processors.base import Processor
+from ..tokenization.processors.text import PlainText
 from ..tokenization.processors.token_ids import ReadyTokens
 from .backlog import ReturnedChunk
 from .examples import within_a_block, within_smaller_blocks
@@ -122,7 +124,8 @@ def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
     groups = []
     for (processor, encoder), places in by_way.items():
         texts = list(chain.from_iterable(chunks[place].texts for place in places))
-        groups.append(_Prepared(processor, encoder, places, texts, processor.prepare(texts)))
+        prepared = processor.prepare(texts if type(processor) is PlainText else decoded(texts))
+        groups.append(_Prepared(processor, encoder, places, texts, prepared))
     return groups
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 # A C compiler that pip can fetch. By default it would use all that this very CPU can do, which another node's may not.
 ZIG = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
-_OPTIONS = ["-std=c11", "-O3", "-shared", "-fPIC", "-fvisibility=hidden"]
+_OPTIONS = ["-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
 def library_name() -> str:

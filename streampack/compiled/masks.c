@@ -41,14 +41,14 @@ static u64 highest_chosen(u64 *ranks, size_t size, size_t count) {
 
 // Writes the places of up to `count` tokens to the start of `chosen`, and gives their number.
 static size_t choose(const Masking *own, const int64_t *ids, size_t width, u64 first, size_t count, u64 *chosen) {
-    u64 *ranks = chosen + width, *spare = ranks + width, key = own->rank_key;
+    u64 *ranks = chosen + width, *spare = ranks + width, key = own->rank_key, last_id = own->id_count - 1;
     const bool *is_ordinary = own->is_ordinary;
     size_t found = 0, kept = 0;
     for (u64 most = own->likely_rank;; most = UINT64_MAX, found = 0) {
         for (size_t at = 0; at < width; at++) {
             u64 rank = hash(key, first + at);
             chosen[found] = at, ranks[found] = rank;
-            found += (rank <= most) & is_ordinary[ids[at]];
+            found += (rank <= most) & is_ordinary[(u64)ids[at] < last_id ? (u64)ids[at] : last_id];
         }
         if (found > count) break;
         if (most == UINT64_MAX) return found;
@@ -59,17 +59,11 @@ static size_t choose(const Masking *own, const int64_t *ids, size_t width, u64 f
 }
 
 // `counts` has the wanted targets of each block, and then those that it got. `scratch` has room for three blocks.
-// False if an id is not in the vocabulary.
-EXPORTED bool mask_tokens(const Masking *masking, const int32_t *given, int64_t *ids, int64_t *labels,
-                          const int64_t *numbers, int64_t *counts, u64 *scratch, size_t blocks, size_t width) {
+EXPORTED void mask_tokens(const Masking *masking, int64_t *ids, int64_t *labels, const int64_t *numbers,
+                          int64_t *counts, u64 *scratch, size_t blocks, size_t width) {
     const Masking own = *masking;
-    for (size_t block = 0; block < blocks; block++, given += width, ids += width, labels += width) {
-        u32 highest_id = 0;
-        for (size_t at = 0; at < width; at++) {
-            ids[at] = given[at], labels[at] = IGNORED;
-            highest_id = (u32)given[at] > highest_id ? (u32)given[at] : highest_id;
-        }
-        if (highest_id >= own.id_count) return false;
+    for (size_t block = 0; block < blocks; block++, ids += width, labels += width) {
+        for (size_t at = 0; at < width; at++) labels[at] = IGNORED;
         u64 first = (u64)numbers[block] * width;
         size_t count = choose(&own, ids, width, first, (size_t)counts[block], scratch), unmasked = 0;
         for (size_t number = 0; number < count; number++) {
@@ -83,5 +77,4 @@ EXPORTED bool mask_tokens(const Masking *masking, const int32_t *given, int64_t 
         }
         counts[block] = (int64_t)count;
     }
-    return true;
 }

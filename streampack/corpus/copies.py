@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from .._util.arrays import Array
 from .._util.threads import Pool, report
 from ..errors import DamagedFileError, DataError, MissingColumnError, warn_once
-from ..formats.long_text import LongText
+from ..formats.long_text import LongText, Utf8
 from ..formats.passages import row_of
 from ..formats.pieces import Piece, lead_of
 from ..formats.reader import RawRows, Segment
@@ -161,7 +161,9 @@ def _digests_of(texts: list[Any]) -> Iterator[int]:
     return map(xxh3_64_intdigest, map(str.encode if set(map(type, texts)) == {str} else _content, texts))
 
 
-def _content(text: str | LongText | bytes | Sample) -> bytes | bytearray | memoryview:
+def _content(text: str | Utf8 | LongText | bytes | Sample) -> bytes | bytearray | memoryview:
+    if isinstance(text, Utf8):
+        return text
     if isinstance(text, LongText):
         return text.data
     if isinstance(text, str):

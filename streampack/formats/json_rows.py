@@ -5,14 +5,16 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from ctypes import c_char_p, c_ssize_t, py_object
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
-from operator import attrgetter, length_hint
+from operator import length_hint
 from typing import Any, TypedDict
 
 import msgspec
 
+from .. import compiled
 from .._util.threads import cached
 from ..errors import DamagedFileError
 from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
@@ -21,7 +23,7 @@ from .fields import TRUNCATED, decode_utf8, text_of
 from .filters import decode_kept
 from .json_values import TOO_DEEP, UNDER_A_KEY, JsonValues, breaks_off, has_more_values
 from .lines import LineReader
-from .long_text import LONG_BYTES, LongText
+from .long_text import LONG_BYTES, LongText, Utf8
 from .options import Text
 from .reader import NOT_A_ROW, BadRow, RawRows, too_many
 
@@ -48,6 +50,14 @@ def _keys_decoder(paths: tuple[str, ...]) -> Callable[[bytes], Any]:
     """Decodes only the keys that these paths may begin with."""
     keys = dict.fromkeys([*paths, *(path.partition(".")[0] for path in paths)], Any)
     return msgspec.json.Decoder(TypedDict("Keys", keys, total=False)).decode  # type: ignore[operator]
+
+
+def _usual_texts(lines: list[Any], column: str) -> list[Utf8 | None]:
+    """None for a row of any unusual kind, and for all rows if compiled/json_rows.c is not there."""
+    texts: list[Utf8 | None] = [None] * len(lines)
+    if find := compiled.function("texts_in_rows", None, py_object, py_object, c_ssize_t, c_char_p, c_ssize_t):
+        find(lines, texts, len(lines), column.encode(), LONG_BYTES)
+    return texts
 
 
 def _long_text(line: bytes, column: str) -> LongText | None:
@@ -209,13 +219,17 @@ class JsonReader(LineReader):
         return self._kept(self._decode, lines, rows)
 
     def _decode(self, lines: list[Any]) -> list[Any]:
-        if isinstance(self.options.text, str) and self.options.text.isidentifier():
-            try:
-                if max(map(len, lines)) <= LONG_BYTES:
-                    return list(map(attrgetter("text"), map(_column_decoder(self.options.text), lines)))
-            except _REFUSED:
-                pass
-        return [self._decode_line(line) for line in lines]
+        if not (isinstance(column := self.options.text, str) and column.isidentifier()):
+            return list(map(self._decode_line, lines))
+        if all(texts := _usual_texts(lines, column)):
+            return texts
+        return [text or self._decode_column(line, column) for text, line in zip(texts, lines, strict=True)]
+
+    def _decode_column(self, line: Any, column: str) -> Any:
+        with suppress(*_REFUSED):
+            if len(line) <= LONG_BYTES:
+                return _column_decoder(column)(line).text
+        return self._decode_line(line)
 
     def _decode_line(self, line: bytes | BadRow) -> Any:
         if isinstance(line, BadRow):

@@ -29,15 +29,16 @@ def split_lines(
     start: int = 0,
     reread: Callable[[int, int], bytes] | None = None,
     ending: bytes = b"\n",
+    skipped: int = 0,
 ) -> Iterator[Lines]:
     """Lines with their ends. One above the limit becomes a BadRow as soon as that shows.
 
-    With `reread`, a long line is measured first and only then loaded.
+    With `reread`, a long line is measured first and only then loaded. `start` lies `skipped` bytes into the chunks.
     """
     held: list[bytes] = []
     size = 0  # of the unfinished line at `start`
     lines: list[Any]
-    for lines, unfinished, chunk_size in chain(_split_chunks(chunks, ending), [([b""], b"", 0)]):
+    for lines, unfinished, chunk_size in chain(_split_chunks(chunks, ending, skipped), [([b""], b"", 0)]):
         pause(0)
         if lines and (chunk_size or size):
             offsets = [start, *accumulate(map(len, lines), initial=start + size)]
@@ -58,16 +59,18 @@ def split_lines(
             yield [too_long(limit)], [start, start + size]
 
 
-def _split_chunks(chunks: Iterator[bytes], ending: bytes) -> Iterator[tuple[list[bytes], bytes, int]]:
+def _split_chunks(chunks: Iterator[bytes], ending: bytes, skipped: int) -> Iterator[tuple[list[bytes], bytes, int]]:
     """For each chunk: the lines that end in it, the bytes after those, and the size of both together."""
     if ending == b"\n":
         for chunk in chunks:
-            lines = BytesIO(chunk).readlines()
-            yield lines, lines.pop() if lines and not chunk.endswith(ending) else b"", len(chunk)
+            (stream := BytesIO(chunk)).seek(skipped)  # a slice would be a copy
+            lines, size, skipped = stream.readlines(), len(chunk) - skipped, 0
+            yield lines, lines.pop() if lines and not chunk.endswith(ending) else b"", size
         return
     doubtful = b""  # may be the start of an ending
     for chunk in chunks:
-        *parts, rest = (data := doubtful + chunk).split(ending)
+        *parts, rest = (data := doubtful + chunk[skipped:]).split(ending)
+        skipped = 0
         rest, doubtful = rest[: (sure := max(0, len(rest) - len(ending) + 1))], rest[sure:]
         yield [part + ending for part in parts], rest, len(data) - len(doubtful)
     yield [], doubtful, len(doubtful)
@@ -129,7 +132,7 @@ class LineReader(RangedReader):
             start = before + skipped
         else:
             return iter(())
-        return split_lines(chain([first[skipped:]], chunks), self.limit, start, self.file.read, ending)
+        return split_lines(chain([first], chunks), self.limit, start, self.file.read, ending, skipped)
 
     def locate(self, place: int) -> tuple[int, int]:
         if not self.in_ranges:

@@ -1,4 +1,4 @@
-"""The text of a huge row.
+"""Texts that stay in UTF-8: those that go straight to the engine, and that of a huge row.
 
 As a `str`, one emoji would make each of its characters take four bytes, and decoding it would take half as much again.
 """
@@ -7,8 +7,10 @@ import codecs
 import ctypes
 import sys
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from typing import Any
 
+Utf8 = bytearray  # a valid text that is not blank. It is never altered, but `bytes` stand for ids.
 LONG_BYTES = 4 << 20  # a reader may give a longer text in this form
 _STEP = 64 << 10
 _ABRIDGED = 1 << 18
@@ -49,11 +51,20 @@ class LongText:
         return self._is_blank
 
 
+def decoded(values: Sequence[Any], beyond: int = 0) -> Any:
+    """With a string for each `Utf8` of more than so many bytes."""
+    if Utf8 not in map(type, values):
+        return values
+    return [one.decode() if type(one) is Utf8 and len(one) > beyond else one for one in values]
+
+
 def in_full(values: list[Any]) -> list[Any]:
     """For code that needs real strings."""
-    return [str(one) if type(one) is LongText else one for one in values] if LongText in map(type, values) else values
+    if {LongText, Utf8}.isdisjoint(map(type, values)):
+        return values
+    return [str(one) if type(one) is LongText else one for one in decoded(values)]
 
 
 def abridged(value: Any) -> Any:
     """For a sample, the two ends of a long text are enough."""
-    return f"{value[:_ABRIDGED]} {value[-_ABRIDGED:]}" if isinstance(value, LongText) else value
+    return f"{value[:_ABRIDGED]} {value[-_ABRIDGED:]}" if isinstance(value, LongText) else decoded([value])[0]

@@ -86,7 +86,7 @@ class RawRows:
     """Rows as they were read. Decoding comes later, so that rows for other lanes cost little."""
 
     items: Any  # a list, or Arrow data
-    decode: Callable[[Any], list[Any]]  # for each item: a str or LongText, None, BadRow, Salvage, NOT_A_ROW or FILTERED
+    decode: Callable[[Any], list[Any]]  # for each item: a text, None, BadRow, Salvage, NOT_A_ROW or FILTERED
     places: Sequence[int]  # what `Reader.locate` turns into rows of the file
     stored: float  # how much of the segment's weight has been read, up to and with this batch
     ordinals: Sequence[int] = ()  # each row's number within the segment

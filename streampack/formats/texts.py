@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._util.randomness import seeds
-from .long_text import LongText, in_full
+from .long_text import LongText, Utf8, decoded, in_full
 from .pieces import Piece, lead_of, without_surrogates
 from .reader import FILTERED, NOT_A_ROW, BadRow, RawRows, Salvage, too_long
 from .rows import Convert, Row, Sample, Seeded
@@ -33,7 +33,7 @@ class RowIssue(NamedTuple):
 class Texts:
     """The usable texts of some rows, where each came from, and what was wrong with the others."""
 
-    texts: list[Any]  # strings, LongTexts, Samples, or the bytes of ids
+    texts: list[Any]  # strings, Utf8, LongTexts, Samples, or the bytes of ids
     sizes: list[int]  # in UTF-8 bytes
     places: Sequence[int]
     ordinals: Sequence[int]
@@ -58,7 +58,7 @@ class Limits(NamedTuple):
 def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int = 0, keeps_long: bool = False) -> Texts:
     """`convert` makes a `Sample` of each row, with a seed that comes from `key` and the row's place.
 
-    A caller that `keeps_long` texts can cope with a `LongText` in place of a string.
+    A caller that `keeps_long` texts can cope with `Utf8` or a `LongText` in place of a string.
     """
     values, (max_row_bytes, max_characters, is_split) = batch.decode(batch.items), limits
     values = values if keeps_long and not convert else in_full(values)
@@ -70,11 +70,14 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         convert = partial(_with_unseeded, convert) if is_split and isinstance(convert, Seeded) else convert
         row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()
         values = [_converted(value, convert, seed) for value, seed in zip(values, row_seeds, strict=True)]
-    if (kinds := set(map(type, values))) == {str} and not any(map(str.isspace, values)):
+    kinds, longest = set(map(type, values)), min(max_row_bytes, max_characters or max_row_bytes)
+    if kinds == {Utf8} and max(sizes := list(map(len, values))) <= longest:
+        return Texts(values, sizes, batch.places, batch.ordinals, [], filtered)
+    if kinds == {str} and not any(map(str.isspace, values)):
         try:
             # Unlike `encode`, this leaves the UTF-8 cached in the string, where the engine then finds it.
             sizes = [len(value) if value.isascii() else readbuffer_encode(value)[1] for value in values]
-            if min(sizes) > 0 and max(sizes) <= min(max_row_bytes, max_characters or max_row_bytes):
+            if min(sizes) > 0 and max(sizes) <= longest:
                 return Texts(values, sizes, batch.places, batch.ordinals, [], filtered)
         except UnicodeEncodeError:
             pass
@@ -82,7 +85,7 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         return Texts(values, sizes, batch.places, batch.ordinals)
     texts: list[Any] = []
     sizes, places, ordinals, issues = [], [], [], []
-    for value, place, ordinal in zip(values, batch.places, batch.ordinals, strict=True):
+    for value, place, ordinal in zip(decoded(values), batch.places, batch.ordinals, strict=True):
         if value is NOT_A_ROW:
             continue
         if isinstance(value, BadRow):

@@ -303,7 +303,7 @@ class Consumer:
             more = self._find(self._deal.slots(self._consumer.rank, slot, missing), end, renders)
             if not (more or self._has_more(slot)):
                 break
-            found += [([passed + row for row in rows], blocks) for rows, blocks in more]
+            found += [([passed + row for row in rows], blocks) for rows, blocks in more] if passed else more
             slot, passed = end, passed + missing
             missing -= sum(len(rows) for rows, _ in more)
         return found, slot

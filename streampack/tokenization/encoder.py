@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._util.threads import Pool, cached, lock_that_forks_wait_for, pause
-from ..formats.long_text import LongText
+from ..formats.long_text import LongText, Utf8, decoded
 from ..formats.pieces import Piece, lead_of
 from .adapter import TokenizerAdapter
 from .cutting import Cutter
@@ -39,7 +39,8 @@ class Encoder:
     """Turns texts into ids with the fastest engine that gives the tokenizer's own, cutting long texts first.
 
     It takes the name of a control token for ordinary characters. Its twin `parsing` takes it for the token. A `Quoting`
-    says for itself which names are which, so both give the same for that. A text may also be a `LongText`.
+    says for itself which names are which, so both give the same for that. A text may also be `Utf8`, or a
+    `LongText`.
     """
 
     def __init__(self, vocabulary: TokenizerAdapter, cutter: Cutter, allow_fast: bool, in_detail: bool) -> None:
@@ -108,7 +109,7 @@ class Encoder:
         if not texts or not self.is_fast:
             return None
         index = (len(encoded.ids) * 0x9E3779B1 >> 8) % len(texts)
-        text, start = texts[index], encoded.lengths[:index].sum()
+        (text,), start = decoded([texts[index]]), encoded.lengths[:index].sum()
         if isinstance(text, Quoting):  # no fast engine has seen it
             return None
 
@@ -127,10 +128,11 @@ class Encoder:
         return None if agrees(text, 0) else index
 
     def _encode(self, engine: Engine, in_detail: bool, texts: list[str]) -> Encoded:
-        encode = engine.encode_in_detail if in_detail else engine.encode
+        encode, is_lean = engine.encode_in_detail if in_detail else engine.encode, engine.is_lean and not in_detail
+        texts = decoded(texts, beyond=self._longest * is_lean)
         if max(map(len, texts), default=0) <= self._longest and {Piece, Quoting, LongText}.isdisjoint(map(type, texts)):
             return encode(texts)
-        parts, is_lean = [], engine.is_lean and not in_detail
+        parts = []
         for is_whole, group in groupby(texts, partial(self._may_stay_whole, is_lean)):
             run = list(group)
             parts += [encode(run)] if is_whole else [self._encode_alone(engine, in_detail, text) for text in run]
@@ -141,7 +143,7 @@ class Encoder:
     def _may_stay_whole(self, is_lean: bool, text: str) -> bool:
         """All engines must give the same ids, so even a lean one gets the pieces if those may have other ids."""
         if type(text) is not str or len(text) <= self._longest:
-            return type(text) is str
+            return type(text) in (str, Utf8)
         return is_lean and len(text) <= _LONGEST_WHOLE and all(piece.is_exact for _, piece in self._pieces(text, text))
 
     def _encode_alone(self, engine: Engine, in_detail: bool, text: str) -> Encoded:

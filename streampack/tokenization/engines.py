@@ -140,7 +140,7 @@ class Engine(ABC):
     name: str
     job_bytes = 1 << 20  # text for one task: enough to be worth a hand-over, little enough to stop soon
     is_local = True  # whether the tokens of a word never depend on text far before it
-    is_lean = False  # whether a long text takes it little memory, unless it passes that on to its `fallback`
+    is_lean = False  # whether it takes `Utf8`, and little memory for a long text that does not go to its `fallback`
     fallback: Encode
 
     @abstractmethod

@@ -81,7 +81,7 @@ def test_no_rows_and_rows_without_tokens(mistral, name, in_detail, engine):
 def test_no_blocks_and_blocks_without_text(objective, count):
     config = BlockConfig(16, "concat", isolate=None, first_position=0, extras=())
     _, packer, labeler = objective.stages(TokenizerAdapter(unique.letter_tokenizer()), config)
-    columns = {"ids": np.zeros((count, packer.block_size), np.int32), "filled": np.zeros(count, np.int64)}
+    columns = {"ids": np.zeros((count, packer.block_size), np.int64), "filled": np.zeros(count, np.int64)}
     columns["word_starts"] = np.zeros((count, 16), bool)
     fields, targets = labeler.render(columns, 0, np.arange(count))
     assert fields["input_ids"].shape == (count, 16) and targets.tolist() == [0] * count

@@ -29,6 +29,7 @@ from support import (
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from streampack import PackedDataset, PackedLoader, Source, StreamPackError
+from streampack.formats.long_text import decoded
 from streampack.runtime import cluster
 from streampack.tokenization import fast_engines
 
@@ -166,7 +167,7 @@ def spoil_engine(monkeypatch, trigger):
     monkeypatch.setattr(
         fast_engines.ForTokenizers,
         "encode",
-        lambda self, texts: original(self, [text.replace(trigger, "?") for text in texts]),
+        lambda self, texts: original(self, [text.replace(trigger, "?") for text in decoded(texts)]),
     )
 
 

@@ -51,7 +51,10 @@ class Labeler(ABC):
 
     @abstractmethod
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
-        """The model's fields and the count of targets, for blocks that have these numbers in their lane."""
+        """The model's fields and the count of targets, for blocks that have these numbers in their lane.
+
+        The column `ids` is of int64, and may be altered or handed out.
+        """
 
     def render(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
         """As `label`, with isolation and the extras."""

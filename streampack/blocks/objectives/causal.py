@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..._util.arrays import Array, Columns, widened
+from ..._util.arrays import Array, Columns, copied
 from ..._util.checks import check_fields
 from ...tokenization.adapter import TokenizerAdapter
 from ...tokenization.encoded import IGNORED
@@ -61,7 +61,7 @@ class _NextTokenLabeler(Labeler):
             ]
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
-        ids, labels, filled = widened(columns["ids"]), widened(columns["ids"]), columns["filled"]
+        ids, labels, filled = columns["ids"], copied(columns["ids"]), columns["filled"]
         next_ids = columns.get("next_id", IGNORED)  # only a full block's text goes on
         # This runs in the training process, so the reasons are joined as flags, which are an eighth of the labels.
         reasons = [self.is_padding(columns)] if (filled < self.config.block_size).any() else []

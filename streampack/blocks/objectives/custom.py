@@ -65,7 +65,7 @@ class _NoLabels(Labeler):
         self.is_causal = not special.tail
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
-        fields = {"input_ids": columns["ids"].astype(np.int64), **self.hide_padding(columns)}
+        fields = {"input_ids": columns["ids"], **self.hide_padding(columns)}
         return fields, np.zeros_like(columns["filled"])
 
 

@@ -1,7 +1,7 @@
 """Predicting masked tokens, and whether a second segment follows the first."""
 
 from collections.abc import Callable, Iterable
-from ctypes import POINTER, Structure, c_bool, c_double, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_double, c_int64, c_size_t, c_uint64, c_void_p
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -89,7 +89,8 @@ class _Masking(Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("is_ordinary", "ordinary_ids")),
-        *((name, c_uint64) for name in "id_count ordinary_count rank_key fate_key drawn_key likely_rank".split()),
+        *((name, c_uint64) for name in ("id_count", "ordinary_count")),
+        *((name, c_uint64) for name in ("rank_key", "fate_key", "drawn_key", "likely_rank")),
         *((name, c_double) for name in ("mask_share", "drawn_share")),
         ("mask", c_int64),
     )
@@ -111,21 +112,20 @@ class _MaskLabeler(Labeler):
             self.columns.add("word_starts")
 
     def label(self, columns: Columns, key: int, numbers: Array) -> tuple[Columns, Array]:
-        objective = self._objective
-        ids, labels = empty(columns["ids"].shape, np.int64), empty(columns["ids"].shape, np.int64)
+        objective, ids, labels = self._objective, columns["ids"], empty(columns["ids"].shape, np.int64)
         counts = np.rint(columns["filled"] * objective.probability).astype(np.int64).clip(1, objective.max_predictions)
-        if objective.whole_word or not self._mask_in_c(ids, labels, columns["ids"], key, numbers, counts):
-            ids[:], step = columns["ids"], max(1, _TOKENS_AT_A_TIME // self.config.block_size)
+        if objective.whole_word or not self._mask_in_c(ids, labels, key, numbers, counts):
+            step = max(1, _TOKENS_AT_A_TIME // self.config.block_size)
             for start in range(0, len(ids), step):
                 rows = slice(start, start + step)
                 own = {name: column[rows] for name, column in columns.items()}
                 counts[rows] = self._mask_in_place(ids[rows], labels[rows], own, key, numbers[rows], counts[rows])
         return {"input_ids": ids, "labels": labels, **self.hide_padding(columns)}, counts
 
-    def _mask_in_c(self, ids: Array, labels: Array, given: Array, key: int, numbers: Array, counts: Array) -> bool:
-        """Several times as quick as `_mask_in_place`. It leaves the number of each block's targets in `counts`."""
-        kinds = POINTER(_Masking), *[c_void_p] * 6, c_size_t, c_size_t
-        if not (mask_tokens := compiled.function("mask_tokens", c_bool, *kinds)):
+    def _mask_in_c(self, ids: Array, labels: Array, key: int, numbers: Array, counts: Array) -> bool:
+        """As `_mask_in_place`, but it leaves its result in `counts`. False if it was not compiled."""
+        kinds = POINTER(_Masking), *[c_void_p] * 5, c_size_t, c_size_t
+        if not (mask_tokens := compiled.function("mask_tokens", None, *kinds)):
             return False
         objective, tables = self._objective, (self._is_ordinary, self._ordinary_ids)
         masking = _Masking(
@@ -135,9 +135,10 @@ class _MaskLabeler(Labeler):
             int(min(0.99, _SPARE * objective.probability) * 2.0**64),
             *(objective.mask_share, objective.mask_share + objective.random_share, self._mask),
         )
-        given, numbers = np.ascontiguousarray(given, np.int32), np.ascontiguousarray(numbers, np.int64)
-        arrays = given, ids, labels, numbers, counts, np.empty((3, self.config.block_size), np.uint64)
-        return bool(mask_tokens(masking, *(array.ctypes.data for array in arrays), *ids.shape))
+        assert ids.dtype == np.int64 and ids.flags.c_contiguous
+        arrays = ids, labels, numbers.astype(np.int64), counts, np.empty((3, self.config.block_size), np.uint64)
+        mask_tokens(masking, *(array.ctypes.data for array in arrays), *ids.shape)
+        return True
 
     def _mask_in_place(
         self, ids: Array, labels: Array, columns: Columns, key: int, numbers: Array, counts: Array
@@ -145,7 +146,7 @@ class _MaskLabeler(Labeler):
         """Gives the number of targets in each block, of which `counts` are wanted."""
         objective, width = self._objective, self.config.block_size
         ranks = hashes_of_runs(key, numbers * width, width)
-        maskable = self._is_ordinary.take(ids)  # padding and the frame are special
+        maskable = self._is_ordinary.take(ids, mode="clip")  # padding and the frame are special
         if objective.whole_word:
             chosen = choose_words(ranks, maskable, columns["word_starts"], counts, objective.max_predictions)
         else:

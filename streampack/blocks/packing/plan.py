@@ -128,23 +128,24 @@ class PackingPlan:
         counts = np.bincount(blocks[kept], minlength=count)
         return cls(buffer.columns, width, starts[kept], lengths[kept], starts_of(counts), counts, {"filled": filled})
 
-    def fill(self, blocks: Array) -> Columns:
+    def fill(self, blocks: Array, id_type: type = np.int32) -> Columns:
         """Every column with a row for each of these blocks, and their entries of `per_block`."""
         if not self.more or (is_own := blocks < len(self.first_runs)).all():
-            return self._fill(blocks)
+            return self._fill(blocks, id_type)
         # The first block holds the places of the others, which are few. That spares a second copy of all the rest.
-        filled = self._fill(np.where(is_own, blocks, 0) if len(self.first_runs) else blocks[:0])
-        others = self.more.fill(blocks[~is_own] - len(self.first_runs))
+        filled = self._fill(np.where(is_own, blocks, 0) if len(self.first_runs) else blocks[:0], id_type)
+        others = self.more.fill(blocks[~is_own] - len(self.first_runs), id_type)
         for name, like in (filled | others).items():
             if not len(filled.get(name, ())):
                 filled[name] = np.full((len(blocks), *like.shape[1:]), IF_ABSENT.get(name, 0), like.dtype)
             filled[name][~is_own] = others.get(name, IF_ABSENT.get(name, 0))
         return filled
 
-    def _fill(self, blocks: Array) -> Columns:
+    def _fill(self, blocks: Array, id_type: type) -> Columns:
         runs = run_indices(self.first_runs[blocks], self.run_counts[blocks])
         starts, lengths = self.run_starts[runs], self.run_lengths[runs]
-        return {
-            name: gather(column, starts, lengths).reshape(len(blocks), self.width, *column.shape[1:])
-            for name, column in self.columns.items()
-        } | {name: values[blocks] for name, values in self.per_block.items()}
+        filled = {name: values[blocks] for name, values in self.per_block.items()}
+        for name, column in self.columns.items():
+            flat = gather(column, starts, lengths, dtype=id_type if name == "ids" else None)
+            filled[name] = flat.reshape(len(blocks), self.width, *column.shape[1:])
+        return filled

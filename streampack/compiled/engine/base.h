@@ -1,27 +1,12 @@
-// What all parts of the engine use: UTF-8, arrays that grow, and one kind of hash table.
+// What all parts of the engine use: whitespace, and one kind of hash table.
 //
-// Every text is valid UTF-8, because Python has encoded it, and PADDING more bytes may be read after its end.
-// A function that gives `false` has given up on a text, which then goes to the user's own tokenizer.
+// Every text is valid UTF-8, because Python has encoded it or json_rows.c has checked it, and PADDING more bytes may be
+// read after its end. A function that gives `false` has given up on a text, which then goes to the user's own
+// tokenizer.
 
 #include "../common.h"
 
-enum { NONE = -1, PADDING = 16, METASPACE = 0x2581 };
-
-// The character at `*at`, which moves past it.
-static inline u32 next_character(const u8 *text, size_t *at) {
-    const u8 *own = text + *at;
-    if (own[0] < 0x80) return *at += 1, own[0];
-    if (own[0] < 0xE0) return *at += 2, (own[0] & 31u) << 6 | (own[1] & 63);
-    if (own[0] < 0xF0) return *at += 3, (own[0] & 15u) << 12 | (own[1] & 63u) << 6 | (own[2] & 63);
-    return *at += 4, (own[0] & 7u) << 18 | (own[1] & 63u) << 12 | (own[2] & 63u) << 6 | (own[3] & 63);
-}
-
-// Unicode's White_Space, which is the same in all its versions since 2013.
-static bool is_whitespace(u32 code) {
-    if (code < 0x85) return code == ' ' || (code >= '\t' && code <= '\r');
-    return code == 0x85 || code == 0xA0 || code == 0x1680 || (code >= 0x2000 && code <= 0x200A) || code == 0x2028 ||
-           code == 0x2029 || code == 0x202F || code == 0x205F || code == 0x3000;
-}
+enum { NONE = -1, METASPACE = 0x2581 };
 
 static size_t after_whitespace(const u8 *text, size_t start, size_t end) {
     for (size_t at = start; at < end && is_whitespace(next_character(text, &at));) start = at;
@@ -37,40 +22,6 @@ static size_t before_whitespace(const u8 *text, size_t start, size_t end) {
         end = last;
     }
     return end;
-}
-
-typedef struct {
-    void *data;
-    size_t room, used;  // in bytes
-} Buffer;
-
-// The buffer's memory, with at least so many bytes and its old contents. NULL if there is no memory left.
-static inline void *reserve(Buffer *buffer, size_t bytes) {
-    if (RARELY(bytes + PADDING > buffer->room)) {
-        size_t room = bytes + bytes / 2 + PADDING;
-        void *data = realloc(buffer->data, room);
-        if (!data) return NULL;
-        buffer->data = data, buffer->room = room;
-    }
-    return buffer->data;
-}
-
-// The end of what is used, with room for so many bytes after it; or NULL.
-static inline void *end_of(Buffer *buffer, size_t bytes) {
-    u8 *data = reserve(buffer, buffer->used + bytes);
-    return data ? data + buffer->used : NULL;
-}
-
-static inline bool append(Buffer *buffer, const void *bytes, size_t count) {
-    void *end = end_of(buffer, count);
-    if (end) memcpy(end, bytes, count), buffer->used += count;
-    return end;
-}
-
-static inline u64 load(const u8 *bytes) {
-    u64 value;
-    memcpy(&value, bytes, sizeof value);
-    return value;
 }
 
 // A table from two numbers to a third, by linear probing. What is put in first is found quickest.

@@ -4,6 +4,7 @@
 //
 // tokenization/native/library.py repeats the structs that Python fills in. Python owns all that they point to.
 
+#include "../python.h"
 #include "base.h"
 #include "models.h"
 #include "normalizer.h"
@@ -101,20 +102,21 @@ static bool encode_around(const Tokenizer *tokenizer, Workspace *own, bool is_no
     return encode_part(tokenizer, own, is_normal, text + done, size - done, is_first && !done);
 }
 
-// A string of Python's.
 typedef struct {
     const u8 *bytes;
-    ptrdiff_t size, characters;
+    ptrdiff_t size, characters;  // the second is NONE if it is not known
 } Text;
 
-// Finds the UTF-8 of a tuple's strings, which spares copying them. It alone needs the GIL. It gets Python's functions
-// as arguments, so that the engine fits any version, and compiles without Python's headers.
-EXPORTED void find_texts(void *tuple, Text *texts, ptrdiff_t count, void *item_of(void *, ptrdiff_t),
-                         const u8 *utf8_of(void *, ptrdiff_t *), ptrdiff_t length_of(void *)) {
-    for (ptrdiff_t at = 0; at < count; at++) {
-        void *string = item_of(tuple, at);
-        if (!(texts[at].bytes = utf8_of(string, &texts[at].size))) return;  // ctypes raises the error
-        texts[at].characters = length_of(string);
+// Finds the UTF-8 of a list's strings or bytearrays, which spares copying them.
+EXPORTED void find_texts(Object *list, Text *texts, ptrdiff_t count) {
+    for (ptrdiff_t at = 0; at < count; at++, texts++) {
+        Object *text = python.PyList_GetItem(list, at);
+        if (python.PyObject_IsInstance(text, python.PyByteArray_Type) == 1)
+            *texts = (Text){(u8 *)python.PyByteArray_AsString(text), python.PyByteArray_Size(text), NONE};
+        else if ((texts->bytes = (const u8 *)python.PyUnicode_AsUTF8AndSize(text, &texts->size)))
+            texts->characters = python.PyUnicode_GetLength(text);
+        else
+            return;
     }
 }
 

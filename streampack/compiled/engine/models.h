@@ -34,12 +34,11 @@ static size_t characters_of(const Model *model, const u8 *text, size_t size, u32
 }
 
 static ptrdiff_t spell_in_bytes(const Model *model, u32 code, int32_t *ids) {
-    int count = 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    for (int at = count - 1; at > 0; at--, code >>= 6) ids[at] = model->of_byte[0x80 | (code & 63)];
-    ids[0] = model->of_byte[count == 1 ? code : (0xF00u >> count & 0xF0) | code];
-    for (int at = 0; at < count; at++)
-        if (ids[at] == NONE) return NONE;
-    return count;
+    u8 bytes[4];
+    size_t count = write_character(code, bytes);
+    for (size_t at = 0; at < count; at++)
+        if ((ids[at] = model->of_byte[bytes[at]]) == NONE) return NONE;
+    return (ptrdiff_t)count;
 }
 
 typedef struct {
@@ -155,19 +154,23 @@ static ptrdiff_t by_bpe(const Model *model, const u32 *word, size_t length, int3
 }
 
 static ptrdiff_t by_wordpiece(const Model *model, const u32 *word, size_t length, int32_t *ids) {
-    const Table *trie = &model->vocabulary;
+    const Table trie = model->vocabulary;
+    u32 inside = trie.size;  // the node after "##"
+    bool may_go_on = true;
+    for (const u32 *mark = model->continuation; may_go_on && *mark; mark++) may_go_on = descend(&trie, &inside, *mark);
     ptrdiff_t count = 0;
     for (size_t start = 0; start < length;) {
-        u32 node = trie->size;
+        u32 node = start ? inside : trie.size;
         size_t end = start;
-        bool may_match = length <= (size_t)model->longest_word;
-        for (const u32 *mark = model->continuation; start && may_match && *mark; mark++)
-            may_match = descend(trie, &node, *mark);
+        int32_t id = NONE;
+        bool may_match = length <= (size_t)model->longest_word && (may_go_on || !start);
         const Slot *slot;
-        for (size_t at = start; may_match && at < length && (slot = descend(trie, &node, word[at])); at++)
-            if (slot->value != NONE) ids[count] = slot->value, end = at + 1;
+        for (size_t at = start; may_match && at < length && (slot = descend(&trie, &node, word[at])); at++) {
+            size_t is_token = -(size_t)(slot->value != NONE);  // a branch would be guessed wrongly
+            id ^= (id ^ slot->value) & (int32_t)is_token, end ^= (end ^ (at + 1)) & is_token;
+        }
         if (end == start) return (ids[0] = model->unknown) == NONE ? NONE : 1;
-        start = end, count++;
+        start = end, ids[count++] = id;
     }
     return count;
 }

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Sequence
 from ctypes import (
     CDLL,
-    PYFUNCTYPE,
     Structure,
     addressof,
     c_bool,
@@ -14,7 +13,6 @@ from ctypes import (
     c_ssize_t,
     c_uint32,
     py_object,
-    pythonapi,
 )
 from ctypes import c_void_p as pointer
 from functools import cache
@@ -176,14 +174,11 @@ def library() -> CDLL:
     ):
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
-    with_gil = PYFUNCTYPE(None, py_object, pointer, c_ssize_t, pointer, pointer, pointer)
-    loaded.find_texts = with_gil(("find_texts", loaded))  # type: ignore[attr-defined]
     return loaded
 
 
-def texts_of(strings: tuple[str, ...]) -> Array:
+def texts_of(strings: list[Any]) -> Array:
     """An array of `Text`, with the sizes in its second column. It holds for as long as the strings live."""
     texts = np.empty((len(strings), 3), np.intp)
-    of_python = pythonapi.PyTuple_GetItem, pythonapi.PyUnicode_AsUTF8AndSize, pythonapi.PyUnicode_GetLength
-    library().find_texts(strings, texts.ctypes.data, len(texts), *of_python)
+    compiled.function("find_texts", None, py_object, pointer, c_ssize_t)(strings, texts.ctypes.data, len(texts))
     return texts

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from ..._util.arrays import Array, empty, run_sums
+from ...formats.long_text import decoded
 from ..engines import step_from, steps_of
 from ..spelling import SPACE, SPELLING
 from . import library as c
@@ -75,10 +76,13 @@ class NativeTokenizer:
         return {} if all(value & _IS_TEXT for value in values.values()) else values
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
-        """The ids of all the texts, and the number of each. That is -1, with no ids, for one that it gives up on."""
+        """The ids of all the texts, and the number of each. That is -1, with no ids, for one that it gives up on.
+
+        A text may be `Utf8`.
+        """
         if not (self.needs_help or self._may_lose_start):
             return self._encode(texts)
-        by_text = list(map(self._parts_of, texts))
+        by_text = list(map(self._parts_of, decoded(texts)))
         counts = np.array([len(parts or ()) for parts in by_text], np.int64)
         ids, lengths = self._encode(list(chain.from_iterable(filter(None, by_text))))
         is_done = (run_sums(lengths < 0, counts) == 0) & np.array([parts is not None for parts in by_text], bool)
@@ -138,7 +142,7 @@ class _Worker:
         self._learn_all(self.clusters.prefix + (self.clusters.for_spaces or ""))
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
-        found = c.texts_of(strings := tuple(texts))
+        found = c.texts_of(strings := list(texts))
         self._learn(self._new(self._library.new_characters, found).decode())
         if self._tables.normalizer.is_used and (clusters := self._new(self._library.new_clusters, found)):
             self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(clusters[:-1].split(b"\xff"))]))
@@ -158,7 +162,7 @@ class _Worker:
         return ctypes.string_at(self._library.output_of(self._workspace), size) if size else b""
 
     def _learn_all(self, text: str) -> None:
-        self._learn(self._new(self._library.new_characters, c.texts_of((text,))).decode())
+        self._learn(self._new(self._library.new_characters, c.texts_of([text])).decode())
 
     def _learn(self, characters: str) -> None:
         """Of characters that it has not met."""

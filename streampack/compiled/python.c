@@ -1,0 +1,3 @@
+#include "python.h"
+
+EXPORTED Python python;
