@@ -31,11 +31,11 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
     if (room := 1 << (size - 1).bit_length()) not in _spare:
         return np.empty(shape, dtype)
     try:
-        memory = _spare[room].pop()
+        memory = (_spare[room] or _spare.get(2 * room, [])).pop()
     except IndexError:
         memory = np.empty(room, np.uint8)
     values = np.frombuffer(memory.data[:size], dtype)  # through a memoryview, so that it is the base of all its views
-    weakref.finalize(values, _spare[room].append, memory)
+    weakref.finalize(values, _spare[len(memory)].append, memory)
     return values.reshape(shape)
 
 

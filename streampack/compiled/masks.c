@@ -45,10 +45,11 @@ static size_t choose(const Masking *own, const int64_t *ids, size_t width, u64 f
     const bool *is_ordinary = own->is_ordinary;
     size_t found = 0, kept = 0;
     for (u64 most = own->likely_rank;; most = UINT64_MAX, found = 0) {
-        for (size_t at = 0; at < width; at++) {
-            u64 rank = hash(key, first + at);
-            chosen[found] = at, ranks[found] = rank;
-            found += (rank <= most) & is_ordinary[(u64)ids[at] < last_id ? (u64)ids[at] : last_id];
+        size_t low = 0;
+        for (size_t at = 0; at < width; at++) chosen[low] = at, low += hash(key, first + at) <= most;
+        for (size_t number = 0; number < low; number++) {
+            u64 at = chosen[found] = chosen[number], id = (u64)ids[at];
+            ranks[found] = hash(key, first + at), found += is_ordinary[id < last_id ? id : last_id];
         }
         if (found > count) break;
         if (most == UINT64_MAX) return found;

@@ -143,7 +143,7 @@ class _Track:
             progress -= route.lead or 0
         elif position == 0 and (self.gap or not route.lead):
             progress -= route.depth - (route.lead or 0)
-        return float(self._edges[position] + self._pieces[position, 3] * max(0, progress) / ALL_READ)
+        return float(self._edges.item(position) + self._pieces.item(position, 3) * max(0, progress) / ALL_READ)
 
     def _top_of(self, position: int) -> SegmentCursor:
         if position < len(self._route.pieces):

@@ -4,9 +4,7 @@
 // times as quick, and the holes are filled as the ids are handed over.
 
 enum { LINE_BITS = 18, STORE = 1 << 22, IN_KEY = 15, IN_ENTRY = 3, LONGEST_CACHED = 255, BATCH = 64 };
-// New memory is slow to get, so a run begins with the first few lines. An entry that is then in the wrong one is
-// harmless.
-enum { FIRST_LINES = 1 << 16, FIRST_WORDS = 150000 };
+enum { FIRST_LINES = 1 << 15 };
 enum { IS_NEW = IN_ENTRY + 1, IS_STORED };  // in place of a count
 
 typedef struct {
@@ -37,7 +35,7 @@ typedef struct {
 typedef struct {
     Entry lines[1 << LINE_BITS][2];  // each is a line of the CPU's cache. A word pushes the older of the two out.
     int32_t store[STORE];            // ids that do not fit an entry, and after them a word that does not fit its key
-    size_t words_met;                // as new ones
+    size_t words_met, line_count;    // the first counts new ones, and the second the lines that are in use
     size_t stored, resolved;         // the second counts the new words that have their ids
     Buffer output, holes, new_words, new_bytes, new_ids, characters, scratch;
 } Cache;
@@ -47,6 +45,14 @@ static inline bool has_key(const Entry *entry, Key key) {
 }
 
 static size_t new_count(const Cache *cache) { return cache->new_words.used / sizeof(NewWord); }
+
+// New memory is slow to get, so the lines are doubled only as words come. Each entry is then in two lines, which is
+// harmless unless it is a new one.
+static void grow(Cache *cache) {
+    if (!cache->line_count) cache->line_count = FIRST_LINES;
+    for (size_t count; (count = cache->line_count) < 1 << LINE_BITS && cache->words_met > 2 * count;)
+        memcpy(cache->lines + count, cache->lines, count * sizeof *cache->lines), cache->line_count *= 2;
+}
 
 // Puts the ids of a new word into its entry, if it still has one.
 static void remember(Cache *cache, size_t number) {
@@ -60,7 +66,7 @@ static void remember(Cache *cache, size_t number) {
         } else if (!bytes && count <= IN_ENTRY) {
             memcpy(entry->ids, ids, sizeof entry->ids), entry->count = (u32)count;
         } else if (cache->stored + count + bytes + PADDING > STORE) {
-            memset(cache->lines, 0, sizeof cache->lines), cache->stored = 0;
+            memset(cache->lines, 0, cache->line_count * sizeof *cache->lines), cache->stored = 0;
         } else {
             *entry = (Entry){entry->key, {(int32_t)cache->stored, (int32_t)count}, IS_STORED};
             memcpy(cache->store + cache->stored, ids, count * sizeof(int32_t));
@@ -85,6 +91,7 @@ static void resolve_together(const Model *model, Cache *cache, const u32 *number
             (Span){cache->new_ids.used / sizeof(int32_t), by_model(model, &cache->scratch, characters, length, ids)};
         cache->new_ids.used += span->count == NONE ? 0 : (size_t)span->count * sizeof(int32_t);
     }
+    if (model->kind == WORDPIECE) match_together(model, cache->new_ids.data, spans, count);
     bool has_failed = model->kind == BPE && !merge_together(model, &cache->scratch, cache->new_ids.data, spans, count);
     for (size_t at = 0; at < count; at++) {
         if (has_failed) spans[at]->count = NONE;
@@ -140,7 +147,7 @@ static __attribute__((noinline)) bool encode_word(Cache *cache, const u8 *text, 
 // A batch's lines are fetched from memory all at once, before the first of them is needed.
 static bool encode_words(Cache *cache, const u8 *text, const u32 *ends, size_t count, bool drops_unmatched) {
     static const u8 mask[2 * IN_KEY + 2] = {255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255};
-    size_t last_line = (cache->words_met < FIRST_WORDS ? FIRST_LINES : 1 << LINE_BITS) - 1;
+    size_t last_line = cache->line_count - 1;
     Word words[BATCH], *word, *end;
     for (const u32 *last = ends + count; ends < last;) {
         for (word = words, end = words + least((size_t)(last - ends), BATCH); word < end; word++, ends++) {

@@ -126,7 +126,7 @@ EXPORTED void find_texts(Object *list, Text *texts, ptrdiff_t count) {
 EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, Text *texts, size_t count) {
     Cache *cache = &own->cache;
     cache->output.used = cache->holes.used = cache->new_words.used = cache->new_bytes.used = cache->new_ids.used = 0;
-    cache->resolved = 0;
+    cache->resolved = 0, grow(cache);
     Mark *marks = reserve(&own->marks, (count + 1) * sizeof(Mark));
     if (!marks || !reserve(&cache->output, 0) || !reserve(&cache->new_ids, 0)) return NONE;
     marks[0] = (Mark){0, 0};
@@ -136,7 +136,7 @@ EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, Text *text
         if (!append(&own->padded, texts[number].bytes, size)) return NONE;
         texts[number].size = encode_around(tokenizer, own, false, own->padded.data, size, true) ? 0 : NONE;
         marks[number + 1] = (Mark){cache->output.used, cache->holes.used / sizeof(Hole)};
-        if (new_count(cache) - cache->resolved >= MOST_UNRESOLVED) resolve(&tokenizer->model, cache);
+        if (new_count(cache) - cache->resolved >= MOST_UNRESOLVED) resolve(&tokenizer->model, cache), grow(cache);
     }
     resolve(&tokenizer->model, cache);
     ptrdiff_t total = 0;

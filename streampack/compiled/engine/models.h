@@ -153,26 +153,45 @@ static ptrdiff_t by_bpe(const Model *model, const u32 *word, size_t length, int3
     return count;
 }
 
-static ptrdiff_t by_wordpiece(const Model *model, const u32 *word, size_t length, int32_t *ids) {
+// Turns the characters of up to TOGETHER words into their pieces, in place. As above, the words take turns.
+static void match_together(const Model *model, int32_t *ids, Span **spans, size_t count) {
+    struct {
+        Span *span;
+        int32_t *written;
+        const int32_t *next, *after_piece, *last;  // the second is NULL until some piece fits
+        u32 node;
+        int32_t piece;
+    } words[TOGETHER], *word, *end = words;
     const Table trie = model->vocabulary;
     u32 inside = trie.size;  // the node after "##"
     bool may_go_on = true;
     for (const u32 *mark = model->continuation; may_go_on && *mark; mark++) may_go_on = descend(&trie, &inside, *mark);
-    ptrdiff_t count = 0;
-    for (size_t start = 0; start < length;) {
-        u32 node = start ? inside : trie.size;
-        size_t end = start;
-        int32_t id = NONE;
-        bool may_match = length <= (size_t)model->longest_word && (may_go_on || !start);
-        const Slot *slot;
-        for (size_t at = start; may_match && at < length && (slot = descend(&trie, &node, word[at])); at++) {
-            size_t is_token = -(size_t)(slot->value != NONE);  // a branch would be guessed wrongly
-            id ^= (id ^ slot->value) & (int32_t)is_token, end ^= (end ^ (at + 1)) & is_token;
-        }
-        if (end == start) return (ids[0] = model->unknown) == NONE ? NONE : 1;
-        start = end, ids[count++] = id;
+    for (size_t number = 0; number < count; number++) {
+        if (spans[number]->count < 1) continue;
+        end->span = spans[number], end->next = end->written = ids + end->span->start, end->after_piece = NULL;
+        end->last = end->next + (end->span->count > model->longest_word ? 0 : end->span->count);
+        end++->node = trie.size;
     }
-    return count;
+    while (end > words) {
+        for (word = words; word < end;) {
+            const Slot *slot = word->next < word->last ? descend(&trie, &word->node, (u32)*word->next++) : NULL;
+            if (slot) {
+                if (slot->value != NONE) word->piece = slot->value, word->after_piece = word->next;
+            } else if (word->after_piece && word->after_piece < word->last && may_go_on) {
+                *word->written++ = word->piece;
+                word->next = word->after_piece, word->after_piece = NULL, word->node = inside;
+            } else {
+                int32_t *first = ids + word->span->start;
+                if (word->after_piece != word->last) word->written = first, word->piece = model->unknown;
+                *word->written = word->piece;
+                word->span->count = word->piece == NONE ? NONE : word->written + 1 - first;
+                *word = *--end;
+                continue;
+            }
+            __builtin_prefetch(first_slot(&trie, word->node, (u32)*word->next));
+            word++;
+        }
+    }
 }
 
 typedef struct {
@@ -226,7 +245,8 @@ static ptrdiff_t by_unigram(const Model *model, Buffer *scratch, const u32 *word
     return count;
 }
 
+// For BPE and WordPiece this is only the first step.
 static ptrdiff_t by_model(const Model *model, Buffer *scratch, const u32 *word, size_t length, int32_t *ids) {
-    if (model->kind == WORDPIECE) return by_wordpiece(model, word, length, ids);
+    if (model->kind == WORDPIECE) return memcpy(ids, word, length * sizeof *word), (ptrdiff_t)length;
     return model->kind == BPE ? by_bpe(model, word, length, ids) : by_unigram(model, scratch, word, length, ids);
 }

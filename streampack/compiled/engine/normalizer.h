@@ -50,15 +50,32 @@ static void strip(int sides, const u8 **text, size_t *size) {
     *text += start;
 }
 
+// The usual case, in which each of many simple characters becomes one byte. Gives how many it has replaced.
+static inline size_t replace_bytes(const u8 (*ascii)[4], const u8 *restrict from, size_t size, u8 *restrict to) {
+    size_t done = 0;
+    for (; done + 8 < size; done += 8) {
+        u32 others = ascii[from[done + 8]][3] & 4;
+#pragma GCC unroll 8
+        for (size_t at = done; at < done + 8; at++) {
+            u32 form;
+            memcpy(&form, ascii[from[at]], sizeof form);
+            to[at] = (u8)form, others |= (form >> 24) ^ 1;
+        }
+        if (others) break;
+    }
+    return done;
+}
+
 static bool replace_clusters(const Normalizer *normalizer, Buffer *buffer, const u8 **text, size_t *size) {
     const u8 *from = *text, (*ascii)[4] = normalizer->ascii;
     size_t length = *size;
     buffer->used = 0;
     if (!append(buffer, normalizer->prefix, length ? strlen(normalizer->prefix) : 0)) return false;
     for (size_t at = 0; at < length;) {
-        size_t start = after_simple(normalizer, from, at, length), written = 0;
-        u8 *to = end_of(buffer, 3 * (start - at));
+        u8 *to = end_of(buffer, 3 * (length - at));
         if (!to) return false;
+        size_t written = replace_bytes(ascii, from + at, length - at, to);
+        size_t start = after_simple(normalizer, from, at += written, length);
         for (; at < start; at++) {
             u32 form;
             memcpy(&form, ascii[from[at]], sizeof form);

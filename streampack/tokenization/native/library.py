@@ -79,7 +79,7 @@ class Table(Struct):
     @classmethod
     def with_room(cls, count: int) -> "Table":
         size = 1 << (count * 8 // 5 + 8).bit_length()
-        return cls(np.zeros((size, 3), np.uint32), size)
+        return cls(np.full((size, 3), 0, np.uint32), size)  # a page from `zeros` that is read first faults twice
 
     @classmethod
     def of_pairs(cls, firsts: Array, seconds: Array) -> "Table":

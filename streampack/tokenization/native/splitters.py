@@ -5,7 +5,7 @@ import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -109,9 +109,9 @@ class Matches(Splitter):
         return self._pattern.step(state, kind)
 
 
-def _by_stand_ins(step: Any, atom: str, characters: str) -> str:
+def _by_stand_ins(words_of: Callable[[str], list[str]], atom: str, characters: str) -> str:
     """For a step with no pattern. It drops a character like " ", sets it apart like "!", or keeps it like "a"."""
-    words = [word for word, _ in step.pre_tokenize_str("a".join(["", *characters, ""]))]
+    words = words_of("a".join(["", *characters, ""]))
     if atom == " ":
         return "".join(set(characters).difference(*words))
     apart = {word for word in words if len(word) == 1} - {"a"}
@@ -203,7 +203,9 @@ class Words:
 
 
 def _by_characters(step: Any, pattern: str) -> Matches:
-    return Matches(pattern, True, partial(_by_stand_ins, step_from("pre_tokenizer", step)))
+    split = step_from("pre_tokenizer", step).pre_tokenize_str
+    words_of = lru_cache(1)(lambda text: [word for word, _ in split(text)])  # each atom asks for the same
+    return Matches(pattern, True, partial(_by_stand_ins, words_of))
 
 
 def _splitter_of(step: Any) -> Splitter:
