@@ -36,7 +36,7 @@ typedef struct {
     Entry lines[1 << LINE_BITS][2];  // each is a line of the CPU's cache. A word pushes the older of the two out.
     int32_t store[STORE];            // ids that do not fit an entry, and after them a word that does not fit its key
     size_t words_met, line_count;    // the first counts new ones, and the second the lines that are in use
-    size_t stored, resolved;         // the second counts the new words that have their ids
+    size_t stored;
     Buffer output, holes, new_words, new_bytes, new_ids, characters, scratch;
 } Cache;
 
@@ -46,9 +46,9 @@ static inline bool has_key(const Entry *entry, Key key) {
 
 static size_t new_count(const Cache *cache) { return cache->new_words.used / sizeof(NewWord); }
 
-// New memory is slow to get, so the lines are doubled only as words come. Each entry is then in two lines, which is
-// harmless unless it is a new one.
-static void grow(Cache *cache) {
+// All new words must have been resolved. New memory is slow to get, so the lines are doubled only as words come.
+static void begin_round(Cache *cache) {
+    cache->output.used = cache->holes.used = cache->new_words.used = cache->new_bytes.used = cache->new_ids.used = 0;
     if (!cache->line_count) cache->line_count = FIRST_LINES;
     for (size_t count; (count = cache->line_count) < 1 << LINE_BITS && cache->words_met > 2 * count;)
         memcpy(cache->lines + count, cache->lines, count * sizeof *cache->lines), cache->line_count *= 2;
@@ -104,9 +104,9 @@ static void resolve(const Model *model, Cache *cache) {
     enum { SIZES = 40 };
     u32 waiting[SIZES][TOGETHER];
     size_t counts[SIZES] = {0};
-    for (; cache->resolved < new_count(cache); cache->resolved++) {
-        size_t size = least(((NewWord *)cache->new_words.data)[cache->resolved].word.size, SIZES - 1);
-        waiting[size][counts[size]++] = (u32)cache->resolved;
+    for (size_t number = 0; number < new_count(cache); number++) {
+        size_t size = least(((NewWord *)cache->new_words.data)[number].word.size, SIZES - 1);
+        waiting[size][counts[size]++] = (u32)number;
         if (counts[size] == TOGETHER) resolve_together(model, cache, waiting[size], TOGETHER), counts[size] = 0;
     }
     for (size_t size = 0; size < SIZES; size++) resolve_together(model, cache, waiting[size], counts[size]);

@@ -12,7 +12,7 @@
 // It needs the three above.
 #include "cache.h"
 
-enum { MOST_SPLITTERS = 8, MOST_UNRESOLVED = 2048 };
+enum { MOST_SPLITTERS = 8, MOST_WAITING = 192 << 10 };  // the second in bytes of ids, which so stay in the CPU's cache
 enum { STRIPS_LEFT = 1, STRIPS_RIGHT = 2, IS_TEXT = 4, IS_DOUBTFUL = 8, FLAG_BITS = 4 };  // below an added token's id
 enum { NEVER, FIRST, ALWAYS };  // which parts of a text get a space in front
 
@@ -35,7 +35,7 @@ typedef struct {
 
 typedef struct {
     Cache cache;
-    Buffer marks, padded, normal[2], prefixed, ends[MOST_SPLITTERS];
+    Buffer answer, marks, padded, normal[2], prefixed, ends[MOST_SPLITTERS];
 } Workspace;
 
 // Each splitter cuts the words of the one before.
@@ -120,42 +120,70 @@ EXPORTED void find_texts(Object *list, Text *texts, ptrdiff_t count) {
     }
 }
 
-// Each of the next three gives NONE if memory runs out.
-
-// Gives the number of ids, which `hand_over` then writes. Each text's `size` becomes its number of ids, or NONE.
-EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, Text *texts, size_t count) {
-    Cache *cache = &own->cache;
-    cache->output.used = cache->holes.used = cache->new_words.used = cache->new_bytes.used = cache->new_ids.used = 0;
-    cache->resolved = 0, grow(cache);
-    Mark *marks = reserve(&own->marks, (count + 1) * sizeof(Mark));
-    if (!marks || !reserve(&cache->output, 0) || !reserve(&cache->new_ids, 0)) return NONE;
-    marks[0] = (Mark){0, 0};
-    for (size_t number = 0; number < count; number++) {
-        size_t size = (size_t)texts[number].size;
-        own->padded.used = 0;
-        if (!append(&own->padded, texts[number].bytes, size)) return NONE;
-        texts[number].size = encode_around(tokenizer, own, false, own->padded.data, size, true) ? 0 : NONE;
-        marks[number + 1] = (Mark){cache->output.used, cache->holes.used / sizeof(Hole)};
-        if (new_count(cache) - cache->resolved >= MOST_UNRESOLVED) resolve(&tokenizer->model, cache), grow(cache);
+// Writes the ids of a text with its holes filled.
+static void fill(const Cache *cache, const Mark *mark, u8 *ids) {
+    const u8 *output = cache->output.data;
+    size_t done = mark->end;
+    for (size_t at = mark->holes_end; at < mark[1].holes_end; at++) {
+        Hole hole = ((Hole *)cache->holes.data)[at];
+        Span span = ((NewWord *)cache->new_words.data)[hole.word].ids;
+        memcpy(ids, output + done, hole.place - done);
+        ids += hole.place - done, done = hole.place;
+        memcpy(ids, (int32_t *)cache->new_ids.data + span.start, (size_t)span.count * sizeof(int32_t));
+        ids += (size_t)span.count * sizeof(int32_t);
     }
-    resolve(&tokenizer->model, cache);
-    ptrdiff_t total = 0;
-    for (size_t number = 0; number < count; number++, marks++) {
-        ptrdiff_t length = (ptrdiff_t)((marks[1].end - marks->end) / sizeof(int32_t));
-        for (size_t at = marks->holes_end; at < marks[1].holes_end; at++) {
-            ptrdiff_t more = ((NewWord *)cache->new_words.data)[((Hole *)cache->holes.data)[at].word].ids.count;
-            if (length += more, more == NONE) texts[number].size = NONE;
-        }
-        if (texts[number].size != NONE) total += length, texts[number].size = length;
-    }
-    return total;
+    memcpy(ids, output + done, mark[1].end - done);
 }
 
-// Leaves in the output the characters that are not KNOWN, and marks them so. Gives the number of their bytes.
+// The number of ids that `fill` would write, or NONE.
+static ptrdiff_t length_of(const Cache *cache, const Mark *mark) {
+    ptrdiff_t length = (ptrdiff_t)((mark[1].end - mark->end) / sizeof(int32_t));
+    for (size_t at = mark->holes_end; at < mark[1].holes_end; at++) {
+        ptrdiff_t more = ((NewWord *)cache->new_words.data)[((Hole *)cache->holes.data)[at].word].ids.count;
+        if (length += more, more == NONE) return NONE;
+    }
+    return length;
+}
+
+// Each of the next three leaves something in the workspace's `answer`, and gives its size, or NONE if memory runs out.
+
+// Writes the ids of the texts, and leaves those that find no room. Each text's `size` becomes their number, or NONE.
+EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, Text *texts, size_t count, int32_t *ids,
+                          size_t room) {
+    Cache *cache = &own->cache;
+    Mark *marks = reserve(&own->marks, (count + 1) * sizeof(Mark));
+    if (!marks || !reserve(&cache->output, 0) || !reserve(&cache->new_ids, 0)) return NONE;
+    own->answer.used = 0;
+    for (Text *text = texts, *last = texts + count; texts < last;) {
+        begin_round(cache);
+        for (marks[0] = (Mark){0, 0}; text < last && cache->output.used + cache->new_words.used < MOST_WAITING;
+             text++) {
+            own->padded.used = 0;
+            if (!append(&own->padded, text->bytes, (size_t)text->size)) return NONE;
+            text->size = encode_around(tokenizer, own, false, own->padded.data, own->padded.used, true) ? 0 : NONE;
+            marks[text - texts + 1] = (Mark){cache->output.used, cache->holes.used / sizeof(Hole)};
+        }
+        resolve(&tokenizer->model, cache);
+        for (const Mark *mark = marks; texts < text; texts++, mark++) {
+            if (texts->size == NONE || (texts->size = length_of(cache, mark)) == NONE) continue;
+            size_t length = (size_t)texts->size;
+            if (length <= room) {
+                fill(cache, mark, (u8 *)ids), ids += length, room -= length;
+                continue;
+            }
+            u8 *end = end_of(&own->answer, length * sizeof *ids);
+            if (!end) return NONE;
+            fill(cache, mark, end), own->answer.used += length * sizeof *ids, room = 0;
+        }
+    }
+    return (ptrdiff_t)own->answer.used;
+}
+
+// Leaves the characters that are not KNOWN, and marks them so.
 EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, const Text *texts, size_t count) {
-    Buffer *output = &own->cache.output;
+    Buffer *answer = &own->answer;
     u8 *traits = tokenizer->normalizer.traits;
-    for (output->used = 0; count--; texts++) {
+    for (answer->used = 0; count--; texts++) {
         const u8 *text = texts->bytes;
         size_t size = texts->size == texts->characters ? 0 : (size_t)texts->size;
         for (size_t at = 0, start; (start = at) < size;) {
@@ -165,50 +193,30 @@ EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, co
             }
             for (size_t end = least(at + 16, size); (start = at) < end;) {
                 u32 code = next_character(text, &at);
-                if (RARELY(!traits[code]) && (traits[code] = KNOWN, !append(output, text + start, at - start)))
+                if (RARELY(!traits[code]) && (traits[code] = KNOWN, !append(answer, text + start, at - start)))
                     return NONE;
             }
         }
     }
-    return (ptrdiff_t)output->used;
+    return (ptrdiff_t)answer->used;
 }
 
-// The same for the clusters that the normalizer's table lacks. Each is followed by 0xFF.
+// Leaves the clusters that the normalizer's table lacks. Each is followed by 0xFF.
 EXPORTED ptrdiff_t new_clusters(const Tokenizer *tokenizer, Workspace *own, const Text *texts, size_t count) {
     const Normalizer *normalizer = &tokenizer->normalizer;
-    Buffer *output = &own->cache.output;
-    for (output->used = 0; count--; texts++) {
+    Buffer *answer = &own->answer;
+    for (answer->used = 0; count--; texts++) {
         const u8 *text = texts->bytes;
         size_t size = (size_t)texts->size;
         for (size_t at = 0, start; (start = at = after_simple(normalizer, text, at, size)) < size;) {
             if (next_cluster(normalizer, text, &at, size) != unknown) continue;
-            if (!append(output, text + start, at - start) || !append(output, "\xFF", 1)) return NONE;
+            if (!append(answer, text + start, at - start) || !append(answer, "\xFF", 1)) return NONE;
         }
     }
-    return (ptrdiff_t)output->used;
+    return (ptrdiff_t)answer->used;
 }
 
-EXPORTED const void *output_of(const Workspace *own) { return own->cache.output.data; }
-
-// Writes the ids of the texts for which `encode` has given a length.
-EXPORTED void hand_over(const Workspace *own, const Text *texts, size_t count, u8 *ids) {
-    const Cache *cache = &own->cache;
-    const u8 *output = cache->output.data;
-    for (const Mark *mark = own->marks.data; count--; mark++) {
-        if (texts++->size == NONE) continue;
-        size_t done = mark->end;
-        for (size_t at = mark->holes_end; at < mark[1].holes_end; at++) {
-            Hole hole = ((Hole *)cache->holes.data)[at];
-            Span span = ((NewWord *)cache->new_words.data)[hole.word].ids;
-            memcpy(ids, output + done, hole.place - done);
-            ids += hole.place - done, done = hole.place;
-            memcpy(ids, (int32_t *)cache->new_ids.data + span.start, (size_t)span.count * sizeof(int32_t));
-            ids += (size_t)span.count * sizeof(int32_t);
-        }
-        memcpy(ids, output + done, mark[1].end - done);
-        ids += mark[1].end - done;
-    }
-}
+EXPORTED const void *answer_of(const Workspace *own) { return own->answer.data; }
 
 // A workspace begins as so many zero bytes.
 EXPORTED size_t workspace_bytes(void) { return sizeof(Workspace); }
@@ -220,9 +228,9 @@ static void free_from(size_t least, Buffer *buffer) {
 // Frees those that have at least so many bytes.
 EXPORTED void free_buffers(Workspace *own, size_t least) {
     Cache *cache = &own->cache;
-    Buffer *buffers[] = {&cache->output,  &cache->holes,      &cache->new_words, &cache->new_bytes,
-                         &cache->new_ids, &cache->characters, &cache->scratch,   &own->marks,
-                         own->normal,     own->normal + 1,    &own->prefixed,    &own->padded};
+    Buffer *buffers[] = {&cache->output,     &cache->holes,   &cache->new_words, &cache->new_bytes, &cache->new_ids,
+                         &cache->characters, &cache->scratch, &own->marks,       own->normal,       own->normal + 1,
+                         &own->prefixed,     &own->padded,    &own->answer};
     for (size_t at = 0; at < sizeof buffers / sizeof *buffers; at++) free_from(least, buffers[at]);
     for (int at = 0; at < MOST_SPLITTERS; at++) free_from(least, &own->ends[at]);
 }

@@ -164,11 +164,10 @@ def library() -> CDLL:
         ("put_words", c_bool, [pointer, pointer, pointer, pointer, c_size_t]),
         ("read_words", c_size_t, [c_char_p, c_size_t, pointer, pointer, pointer]),
         ("find_words", None, [pointer, pointer, pointer, pointer, c_size_t]),
-        ("encode", c_ssize_t, of_texts),
-        ("hand_over", None, [pointer, pointer, c_size_t, pointer]),
+        ("encode", c_ssize_t, [*of_texts, pointer, c_size_t]),
         ("new_characters", c_ssize_t, of_texts),
         ("new_clusters", c_ssize_t, of_texts),
-        ("output_of", pointer, [pointer]),
+        ("answer_of", pointer, [pointer]),
         ("workspace_bytes", c_size_t, []),
         ("free_buffers", None, [pointer, c_size_t]),
     ):

@@ -86,7 +86,7 @@ class Clusters:
         self.tables = Normalizer(
             traits=self._traits,
             ascii=self._ascii,
-            clusters=Table.with_room(_MOST_NODES),
+            clusters=Table.with_room(_MOST_NODES if steps.by_cluster else 0),
             forms=self._forms,
             prefix=self.prefix.encode(),
             for_spaces=None if self.for_spaces is None else self.for_spaces.encode(),

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..._util.arrays import Array, empty, run_sums
+from ..._util.arrays import Array, concatenate, empty, run_sums
 from ...formats.long_text import decoded
 from ..engines import step_from, steps_of
 from ..spelling import SPACE, SPELLING
@@ -23,6 +23,7 @@ from .splitters import Words
 
 _STRIPS_LEFT, _STRIPS_RIGHT, _IS_TEXT, _IS_DOUBTFUL, _FLAG_BITS = 1, 2, 4, 8, 4
 _CACHE_LINE, _LARGEST_KEPT = 64, 12 << 20  # bytes; the second is of a buffer that an odd text has made grow
+_SPARE, _REMEMBERED_BYTES = 1.15, 1 << 20  # for guessing the number of ids. Those beyond the guess are copied again.
 _ASCII = "".join(map(chr, range(128)))
 
 
@@ -124,7 +125,7 @@ class _Worker:
     def __init__(self, tokenizer: NativeTokenizer) -> None:
         words, self._library = tokenizer.words, c.library()
         self.clusters = Clusters(tokenizer.normalizing)
-        self._splitters = words.splitters
+        self._splitters, self._ids_a_byte = words.splitters, 0.35
         self._kinds: list[dict[Hashable, int]] = [{} for _ in words.splitters]  # the class of each kind
         self._classes = np.zeros((len(words.splitters), c.CHARACTERS), np.uint8)
         self._tables = c.Tokenizer(
@@ -143,26 +144,26 @@ class _Worker:
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
         found = c.texts_of(strings := list(texts))
-        self._learn(self._new(self._library.new_characters, found).decode())
-        if self._tables.normalizer.is_used and (clusters := self._new(self._library.new_clusters, found)):
+        self._learn(self._answer(self._library.new_characters, found).decode())
+        if self._tables.normalizer.is_used and (clusters := self._answer(self._library.new_clusters, found)):
             self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(clusters[:-1].split(b"\xff"))]))
-        ids = empty((self._call(self._library.encode, found),), np.int32)
-        self._library.hand_over(self._workspace, found.ctypes.data, len(strings), ids.ctypes.data)
+        size = int(found[:, 1].sum())
+        ids = empty((1 << int(_SPARE * self._ids_a_byte * size).bit_length(),), np.int32)
+        more = np.frombuffer(self._answer(self._library.encode, found, ids.ctypes.data, len(ids)), np.int32)
         self._library.free_buffers(self._workspace, _LARGEST_KEPT)
-        return ids, found[:, 1].astype(np.int64)
+        lengths = found[:, 1].astype(np.int64)
+        count = int(np.maximum(lengths, 0).sum())
+        self._ids_a_byte += (count - self._ids_a_byte * size) / (size + _REMEMBERED_BYTES)
+        return concatenate([ids[: count - len(more)], more]) if len(more) else ids[:count], lengths
 
-    def _call(self, function: Any, texts: Array) -> int:
-        count: int = function(ctypes.addressof(self._tables), self._workspace, texts.ctypes.data, len(texts))
-        if count == c.NONE:
+    def _answer(self, function: Any, texts: Array, *more: int) -> bytes:
+        size = function(ctypes.addressof(self._tables), self._workspace, texts.ctypes.data, len(texts), *more)
+        if size == c.NONE:
             raise MemoryError
-        return count
-
-    def _new(self, function: Any, texts: Array) -> bytes:
-        size = self._call(function, texts)
-        return ctypes.string_at(self._library.output_of(self._workspace), size) if size else b""
+        return ctypes.string_at(self._library.answer_of(self._workspace), size) if size else b""
 
     def _learn_all(self, text: str) -> None:
-        self._learn(self._new(self._library.new_characters, c.texts_of([text])).decode())
+        self._learn(self._answer(self._library.new_characters, c.texts_of([text])).decode())
 
     def _learn(self, characters: str) -> None:
         """Of characters that it has not met."""
