@@ -74,15 +74,12 @@ class TokenizingQueue:
             jobs[-1].append(chunk)
             weight += chunk.weight
         self._chunks, self._weight = [], 0
-        # There are several only at the start, when the loop is waiting. One further thread then takes half of them.
-        for number, job in enumerate(jobs):
-            self._submit(self._spec, job, is_urgent=number < len(jobs) // 2)
+        for job in jobs:
+            self._submit(self._spec, job)
 
-    def _submit(self, spec: StreamSpec, chunks: Chunks, is_urgent: bool = False) -> None:
+    def _submit(self, spec: StreamSpec, chunks: Chunks) -> None:
         resources = self._resources
-        is_slow = resources.tokenizes_slowly or not spec.encoder.is_fast
-        if resources.threads > 1 and (is_slow or is_urgent):
-            resources.tokenizers.size = resources.threads if is_slow else 1
+        if resources.threads > 1 and (resources.tokenizes_slowly or not spec.encoder.is_fast):
             self._jobs.append(resources.tokenizers.submit(self._timed, spec, chunks, _prepare(spec, chunks)))
         else:
             report("tokenizing")

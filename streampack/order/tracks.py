@@ -309,12 +309,12 @@ def _cut(assignment: Assignment, pieces: Array, count: int, key: int, strides: S
     ends = np.cumsum(pieces[:, 3])
     owners = np.arange(count) if count == len(pieces) else (2 * ends - pieces[:, 3]) * count // (2 * ends[-1])
     runs = np.split(pieces, np.flatnonzero(np.diff(owners)) + 1)
-    routes = []
+    routes, spread_of = [], cache(partial(spread, key_of(key, "track")))
     for index, run in enumerate(runs):
         # All tracks take one order, each from another point of it. If the files are all sorted alike inside, the
         # tracks are then always at different depths.
         turn = (index / len(runs) + assignment.shard / assignment.lanes) % 1
-        order = np.roll(strides.shuffled(partial(spread, key_of(key, "track")), len(run)), -int(turn * len(run)))
+        order = np.roll(strides.shuffled(spread_of, len(run)), -int(turn * len(run)))
         routes.append(_Route(run[order], key_of(key, "inside"), turn))
     return routes
 
