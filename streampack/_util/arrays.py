@@ -31,8 +31,8 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
     if (room := 1 << (size - 1).bit_length()) not in _spare:
         return np.empty(shape, dtype)
     try:
-        memory = (_spare[room] or _spare.get(2 * room, [])).pop()
-    except IndexError:
+        memory = (_spare[room] or _spare[2 * room]).pop()  # a short last window takes the memory of a full one
+    except LookupError:
         memory = np.empty(room, np.uint8)
     values = np.frombuffer(memory.data[:size], dtype)  # through a memoryview, so that it is the base of all its views
     weakref.finalize(values, _spare[len(memory)].append, memory)

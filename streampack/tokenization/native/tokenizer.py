@@ -143,7 +143,7 @@ class _Worker:
         self._learn_all(self.clusters.prefix + (self.clusters.for_spaces or ""))
 
     def encode(self, texts: Sequence[str]) -> tuple[Array, Array]:
-        found = c.texts_of(strings := list(texts))
+        found = c.texts_of(list(texts))
         self._learn(self._answer(self._library.new_characters, found).decode())
         if self._tables.normalizer.is_used and (clusters := self._answer(self._library.new_clusters, found)):
             self._learn_all(self.clusters.learn_clusters([own.decode() for own in set(clusters[:-1].split(b"\xff"))]))
