@@ -27,8 +27,8 @@ SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
 MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
 _MANY_FILTERED = 1_000_000  # rows in a row
 _SEGMENTS_WANTED = 1 << 14
-_LEAST_SEGMENTS = 256  # of a corpus that gets larger ones for speed
-_RANGES_A_WINDOW = 32  # with so many, a window is still as well mixed as after a full shuffle
+_LEAST_TOKEN_SEGMENTS = 256
+_RANGES_A_WINDOW, _LEAST_RANGES = 64, 128
 _STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
 
@@ -47,20 +47,26 @@ class FilePlan(NamedTuple):
 
 
 def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
-    """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones."""
+    """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones.
+
+    States of tables and of release 0.1 do not hold its result, so it must never change.
+    """
     wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)
     return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
 
 
 def range_size(corpus_bytes: int, buffer_bytes: int) -> int:
-    """For text in files. Opening a range takes as long as tokenizing 20 KB, so those of a large window are larger."""
-    quick = min(buffer_bytes // _RANGES_A_WINDOW, corpus_bytes // _LEAST_SEGMENTS, 4 * SMALLEST_SEGMENT)
-    return max(segment_size(corpus_bytes, buffer_bytes), quick)
+    """For text in files. Opening a range takes as long as tokenizing 15 KB, so it is doubled if that leaves enough.
+
+    Doubled again, a window would be no better mixed than after a full shuffle, and sometimes worse.
+    """
+    has_enough = min(buffer_bytes // _RANGES_A_WINDOW, corpus_bytes // _LEAST_RANGES) >= 2 * SMALLEST_SEGMENT
+    return max(segment_size(corpus_bytes, buffer_bytes), 2 * SMALLEST_SEGMENT * has_enough)
 
 
 def token_segment_size(corpus_bytes: int, step: int) -> int:
     """With nothing to tokenize, opening segments is much of the cost. So they are larger, if that leaves enough."""
-    return min(max(step, min(4 * step, corpus_bytes // _LEAST_SEGMENTS)), LARGEST_SEGMENT)
+    return min(max(step, min(4 * step, corpus_bytes // _LEAST_TOKEN_SEGMENTS)), LARGEST_SEGMENT)
 
 
 class Stratum(NamedTuple):

@@ -292,6 +292,13 @@ def test_the_cache_never_gives_the_ids_of_another_word():
         assert ids.astype(np.uint8).tobytes() == text.encode()
 
 
+@pytest.mark.parametrize("tokens", [["a", "b", "ab"], ["a", "b", "#", "#b"], ["a", "ab", "##a"]])
+def test_word_pieces_that_cannot_go_on(tokens):
+    backend = tokenizers.Tokenizer(models.WordPiece({token: id for id, token in enumerate(["[UNK]", *tokens])}))
+    texts = ["".join(word) for size in range(5) for word in product("ab#", repeat=size)]
+    assert not given_up(native(backend), backend, texts)
+
+
 @pytest.mark.parametrize("kind", ["bytes", "BPE", "WordPiece", "Unigram"])
 def test_one_long_word(kind):
     backend = tokenizers.Tokenizer.from_str(json.dumps({"model": trained(kind) | {"unk_token": "<unk>"}}))

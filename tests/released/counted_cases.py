@@ -145,7 +145,7 @@ class Run:
         return self.later or self.resumed
 
 
-class _Parts:
+class Parts:
     """What the runs are made of."""
 
     def __init__(self, folder):
@@ -175,7 +175,7 @@ class _Parts:
 
 def begun_with_0_1(folder):
     """Runs whose first job was made by release 0.1, and any other by 0.2."""
-    parts = _Parts(folder)
+    parts = Parts(folder)
     job, run, mixture, web = parts.job, parts.run, parts.mixture, parts.source("web")
     dump = Source(folder / "dump", name="dump", sample_by="line")
     listed = Source(
@@ -210,7 +210,7 @@ def begun_with_0_1(folder):
 
 
 def begun_with_0_2(folder):
-    parts = _Parts(folder)
+    parts = Parts(folder)
     job, run, source, mixture, web = parts.job, parts.run, parts.source, parts.mixture, parts.source("web")
     both, paused, wide = mixture(web=3, code=1), mixture(web=3, code=0), source("wide", "012345")
     chat = [source("web", weight=1), source("chat", weight=1, processor=streampack.Chat(template=TEMPLATE))]

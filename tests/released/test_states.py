@@ -9,21 +9,25 @@ from itertools import chain, islice, takewhile
 
 import corpora
 import counted_cases
+import format3_cases
 import numpy as np
 import oracle
 import pytest
 from counted_cases import MARKUP, UNKNOWN, words_in
+from format3_cases import loader_at
 from jobs import END, digest, steps
 
 import streampack
 from streampack import DataError, PackedLoader, Source, StateError, StreamPackError
 from streampack.blocks import windows
+from streampack.corpus import files
 from streampack.corpus.copies import HeldOutTexts
 from streampack.storage import compression
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 
 COUNTED = oracle.read(counted_cases.STATES)
+OF_FORMAT_3 = oracle.read(format3_cases.STATES)
 OLDER = {name: facts | oracle.older_states()[name] for name, facts in oracle.read(oracle.OLDER_FACTS).items()}
 OLDER["format2: pairs from prose"] |= {"is_exact": False, "same_steps": 0}  # 0.2 made too few random pairs
 WITH_MARKUP = [name for name in COUNTED if "markup" in name]
@@ -62,6 +66,11 @@ def runs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def format3_runs(tmp_path_factory):
+    return format3_cases.runs(counted_cases.write(tmp_path_factory.mktemp("counted")))
+
+
+@pytest.fixture(scope="module")
 def older_jobs(tmp_path_factory):
     jobs = oracle.older_jobs(corpora.write(tmp_path_factory.mktemp("corpus")))
     for name in (name for name in jobs if name.endswith(WITH_COPIES)):
@@ -95,12 +104,6 @@ def check_place(loader, job, facts):
             assert abs(progress[name].tokens - tokens) <= facts["two_windows"], name
             # Format 1 counts only whole epochs.
             assert abs(progress[name].epochs - epochs) <= 1 + epochs * facts["two_windows"] / max(1, tokens), name
-
-
-def loader_at(job, state):
-    """Earlier releases had no stand-ins."""
-    loader = job.loader(state)
-    return loader.with_guarded_loss() if job.workers is None else loader
 
 
 def leave(loader):
@@ -190,6 +193,15 @@ def test_every_word_arrives_and_a_later_state_resumes_exactly(runs, caplog, name
     taken = [0, 1, 9][list(COUNTED).index(name) % 3]
     continued = go_on(run.resumed, facts, run.last, steps_before_saving=taken, steps_compared=4)
     check_words(run, facts, continued, caplog, may_repeat=not facts["is_exact"])
+
+
+@pytest.mark.parametrize("name", OF_FORMAT_3)
+def test_every_word_arrives_after_a_state_of_format_3(format3_runs, caplog, name):
+    """Only the release that wrote it has to give the same batches."""
+    run, is_exact = format3_runs[name], streampack.__version__ == format3_cases.RELEASE
+    facts = OF_FORMAT_3[name] | {"is_exact": is_exact, "same_steps": run.resumed.following * is_exact}
+    continued = go_on(run.resumed, facts, run.last)
+    check_words(run, facts, continued, caplog, may_repeat=not is_exact or name in format3_cases.UPGRADED)
 
 
 @pytest.mark.slow
@@ -323,6 +335,14 @@ def test_the_size_of_the_decompressors_reads_may_change_with_a_release(runs, cap
         check_held_out_rows(run.resumed, facts["state"], facts)
 
 
+@pytest.mark.parametrize("name", ["0.1: one source", "0.1: later epoch", "0.2: mid-epoch", "0.2: later epoch"])
+def test_the_size_of_a_new_runs_ranges_may_change_with_a_release(runs, caplog, monkeypatch, name):
+    """Today's differs from theirs only in corpora that are too large for a golden state."""
+    monkeypatch.setattr(files, "range_size", lambda *sizes: 300)
+    run, facts = runs[name], COUNTED[name]
+    check_words(run, facts, go_on(run.resumed, facts), caplog, may_repeat=not facts["is_exact"])
+
+
 @pytest.mark.parametrize("name", ["0.2: compressed shards", "0.2: split, early"])
 def test_the_size_of_the_decompressors_reads_may_change_in_the_next_release(runs, monkeypatch, name):
     job, facts = runs[name].resumed, COUNTED[name]
@@ -384,6 +404,6 @@ def test_damaged_state_is_refused(runs, name):
             runs[name].resumed.loader(state | damage)
 
 
-def test_every_case_has_its_state(runs, older_jobs):
-    assert COUNTED.keys() == runs.keys()
+def test_every_case_has_its_state(runs, format3_runs, older_jobs):
+    assert COUNTED.keys() == runs.keys() and OF_FORMAT_3.keys() == format3_runs.keys()
     assert OLDER.keys() == older_jobs.keys() == oracle.older_states().keys()
