@@ -28,7 +28,6 @@ MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
 _MANY_FILTERED = 1_000_000  # rows in a row
 _SEGMENTS_WANTED = 1 << 14
 _LEAST_TOKEN_SEGMENTS = 256
-_RANGES_A_WINDOW, _LEAST_RANGES = 64, 128
 _STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
 
@@ -53,15 +52,6 @@ def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
     """
     wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)
     return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
-
-
-def range_size(corpus_bytes: int, buffer_bytes: int) -> int:
-    """For text in files. Opening a range takes as long as tokenizing 15 KB, so it is doubled if that leaves enough.
-
-    Doubled again, a window would be no better mixed than after a full shuffle, and sometimes worse.
-    """
-    has_enough = min(buffer_bytes // _RANGES_A_WINDOW, corpus_bytes // _LEAST_RANGES) >= 2 * SMALLEST_SEGMENT
-    return max(segment_size(corpus_bytes, buffer_bytes), 2 * SMALLEST_SEGMENT * has_enough)
 
 
 def token_segment_size(corpus_bytes: int, step: int) -> int:

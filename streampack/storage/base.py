@@ -70,7 +70,7 @@ class Storage(ABC):
     is_pinned = False  # whether a path always means the same bytes, in every process, and a version is their hash
     has_ranges = True  # whether a file can be read from any byte on
     read_log: "ReadLog"  # where files can be listed
-    overshoot = 8 << 10
+    overshoot = 16 << 10
     largest_read = STREAM_BYTES
 
     def find(self) -> tuple[Origin, list[File]]:

@@ -20,8 +20,8 @@ from jobs import END, digest, steps
 import streampack
 from streampack import DataError, PackedLoader, Source, StateError, StreamPackError
 from streampack.blocks import windows
-from streampack.corpus import files
 from streampack.corpus.copies import HeldOutTexts
+from streampack.corpus.corpus import segment_size
 from streampack.storage import compression
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
@@ -335,12 +335,19 @@ def test_the_size_of_the_decompressors_reads_may_change_with_a_release(runs, cap
         check_held_out_rows(run.resumed, facts["state"], facts)
 
 
-@pytest.mark.parametrize("name", ["0.1: one source", "0.1: later epoch", "0.2: mid-epoch", "0.2: later epoch"])
-def test_the_size_of_a_new_runs_ranges_may_change_with_a_release(runs, caplog, monkeypatch, name):
-    """Today's differs from theirs only in corpora that are too large for a golden state."""
-    monkeypatch.setattr(files, "range_size", lambda *sizes: 300)
-    run, facts = runs[name], COUNTED[name]
-    check_words(run, facts, go_on(run.resumed, facts), caplog, may_repeat=not facts["is_exact"])
+@pytest.mark.parametrize(
+    ("corpus", "window", "size"),
+    [
+        (10**4, 800, 64),
+        (10**6, 20_000, 1 << 10),
+        (10**8, 8 << 20, 64 << 10),
+        (5 * 10**9, 8 << 20, 256 << 10),
+        (10**13, 99, 1 << 20),
+    ],
+)
+def test_segments_have_the_sizes_that_the_releases_gave_them(corpus, window, size):
+    """No golden state has so large a corpus, but those of 0.1 and of tables rest on it."""
+    assert segment_size(corpus, window) == size
 
 
 @pytest.mark.parametrize("name", ["0.2: compressed shards", "0.2: split, early"])

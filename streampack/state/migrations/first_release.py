@@ -11,7 +11,7 @@ import xxhash
 
 from ..._util.threads import map_concurrently, report
 from ...corpus.cards import Card, look_up
-from ...corpus.corpus import FilePlan, Identity, segment_size
+from ...corpus.corpus import FilePlan, Identity
 from ...corpus.discovery import Listing
 from ...corpus.exclusion import EXCLUDED, excluded_files
 from ...corpus.expand_paths import Found, find_all
@@ -85,9 +85,8 @@ def old_identity(listing: Listing) -> Identity:
 
 
 def old_plan(source: Source, options: ReadOptions, listing: Listing, buffer_bytes: int, root: str) -> FilePlan:
-    """How 0.1 cut these files into segments. Today's code agrees on Parquet's row groups."""
-    corpus = FileCorpus(source, options, listing, buffer_bytes)
-    plan = corpus.plan(root)._replace(step=segment_size(int(corpus.sizes.sum()), buffer_bytes))
+    """How 0.1 cut these files into segments. Today's code agrees on the size of a range and on Parquet's row groups."""
+    plan = FileCorpus(source, options, listing, buffer_bytes).plan(root)
 
     def is_whole(part: int) -> bool:
         file = listing.files[part]
