@@ -3,7 +3,7 @@
 // A word that is not known leaves a *hole* in the output. The model gets many new words at once, which is several
 // times as quick, and the holes are filled as the ids are handed over.
 
-enum { LINE_BITS = 18, STORE = 1 << 22, IN_KEY = 15, IN_ENTRY = 3, LONGEST_CACHED = 255, BATCH = 64 };
+enum { LINE_BITS = 18, STORE = 1 << 22, IN_KEY = 15, IN_ENTRY = 3, LONGEST_CACHED = 255, BATCH = 256 };
 enum { FIRST_LINES = 1 << 15 };
 enum { IS_NEW = IN_ENTRY + 1, IS_STORED };  // in place of a count
 
@@ -33,7 +33,7 @@ typedef struct {
 } Hole;
 
 typedef struct {
-    Entry lines[1 << LINE_BITS][2];  // each is a line of the CPU's cache. A word pushes the older of the two out.
+    Entry lines[1 << LINE_BITS][2];  // each is a line of the CPU's cache, with the word that was used last in front
     int32_t store[STORE];            // ids that do not fit an entry, and after them a word that does not fit its key
     size_t words_met, line_count;    // the first counts new ones, and the second the lines that are in use
     size_t stored;
@@ -112,26 +112,29 @@ static void resolve(const Model *model, Cache *cache) {
     for (size_t size = 0; size < SIZES; size++) resolve_together(model, cache, waiting[size], counts[size]);
 }
 
-// For a word whose ids are not in its entry.
+// For a word whose ids are not in the first entry of its line. A new word takes the second, so the many words that
+// come only once push out only each other.
 static __attribute__((noinline)) bool encode_word(Cache *cache, const u8 *text, const Word *word) {
     const NewWord *new_words = cache->new_words.data;
     Hole hole = {cache->output.used, new_count(cache)};
     size_t size = word->size;
     text += word->start;
-    for (const Entry *entry = word->line; entry < word->line + 2 && size <= LONGEST_CACHED; entry++) {
-        if (!has_key(entry, word->key) || entry->count <= IN_ENTRY) continue;
-        if (entry->count == IS_NEW) {
-            const u8 *bytes = (u8 *)cache->new_bytes.data + new_words[entry->ids[0]].word.start;
-            if (size > IN_KEY && memcmp(bytes, text, size)) continue;
-            hole.word = (size_t)entry->ids[0];
-            return append(&cache->holes, &hole, sizeof hole);
+    for (Entry *place = word->line; place < word->line + 2 && size <= LONGEST_CACHED; place++) {
+        if (!has_key(place, word->key)) continue;
+        const Entry entry = *place;
+        const int32_t *found = entry.count == IS_STORED ? cache->store + entry.ids[0] : entry.ids;
+        size_t count = entry.count == IS_STORED ? (size_t)entry.ids[1] : entry.count;
+        if (size > IN_KEY) {
+            const u8 *bytes = entry.count == IS_NEW ? (u8 *)cache->new_bytes.data + new_words[*found].word.start
+                                                    : (const u8 *)(found + count);
+            if (memcmp(bytes, text, size)) continue;
         }
-        const int32_t *stored = cache->store + entry->ids[0];
-        size_t count = (size_t)entry->ids[1];
-        if (size > IN_KEY && memcmp(stored + count, text, size)) continue;
+        if (place > word->line) *place = word->line[0], word->line[0] = entry;
+        if (entry.count == IS_NEW) return hole.word = (size_t)*found, append(&cache->holes, &hole, sizeof hole);
         int32_t *ids = end_of(&cache->output, (count + 8) * sizeof(int32_t));
         if (!ids) return false;
-        for (size_t at = 0; at < count; at += 8) memcpy(ids + at, stored + at, 8 * sizeof(int32_t));
+        memcpy(ids, found, sizeof entry.ids);
+        for (size_t at = IN_ENTRY; at < count; at += 8) memcpy(ids + at, found + at, 8 * sizeof(int32_t));
         cache->output.used += count * sizeof(int32_t);
         return true;
     }
@@ -140,7 +143,7 @@ static __attribute__((noinline)) bool encode_word(Cache *cache, const u8 *text, 
     if (!append(&cache->new_words, &own, sizeof own)) return false;
     cache->words_met++;
     if (size <= LONGEST_CACHED)
-        word->line[1] = word->line[0], word->line[0] = (Entry){word->key, {(int32_t)hole.word}, IS_NEW};
+        word->line[word->line[0].key.high != 0] = (Entry){word->key, {(int32_t)hole.word}, IS_NEW};
     return append(&cache->holes, &hole, sizeof hole);
 }
 
@@ -168,7 +171,7 @@ static bool encode_words(Cache *cache, const u8 *text, const u32 *ends, size_t c
             u8 *ids = end_of(&cache->output, BATCH * sizeof(Entry)), *output = cache->output.data;
             if (!ids) return false;
             for (; word < end; word++) {
-                const Entry *entry = word->line + !has_key(word->line, word->key);
+                const Entry *entry = word->line;
                 u32 found = entry->count;
                 if (RARELY(!has_key(entry, word->key) || found > IN_ENTRY)) break;
                 memcpy(ids, (const u8 *)entry + sizeof(Key), sizeof(Entry) - sizeof(Key));  // one move, count and all
