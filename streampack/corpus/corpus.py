@@ -48,6 +48,7 @@ class FilePlan(NamedTuple):
 def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
     """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones.
 
+    Four times the size would save a tenth of the CPU time, but sorted files would mix worse than by a full shuffle.
     States of tables and of release 0.1 do not hold its result, so it must never change.
     """
     wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)

@@ -1,6 +1,6 @@
-"""The runs behind tests/golden/format3.json, which release 0.3 wrote. They read the files of `counted_cases`.
+"""The runs behind tests/golden/format3.json, which version 0.3.0 wrote. They read the files of `counted_cases`.
 
-Run as a script with that release, it adds the states that are missing, and changes none.
+Run as a script with that version, it adds the states that are missing. Once it is released, never change one.
 """
 
 import logging
