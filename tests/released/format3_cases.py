@@ -14,8 +14,9 @@ from unittest.mock import patch
 
 import counted_cases
 import oracle
+import pin
 from corpora import GOLDEN
-from jobs import END, digest, steps, through_json
+from jobs import END, digest, steps
 
 import streampack
 
@@ -43,16 +44,6 @@ def loader_at(job, state):
     """Without stand-ins, which would spoil the count of words."""
     loader = job.loader(state)
     return loader.with_guarded_loss() if job.workers is None else loader
-
-
-def _train(job, state, handed):
-    states = []
-    for seat in job.saved_on:
-        loader = loader_at(replace(job, resumed_on=seat), state)
-        for batch in islice(steps(loader), job.after):
-            handed.clear() if batch is END else handed.update(oracle.words_of(job, [batch]))
-        states.append(through_json(loader.state_dict()))
-    return states if len(states) > 1 else states[0]
 
 
 def _held_out_words(job, state):
@@ -94,8 +85,6 @@ def _facts(job, state):
 
 
 def _pin(earlier, folder):
-    from pin import packed_words, save
-
     saved, resumed, older = oracle.read(STATES), runs(folder), oracle.read(counted_cases.STATES)
     for name, run in runs(earlier).items():
         if name not in saved:
@@ -103,9 +92,9 @@ def _pin(earlier, folder):
             if name in UPGRADED:
                 state, handed = older[name]["state"], Counter(dict(enumerate(oracle.unpack(older[name]["handed"]))))
             for job in run.jobs:
-                state = _train(job, state, handed)
-            saved[name] = {"state": state, "handed": packed_words(handed), **_facts(resumed[name].resumed, state)}
-    save(STATES, saved)
+                state = pin.train(job, state, handed, loader_at)
+            saved[name] = {"state": state, "handed": pin.packed_words(handed), **_facts(resumed[name].resumed, state)}
+    pin.save(STATES, saved)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ import oracle
 import pyarrow as pa
 import pyarrow.parquet as pq
 from counted_cases import KEPT_FILES, STATES, VOCABULARY_SIZE
-from jobs import END, digest, steps, through_json
+from jobs import END, Job, digest, steps, through_json
 
 import streampack
 
@@ -52,11 +52,11 @@ def save(path, cases):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def train(job, state, handed):
+def train(job, state, handed, loader_at=Job.loader):
     """The state after a job. `handed` counts the words of the pass that it ends in."""
     states = []
     for seat in job.saved_on:
-        loader = replace(job, resumed_on=seat).loader(state)
+        loader = loader_at(replace(job, resumed_on=seat), state)
         for batch in islice(steps(loader), job.after):
             handed.clear() if batch is END else handed.update(oracle.words_of(job, [batch]))
         states.append(through_json(loader.state_dict()))
