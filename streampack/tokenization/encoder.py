@@ -65,6 +65,7 @@ class Encoder:
 
     @property
     def _longest(self) -> int:
+        """Of a text in which no cut is looked for."""
         return _LONGEST_UNCUT if self._vocabulary.reference.is_local else _LONGEST_WHOLE
 
     @property
@@ -129,22 +130,17 @@ class Encoder:
 
     def _encode(self, engine: Engine, in_detail: bool, texts: list[str]) -> Encoded:
         encode, is_lean = engine.encode_in_detail if in_detail else engine.encode, engine.is_lean and not in_detail
-        texts = decoded(texts, beyond=self._longest * is_lean)
-        if max(map(len, texts), default=0) <= self._longest and {Piece, Quoting, LongText}.isdisjoint(map(type, texts)):
+        longest = _LONGEST_WHOLE if is_lean else self._longest  # up to there, no cut changes the ids
+        texts = decoded(texts, beyond=longest * is_lean)
+        if max(map(len, texts), default=0) <= longest and {Piece, Quoting, LongText}.isdisjoint(map(type, texts)):
             return encode(texts)
         parts = []
-        for is_whole, group in groupby(texts, partial(self._may_stay_whole, is_lean)):
+        for is_whole, group in groupby(texts, lambda text: type(text) in (str, Utf8) and len(text) <= longest):
             run = list(group)
             parts += [encode(run)] if is_whole else [self._encode_alone(engine, in_detail, text) for text in run]
         for part in parts:
             part.spare()
         return Encoded.concatenate(parts)
-
-    def _may_stay_whole(self, is_lean: bool, text: str) -> bool:
-        """All engines must give the same ids, so even a lean one gets the pieces if those may have other ids."""
-        if type(text) is not str or len(text) <= self._longest:
-            return type(text) in (str, Utf8)
-        return is_lean and len(text) <= _LONGEST_WHOLE and all(piece.is_exact for _, piece in self._pieces(text, text))
 
     def _encode_alone(self, engine: Engine, in_detail: bool, text: str) -> Encoded:
         engine, written = self._aliases.for_text(text) if isinstance(text, Quoting) else (engine, text)
@@ -174,11 +170,13 @@ class Encoder:
     def _pieces(self, text: str, written: str) -> Iterator[tuple[int, Piece]]:
         """The pieces of `written`, which is as long as the text, cut where the text can be."""
         start, is_exact = (text.lead, text.is_exact) if isinstance(text, Piece) else (0, True)
-        end = -1
+        end, most = -1, _LONGEST_WHOLE if self._vocabulary.reference.takes_long_words else _LONGEST_UNCUT
         while end < len(text):
             end, ends_exactly = len(text), True
             if end - start > self._longest:
-                end, ends_exactly = self._cutter.find(text, start + _PIECE_CHARACTERS)
+                cut, cuts_exactly = self._cutter.find(text, start + _PIECE_CHARACTERS)
+                if cuts_exactly or end - start > most:
+                    end, ends_exactly = cut, cuts_exactly
             lead = written[max(0, start - self._cutter.context) : start]
             yield start, Piece.of(lead, written[start:end], end == len(text), is_exact)
             start, is_exact = end, ends_exactly

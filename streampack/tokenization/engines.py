@@ -140,6 +140,7 @@ class Engine(ABC):
     name: str
     job_bytes = 1 << 20  # text for one task: enough to be worth a hand-over, little enough to stop soon
     is_local = True  # whether the tokens of a word never depend on text far before it
+    takes_long_words = True  # False if a word twice as long may take it four times as long
     is_lean = False  # whether it takes `Utf8`, and little memory for a long text that does not go to its `fallback`
     fallback: Encode
 
@@ -228,7 +229,7 @@ class PythonTokenizer(Engine):
     """A transformers tokenizer that has no `tokenizers` backend."""
 
     name = "transformers"
-    job_bytes = 16 << 10
+    job_bytes, takes_long_words = 16 << 10, False
 
     def __init__(self, tokenizer: Any, as_text: re.Pattern[str] | None = None) -> None:
         self.backend, self._as_text = tokenizer, as_text

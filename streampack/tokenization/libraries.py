@@ -117,7 +117,7 @@ class Library(Engine):
 class Tiktoken(Library):
     """A `tiktoken.Encoding`."""
 
-    name = "tiktoken"
+    name, takes_long_words = "tiktoken", False
     how_to_add = "Make the Encoding again with {} among its special_tokens"
 
     def __init__(self, encoding: Any) -> None:

@@ -217,7 +217,8 @@ def test_long_row_and_long_file_give_the_ids_of_the_whole(family, name, tmp_path
 
 
 @pytest.mark.parametrize(("name", "is_exact"), [(GPT2, True), (BERT, True), (T5, False)])
-def test_text_without_spaces_is_cut_exactly_or_counted(family, name, is_exact):
+def test_text_without_spaces_is_cut_exactly_or_counted(family, monkeypatch, name, is_exact):
+    monkeypatch.setattr("streampack.tokenization.encoder._LONGEST_WHOLE", 140_000)
     tokenizer, text = family(name), "".join("".join(prose()).split())[:280_000]
     loader = PackedLoader(PackedDataset(lambda: [text], tokenizer, 512, shuffle=False), 16)
     found, expected = real_tokens(loader), expected_stream(tokenizer, [text])
@@ -226,10 +227,19 @@ def test_text_without_spaces_is_cut_exactly_or_counted(family, name, is_exact):
 
 
 def test_one_endless_word_keeps_its_text(gpt2):
-    text = "".join(np.random.default_rng(0).choice(list("acgt"), 400_000))
+    text = "".join(np.random.default_rng(0).choice(list("acgt"), 2_300_000))
     loader = PackedLoader(PackedDataset(lambda: [text], gpt2, 512, shuffle=False), 16)
     assert gpt2.decode(real_tokens(loader)) == text + gpt2.eos_token
     assert loader.stats.inexact_cuts > 0
+
+
+@pytest.mark.parametrize("engine", ["auto", "tokenizers"])
+@pytest.mark.parametrize("name", [GPT2, T5])
+def test_a_long_word_is_not_cut_while_there_is_memory_for_it(family, name, engine):
+    tokenizer, word = family(name), "".join(np.random.default_rng(0).choice(list("acgt"), 200_000))
+    texts = [word, f"{' '.join(prose())[:150_000]} {word} and the end"]
+    loader = PackedLoader(PackedDataset(lambda: texts, tokenizer, 512, shuffle=False, engine=engine), 16)
+    assert real_tokens(loader) == expected_stream(tokenizer, texts) and not loader.stats.inexact_cuts
 
 
 def test_resume_inside_a_huge_row(tmp_path, texts, small, caplog):
