@@ -35,7 +35,7 @@ from .runtime.iterator import Batches
 from .runtime.loop import Caller
 from .runtime.ranks import Ranks
 from .runtime.splits import SplitLink, read_held_out_early
-from .runtime.tensors import Constant, on_tensor, to_batch
+from .runtime.tensors import Constant, on_tensor, to_batches
 from .state.diff import KINDS
 from .state.resume import State
 from .state.run import ResumedRun, Run
@@ -460,7 +460,8 @@ class PackedDataset(FixedSettings, IterableDataset[dict[str, torch.Tensor]]):
         spec, fields = watched(
             partial(blocks_of_step, position, step, {1: global_batch_size}, "document_ids"), "replaying the run"
         )
-        return Step(to_batch(fields, spec.stages.labeler, self.runtime.mask_dtype or torch.float32), spec, fields, step)
+        (batch,) = to_batches(fields, 1, spec.stages.labeler, self.runtime.mask_dtype or torch.float32)
+        return Step(batch, spec, fields, step)
 
     # The rest is for the package's own use, and no part of the public API.
 

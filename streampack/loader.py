@@ -414,14 +414,15 @@ class PackedLoader(FixedSettings):
                 "has to reach the other parts. Put the forward and backward pass inside `with "
                 "loader.context_parallel():`, in place of torch's context_parallel, which would cut them once more."
             )
-        if (made := self._position.take(self._batch_size)) is None:
+        if (batch := self._position.take(self._batch_size)) is None:
             return None
         if self._copier.works_ahead:
             self._position.work_ahead(self._batch_size)
-        batch = made.batch if made.arrival is None else self._copier.finish(made)
+        batch = self._copier.finish(batch) if type(batch) is Copy else batch
         own["_last"] = batch if self._held_batches else None
         return batch
 
 
-def _finish(context: ContextPart | None, copier: Copier, batch: dict[str, Any]) -> Copy:
-    return copier.start(context.cut(context.completed(batch)) if context else batch)
+def _finish(context: ContextPart | None, copier: Copier, batches: list[dict[str, Any]]) -> list[Any]:
+    batches = [context.cut(context.completed(batch)) for batch in batches] if context else batches
+    return list(map(copier.start, batches)) if copier.is_needed else batches

@@ -4,10 +4,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from .._util import threads
 from .._util.arrays import Array
@@ -40,7 +42,7 @@ _UNMADE = Blocks({}, np.zeros(1))  # a block that is skipped
 _Found = list[tuple[Sequence[int], Blocks]]  # runs of blocks, each with its rows among those that were asked for
 
 
-class _Batch(NamedTuple):
+class _Batch(Struct):
     """A batch that is ready, with what handing it out adds to the position and the statistics."""
 
     presented: Any
@@ -154,8 +156,8 @@ class Consumer:
     def take_back(self) -> None:
         """The last batch will not be trained on, so it does not count."""
         assert self._last is not None
-        (_, _, blocks, counts, _, repeated, dropped), windows = self._last
-        self._count(-blocks, [-count for count in counts], -repeated, -dropped)
+        batch, windows = self._last
+        self._count(-batch.blocks, [-count for count in batch.counts], -batch.repeated_tokens, -batch.dropped_tokens)
         for window in windows:
             self._stats.add(window, times=-1)
 
@@ -203,7 +205,8 @@ class Consumer:
     def skip(self, size: int) -> bool:
         """Move past the next batch without making it. False at the end of the pass."""
         if self._ready and size == self._ready_size:
-            _, self.slot, blocks, _, gaps, *_ = self._ready.pop()
+            batch = self._ready.pop()
+            self.slot, blocks, gaps = batch.next_slot, batch.blocks, batch.gaps
         else:
             self._ready = []
             found, end, gaps = self._next_blocks(size, renders=False)
@@ -223,17 +226,16 @@ class Consumer:
         if not found:
             return []
         fields, counts = _merge(found)
-        batches, needed = [], needed_count(self._spec, fields)
-        for index, sums in enumerate(np.add.reduceat(counts, np.arange(count) * size).tolist()):
-            rows, next_slot = slice(index * size, (index + 1) * size), end - (count - 1 - index) * step
-            own = {name: field[rows] for name, field in fields.items()}
-            if sums[needed] or self._guards_loss:
-                batches.append(_Batch(self._present(own), next_slot, size, sums, gaps))
-            else:
-                batches.append(self._with_stand_in(Blocks(own, counts[rows]), size, next_slot)._replace(gaps=gaps))
+        sums, slots = counts.reshape(count, size, -1).sum(axis=1), range(end - (count - 1) * step, end + 1, step)
+        batches = list(map(_Batch, self._present(fields, count), slots, repeat(size), sums.tolist(), repeat(gaps)))
+        lacks_targets = sums[:, needed_count(self._spec, fields)] == 0
+        for index in () if self._guards_loss else np.flatnonzero(lacks_targets).tolist():
+            rows = slice(index * size, (index + 1) * size)
+            own = Blocks({name: field[rows] for name, field in fields.items()}, counts[rows])
+            batches[index] = self._with_stand_in(own, size, slots[index], gaps)
         return batches
 
-    def _with_stand_in(self, own: Blocks, size: int, next_slot: int) -> _Batch:
+    def _with_stand_in(self, own: Blocks, size: int, next_slot: int, gaps: int) -> _Batch:
         """It takes the last place."""
         position, key = self._position, next_slot * self._consumer.size + self._consumer.rank
         tokens = (position.tokens_before or 0) + self._spec.tokens_in(next_slot)
@@ -244,7 +246,8 @@ class Consumer:
         sums, faults = counts.sum(axis=0), [WITHOUT_TARGETS, REPETITIVE]
         sums[faults] = own.counts[:, faults].sum(axis=0)
         repeated, dropped = int(block.counts[0, TOKENS]), int(own.counts[size - 1 :, TOKENS].sum())
-        return _Batch(self._present(fields), next_slot, len(counts), sums.tolist(), 0, repeated, dropped)
+        (presented,) = self._present(fields, 1)
+        return _Batch(presented, next_slot, len(counts), sums.tolist(), gaps, repeated, dropped)
 
     def _at_hand(self) -> int:
         """The first slot whose block may lie in another window, or may not exist."""
@@ -303,7 +306,7 @@ class Consumer:
             more = self._find(self._deal.slots(self._consumer.rank, slot, missing), end, renders)
             if not (more or self._has_more(slot)):
                 break
-            found += [([passed + row for row in rows], blocks) for rows, blocks in more] if passed else more
+            found += [([passed + row for row in rows], blocks) for rows, blocks in more]
             slot, passed = end, passed + missing
             missing -= sum(len(rows) for rows, _ in more)
         return found, slot

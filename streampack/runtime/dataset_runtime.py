@@ -27,7 +27,7 @@ from .registry import IteratorRegistry
 from .signals import SignalGuard
 from .splits import NOTHING_POSTED, SplitLink, prepare_loop
 from .start_log import StartLog
-from .tensors import to_batch
+from .tensors import to_batches
 from .workers import hide_workers_from_sources
 
 
@@ -174,13 +174,13 @@ class DatasetRuntime:
     def _with_start_log(self, loop: Loop, evaluates: bool) -> Loop:
         return loop if evaluates or loop.consumer.rank else replace(loop, on_open=self._start_log.begin)
 
-    def _presenter(self, caller: Caller, is_single: bool) -> Callable[[Labeler, Columns], Any]:
+    def _presenter(self, caller: Caller, is_single: bool) -> Callable[[Labeler, Columns, int], list[Any]]:
         # Not a method: a cycle through `self` would keep a dropped dataset's threads running.
         mask_dtype, start_log = self.mask_dtype or torch.float32, self._start_log
 
-        def present(labeler: Labeler, fields: Columns) -> Any:
+        def present(labeler: Labeler, fields: Columns, count: int) -> list[Any]:
             caller.ranks.check_unchanged()
             start_log.note_batch(caller.helpers)
-            return caller.finish(to_batch(fields, labeler, mask_dtype, is_single))
+            return caller.finish(to_batches(fields, count, labeler, mask_dtype, is_single))
 
         return present

@@ -12,8 +12,8 @@ class Copy(NamedTuple):
     """A batch that may still be on its way."""
 
     batch: dict[str, Any]
-    arrival: Any = None  # an event in the stream that copies
-    tensors: tuple[torch.Tensor, ...] = ()
+    arrival: Any  # an event in the stream that copies
+    tensors: tuple[torch.Tensor, ...]
 
 
 class Copier:
@@ -21,7 +21,7 @@ class Copier:
 
     def __init__(self, device: torch.device | None, pins: bool) -> None:
         self.device, self.works_ahead = device, device is not None and device.type == "cuda"
-        self._pins = pins or self.works_ahead
+        self._pins, self.is_needed = pins or self.works_ahead, pins or device is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stream"}
@@ -30,9 +30,8 @@ class Copier:
     def _stream(self) -> Any:
         return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
-    def start(self, batch: dict[str, Any]) -> Copy:
-        if self.device is None and not self._pins:
-            return Copy(batch)
+    def start(self, batch: dict[str, Any]) -> Copy | dict[str, Any]:
+        """If it `works_ahead`, the result is for `finish`. Otherwise it is the batch on the device."""
         moved = []
 
         @cache  # a batch may hold one tensor under two names
@@ -42,12 +41,11 @@ class Copier:
             return moved[-1]
 
         if not self.works_ahead:
-            return Copy(map_tensors(move, batch))
+            return map_tensors(move, batch)
         with torch.cuda.stream(self._stream):
             return Copy(map_tensors(move, batch), self._stream.record_event(), tuple(moved))
 
     def finish(self, copy: Copy) -> dict[str, Any]:
-        """For a copy with an `arrival`."""
         stream = torch.cuda.current_stream(self._stream.device)
         stream.wait_event(copy.arrival)
         for tensor in copy.tensors:  # or their memory could go to a later copy while the step still reads it

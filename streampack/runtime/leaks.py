@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..blocks.objectives.base import BlockConfig, Labeler
 from ..errors import StreamPackError, logger
-from .tensors import cast_mask, is_flex_mask, to_batch
+from .tensors import cast_mask, is_flex_mask, to_batches
 
 _FIRST, _SECOND = 12, 4  # a long document before a short one makes a leak large
 _MOST_CALLS = 10_000  # of modules without an embedding
@@ -222,7 +222,7 @@ def _trial_batch(model: Any, labeler: Labeler, batch_size: int, length: int, sta
     }
     rows = {name: np.tile(values, (min(batch_size, 2), 1)) for name, values in fields.items()}
     device = next(model.parameters()).device
-    batch = to_batch(rows, labeler, computing_dtype(model))
+    (batch,) = to_batches(rows, 1, labeler, computing_dtype(model))
     return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 

@@ -22,7 +22,7 @@ class Caller(NamedTuple):
     looks_ahead: Callable[[], bool] = lambda: False  # whether it holds a batch that the model has not seen
     helpers: Helpers | None = None
     guards_loss: bool = False  # whether it copes with a batch that has no target
-    finish: Callable[[dict[str, Any]], Any] = lambda batch: batch  # for each batch, as soon as it has been made
+    finish: Callable[[list[dict[str, Any]]], list[Any]] = list  # for some batches, as soon as they have been made
     may_move: bool = False  # whether a long run may get an `AutomaticHelper`
 
 
@@ -32,7 +32,7 @@ class Loop:
 
     consumer: ConsumerRank
     threads: int
-    present: Callable[[Labeler, Columns], Any]  # gives a batch the form in which it is handed out
+    present: Callable[[Labeler, Columns, int], list[Any]]  # makes so many batches, in the form that is handed out
     join: Callable[[Position], PassCoordinator | None] = lambda position: None
     looks_ahead: Callable[[], bool] = lambda: False  # these three are the `Caller`'s
     helpers: Helpers | None = None

@@ -31,27 +31,36 @@ class Constant(int):
 default_collate_fn_map[Constant] = lambda batch, **_: batch[0]  # torch's documented way to extend `default_collate`
 
 
-def to_batch(fields: Columns, labeler: Labeler, mask_dtype: torch.dtype, is_single: bool = False) -> dict[str, Any]:
-    """Tensors, with the form of isolation that was asked for. A single block loses its batch dimension."""
-    config = labeler.config
-    batch: dict[str, Any] = {
-        name: torch.from_numpy(values[0, ...] if is_single else values) for name, values in fields.items()
-    }
+def to_batches(
+    fields: Columns, count: int, labeler: Labeler, mask_dtype: torch.dtype, is_single: bool = False
+) -> list[dict[str, Any]]:
+    """So many batches of tensors, from equal parts of the rows. A single block loses its batch dimension."""
+    size, config, named = len(next(iter(fields.values()))) // count, labeler.config, fields.items()
+    parts: list[Any] = [(at, ...) if is_single else slice(at * size, (at + 1) * size) for at in range(count)]
+    batches = [{name: torch.from_numpy(values[rows]) for name, values in named} for rows in parts]
+    if config.isolate:
+        starts = (fields["position_ids"] == config.first_position).reshape(count, size, -1)
+        for batch, is_start in zip(batches, starts, strict=True):
+            batch |= _isolation(is_start, labeler, mask_dtype, is_single)
+    return batches
+
+
+def _isolation(is_start: Array, labeler: Labeler, mask_dtype: torch.dtype, is_single: bool) -> dict[str, Any]:
+    """What a batch has beside its `position_ids`, in the form that was asked for."""
+    config, fields = labeler.config, dict[str, Any]()
     if config.isolate == "mask":
-        mask = _attention_mask(fields["position_ids"] == config.first_position, labeler.is_causal, mask_dtype)
-        batch["attention_mask"] = mask[0] if is_single else mask
+        mask = _attention_mask(is_start, labeler.is_causal, mask_dtype)
+        fields["attention_mask"] = mask[0] if is_single else mask
     elif config.isolate == "flash":
-        edges = _edges(fields["position_ids"] == config.first_position, config)
-        batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(edges)
-        batch["max_length_q"] = batch["max_length_k"] = config.block_size  # the kernels need only a bound
+        fields["cu_seq_lens_q"] = fields["cu_seq_lens_k"] = torch.from_numpy(_edges(is_start, config))
+        fields["max_length_q"] = fields["max_length_k"] = config.block_size  # the kernels need only a bound
     elif config.isolate == "flex":
         from .flex import DocumentMask
 
-        documents = np.cumsum(fields["position_ids"] == config.first_position, axis=1, dtype=np.int32)
-        batch["attention_mask"] = DocumentMask.of(documents, labeler.is_causal)
+        fields["attention_mask"] = DocumentMask.of(np.cumsum(is_start, axis=1, dtype=np.int32), labeler.is_causal)
     if config.isolate in ("positions", "flash") and labeler.is_causal:
-        batch["use_cache"] = Constant(False)  # with a cache, transformers does not look for documents in the positions
-    return batch
+        fields["use_cache"] = Constant(False)  # with a cache, transformers does not look for documents in the positions
+    return fields
 
 
 def _edges(is_start: Array, config: BlockConfig) -> Array:
