@@ -121,6 +121,7 @@ def _prepare(spec: StreamSpec, chunks: Chunks) -> list[_Prepared]:
     groups = []
     for (processor, encoder), places in by_way.items():
         texts = list(chain.from_iterable(chunks[place].texts for place in places))
+        # Any other processor, a subclass too, may treat the texts as strings.
         prepared = processor.prepare(texts if type(processor) is PlainText else decoded(texts))
         groups.append(_Prepared(processor, encoder, places, texts, prepared))
     return groups

@@ -10,9 +10,9 @@ from typing import Any
 from .build import FOLDER, library_name
 
 _OF_PYTHON = (  # as in python.h
-    *("PyByteArray_Type", "PyByteArray_AsString", "PyByteArray_FromStringAndSize", "PyByteArray_Size"),
-    *("PyBytes_Type", "PyBytes_AsStringAndSize", "PyList_GetItem", "PyList_SetItem", "PyObject_IsInstance"),
-    *("PyUnicode_AsUTF8AndSize", "PyUnicode_GetLength"),
+    *("PyByteArray_Type", "PyByteArray_AsString", "PyByteArray_FromStringAndSize", "PyByteArray_Resize"),
+    *("PyByteArray_Size", "PyBytes_Type", "PyBytes_AsStringAndSize", "PyList_GetItem", "PyList_SetItem"),
+    *("PyObject_IsInstance", "PyUnicode_AsUTF8AndSize", "PyUnicode_GetLength", "Py_DecRef"),
 )
 
 

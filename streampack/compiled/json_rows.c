@@ -9,8 +9,8 @@ enum { BLOCK = 64, DEEPEST = 32 };
 
 typedef struct {
     const char *column;
-    u8 *free;         // where the next string is written
-    u8 *text, *stop;  // of the column's value, if that is a string
+    u8 *text, *stop;  // of the column's value. The second is NULL until that has been found, and is a string.
+    u8 *free;         // the end of the last string that was written
 } Row;
 
 static const u8 escapes[256] = {['"'] = '"',  ['\\'] = '\\', ['/'] = '/',  ['b'] = '\b',
@@ -44,24 +44,33 @@ static inline const u8 *copy_character(const u8 *at, u8 **to) {
     return memcpy(*to, at, 4), *to += size, at + size;
 }
 
+typedef int8_t Bytes __attribute__((vector_size(16)));
+
+// A bit for each byte that a comparison has set.
+static inline u64 bits_of(Bytes flags) {
+#ifdef __SSE2__
+    return (u32)__builtin_ia32_pmovmskb128((char __attribute__((vector_size(16))))flags);
+#else
+    u64 __attribute__((vector_size(16))) bits = (__typeof__(bits))flags & 0x8040201008040201u;
+    return bits[0] * 0x0101010101010101u >> 56 | bits[1] * 0x0101010101010101u >> 56 << 8;
+#endif
+}
+
 // A bit for each byte of a block that is a quote, a backslash, a control character or not ASCII.
 static inline u64 marks_in(const u8 *block) {
-    typedef int8_t Bytes __attribute__((vector_size(16)));
-    typedef u64 Halves __attribute__((vector_size(16)));
     u64 marks = 0;
     for (int at = 0; at < BLOCK; at += 16) {
         Bytes bytes;
         memcpy(&bytes, block + at, 16);
-        Halves bits = (Halves)((bytes == '"') | (bytes == '\\') | (bytes < ' ')) & 0x8040201008040201u;
-        marks |= (bits[0] * 0x0101010101010101u >> 56 | bits[1] * 0x0101010101010101u >> 56 << 8) << at;
+        marks |= bits_of((bytes == '"') | (bytes == '\\') | (bytes < ' ')) << at;
     }
     return marks;
 }
 
-// Writes it to `row->free`. Whole blocks are copied, and what was too much is written over.
+// Writes it after the text, if there is one yet. Whole blocks are copied, and what was too much is written over.
 static const u8 *after_string(const u8 *at, Row *row) {
     if (*at++ != '"') return NULL;
-    for (u8 *to = row->free;;) {
+    for (u8 *to = row->stop ? row->stop : row->text;;) {
         const u8 *block = at, *mark = NULL;
         u64 marks = marks_in(block);
         for (int place; marks; marks &= ~((u64)3 << place)) {
@@ -103,12 +112,12 @@ static const u8 *after_number(const u8 *at) {
 static const u8 *after_value(const u8 *at, Row *row, int depth);
 
 static const u8 *after_key_and_value(const u8 *at, Row *row, int depth) {
-    u8 *key = row->free;
+    u8 *key = row->stop ? row->stop : row->text;
     if (!(at = after_string(at, row)) || *(at = after_spaces(at)) != ':') return NULL;
     size_t size = (size_t)(row->free - key);
     at = after_spaces(at + 1);
     if (depth > 1 || size != strlen(row->column) || memcmp(key, row->column, size)) return after_value(at, row, depth);
-    row->text = row->free, at = after_string(at, row), row->stop = row->free;
+    row->stop = NULL, at = after_string(at, row), row->stop = row->free;
     return at;
 }
 
@@ -143,16 +152,19 @@ EXPORTED void texts_in_rows(Object *lines, Object *texts, ptrdiff_t count, const
         char *bytes;
         if (python.PyObject_IsInstance(line, python.PyBytes_Type) != 1) continue;
         python.PyBytes_AsStringAndSize(line, &bytes, &size);
-        size_t room = (size_t)size + 2 * BLOCK;
-        u8 *json = size <= longest ? reserve(&scratch, 2 * room) : NULL;
+        u8 *json = size <= longest ? reserve(&scratch, (size_t)size + 2 * BLOCK) : NULL;
         if (!json) continue;
         memcpy(json, bytes, (size_t)size), memset(json + size, 0, 2 * BLOCK);  // nothing reads on after a zero
-        Row row = {column, json + room, NULL, NULL};
+        if (!(text = python.PyByteArray_FromStringAndSize(NULL, size + 2 * BLOCK))) break;
+        Row row = {column, (u8 *)python.PyByteArray_AsString(text), NULL, NULL};
         const u8 *end = after_value(after_spaces(json), &row, 0);
-        if (!end || after_spaces(end) != json + size || !row.text) continue;
-        if (!has_content(row.text, (size_t)(row.stop - row.text))) continue;
-        if (!(text = python.PyByteArray_FromStringAndSize(row.text, row.stop - row.text))) break;
+        size_t length = end && after_spaces(end) == json + size && row.stop ? (size_t)(row.stop - row.text) : 0;
+        if (!has_content(row.text, length)) {
+            python.Py_DecRef(text);
+            continue;
+        }
         python.PyList_SetItem(texts, number, text);
+        if (python.PyByteArray_Resize(text, (ptrdiff_t)length)) break;
     }
     free(scratch.data);
 }

@@ -10,6 +10,7 @@ typedef struct {
     Object *PyByteArray_Type;
     char *(*PyByteArray_AsString)(Object *);
     Object *(*PyByteArray_FromStringAndSize)(const u8 *, ptrdiff_t);
+    int (*PyByteArray_Resize)(Object *, ptrdiff_t);
     ptrdiff_t (*PyByteArray_Size)(Object *);
     Object *PyBytes_Type;
     int (*PyBytes_AsStringAndSize)(Object *, char **, ptrdiff_t *);
@@ -18,6 +19,7 @@ typedef struct {
     int (*PyObject_IsInstance)(Object *, Object *);
     const char *(*PyUnicode_AsUTF8AndSize)(Object *, ptrdiff_t *);
     ptrdiff_t (*PyUnicode_GetLength)(Object *);
+    void (*Py_DecRef)(Object *);
 } Python;
 
 extern EXPORTED Python python;

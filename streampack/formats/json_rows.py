@@ -19,7 +19,7 @@ from .._util.threads import cached
 from ..errors import DamagedFileError
 from ..storage.content import HEAD_BYTES, NUL_RUN, NUL_RUN_CAUSE, Content, peek
 from .base import in_batches
-from .fields import TRUNCATED, decode_utf8, text_of
+from .fields import TRUNCATED, decode_utf8, match_name, text_of
 from .filters import decode_kept
 from .json_values import TOO_DEEP, UNDER_A_KEY, JsonValues, breaks_off, has_more_values
 from .lines import LineReader
@@ -60,6 +60,12 @@ def _usual_texts(lines: list[Any], column: str) -> list[Utf8 | None]:
     return texts
 
 
+def _raw_value(row: bytes | msgspec.Raw, path: str) -> msgspec.Raw:
+    """Raises KeyError unless `text_of` would find the same by exact names."""
+    values, (first, _, rest) = msgspec.json.decode(row, type=dict[str, msgspec.Raw]), path.partition(".")
+    return _raw_value(values[first], rest) if rest and match_name(path, values) is None else values[path]
+
+
 def _long_text(line: bytes, column: str) -> LongText | None:
     """A column's string, which is decoded a part at a time. None if it is short, or anything about it is unusual."""
     with suppress(*_REFUSED, KeyError):
@@ -68,7 +74,7 @@ def _long_text(line: bytes, column: str) -> LongText | None:
         ):  # a string is its own text, unless it holds a row
             value = memoryview(msgspec.json.decode(line, type=msgspec.Raw))
         else:
-            value = memoryview(msgspec.json.decode(line, type=dict[str, msgspec.Raw])[column])
+            value = memoryview(_raw_value(line, column))
         if len(value) > LONG_BYTES and value[0] == ord('"'):
             data, start, last = bytearray(), 1, len(value) - 1
             while start < last:

@@ -62,7 +62,9 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
     """
     values, (max_row_bytes, max_characters, is_split) = batch.decode(batch.items), limits
     values = values if keeps_long and not convert else in_full(values)
-    if filtered := list(compress(batch.ordinals, map(is_, values, repeat(FILTERED)))):
+    kinds, filtered = set(map(type, values)), []
+    if type(FILTERED) in kinds:
+        filtered = list(compress(batch.ordinals, map(is_, values, repeat(FILTERED))))
         is_kept = list(map(is_not, values, repeat(FILTERED)))
         values, places = list(compress(values, is_kept)), list(compress(batch.places, is_kept))
         batch = RawRows(values, list, places, 0, list(compress(batch.ordinals, is_kept)))
@@ -70,7 +72,8 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         convert = partial(_with_unseeded, convert) if is_split and isinstance(convert, Seeded) else convert
         row_seeds = seeds(key, np.array(batch.places, np.int64)).tolist()
         values = [_converted(value, convert, seed) for value, seed in zip(values, row_seeds, strict=True)]
-    kinds, longest = set(map(type, values)), min(max_row_bytes, max_characters or max_row_bytes)
+    kinds = set(map(type, values)) if convert else kinds - {type(FILTERED)}
+    longest = min(max_row_bytes, max_characters or max_row_bytes)
     if kinds == {Utf8} and max(sizes := list(map(len, values))) <= longest:
         return Texts(values, sizes, batch.places, batch.ordinals, [], filtered)
     if kinds == {str} and not any(map(str.isspace, values)):
@@ -85,8 +88,14 @@ def texts_of(batch: RawRows, limits: Limits, convert: Convert | None, key: int =
         return Texts(values, sizes, batch.places, batch.ordinals)
     texts: list[Any] = []
     sizes, places, ordinals, issues = [], [], [], []
-    for value, place, ordinal in zip(decoded(values), batch.places, batch.ordinals, strict=True):
+    for value, place, ordinal in zip(decoded(values, beyond=longest), batch.places, batch.ordinals, strict=True):
         if value is NOT_A_ROW:
+            continue
+        if type(value) is Utf8:
+            texts.append(value)
+            sizes.append(len(value))
+            places.append(place)
+            ordinals.append(ordinal)
             continue
         if isinstance(value, BadRow):
             issues.append(RowIssue(ordinal, place, "bad_rows", value))

@@ -54,7 +54,7 @@ class FastEngine(Engine):
     """It is made from the reference, and raises ValueError if it cannot run that tokenizer."""
 
     name = "built-in"
-    job_bytes = 2 << 20  # the reading between two jobs pushes its words out of the CPU's cache
+    job_bytes = 4 << 20  # the reading between two jobs pushes its words out of the CPU's cache
     _tokenizer: NativeTokenizer
 
     def _encode(self, texts: list[str], reference: Encode, written: Sequence[str] | None = None) -> Encoded:

@@ -124,6 +124,19 @@ def test_the_ids_are_those_of_the_whole_text(tmp_path, small, made, name):
     assert stream_of(Source(path, max_characters=70), small) == expected_stream(small, cut)
 
 
+def test_a_long_text_in_a_nested_key_is_the_one_that_a_short_row_would_give(tmp_path, small, made):
+    first, second, third, other = documents(4, lines=12)
+    rows = [
+        {"a": {"b": {"c": first}}},
+        {"a": {"b.c": second, "b": {"c": other}}},
+        {"A.b.c": third, "a": {"b": {"c": other}}},
+        {"a": {"b": None}, "c": other},
+    ]
+    path = put(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)).encode())
+    assert stream_of(Source(path, text="a.b.c"), small) == expected_stream(small, [first, second, third])
+    assert set(map(str, made)) == {first, second}
+
+
 @pytest.mark.parametrize("options", [{"objective": "mlm-nsp"}, {"objective": "mlm", "extras": ["word_ids"]}])
 def test_other_uses_of_the_text_see_the_same(tmp_path, small, made, monkeypatch, options):
     texts = documents(30, lines=8)

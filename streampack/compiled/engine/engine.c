@@ -179,6 +179,13 @@ EXPORTED ptrdiff_t encode(const Tokenizer *tokenizer, Workspace *own, Text *text
     return (ptrdiff_t)own->answer.used;
 }
 
+static inline bool is_ascii(const u8 *text, size_t size) {
+    u64 bits = 0;
+#pragma GCC unroll 8
+    for (size_t at = 0; at < size; at += 8) bits |= load(text + at);
+    return !(bits & 0x8080808080808080u);
+}
+
 // Leaves the characters that are not KNOWN, and marks them so.
 EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, const Text *texts, size_t count) {
     Buffer *answer = &own->answer;
@@ -186,11 +193,9 @@ EXPORTED ptrdiff_t new_characters(const Tokenizer *tokenizer, Workspace *own, co
     for (answer->used = 0; count--; texts++) {
         const u8 *text = texts->bytes;
         size_t size = texts->size == texts->characters ? 0 : (size_t)texts->size;
-        for (size_t at = 0, start; (start = at) < size;) {
-            if (at + 16 <= size && !((load(text + at) | load(text + at + 8)) & 0x8080808080808080u)) {
-                at += 16;
-                continue;
-            }
+        for (size_t at = 0, start; at < size;) {
+            while (at + 64 <= size && is_ascii(text + at, 64)) at += 64;
+            while (at + 16 <= size && is_ascii(text + at, 16)) at += 16;
             for (size_t end = least(at + 16, size); (start = at) < end;) {
                 u32 code = next_character(text, &at);
                 if (RARELY(!traits[code]) && (traits[code] = KNOWN, !append(answer, text + start, at - start)))

@@ -1,8 +1,7 @@
-"""The compiled engine's functions and structs, as its C files declare them. A call releases the GIL."""
+"""The compiled engine's functions and structs, as its C files declare them."""
 
 from collections.abc import Collection, Iterable, Sequence
 from ctypes import (
-    CDLL,
     Structure,
     addressof,
     c_bool,
@@ -16,6 +15,7 @@ from ctypes import (
 )
 from ctypes import c_void_p as pointer
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,30 +154,29 @@ class Tokenizer(Struct):
 
 
 @cache
-def library() -> CDLL:
-    """Raises ImportError if it was not compiled, or not for this machine."""
-    if not (loaded := compiled.library()):
+def library() -> SimpleNamespace:
+    """Its functions. Raises ImportError if it was not compiled, or not for this machine."""
+    if not compiled.library():
         raise ImportError
-    of_texts = [pointer, pointer, pointer, c_size_t]
-    for name, result, arguments in (
-        ("put_pairs", c_bool, [pointer, pointer, pointer, c_size_t]),
-        ("put_words", c_bool, [pointer, pointer, pointer, pointer, c_size_t]),
-        ("read_words", c_size_t, [c_char_p, c_size_t, pointer, pointer, pointer]),
-        ("find_words", None, [pointer, pointer, pointer, pointer, c_size_t]),
-        ("encode", c_ssize_t, [*of_texts, pointer, c_size_t]),
-        ("new_characters", c_ssize_t, of_texts),
-        ("new_clusters", c_ssize_t, of_texts),
-        ("answer_of", pointer, [pointer]),
-        ("workspace_bytes", c_size_t, []),
-        ("free_buffers", None, [pointer, c_size_t]),
-    ):
-        function = getattr(loaded, name)
-        function.restype, function.argtypes = result, arguments
-    return loaded
+    of_texts = pointer, pointer, pointer, c_size_t
+    types = {  # of the result, and then of the arguments
+        "put_pairs": (c_bool, pointer, pointer, pointer, c_size_t),
+        "put_words": (c_bool, pointer, pointer, pointer, pointer, c_size_t),
+        "read_words": (c_size_t, c_char_p, c_size_t, pointer, pointer, pointer),
+        "find_words": (None, pointer, pointer, pointer, pointer, c_size_t),
+        "find_texts": (None, py_object, pointer, c_ssize_t),
+        "encode": (c_ssize_t, *of_texts, pointer, c_size_t),
+        "new_characters": (c_ssize_t, *of_texts),
+        "new_clusters": (c_ssize_t, *of_texts),
+        "answer_of": (pointer, pointer),
+        "workspace_bytes": (c_size_t,),
+        "free_buffers": (None, pointer, c_size_t),
+    }
+    return SimpleNamespace(**{name: compiled.function(name, *own) for name, own in types.items()})
 
 
 def texts_of(strings: list[Any]) -> Array:
     """An array of `Text`, with the sizes in its second column. It holds for as long as the strings live."""
     texts = np.empty((len(strings), 3), np.intp)
-    compiled.function("find_texts", None, py_object, pointer, c_ssize_t)(strings, texts.ctypes.data, len(texts))
+    library().find_texts(strings, texts.ctypes.data, len(texts))
     return texts

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -179,5 +180,5 @@ class _Worker:
             self._learn_all(self.clusters.learn_characters(characters))
 
 
-def _free(library: ctypes.CDLL, workspace: int, memory: Array) -> None:
+def _free(library: SimpleNamespace, workspace: int, memory: Array) -> None:
     library.free_buffers(workspace, 0)
