@@ -169,7 +169,6 @@ class Mixer:
             self._iterators[number].cache.keep_row(part.chunk, part.place)
         for number, iterator in self._iterators.items():
             iterator.give_back([row._replace(spans=joined(edges)) for row, edges in spans[number].items()])
-            iterator.cache.keep_segments()
         return {number: iterator.cache for number, iterator in self._iterators.items()}
 
     def _kept(self, chunk: RowChunk) -> RowChunk:

@@ -87,8 +87,10 @@ class SourceIterator:
             self._cursors[number] = replace(self._cursors[number], origin=int(self._epochs_read(number) * ALL_READ))
 
     def give_back(self, rows: list[ReturnedRow]) -> None:
-        """They are the next to be taken."""
+        """At the end of a phase. They are the next to be taken."""
         self._backlog.replace([*rows, *self._backlog])
+        for schedule in self._schedules.values():
+            self.cache.keep_segments(schedule.segments)
 
     def take(self, window_bytes: int) -> tuple[RowChunk, bool]:
         """The next rows, and whether an epoch has ended with them."""
@@ -205,13 +207,14 @@ class SourceIterator:
         corpus = reading.corpus
         share = max(source.weights) * len(group.parts) / sum(len(other.parts) for other in source.groups)
         has_tracks = order.shuffle and corpus.strata and not group.rotation
+        width = open_files(lane.lanes, share, corpus.in_long_ranges * self._spec.spreads)
         assignment = Assignment(
             corpus,
             partial(self.cache.open, reading),
             key_of(self._key_of(number), cursor.epoch) if order.shuffle else None,
             (lane.number + cursor.epoch) % lane.lanes,  # so that a lane whose shard is empty gets rows sooner or later
             lane.lanes,
-            (corpus.source.open_files or group.rotation or open_files(lane.lanes, share)) if order.shuffle else 1,
+            (corpus.source.open_files or group.rotation or width) if order.shuffle else 1,
             int(self._where.resources.bytes_ahead * share),
             Strides(1, 1) if group.rotation else Strides.of(corpus, lane.lanes),
             (group.drift or corpus.drift()) if has_tracks else NO_DRIFT,

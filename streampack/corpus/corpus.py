@@ -27,7 +27,8 @@ SMALLEST_SEGMENT, LARGEST_SEGMENT = 64 << 10, 1 << 20
 MOST_WEIGHED = 1 << 18  # so many like-sized segments even out by themselves
 _MANY_FILTERED = 1_000_000  # rows in a row
 _SEGMENTS_WANTED = 1 << 14
-_LEAST_TOKEN_SEGMENTS = 256
+_LEAST_SEGMENTS = 256  # that a corpus keeps where they are made larger
+_RANGES_A_WINDOW = 64
 _STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
 
@@ -48,16 +49,24 @@ class FilePlan(NamedTuple):
 def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
     """Small segments shuffle well, and large ones spare the storage. A small window gets smaller ones.
 
-    Four times the size would save a tenth of the CPU time, but sorted files would mix worse than by a full shuffle.
     States of tables and of release 0.1 do not hold its result, so it must never change.
     """
     wanted = max(corpus_bytes // _SEGMENTS_WANTED, min(SMALLEST_SEGMENT, buffer_bytes // 16), 64)
     return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
 
 
+def range_size(corpus_bytes: int, buffer_bytes: int) -> int:
+    """For text in files. Opening a range takes as long as tokenizing 15 KB, so it is doubled if that leaves enough.
+
+    Doubled again, the many that are then read at once would delay the first batch.
+    """
+    has_enough = min(buffer_bytes // _RANGES_A_WINDOW, corpus_bytes // _LEAST_SEGMENTS) >= 2 * SMALLEST_SEGMENT
+    return max(segment_size(corpus_bytes, buffer_bytes), 2 * SMALLEST_SEGMENT * has_enough)
+
+
 def token_segment_size(corpus_bytes: int, step: int) -> int:
     """With nothing to tokenize, opening segments is much of the cost. So they are larger, if that leaves enough."""
-    return min(max(step, min(4 * step, corpus_bytes // _LEAST_TOKEN_SEGMENTS)), LARGEST_SEGMENT)
+    return min(max(step, min(4 * step, corpus_bytes // _LEAST_SEGMENTS)), LARGEST_SEGMENT)
 
 
 class Stratum(NamedTuple):
@@ -88,6 +97,7 @@ class Corpus(ABC):
     listing: Listing | None = None  # these two are None unless it is made of files
     stored_bytes: int | None = None
     revision: str | None = None
+    in_long_ranges = 0.0  # the share of it that is cut into ranges of more than SMALLEST_SEGMENT
     _filtered = 0  # the rows that the filter has left out since it last kept one
     may_hold_text_files = may_hold_archives = has_tokens = False
 

@@ -33,7 +33,18 @@ from ..storage.base import UNKNOWN_SIZE, File, Missing
 from ..storage.content import Content, Head, ReadSizes, loosely_decoded, measured
 from ..storage.fingerprints import key_for
 from ..storage.sharing import once_a_job
-from .corpus import LARGEST_SEGMENT, MOST_WEIGHED, Corpus, FilePlan, Identity, Later, segment_size, token_segment_size
+from .corpus import (
+    LARGEST_SEGMENT,
+    MOST_WEIGHED,
+    SMALLEST_SEGMENT,
+    Corpus,
+    FilePlan,
+    Identity,
+    Later,
+    range_size,
+    segment_size,
+    token_segment_size,
+)
 from .discovery import Listing
 from .drift import FEW_DEPTHS, NO_DRIFT, SMALL_FILE, Drift, late_drift, measure_drift, poor_mixing
 from .exclusion import EXCLUDED
@@ -82,9 +93,7 @@ class FileCorpus(Corpus):
         self._check(labels, is_new=not isinstance(plan, FilePlan))
 
         formats = np.array(self._plain_formats())
-        self._step = plan.step if isinstance(plan, FilePlan) else segment_size(self.stored_bytes, plan)
-        if options.filter and not isinstance(plan, FilePlan):  # only a part of each range is kept
-            self._step = min(4 * self._step, LARGEST_SEGMENT)
+        self._step = plan.step if isinstance(plan, FilePlan) else self._new_step(plan)
         self._steps = np.where(formats == TOKENS, token_segment_size(self.stored_bytes, self._step), self._step)
         self._text_plan = (
             plan.text if isinstance(plan, FilePlan) else text_plan_for(options, self.formats, self.stored_bytes)
@@ -101,7 +110,15 @@ class FileCorpus(Corpus):
             self.counts[part], self.has_ranges[part] = len(weights), False
             if part in self._readers:
                 self._readers[part].segments = len(weights)
+        is_long = self.has_ranges & (np.minimum(self._steps, self.sizes) > SMALLEST_SEGMENT)
+        self.in_long_ranges = int(self.sizes[is_long].sum()) / self.stored_bytes
         super().__init__(source, options, self.counts, self._weigh(self._surveyed))
+
+    def _new_step(self, buffer_bytes: int) -> int:
+        assert self.stored_bytes is not None
+        if self.options.filter:  # only a part of each range is kept
+            return min(4 * segment_size(self.stored_bytes, buffer_bytes), LARGEST_SEGMENT)
+        return (segment_size if self.has_tokens else range_size)(self.stored_bytes, buffer_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}}

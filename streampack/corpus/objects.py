@@ -16,7 +16,7 @@ from ..formats.options import ReadOptions, Side
 from ..formats.reader import RawRows, Reader, spans_of
 from ..source import Source
 from ..storage.base import UNKNOWN_SIZE
-from .corpus import MOST_WEIGHED, Corpus, Identity, segment_size
+from .corpus import MOST_WEIGHED, SMALLEST_SEGMENT, Corpus, Identity, segment_size
 from .held_out import HeldOut, portion_of
 
 _SAMPLED_ROWS = 32
@@ -104,7 +104,8 @@ class TableCorpus(Corpus):
             sizes.append(len(data))
         self._digest = digest.hexdigest()
         row_bytes = sum(sizes) // len(sizes) + 64
-        reader.step = max(1, segment_size(row_bytes * self.rows, buffer_bytes) // row_bytes)
+        size = segment_size(row_bytes * self.rows, buffer_bytes)
+        reader.step, self.in_long_ranges = max(1, size // row_bytes), float(size > SMALLEST_SEGMENT)
         count = -(-self.rows // reader.step)
         weights = np.minimum(reader.step, self.rows - np.arange(count) * reader.step) if count <= MOST_WEIGHED else None
         super().__init__(source, options, np.array([count]), weights)

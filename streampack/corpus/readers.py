@@ -145,6 +145,10 @@ class _ByContent(FileReader):
     def _inner(self) -> FileReader:
         return self._open()
 
+    @property
+    def in_ranges(self) -> bool:
+        return self._inner.in_ranges
+
     def survey(self) -> list[int] | None:
         """With a reader of its own, as the plan may change the number of segments."""
         try:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, chain, compress
 from typing import Any, ClassVar, NamedTuple
-from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -143,6 +142,10 @@ class OpenSegment:
     def cursor(self) -> SegmentCursor:
         return SegmentCursor(self.position, self._ordinal, self.progress, self._stop)
 
+    @property
+    def slice(self) -> "_Slice":
+        return self._reading, self._segment, self._stop
+
     def fill(self, chunk: RowChunk, quota: int) -> bool:
         """Add rows until the chunk weighs `quota`. False if the segment ends first."""
         self._reading.label(chunk, self._segment)
@@ -270,20 +273,16 @@ class ReadCache:
     """
 
     def __init__(self) -> None:
-        self._in_use: WeakValueDictionary[_Slice, OpenSegment] = WeakValueDictionary()
         self._kept: dict[_Slice, OpenSegment] = {}
         self._rows: dict[tuple[Origin | None, Any, Filter | None], dict[int, _Row | None]] = {}  # then by ordinal
 
     def open(self, reading: Reading, segment: Segment, cursor: SegmentCursor) -> OpenSegment:
-        found = self._kept.pop((reading, segment, cursor.stop), None)
-        if found is None or found.cursor != cursor:
-            found = OpenSegment(reading, segment, cursor)
-        self._in_use[reading, segment, cursor.stop] = found
-        return found
+        found = self._kept.pop((reading, segment, cursor.stop), None) if self._kept else None
+        return found if found and found.cursor == cursor else OpenSegment(reading, segment, cursor)
 
-    def keep_segments(self) -> None:
-        """Those that are open now stay so for the next phase."""
-        self._kept |= self._in_use
+    def keep_segments(self, segments: Iterable[OpenSegment]) -> None:
+        """They stay open for the next phase."""
+        self._kept |= {segment.slice: segment for segment in segments}
 
     def drop_segments(self, is_outdated: Callable[[Reading], bool]) -> None:
         self._kept = {key: segment for key, segment in self._kept.items() if not is_outdated(key[0])}

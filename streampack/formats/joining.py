@@ -69,10 +69,9 @@ class JoiningReader(Wrapper):
 
     def _documents(self, own: Iterator[RawRows], later: Iterator[RawRows], is_first: bool) -> Iterator[RawRows]:
         document: _Document | None = None
-        stored = 0.0
+        done, stored = list[_Document](), 0.0
         for batch in own:
-            done, stored = list[_Document](), batch.stored
-            values, starts = self._rows(batch)
+            (values, starts), stored = self._rows(batch), batch.stored
             if is_first := is_first or batch.opens_file:
                 first = [row for row, value in enumerate(values) if value is not NOT_A_ROW][:1]
                 starts, is_first = sorted({*first, *starts}), not first
@@ -84,7 +83,12 @@ class JoiningReader(Wrapper):
                     document.add(values[start:end])
                     if document.is_too_long:  # its end may be a terabyte away
                         done, document = [*done, document], None
+            if not self._inner.in_ranges:  # the batches set the pace of reading, which must be the same on any storage
+                yield _batch(done, stored)
+                done = []
+        if done:
             yield _batch(done, stored)
+            done = []
         if document:
             for values, starts in map(self._rows, later):
                 document.add(values[: starts[0]] if starts else values)

@@ -125,6 +125,8 @@ class LineReader(RangedReader):
         ending, before = self.ending, max(0, start - len(self.ending))
         chunks = self.chunks(before, end)
         first = next(chunks)
+        while start and ending not in first and len(first) < end - before - 1 and (more := next(chunks, None)):
+            first += more
         if start == 0:
             start = skipped = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)
         elif (found := first.find(ending, 0, end - before - 1)) >= 0:

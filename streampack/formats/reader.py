@@ -122,6 +122,11 @@ class Reader(ABC):
     counts_lines = False  # messages count lines from 1, as editors do, and rows from 0, as tables do
     is_worth_closing = False  # whether an open segment holds much memory, and can be opened again cheaply
 
+    @property
+    def in_ranges(self) -> bool:
+        """Whether its segments are ranges of bytes. Where their batches end then depends on the storage."""
+        return False
+
     @abstractmethod
     def batches(self, number: int) -> Iterator[RawRows]:
         """All the rows of one segment."""

@@ -60,8 +60,9 @@ class TokenReader(RangedReader):
 
     def between(self, places: range) -> Iterator[RawRows]:
         stored, stop = 0, min(places.stop, self._layout.tokens)
-        for low in range(places.start, stop, _BATCH_TOKENS):
-            edges, is_real, ids = self._rows(low, min(low + _BATCH_TOKENS, stop))
+        step = min(_BATCH_TOKENS, self.file.storage.largest_part // self._layout.dtype.itemsize)
+        for low in range(places.start, stop, step):
+            edges, is_real, ids = self._rows(low, min(low + step, stop))
             if len(edges) > 1:
                 stored += ids.nbytes
                 yield RawRows(self._samples(edges, is_real, ids), list, edges[:-1].tolist(), stored)

@@ -55,7 +55,7 @@ def memory_bytes(spec: StreamSpec, tokens: int, text_bytes: int, ranks: int) -> 
     total = engine + window * _BYTES_A_TOKEN * tokens / max(1, text_bytes)
     for source in spec.sources:
         corpus, kind = source.corpus, source.corpus.kinds()[0]
-        wanted = corpus.source.open_files or open_files(ranks, max(source.weights))
+        wanted = corpus.source.open_files or open_files(ranks, max(source.weights), corpus.in_long_ranges)
         each = next((size for name, size in _OPEN_BYTES.items() if name in kind), _OPEN_BYTES["other"])
         total += min(wanted, -(-corpus.segments // ranks)) * min(each, 8 * corpus.segment_weight)
     return round(total)
@@ -71,7 +71,7 @@ def unpacking_factor(spec: StreamSpec, ranks: int) -> float | None:
     for source in spec.active if spec.order.shuffle else ():
         if not (corpus := source.corpus).strata or not corpus.is_sequential.any():
             continue
-        width = corpus.source.open_files or open_files(ranks, max(source.weights))
+        width = corpus.source.open_files or open_files(ranks, max(source.weights), corpus.in_long_ranges)
         rest, members = (ranks, width, 0, Strides.of(corpus, ranks), corpus.drift()), _member_counter(corpus)
         lanes = ordering(0, ranks)[: min(_MOST_LANES, max(16, _MOST_DEALT // corpus.segments))].tolist()
         for lane in lanes:

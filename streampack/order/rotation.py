@@ -34,6 +34,10 @@ class Rotation(Schedule):
         return not self._open and self._opened == len(self._shard)
 
     @property
+    def segments(self) -> list[OpenSegment]:
+        return [*self._open, *self._coming]
+
+    @property
     def progress(self) -> float:
         unread = sum(max(0, ALL_READ - segment.progress) for segment in self._open) / ALL_READ
         return (self._opened - unread) / max(1, len(self._shard))

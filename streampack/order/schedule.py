@@ -1,7 +1,7 @@
 """What the two ways of going through a corpus have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +9,20 @@ import numpy as np
 from .._util.arrays import Array
 from ..corpus.corpus import Corpus
 from ..corpus.drift import Drift
-from ..corpus.segments import Opener, RowChunk, SegmentCursor
+from ..corpus.segments import Opener, OpenSegment, RowChunk, SegmentCursor
 from ..errors import ChangedDataError, StateError
 
 MOST_SEGMENTS_AHEAD = 64  # that a lane fetches from one remote corpus before it needs them
 _LEAST_STRIDES = 4  # one after another, for each file that a lane has open
 
 
-def open_files(lanes: int, share: float) -> int:
-    """For one lane and a source with this share. A step draws on all the lanes, so many lanes need few files each."""
-    return max(1, round(share * min(32, max(4, 128 // lanes))))
+def open_files(lanes: int, share: float, in_long_ranges: float = 0) -> int:
+    """For one lane and a source with this share. A step draws on all the lanes, so many lanes need few files each.
+
+    Text from 128 places is mixed as well as by a full shuffle. Short ranges end so soon that a window gets as many from
+    32 at a time. Other segments take too much memory for more.
+    """
+    return max(1, round(share * min(32 + 96 * in_long_ranges, max(4, 128 // lanes))))
 
 
 class Strides(NamedTuple):
@@ -69,6 +73,11 @@ class Schedule(ABC):
     @property
     @abstractmethod
     def is_finished(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def segments(self) -> Iterable[OpenSegment]:
+        """Those that it has open, or is fetching ahead."""
 
     @property
     @abstractmethod

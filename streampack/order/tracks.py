@@ -83,6 +83,10 @@ class Tracks(Schedule):
         return not self._due
 
     @property
+    def segments(self) -> list[OpenSegment]:
+        return [segment for track in self._tracks for segment in track.open]
+
+    @property
     def progress(self) -> float:
         unread = sum(max(0.0, 1 - progress) * self._tracks[index].weight for progress, index in self._due)
         return 1 - unread / max(1, sum(track.weight for track in self._tracks))

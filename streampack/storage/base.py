@@ -54,13 +54,13 @@ class File(NamedTuple):
             return None
 
     def chunks(self, start: int, end: int) -> Iterator[bytes]:
-        """The bytes from `start` on. The first request covers up to `end` and a little more, for the last row."""
+        """The bytes from `start` on. The first requests cover up to `end` and a little more, for the last row."""
         later = min(self.storage.overshoot, max(1 << 10, (end - start) // 2))
-        size = end - start + later
+        end += later
         while start < self.size:
-            yield self.read(start, start + size)
-            start += size
-            size = later = min(later * 4, self.storage.largest_read)
+            size = min(end - start, self.storage.largest_part) if start < end else later
+            yield self.read(start, start := start + size)
+            later = min(later * 4, self.storage.largest_read) if start >= end else later
 
 
 class Storage(ABC):
@@ -72,6 +72,7 @@ class Storage(ABC):
     read_log: "ReadLog"  # where files can be listed
     overshoot = 16 << 10
     largest_read = STREAM_BYTES
+    largest_part = 288 << 10  # of a range, at one time. A lane may hold such a part of each of 128 ranges.
 
     def find(self) -> tuple[Origin, list[File]]:
         """The files under the path, glob or folder that this storage was made for, sorted by name."""
@@ -104,7 +105,7 @@ class _Known(NamedTuple):
     """Of one file. Threads share it, so it is never altered."""
 
     sample: dict[Span, int]  # the digests that its fingerprint was made of
-    read: dict[Span, int]  # those of the first few reads since, and of the latest
+    read: dict[Span, int]  # those of the first few reads since, and of a recent one
     versions: tuple[Any, ...] = ()  # the later ones that have passed
 
 
@@ -119,6 +120,9 @@ class ReadLog:
 
     def keep_sample(self, file: File, sample: dict[Span, int]) -> None:
         self._files[file.path] = _Known(sample, {})
+
+    def has_few(self, file: File) -> bool:
+        return file.path not in self._files or len(self._files[file.path].read) < _MOST_READS
 
     def note(self, file: File, start: int, data: bytes) -> None:
         first, known = memoryview(data)[:LONGEST_SPAN], self._files.get(file.path) or _Known({}, {})

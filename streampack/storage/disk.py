@@ -34,7 +34,7 @@ class _KeptOpen(threading.local):
 
     def __init__(self) -> None:
         self._depth = 0
-        self._descriptors: dict[File, int] = {}
+        self.descriptors: dict[File, int] = {}
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -43,17 +43,17 @@ class _KeptOpen(threading.local):
         self._depth -= 1
         if not self._depth:
             with ExitStack() as closing:
-                for file in self._descriptors:
+                for file in self.descriptors:
                     closing.callback(self._close, file)
 
     def use(self, file: File, action: Callable[[int], T]) -> T:
         """After a failure the file is opened anew, since a stale handle stays stale."""
-        if file not in self._descriptors:
-            if len(self._descriptors) == _MOST_OPEN:
-                self._close(next(iter(self._descriptors)))
-            self._descriptors[file] = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        if (descriptor := self.descriptors.get(file)) is None:
+            if len(self.descriptors) == _MOST_OPEN:
+                self._close(next(iter(self.descriptors)))
+            descriptor = self.descriptors[file] = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         try:
-            return action(self._descriptors[file])
+            return action(descriptor)
         except OSError:
             self._forget(file)
             raise
@@ -69,7 +69,7 @@ class _KeptOpen(threading.local):
 
     def _forget(self, file: File) -> None:
         with suppress(KeyError, OSError):
-            os.close(self._descriptors.pop(file))
+            os.close(self.descriptors.pop(file))
 
 
 kept_open = _KeptOpen()
@@ -103,11 +103,13 @@ class Disk(Storage):
         return self._files([path])[0] if self._exists(path) else None
 
     def read(self, file: File, start: int, end: int) -> bytes:
+        is_sample = file not in kept_open.descriptors or self.read_log.has_few(file)  # a digest costs as much as a read
         with kept_open:
             data = self.read_unchecked(file, start, end)
         if len(data) < end - start:
             raise changed_size(file)
-        self.read_log.note(file, start, data)
+        if is_sample:
+            self.read_log.note(file, start, data)
         return data
 
     def read_unchecked(self, file: File, start: int, end: int) -> bytes:

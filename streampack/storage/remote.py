@@ -41,7 +41,7 @@ class Remote(Storage):
 
     remote = True
     overshoot = 32 << 10
-    largest_read = 4 << 20
+    largest_read = largest_part = 4 << 20
 
     def __init__(self, url: str, options: Mapping[str, Any], retry_seconds: float) -> None:
         self._url, self._options, self._retry_seconds = url, dict(options), retry_seconds

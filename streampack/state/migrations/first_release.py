@@ -85,8 +85,9 @@ def old_identity(listing: Listing) -> Identity:
 
 
 def old_plan(source: Source, options: ReadOptions, listing: Listing, buffer_bytes: int, root: str) -> FilePlan:
-    """How 0.1 cut these files into segments. Today's code agrees on the size of a range and on Parquet's row groups."""
-    plan = FileCorpus(source, options, listing, buffer_bytes).plan(root)
+    """How 0.1 cut these files into segments. Today's code agrees on Parquet's row groups."""
+    # A larger window made no difference to 0.1, and up to this one today's ranges have the size that they had then.
+    plan = FileCorpus(source, options, listing, min(buffer_bytes, 1 << 20)).plan(root)
 
     def is_whole(part: int) -> bool:
         file = listing.files[part]
