@@ -108,6 +108,8 @@ def rare_source(corpora, options):
 def stretches(corpora, options):
     shapes = {
         "32 plain files": (32, "jsonl", 1),
+        "8 plain files": (8, "jsonl", 1),
+        "64 plain files": (64, "jsonl", 1),
         "32 gzip shards": (32, "jsonl.gz", 1),
         "32 gzip shards on 8 lanes": (32, "jsonl.gz", 8),
         "one gzip file": (1, "jsonl.gz", 1),

@@ -94,13 +94,16 @@ class SourceIterator:
 
     def take(self, window_bytes: int) -> tuple[RowChunk, bool]:
         """The next rows, and whether an epoch has ended with them."""
-        # A rare source comes in small chunks, so that most windows have some of it.
-        quota = max(1, window_bytes // max(128, int(4 / self._weight)))
+        quota = self._quota(window_bytes)
         chunk, ends_epoch = self._take_returned(quota) if self._backlog else self._take_new(quota)
         chunk.source = self._source.index
         if held_out := self._spec.held_out:
             self._drop_copies(chunk, held_out, ends_epoch)
         return chunk, ends_epoch
+
+    def _quota(self, window_bytes: int) -> int:
+        """A rare source comes in small chunks, so that most windows have some of it."""
+        return max(1, window_bytes // max(128, int(4 / self._weight)))
 
     def _drop_copies(self, chunk: RowChunk, held_out: HeldOutTexts, ends_epoch: bool) -> None:
         """It is done to a chunk that has been taken, so that no cursor depends on what is held out elsewhere."""
@@ -207,7 +210,7 @@ class SourceIterator:
         corpus = reading.corpus
         share = max(source.weights) * len(group.parts) / sum(len(other.parts) for other in source.groups)
         has_tracks = order.shuffle and corpus.strata and not group.rotation
-        width = open_files(lane.lanes, share, corpus.in_long_ranges * self._spec.spreads)
+        width = open_files(lane.lanes, share, 0 if group.is_of_old_pass else corpus.in_long_ranges)
         assignment = Assignment(
             corpus,
             partial(self.cache.open, reading),
@@ -218,6 +221,8 @@ class SourceIterator:
             int(self._where.resources.bytes_ahead * share),
             Strides(1, 1) if group.rotation else Strides.of(corpus, lane.lanes),
             (group.drift or corpus.drift()) if has_tracks else NO_DRIFT,
+            self._quota(order.buffer_bytes) * lane.lanes / max(1, corpus.likely_text_bytes()),
+            group.is_of_old_pass,
         )
         if not has_tracks:
             return Rotation(assignment, cursor.opened, cursor.open)

@@ -62,6 +62,7 @@ class Group:
     repeats: range = range(0)  # the epochs of this pass in which its rows may have come before; it begins at the first
     rotation: int | None = None  # if this pass must read it by a plain `Rotation`: how many segments take turns
     drift: Drift | None = None  # that a state has for it; in a new run its corpus is asked
+    is_of_old_pass: bool = False  # whether this pass began with release 0.1 or 0.2, whose order its tracks must keep
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class TableCorpus(Corpus):
             digest.update(data + b"\0")
             sizes.append(len(data))
         self._digest = digest.hexdigest()
-        row_bytes = sum(sizes) // len(sizes) + 64
+        self._row_bytes = row_bytes = sum(sizes) // len(sizes) + 64
         size = segment_size(row_bytes * self.rows, buffer_bytes)
         reader.step, self.in_long_ranges = max(1, size // row_bytes), float(size > SMALLEST_SEGMENT)
         count = -(-self.rows // reader.step)
@@ -113,6 +113,9 @@ class TableCorpus(Corpus):
     @property
     def total_weight(self) -> int:
         return super().total_weight if self.is_held_out else self.rows
+
+    def likely_text_bytes(self) -> float:
+        return self._row_bytes * self.total_weight
 
     def with_options(self, options: ReadOptions) -> Corpus:
         return TableCorpus(self.source, options, self._buffer_bytes)

@@ -61,6 +61,8 @@ class Assignment(NamedTuple):
     bytes_ahead: int  # that may be fetched from remote storage before they are needed
     strides: Strides
     drift: Drift
+    chunk_share: float = 0.0  # about what part of the lane's epoch one chunk is
+    is_of_old_pass: bool = False  # as in `Group`
 
 
 class Schedule(ABC):

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import pairwise
+from math import fsum
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..corpus.files import FileCorpus
 from ..corpus.segments import ALL_READ, OpenSegment, RowChunk, SegmentCursor
 from ..formats.mapped import periods
 from ..formats.reader import WHOLE, Segment
+from .laps import in_laps
 from .rotation import stretch_of
 from .schedule import MOST_SEGMENTS_AHEAD, Assignment, Schedule, Strides, misfit
 
@@ -44,8 +46,8 @@ class Tracks(Schedule):
     """Splits a lane's segments into *tracks*, and reads all the tracks at once, each at its own pace.
 
     Every lane gets an equal share of each stratum. Its segments of one stratum are cut, in the order of their
-    names, into a few tracks. A track reads its segments one after another, in a shuffled order. The next chunk comes
-    from the track that has read the smallest part of its bytes, so all of them end together:
+    names, into a few tracks. A track reads its segments one after another, in the order of `laps`. The next chunk
+    comes from the track that has read the smallest part of its bytes, so all of them end together:
 
         time      0 ------------------------------ the end of the epoch
         track 0   |  a3  |  a0  |  a2  |  a1  |    small files a0 to a7, perhaps on two topics
@@ -76,7 +78,8 @@ class Tracks(Schedule):
         self.depths = sum(route.lead is not None or bool(route.pieces[0, 4]) for route in routes)
         start = partial(_Track, assignment, len(routes))
         self._tracks = list(map(start, routes, open)) if opened else _begun(start, routes)
-        self._due = sorted((track.progress, index) for index, track in enumerate(self._tracks) if track.open)
+        self._delays = _delays(assignment, np.array([track.weight for track in self._tracks]))
+        self._due = sorted(self._turn_of(index) for index, track in enumerate(self._tracks) if track.open)
 
     @property
     def is_finished(self) -> bool:
@@ -88,7 +91,7 @@ class Tracks(Schedule):
 
     @property
     def progress(self) -> float:
-        unread = sum(max(0.0, 1 - progress) * self._tracks[index].weight for progress, index in self._due)
+        unread = sum(max(0.0, 1 - track.progress) * track.weight for track in (self._tracks[at] for _, at in self._due))
         return 1 - unread / max(1, sum(track.weight for track in self._tracks))
 
     @property
@@ -102,8 +105,11 @@ class Tracks(Schedule):
             track = self._tracks[index]
             track.fill(chunk, quota)
             if track.open:
-                heapq.heappush(self._due, (track.progress, index))
+                heapq.heappush(self._due, self._turn_of(index))
         return chunk
+
+    def _turn_of(self, index: int) -> tuple[float, int]:
+        return self._tracks[index].progress + self._delays[index], index
 
 
 class _Track:
@@ -167,6 +173,19 @@ class _Track:
             if self._edges[position] > horizon or (position == len(self._route.pieces) and self.gap is None):
                 break
             self.open.append(self._start(self._top_of(position)))
+
+
+def _delays(assignment: Assignment, weights: Array) -> list[float]:
+    """For each track, a part of the progress that it makes with one chunk. It takes its turns so much later.
+
+    Tracks that keep step would come sorted by name, or by the length of their rows. A window that ends within such a
+    round would be skewed.
+    """
+    if assignment.is_of_old_pass or not len(weights):
+        return [0.0] * len(weights)
+    parts = np.argsort(spread(key_of(assignment.key or 0, "delays", assignment.shard), len(weights))) / len(weights)
+    delays: list[float] = (parts * np.minimum(1, assignment.chunk_share * fsum(weights) / weights)).tolist()
+    return delays
 
 
 def _begun(start: Callable[[_Route, SegmentCursor], _Track], routes: list[_Route]) -> list[_Track]:
@@ -313,14 +332,14 @@ def _cut(assignment: Assignment, pieces: Array, count: int, key: int, strides: S
     ends = np.cumsum(pieces[:, 3])
     owners = np.arange(count) if count == len(pieces) else (2 * ends - pieces[:, 3]) * count // (2 * ends[-1])
     runs = np.split(pieces, np.flatnonzero(np.diff(owners)) + 1)
-    routes, spread_of = [], cache(partial(spread, key_of(key, "track")))
-    for index, run in enumerate(runs):
-        # All tracks take one order, each from another point of it. If the files are all sorted alike inside, the
-        # tracks are then always at different depths.
-        turn = (index / len(runs) + assignment.shard / assignment.lanes) % 1
-        order = np.roll(strides.shuffled(spread_of, len(run)), -int(turn * len(run)))
-        routes.append(_Route(run[order], key_of(key, "inside"), turn))
-    return routes
+    turns = [(index / len(runs) + assignment.shard / assignment.lanes) % 1 for index in range(len(runs))]
+    if assignment.is_of_old_pass:  # its cursors count in this order, in which tracks can fall into step with the files
+        shuffled = cache(partial(strides.shuffled, partial(spread, key_of(key, "track"))))
+        orders = [np.roll(shuffled(len(run)), -int(turn * len(run))) for run, turn in zip(runs, turns, strict=True)]
+    else:
+        orders = in_laps(assignment, [run[:, 0] for run in runs], key_of(key, "track"), strides)
+    inside = key_of(key, "inside")
+    return [_Route(run[order], inside, turn) for run, order, turn in zip(runs, orders, turns, strict=True)]
 
 
 def deal(corpus: Corpus, key: int, shard: int, lanes: int, strides: Strides) -> list[Array]:

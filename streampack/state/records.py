@@ -44,7 +44,7 @@ class GroupRecord(Struct, frozen=True):
     repeats: tuple[int, int] = (0, 0)
     rotation: int | None = None
     fingerprints: tuple[str, ...] = ()  # of its files' content, as in storage/fingerprints.py
-    drift: Drift | None = None  # None while a pass from format 1 or 2 lasts, which reads each file from the top
+    drift: Drift | None = None  # None while a pass from format 1 or 2 lasts, whose tracks keep their order
 
     @property
     def parts(self) -> range:

@@ -186,6 +186,7 @@ class ResumedRun(Run):
                     range(*one.repeats),
                     one.rotation,
                     one.drift or NO_DRIFT,
+                    one.drift is None,
                 )
                 for one in record.groups
             ),

@@ -381,8 +381,11 @@ def test_the_first_long_pairs_are_long_and_true(tmp_path):
     words = iter(range(len(unique.SPECIAL), unique.WORDS))
     texts = ["\n".join(" ".join(f"w{word}" for word in islice(words, 4)) for _ in range(100)) for _ in range(38)]
     options = {"objective": SentencePairs(short_probability=0), "buffer_bytes": 1 << 20}
-    _, state = begun(unique.write(tmp_path / "a.jsonl", texts), 90, block_size=32, **options)
-    blocks = joined(loader(tmp_path / "a.jsonl", state, block_size=128, allow_changes=True, **options))
+    path, batches = unique.write(tmp_path / "a.jsonl", texts), []
+    for seed in range(4):  # one has too few blocks for a sure mean
+        _, state = begun(path, 90, block_size=32, seed=seed, **options)
+        batches += loader(path, state, block_size=128, allow_changes=True, seed=seed, **options)
+    blocks = joined(batches)
     sizes = blocks["attention_mask"].sum(1)
     assert sizes[sizes > 1].float().mean() > 90  # the others only fill the last batch
     ids = blocks["input_ids"].where(blocks["labels"] == -100, blocks["labels"])

@@ -61,6 +61,32 @@ def test_every_tenth_is_fair_on_files_of_random_sizes_and_formats(tmp_path, by_t
     assert worst_tenth(tmp_path, by_topic, rng.choice([1, 2, 8]), seed=seed) <= 0.08
 
 
+@pytest.mark.parametrize("files", [8, 32, 45, 64, 128])
+def test_equal_files_that_are_sorted_inside_mix_as_well_as_by_a_full_shuffle(tmp_path, by_topic, files):
+    """Such numbers of files can fall into step with the tracks, which are then all at one depth."""
+    rng = random.Random(0)
+    for number in range(files):
+        texts = [text for topic in range(TOPICS) for text in rows(rng, topic, 10_240 // files)]
+        write(tmp_path / f"{number:03}.jsonl", [{"text": text} for text in texts])
+    loader = PackedLoader(PackedDataset(tmp_path, by_topic, 7, buffer_bytes=8 << 10), 64, threads=1)
+    topics = joined(islice(loader, 80))["input_ids"][:, 0].numpy().reshape(-1, 64)  # a block is a row
+    shares = np.array([(topics == topic).mean(1) for topic in range(TOPICS)])
+    # After a full shuffle, the share of a topic among 64 rows is off by so much on average.
+    assert np.abs(shares - 1 / TOPICS).mean() < 0.047
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_window_that_ends_within_a_round_of_the_tracks_is_fair(tmp_path, by_topic, seed):
+    """Each topic has a third of the tracks, and a window has chunks of only 40 of the 96."""
+    rng = random.Random(0)
+    for topic in range(TOPICS):
+        write(tmp_path / f"{topic}.jsonl", [{"text": text} for text in rows(rng, topic, 3200)])
+    dataset = PackedDataset(Source(tmp_path, open_files=96), by_topic, 7, buffer_bytes=10_500, seed=seed)
+    topics = joined(islice(PackedLoader(dataset, 40, threads=1), 60))["input_ids"][:, 0].numpy().reshape(-1, 40)
+    shares = np.array([(topics == topic).mean(1) for topic in range(TOPICS)])
+    assert np.abs(shares - 1 / TOPICS).mean() < 0.06  # as after a full shuffle
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("files", [1, 64, 65, 150])
 def test_parquet_that_is_sorted_inside_is_fair(tmp_path, by_topic, files):

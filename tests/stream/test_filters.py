@@ -307,7 +307,8 @@ def test_a_run_keeps_its_held_out_rows_when_its_filter_changes(folder):
     before = words_of(islice(first, 5))
     train, held_out = dataset(folder, allow_changes="filters").split(validation=200)
     train.load_state_dict(through_json(first.state_dict()))
-    after, now_measured = (words_of(PackedLoader(side, 4)) for side in (train, held_out))
+    # A last batch of one token would otherwise get a block again.
+    after, now_measured = (words_of(PackedLoader(side, 4).with_guarded_loss()) for side in (train, held_out))
     assert now_measured & words(keeps=is_good) == measured and not now_measured & (before + after)
     assert_changes_cleanly(before, after, words(keeps=is_good) - measured, words())
 

@@ -77,7 +77,7 @@ def test_a_windows_blocks_give_every_step_its_share_of_each_source(small):
 def test_a_resume_is_exact_while_blocks_are_held(tmp_path, rows, small, suffix):
     turns = ["user", "assistant"]
     chats = [{"messages": [{"role": role, "content": text[:60]} for role in turns]} for text in rows[300:600]]
-    chat = Chat(template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    chat = Chat(template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", too_long="truncate")
     sources = [
         Source(write_files(tmp_path / "text", rows[100:400], 3, suffix), weight=4),
         Source(write(tmp_path / "chat.jsonl", chats), processor=chat, weight=1),
