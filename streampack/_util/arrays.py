@@ -18,8 +18,9 @@ Array = npt.NDArray[Any]
 Columns = dict[str, Array]
 
 _MOVED_BYTES = 4 << 20  # at a time
+_COPY_TYPES = c_bool, *[c_void_p, c_size_t, c_size_t] * 2, c_void_p, c_size_t
 # Unused memory, by its size. The ids of a window come in several small arrays.
-_spare = {1 << power: deque[Array](maxlen=2 if power > 22 else 5) for power in range(20, 26)}
+_spare = {1 << power: deque[Array](maxlen=2 if power > 24 else 4 if power > 22 else 5) for power in range(20, 26)}
 
 
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
@@ -84,13 +85,13 @@ def _give_back(values: Array) -> None:
 
 def starts_of(lengths: Array) -> Array:
     """Where runs of these lengths start when laid end to end."""
-    starts: Array = np.cumsum(lengths) - lengths
+    starts: Array = lengths.cumsum() - lengths
     return starts
 
 
 def run_indices(starts: Array, lengths: Array) -> Array:
     """`arange(start, start + length)` for every run, joined."""
-    indices = np.repeat(starts - starts_of(lengths), lengths)
+    indices = (starts - starts_of(lengths)).repeat(lengths)
     indices += np.arange(len(indices))
     return indices
 
@@ -101,7 +102,7 @@ def copy_runs(
     """`source[start : start + length]` to `target[place:]`, for every run. It may use the runs up, as `_move`."""
     runs, widens = np.array([places, starts, lengths], np.int64), source.dtype == np.int32 and target.dtype == np.int64
     source = np.ascontiguousarray(source, None if widens and source.ndim == 1 else target.dtype)
-    copy = compiled.function("copy_runs", c_bool, *[c_void_p, c_size_t, c_size_t] * 2, c_void_p, c_size_t)
+    copy = compiled.function("copy_runs", *_COPY_TYPES)
     if uses_up:
         _move(target, source, runs.T.tolist())
     elif copy:

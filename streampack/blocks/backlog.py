@@ -5,12 +5,12 @@ They are kept as row numbers, so a state can hold them, and a source that is pau
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
 from math import inf
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import field
 
 from .._util.packed_json import pack, unpack
 from ..corpus.segments import Origin, RowChunk
@@ -115,8 +115,7 @@ def _rows_of(run: RowRun) -> Iterator[ReturnedRow]:
         yield ReturnedRow(origin, run.phase, ordinal, tuple(spans) or WHOLE_ROW)
 
 
-@dataclass(kw_only=True)
-class ReturnedChunk(RowChunk):
+class ReturnedChunk(RowChunk, kw_only=True):
     """Rows from a backlog."""
 
     spec: StreamSpec  # under which to tokenize them

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from heapq import heappop, heappush
 from math import fsum, inf
 from sys import maxsize
 
 import numpy as np
-from msgspec import structs
+from msgspec.structs import replace
 
 from .._util.randomness import key_of, spread
 from ..corpus.segments import ALL_READ, ReadCache, RowChunk
@@ -144,7 +143,7 @@ class Mixer:
 
     def read_again(self, number: int, rows: list[ReturnedRow]) -> list[tuple[RowPart, Documents]]:
         """Rows of one span each that lie before a source's cursor, with their tokens."""
-        cursor = structs.replace(self._iterators[number].cursor, backlog=pack_rows(rows))
+        cursor = replace(self._iterators[number].cursor, backlog=pack_rows(rows))
         iterator, chunks, left = SourceIterator(self._where, number, cursor, ReadCache()), [], len(rows)
         with kept_open:
             while left:

@@ -45,7 +45,7 @@ def render(spec: StreamSpec, plan: PackingPlan, blocks: Array, key: int, numbers
         for name in fields.keys() & _LABELS:
             fields[name][is_masked] = IGNORED
     if len(spec.active) == 1:
-        counts[:, BY_SOURCE:] = counts[:, [TOKENS, TARGETS]]
+        counts[:, BY_SOURCE:] = counts[:, TOKENS : TARGETS + 1]
     elif "source_ids" in columns:
         _count_sources(spec, columns, fields, counts)
     return Blocks(fields, counts)

@@ -175,8 +175,7 @@ class HeldRows:
             is_kept[runs.blocks] = False
         self.rows = sorted([*self.rows, *withheld], key=lambda row: self._sources.index(row.source))
         if released:
-            pieces = Documents.concatenate([row.pieces(self._room) for row in released])
-            pieces.tokens.spare()
+            pieces = Documents.concatenate([row.pieces(self._room) for row in released], joins_ids=False)
             packed.plan.more = self._packer.plan_apart(pieces, buffer.columns.keys() - {"ids", *IF_ABSENT})
         return Exchange(np.flatnonzero(is_kept), released, withheld)
 

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from .._util.arrays import any_in, gather, run_indices, starts_of
 from .._util.randomness import hashes
@@ -144,7 +145,7 @@ def _returned(chunk: ReturnedChunk, documents: Documents) -> Documents:
     unused = chunk.unused_of(documents)
     if earlier := chunk.earlier:
         processor = next(source.processor for source in earlier.sources if source.index == chunk.source)
-        as_read: Chunks = [replace(chunk, processor=processor)]
+        as_read: Chunks = [structs.replace(chunk, processor=processor)]
         counted = _encode_group(earlier, as_read, *_prepare(earlier, as_read))
         unused.tokens.tallies = documents.tokens.tallies - counted.tokens.tallies
     stages = chunk.spec.stages

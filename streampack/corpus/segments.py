@@ -4,12 +4,12 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, chain, compress
 from typing import Any, ClassVar, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from .._util.randomness import key_of
 from .._util.threads import report
@@ -45,8 +45,7 @@ class Origin(NamedTuple):
     segment: Segment
 
 
-@dataclass
-class RowChunk:
+class RowChunk(Struct):
     """Texts from one segment."""
 
     part: int = 0  # numbered through all the sources of the run
@@ -78,9 +77,7 @@ class RowChunk:
         self.bytes = sum(self.sizes)
 
     def without_texts(self) -> "RowChunk":
-        other = object.__new__(type(self))  # `replace` takes ten times as long
-        vars(other).update(vars(self), texts=[None] * len(self.texts))
-        return other
+        return replace(self, texts=[None] * len(self.texts))
 
     def row(self, index: int) -> "RowChunk":
         """One row, which keeps none of the others alive."""

@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from .._util.arrays import Array
 from .._util.randomness import uniform
@@ -88,7 +89,7 @@ def _whole_rows(corpus: Corpus, segment: Segment) -> Iterator[tuple[int, Any]]:
 
 def _tokens(spec: StreamSpec, source: SourceSpec, segment: Segment, texts: Texts) -> Array:
     chunk = RowChunk(source.groups[0].parts[segment.part], source.index, texts.texts, list(texts.places))
-    chunks = [replace(chunk, processor=source.processor, key=segment.part)]
+    chunks = [structs.replace(chunk, processor=source.processor, key=segment.part)]
     return spec.stages.packer.special.sizes(tokenize(spec, chunks)) if texts.texts else np.zeros(0)
 
 

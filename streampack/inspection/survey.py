@@ -3,10 +3,11 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
+from msgspec import structs
 
 from .._util.arrays import Array
 from .._util.randomness import below, key_of, permute, uniform
@@ -185,7 +186,7 @@ def _read(
         size, sample.stored = size + sum(texts.sizes), batch.stored
         if (limits is None or source.processor or are_ids(texts.texts)) and texts.texts:
             chunk = RowChunk(source.groups[0].parts[segment.part], source.index, texts.texts, list(texts.places))
-            _count(spec, sample, tokenize(spec, [replace(chunk, processor=source.processor, key=segment.part)]))
+            _count(spec, sample, tokenize(spec, [structs.replace(chunk, processor=source.processor, key=segment.part)]))
         elif limits and (added := sum(texts.sizes)):
             # A huge row weighs heavily in the estimate, so it gets excerpts of its own.
             count = min(_EXCERPTS, added // _BYTES_AN_EXCERPT) if 10 * added > 9 * size else 0

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Array, Columns, gather, run_indices, starts_of
+from ..._util.arrays import Array, Columns, copy_runs, empty, run_indices, starts_of
+from ..._util.threads import cached
 from ...tokenization.encoded import IF_ABSENT
 from .buffer import TokenBuffer
 
@@ -130,22 +131,34 @@ class PackingPlan:
 
     def fill(self, blocks: Array, id_type: type = np.int32) -> Columns:
         """Every column with a row for each of these blocks, and their entries of `per_block`."""
-        if not self.more or (is_own := blocks < len(self.first_runs)).all():
-            return self._fill(blocks, id_type)
-        # The first block holds the places of the others, which are few. That spares a second copy of all the rest.
-        filled = self._fill(np.where(is_own, blocks, 0) if len(self.first_runs) else blocks[:0], id_type)
-        others = self.more.fill(blocks[~is_own] - len(self.first_runs), id_type)
-        for name, like in (filled | others).items():
-            if not len(filled.get(name, ())):
-                filled[name] = np.full((len(blocks), *like.shape[1:]), IF_ABSENT.get(name, 0), like.dtype)
-            filled[name][~is_own] = others.get(name, IF_ABSENT.get(name, 0))
+        whole = self._whole
+        runs = run_indices(whole.first_runs[blocks], whole.run_counts[blocks])
+        starts, lengths = whole.run_starts[runs], whole.run_lengths[runs]
+        places, parts = starts_of(lengths), [(self.columns, lengths)]
+        if self.more:
+            of_more = lengths * (runs >= len(self.run_starts))
+            parts = [(self.columns, lengths - of_more), (self.more.columns, of_more)]
+        filled = {name: values[blocks] for name, values in whole.per_block.items()}
+        for name, like in whole.columns.items():
+            flat = empty((len(blocks) * self.width, *like.shape[1:]), id_type if name == "ids" else like.dtype)
+            for columns, own in parts:
+                if name in columns:
+                    copy_runs(flat, places, columns[name], starts, own)
+                else:
+                    flat[run_indices(places, own)] = IF_ABSENT.get(name, 0)
+            filled[name] = flat.reshape(len(blocks), self.width, *like.shape[1:])
         return filled
 
-    def _fill(self, blocks: Array, id_type: type) -> Columns:
-        runs = run_indices(self.first_runs[blocks], self.run_counts[blocks])
-        starts, lengths = self.run_starts[runs], self.run_lengths[runs]
-        filled = {name: values[blocks] for name, values in self.per_block.items()}
-        for name, column in self.columns.items():
-            flat = gather(column, starts, lengths, dtype=id_type if name == "ids" else None)
-            filled[name] = flat.reshape(len(blocks), self.width, *column.shape[1:])
-        return filled
+    @cached
+    def _whole(self) -> "PackingPlan":
+        """With the blocks and runs of `more` after our own. Of its columns, only the names and types hold."""
+        if not (more := self.more):
+            return replace(self)  # not itself, which would keep the window alive until the garbage is collected
+        per_block = {
+            name: np.concatenate([plan.per_block.get(name, np.zeros_like(plan.first_runs)) for plan in (self, more)])
+            for name in self.per_block | more.per_block
+        }
+        runs = np.append(self.run_starts, more.run_starts), np.append(self.run_lengths, more.run_lengths)
+        first_runs = np.append(self.first_runs, more.first_runs + len(self.run_starts))
+        counts = np.append(self.run_counts, more.run_counts)
+        return PackingPlan(self.columns | more.columns, self.width, *runs, first_runs, counts, per_block)
