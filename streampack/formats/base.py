@@ -1,6 +1,7 @@
 """What the readers of files share."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from .._util import limits
@@ -70,10 +71,11 @@ class RangedReader(FileReader):
     def chunks(self, start: int, end: int) -> Iterator[bytes]:
         """As `File.chunks`. A range is too short to show by itself that it lies in too long a run of blank lines."""
         reach = start + limits.BLANK_BYTES + 1
-        for number, chunk in enumerate(self.file.chunks(start, end)):
-            if not number and reach <= self.file.size and is_blank(chunk) and self.file.read(start, reach).isspace():
-                raise too_blank(self.label)
-            yield chunk
+        chunks = self.file.chunks(start, end)
+        first = next(chunks, b"")
+        if reach <= self.file.size and is_blank(first) and self.file.read(start, reach).isspace():
+            raise too_blank(self.label)
+        return preceded(first, chunks)
 
     def survey(self) -> list[int] | None:
         return None if self.segments == 1 or self.in_ranges else super().survey()
@@ -91,6 +93,11 @@ class RangedReader(FileReader):
         if self.segments == 1:
             return 0, self.file.size
         return number * self.segment_bytes, min((number + 1) * self.segment_bytes, self.file.size)
+
+
+def preceded(first: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """It lets go of the first as it hands that over, since many ranges wait at once with their first rows."""
+    return chain(map(list.pop, [[first]]), chunks)
 
 
 def in_batches(

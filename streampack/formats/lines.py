@@ -8,12 +8,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from io import BytesIO
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 from .._util.threads import pause
 from ..storage.content import Content, HeadCounter
-from .base import RangedReader, decode_text, sizes_of
+from .base import RangedReader, decode_text, preceded, sizes_of
 from .reader import BadRow, RawRows, spans_of, too_long
 
 Lines = tuple[list[Any], list[int]]  # bytes or BadRows; where each starts, and then where the next one does
@@ -62,10 +62,7 @@ def split_lines(
 def _split_chunks(chunks: Iterator[bytes], ending: bytes, skipped: int) -> Iterator[tuple[list[bytes], bytes, int]]:
     """For each chunk: the lines that end in it, the bytes after those, and the size of both together."""
     if ending == b"\n":
-        for chunk in chunks:
-            (stream := BytesIO(chunk)).seek(skipped)  # a slice would be a copy
-            lines, size, skipped = stream.readlines(), len(chunk) - skipped, 0
-            yield lines, lines.pop() if lines and not chunk.endswith(ending) else b"", size
+        yield from map(_split_chunk, chunks, chain([skipped], repeat(0)))  # a loop's variable would keep the chunk
         return
     doubtful = b""  # may be the start of an ending
     for chunk in chunks:
@@ -74,6 +71,12 @@ def _split_chunks(chunks: Iterator[bytes], ending: bytes, skipped: int) -> Itera
         rest, doubtful = rest[: (sure := max(0, len(rest) - len(ending) + 1))], rest[sure:]
         yield [part + ending for part in parts], rest, len(data) - len(doubtful)
     yield [], doubtful, len(doubtful)
+
+
+def _split_chunk(chunk: bytes, skipped: int) -> tuple[list[bytes], bytes, int]:
+    (stream := BytesIO(chunk)).seek(skipped)  # a slice would be a copy
+    lines = stream.readlines()
+    return lines, lines.pop() if lines and not chunk.endswith(b"\n") else b"", len(chunk) - skipped
 
 
 def handed_over(lines: list[Any]) -> list[Any]:
@@ -134,7 +137,7 @@ class LineReader(RangedReader):
             start = before + skipped
         else:
             return iter(())
-        return split_lines(chain([first], chunks), self.limit, start, self.file.read, ending, skipped)
+        return split_lines(preceded(first, chunks), self.limit, start, self.file.read, ending, skipped)
 
     def locate(self, place: int) -> tuple[int, int]:
         if not self.in_ranges:
