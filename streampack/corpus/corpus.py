@@ -29,6 +29,7 @@ _MANY_FILTERED = 1_000_000  # rows in a row
 _SEGMENTS_WANTED = 1 << 14
 _LEAST_SEGMENTS = 256  # that a corpus keeps where they are made larger
 _RANGES_A_WINDOW = 64
+_RANGES_A_FILE = 32  # tracks all begin a range at its top, which skews a window if that is much of a sorted file
 _STEPS = 4  # places for a class's edge, for each doubling of the size
 _LEAST_SHARE = 50  # a stratum with less than 1/_LEAST_SHARE of the weight is not worth files of its own
 
@@ -55,13 +56,13 @@ def segment_size(corpus_bytes: int, buffer_bytes: int) -> int:
     return min(1 << (wanted.bit_length() - 1), LARGEST_SEGMENT)
 
 
-def range_size(corpus_bytes: int, buffer_bytes: int) -> int:
+def range_size(corpus_bytes: int, files: int, buffer_bytes: int) -> int:
     """For text in files. Opening a range takes as long as tokenizing 15 KB, so it is doubled if that leaves enough.
 
     Doubled again, the many that are then read at once would delay the first batch.
     """
-    has_enough = min(buffer_bytes // _RANGES_A_WINDOW, corpus_bytes // _LEAST_SEGMENTS) >= 2 * SMALLEST_SEGMENT
-    return max(segment_size(corpus_bytes, buffer_bytes), 2 * SMALLEST_SEGMENT * has_enough)
+    most = min(buffer_bytes // _RANGES_A_WINDOW, corpus_bytes // max(_LEAST_SEGMENTS, files * _RANGES_A_FILE))
+    return max(segment_size(corpus_bytes, buffer_bytes), 2 * SMALLEST_SEGMENT if most >= 2 * SMALLEST_SEGMENT else 0)
 
 
 def token_segment_size(corpus_bytes: int, step: int) -> int:

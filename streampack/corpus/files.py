@@ -118,7 +118,9 @@ class FileCorpus(Corpus):
         assert self.stored_bytes is not None
         if self.options.filter:  # only a part of each range is kept
             return min(4 * segment_size(self.stored_bytes, buffer_bytes), LARGEST_SEGMENT)
-        return (segment_size if self.has_tokens else range_size)(self.stored_bytes, buffer_bytes)
+        if self.has_tokens:
+            return segment_size(self.stored_bytes, buffer_bytes)
+        return range_size(self.stored_bytes, len(self.files), buffer_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}}

@@ -14,7 +14,7 @@ from streampack.corpus import corpus, files, objects
 from streampack.state.migrations.first_release import old_plan
 from streampack.storage.disk import Disk
 
-FILES, ROWS, ROW_BYTES = 18, 2048, 1024
+FILES, ROWS, ROW_BYTES = 9, 4096, 1024
 
 
 def row(number):
