@@ -111,7 +111,7 @@ class Source:
         max_characters: Keep only so many characters of a longer row of plain text, and count it as truncated. It does
             not apply to a text file that is read as one document.
         open_files: How many files or ranges a lane reads at once when shuffling. By default, the sources share 4 to 32
-            by their weights; the more lanes there are, the fewer.
+            by their weights, or up to 128 ranges of large plain files. The more lanes there are, the fewer.
         retry_seconds: How long a read may go on failing before it is an error.
     """
 

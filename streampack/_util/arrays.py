@@ -83,6 +83,12 @@ def _give_back(values: Array) -> None:
         CDLL(None).madvise(c_void_p(first), c_size_t(size), mmap.MADV_DONTNEED)
 
 
+def distinct(numbers: Array) -> list[int]:
+    """Of small numbers from 0 on. `np.unique` would import `numpy.ma`, and so delay the first batch."""
+    found: list[int] = np.flatnonzero(np.bincount(numbers)).tolist()
+    return found
+
+
 def starts_of(lengths: Array) -> Array:
     """Where runs of these lengths start when laid end to end."""
     starts: Array = lengths.cumsum() - lengths

@@ -9,6 +9,7 @@ from sys import maxsize
 import numpy as np
 from msgspec.structs import replace
 
+from .._util.arrays import distinct
 from .._util.randomness import key_of, spread
 from ..corpus.segments import ALL_READ, ReadCache, RowChunk
 from ..errors import ChangedDataError, NoTokensError, warn_once
@@ -287,7 +288,7 @@ class Mixer:
             sizes = spec.stages.packer.special.sizes(part)
             is_new = int(part.rows[0]) not in self._returned  # a row counts only when it is first read
             all_tokens, opened = np.bincount(part.sources, sizes), np.bincount(part.sources, part.opens)
-            for index in np.unique(part.sources).tolist():
+            for index in distinct(part.sources):
                 counts, tokens = stats.sources[spec.sources[self.numbers[index]].name], int(all_tokens[index])
                 self._iterators[self.numbers[index]].tokens += tokens
                 counts.tokens += tokens

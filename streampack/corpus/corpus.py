@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.arrays import Array, starts_of
+from .._util.arrays import Array, distinct, starts_of
 from .._util.threads import cached, report, watched
 from ..errors import BadRowError, DamagedFileError, DataError, MissingColumnError, warn_once
 from ..formats.filters import Filter
@@ -360,13 +360,13 @@ def _find_strata(weights: Array, kinds: Array, is_range: Array, is_sequential: A
     of tokens for each stored byte. Ranges are all cut to one size, so theirs means nothing.
     """
     classes = np.zeros(len(weights), np.int64)
-    for kind in np.unique(kinds[~is_range]):
+    for kind in distinct(kinds[~is_range]):
         members = (kinds == kind) & ~is_range
         classes[members] = 1 + _size_classes(weights[members])
     labels = np.unique(kinds * (classes.max() + 1) + classes, return_inverse=True)[1]
     totals = np.bincount(labels, weights)
     labels = np.where(totals[labels] * _LEAST_SHARE < totals.sum(), totals.argmax(), labels)
-    members_of = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    members_of = [np.flatnonzero(labels == label) for label in distinct(labels)]
     return [Stratum(found, int(weights[found].sum()), bool(is_sequential[found].all())) for found in members_of]
 
 

@@ -280,7 +280,7 @@ class FileCorpus(Corpus):
             raise DataError(f"{self.label} is empty. Check the path, and that the data has been written.")
         has_header = self.is_compressed | np.isin(self.formats, ["parquet", "arrow", *ARCHIVES])
         # datatrove writes an empty file for a task that had no documents.
-        has_header |= (np.array(self.formats) == TOKENS) & ~np.char.endswith(labels, ".ds")
+        has_header |= (np.array(self.formats) == TOKENS) & np.array([not label.endswith(".ds") for label in labels])
         for part in np.flatnonzero((self.sizes == 0) & has_header).tolist() if is_new else ():
             error = DamagedFileError(f"{labels[part]} has no bytes, not even a header, so it is {TRUNCATED}.")
             if not self.passes_over(error):

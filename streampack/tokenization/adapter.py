@@ -220,7 +220,7 @@ class TokenizerAdapter:
     @cached
     def is_ordinary(self) -> Array:
         """By id: whether a token may be masked, or drawn as a replacement."""
-        ordinary = np.array(list(map(bool, self.tokens)))
+        ordinary = np.fromiter(map(bool, self.tokens), bool)
         ordinary[list(self.special_ids)] = False
         return ordinary
 
