@@ -17,7 +17,7 @@ from ..order.tracks import unpacking
 # These are fitted to benchmarks/predictions.py.
 _LEAST_ENGINE_BYTES, _ENGINE_BYTES_A_WORD = 130e6, 1000  # of a fast engine, for each entry of the vocabulary
 _BYTES_A_TOKEN = 7  # two windows of ids, and the copies made while the next is built
-_OPEN_BYTES = {"parquet": 14e6, "compressed": 2.3e6, "other": 0.4e6}
+_OPEN_BYTES = {"parquet": 14e6, "compressed": 2.3e6, "other": 0.2e6}
 _MOST_LANES, _MOST_DEALT, _LARGEST_MEMBER = 512, 1 << 20, 64 << 20  # that are looked at
 
 
