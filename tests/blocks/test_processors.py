@@ -302,7 +302,7 @@ def test_a_mixture_of_processors_keeps_its_shares_whatever_the_engine_threads_or
     pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": text[:20], "completion": text[20:]} for text in texts])
     ready = write_rows(tmp_path / "ready.jsonl", [{"input_ids": ids} for ids in ids_of(coder, texts)])
     prose = write_rows(tmp_path / "prose.jsonl", [{"body": text} for text in texts])
-    processors = {"text": prose, Completion(): pairs, TokenIds(): ready, None: prose}
+    processors = {"text": prose, Completion(too_long="truncate"): pairs, TokenIds(): ready, None: prose}
     sources = [Source(path, weight=weight, processor=kind) for weight, (kind, path) in enumerate(processors.items(), 1)]
 
     def dataset(**options):
