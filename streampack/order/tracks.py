@@ -91,7 +91,7 @@ class Tracks(Schedule):
 
     @property
     def progress(self) -> float:
-        unread = sum(max(0.0, 1 - track.progress) * track.weight for track in (self._tracks[at] for _, at in self._due))
+        unread = sum(max(0.0, 1 - progress) * self._tracks[index].weight for _, index, progress in self._due)
         return 1 - unread / max(1, sum(track.weight for track in self._tracks))
 
     @property
@@ -101,15 +101,17 @@ class Tracks(Schedule):
     def take(self, quota: int) -> RowChunk:
         chunk = RowChunk()
         if self._due:
-            _, index = heapq.heappop(self._due)
+            _, index, _ = heapq.heappop(self._due)
             track = self._tracks[index]
             track.fill(chunk, quota)
             if track.open:
                 heapq.heappush(self._due, self._turn_of(index))
         return chunk
 
-    def _turn_of(self, index: int) -> tuple[float, int]:
-        return self._tracks[index].progress + self._delays[index], index
+    def _turn_of(self, index: int) -> tuple[float, int, float]:
+        """With its progress, since a source of several groups sums that up before each chunk."""
+        progress = self._tracks[index].progress
+        return progress + self._delays[index], index, progress
 
 
 class _Track:
