@@ -51,6 +51,12 @@ def fast_engines_made(monkeypatch):
 
 
 @pytest.fixture
+def no_read_ahead(monkeypatch):
+    """For tests that count what a batch needs. How far the next window has come by then is a matter of timing."""
+    monkeypatch.setattr("streampack.runtime.consumer._MOST_WINDOWS_AHEAD", 0)
+
+
+@pytest.fixture
 def become_rank(monkeypatch):
     """Makes this process the next rank of a job that has a store."""
     store = Store(dist.HashStore)

@@ -208,7 +208,7 @@ def test_dataset_and_loader_states_are_interchangeable(make):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "jsonl.gz"])
-def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, suffix):
+def test_resume_reads_as_little_late_as_early(make, tmp_path, monkeypatch, no_read_ahead, suffix):
     folder = write_files(tmp_path, documents(8000), 400, suffix)
     whole = make(folder, batch_size=512)
     states = [whole.state_dict() for _ in whole]
