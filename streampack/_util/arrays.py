@@ -123,9 +123,9 @@ def _layout(values: Array) -> tuple[int, int, int]:
     return values.ctypes.data, len(values), values.itemsize * prod(values.shape[1:])
 
 
-def gather(values: Array, starts: Array, lengths: Array, uses_up: bool = False, dtype: Any = None) -> Array:
+def gather(values: Array, starts: Array, lengths: Array, uses_up: bool = False) -> Array:
     """`values[start : start + length]` for every run, joined into a new array."""
-    joined = empty((int(lengths.sum()), *values.shape[1:]), dtype or values.dtype)
+    joined = empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
     copy_runs(joined, starts_of(lengths), values, starts, lengths, uses_up)
     return joined
 

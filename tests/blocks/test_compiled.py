@@ -14,7 +14,7 @@ import pytest
 from support import digests, documents, expected_stream, put, stream_of
 
 from streampack import DataError, MaskedLM, PackedDataset, PackedLoader, SentencePairs, Source, compiled
-from streampack._util.arrays import copy_runs, gather
+from streampack._util.arrays import copy_runs, starts_of
 from streampack.formats.json_rows import _usual_texts
 
 TIMES = int(os.environ.get("FUZZ_TIMES", 1))
@@ -126,7 +126,9 @@ def test_runs_are_copied_as_slices_would_be(shape, kind, wanted):
         values = rng.integers(-9, 9, (200, *shape)).astype(kind)[:: rng.integers(1, 3)]
         starts, lengths = rng.integers(0, 50, (2, rng.integers(0, 6)))
         expected = [one for at, count in zip(starts, lengths, strict=True) for one in values[at : at + count].tolist()]
-        assert (found := gather(values, starts, lengths, dtype=wanted)).tolist() == expected and found.dtype == wanted
+        found = np.zeros((len(expected), *shape), wanted)
+        copy_runs(found, starts_of(lengths), values, starts, lengths)
+        assert found.tolist() == expected
 
 
 @pytest.mark.parametrize("run", [(0, 8, 3), (8, 0, 3), (-1, 0, 1), (0, -1, 1), (0, 0, -1), (0, 2**62, 2**62)])

@@ -218,7 +218,7 @@ def test_a_source_of_tokens_can_be_paused_or_removed(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["megatron", "olmo"])
-def test_a_resume_reads_as_much_late_as_early(tmp_path, kind, monkeypatch):
+def test_a_resume_reads_as_much_late_as_early(tmp_path, kind, monkeypatch, no_read_ahead):
     source = folder_of(tmp_path, kind, documents(12_000))
     first, states, sizes, real = loader(source), [], [], Disk.read
     for _ in first:

@@ -416,7 +416,7 @@ def test_the_next_pass_has_the_last_settings_and_no_past(files, mix):
     assert words_of(again) == words_of(changed) == files.words("a") - files.words("a/0")
 
 
-def test_a_resume_after_many_changes_builds_one_window_and_the_bookmarks_stay_small(mix, monkeypatch):
+def test_a_resume_after_many_changes_builds_one_window_and_the_bookmarks_stay_small(mix, monkeypatch, no_read_ahead):
     options, sizes = {"epochs": None, "allow_changes": True, "buffer_bytes": 6000}, []
     state, built, original = begun(mix(a=1, b=1, c=1), 2, **options)[1], [], WindowBuilder.build
     for turn in range(40):
@@ -426,7 +426,7 @@ def test_a_resume_after_many_changes_builds_one_window_and_the_bookmarks_stay_sm
     resumed = loader(mix(a=1, b=0, c=1), state, **options)
     monkeypatch.setattr(WindowBuilder, "build", lambda self: built.append(None) or original(self))
     next(iter(resumed))
-    assert len(built) <= 2  # the second is read ahead
+    assert len(built) == 1
 
 
 def test_dataloader_and_torchdata(files, mix):

@@ -90,7 +90,7 @@ def test_peek_counts_steps_over_passes_skips_and_changes(words):
         changed.dataset.peek(changed.state_dict(), 1, 7)
 
 
-def test_peek_near_a_checkpoint_builds_few_windows_however_long_the_run(words, monkeypatch, caplog):
+def test_peek_near_a_checkpoint_builds_few_windows_however_long_the_run(words, monkeypatch, caplog, no_read_ahead):
     _, state = unique.begun(words.folder / "a", 600, epochs=None, lanes=2)
     built, build = [], windows.WindowBuilder.build
     monkeypatch.setattr(windows.WindowBuilder, "build", lambda self: built.append(self) or build(self))

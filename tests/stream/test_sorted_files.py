@@ -123,7 +123,7 @@ def test_damage_and_bad_rows_count_as_in_a_file_read_from_the_top(tmp_path, pres
         run(on_error="skip")
 
 
-def test_a_lane_passes_over_little_before_its_first_batch(tmp_path, by_topic, monkeypatch):  # noqa: F811
+def test_a_lane_passes_over_little_before_its_first_batch(tmp_path, by_topic, monkeypatch, no_read_ahead):  # noqa: F811
     def counted(self, file, start, end):
         read.append(end - start)
         return original(self, file, start, end)
