@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import queue
 from itertools import islice
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import streampack
 from streampack import DataError, PackedDataset, PackedLoader, Preemption, Source
+from streampack.blocks.windows import WindowBuilder
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 LOADERS = {
@@ -178,3 +180,22 @@ def test_a_look_for_the_end_leaves_the_batch_size_free(make, lanes):
     ends = []
     assert batches(looks=True) == (expected := batches(looks=False))
     assert [at for at, is_last in enumerate(ends) if is_last] == [len(expected) - 1]
+
+
+def test_each_next_window_is_built_while_the_loop_trains(make, monkeypatch):
+    def noting(builder):
+        built = build(builder)
+        if builder._spec.order.seed == 77:  # an earlier test's loader may still be at work
+            numbers.put(built.window.bookmark.window)
+        return built
+
+    numbers, build = queue.SimpleQueue(), WindowBuilder.build
+    monkeypatch.setattr(WindowBuilder, "build", noting)
+    with PackedLoader(make(lanes=1, buffer_bytes=400, seed=77), 1, processes=0) as loader:
+        newest = -1
+        for _ in islice(loader, 30):
+            in_use = loader._position.position_now().bookmarks[-1].window
+            while newest <= in_use:
+                newest = numbers.get(timeout=60)
+            assert newest == in_use + 1 and numbers.empty()
+    assert in_use >= 2
