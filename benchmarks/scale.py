@@ -17,6 +17,7 @@ import torch.distributed as dist
 from harness import BATCH, BLOCK, GPT2, Meter, print_table, run_case
 
 from streampack import PackedDataset, PackedLoader, Source
+from streampack.formats.long_text import decoded
 from streampack.runtime import cluster
 from streampack.runtime.coordinator import Peers
 from streampack.runtime.store import Store
@@ -82,9 +83,14 @@ def save_64_ranks(source, path):
 
 def whole_pass(source, lanes, world_size, has_group):
     """Each rank is a thread. With a group, each has a connection of its own to a real store."""
+
+    def counted(self, texts):
+        tokenized.append(sum(len(text.encode()) for text in decoded(texts)))
+        return encode(self, texts)
+
     tokenizer, tokenized, lent, own = tokenizers.Tokenizer.from_pretrained(GPT2), [], [], threading.local()
     encode, put_all, host = Encoder.encode, Store.put_all, dist.TCPStore("127.0.0.1", 0, is_master=True)
-    Encoder.encode = lambda self, texts: tokenized.append(sum(len(t.encode()) for t in texts)) or encode(self, texts)
+    Encoder.encode = counted
     Store.put_all = lambda self, values: lent.append(len(json.dumps(values))) or put_all(self, values)
     cluster.find_peers = lambda world_size: getattr(own, "peers", None)
     options = {"lanes": lanes, "world_size": world_size, "buffer_bytes": 256 << 10}  # so that a lane has many windows
