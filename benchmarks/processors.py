@@ -51,7 +51,8 @@ def streampack(path, name, kind):
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.add_tokens(SENTINELS * (name == GPT2), special_tokens=True)
-    options = {"chat": {"processor": Chat()}, "fim": {"processor": FillInMiddle()}, "t5": {"objective": "t5"}}
+    chat = Chat(too_long="split")  # so that every token counts, as it does for `datasets.map`
+    options = {"chat": {"processor": chat}, "fim": {"processor": FillInMiddle()}, "t5": {"objective": "t5"}}
     options["guard"] = {"skip_repetition": True}
     loader = PackedLoader(PackedDataset(path, tokenizer, BLOCK, **options.get(kind, {})), BATCH, threads=1)
     loader.dataset.runtime.spec.encoder.encode(
